@@ -1,0 +1,88 @@
+"""Results as a table and as JSON."""
+
+import json
+import platform
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+
+import joblib
+
+from benchmarks.row import Result
+
+PACKAGES = ["numpy", "numba", "scipy", "scikit-learn", "torch", "faiss-cpu", "numkong"]
+
+
+class Table:
+    """One group's rows, each printed as soon as it is measured."""
+
+    def __init__(self, title: str, names: list[str]) -> None:
+        self.title = title
+        self.width = max(map(len, [title, *names]))
+
+    def _print(self, name: str, *cells: str) -> None:
+        layout = "{:>9}  {:<20}{:>9}{:>9}{:>8} {:<5}{:>8}{:>11}{:>10}"
+        print(f"{name:<{self.width}} {layout.format(*cells)}".rstrip(), flush=True)
+
+    def print_heading(self) -> None:
+        print()
+        figures = ["skdist", "against", "", "ratio", "target", ""]
+        self._print(self.title, *figures, "error", "its error", "X @ Y.T")
+
+    def print_row(self, name: str, result: Result) -> None:
+        peer = result.best_peer
+        self._print(
+            name,
+            _format_figure(result.ours, result.unit),
+            peer,
+            _format_figure(result.peers[peer], result.unit),
+            f"{result.ratio:.2f}x",
+            f"{result.target:.1f}x",
+            "" if result.met else "SHORT",
+            _format_error(result.our_error),
+            _format_error(result.peer_errors.get(peer)),
+            _format_figure(result.yardstick, "s"),
+        )
+
+
+def _format_figure(value: float | None, unit: str) -> str:
+    if value is None:
+        return ""
+    if unit == "s" and value < 1:
+        value, unit = (value * 1e3, "ms") if value >= 1e-3 else (value * 1e6, "us")
+    return f"{value:.{2 if value < 10 else 1}f} {unit}"
+
+
+def _format_error(error: float | None) -> str:
+    return "" if error is None else f"{error:.0e}" if error else "0"
+
+
+def _describe_machine() -> dict[str, str]:
+    from llvmlite.binding import get_host_cpu_name
+
+    installed = {package.name: package.version for package in metadata.distributions()}
+    return {
+        "cpu": f"{get_host_cpu_name()} ({platform.machine()})",
+        "cores": str(joblib.cpu_count()),
+        "python": platform.python_version(),
+        **{name: installed[name] for name in PACKAGES if name in installed},
+    }
+
+
+def print_machine() -> None:
+    print(", ".join(f"{name} {value}" for name, value in _describe_machine().items()))
+
+
+def print_summary(results: list[Result], failures: int) -> None:
+    met = sum(result.met for result in results)
+    print(f"\n{met} on target, {len(results) - met} short, {failures} failed")
+
+
+def write_json(path: Path, results: dict[tuple[str, str], Result]) -> None:
+    """Write every figure, with those of the peers that lost, which the table leaves out."""
+    rows = [
+        {"group": group, "name": name, "ratio": result.ratio, "best_peer": result.best_peer}
+        | asdict(result)
+        for (group, name), result in results.items()
+    ]
+    path.write_text(json.dumps({"machine": _describe_machine(), "rows": rows}, indent=1) + "\n")
