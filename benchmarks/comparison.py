@@ -1,14 +1,16 @@
 """One job done by skdist and by its peers, and how that becomes a result."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks.row import Result, Row
 from benchmarks.timing import Call, Effort, Stopwatch, race
 
-# A peer whose probe is this many times slower than the best peer's cannot win, so it runs no more.
-HOPELESS = 3.0
+# A peer that is this many times slower than the best peer, after one run and after two, cannot
+# win, so it runs no more.
+HOPELESS_AFTER_ONE = 3.0
+HOPELESS_AFTER_TWO = 1.5
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,12 @@ class Comparison:
             if self.error:
                 peer_errors[name] = self.error(answer)
             del answer
-        limit = HOPELESS * min(watch.best for watch in peers.values())
 
         ours = Stopwatch(self.ours)
         ours.probe()
-        race([ours, *(watch for watch in peers.values() if watch.best <= limit)], effort)
+        two_runs = replace(effort, repeat=min(2, effort.repeat))
+        race([ours, *_leaders(peers, HOPELESS_AFTER_ONE)], two_runs)
+        race([ours, *_leaders(peers, HOPELESS_AFTER_TWO)], effort)
         return Result(
             ours.best,
             {name: watch.best for name, watch in peers.items()},
@@ -46,6 +49,11 @@ class Comparison:
             peer_errors=peer_errors,
             yardstick=_time_alone(self.yardstick, effort) if self.yardstick else None,
         )
+
+
+def _leaders(watches: dict[str, Stopwatch], margin: float) -> list[Stopwatch]:
+    best = min(watch.best for watch in watches.values())
+    return [watch for watch in watches.values() if watch.best <= margin * best]
 
 
 def _time_alone(call: Call, effort: Effort) -> float:

@@ -42,7 +42,7 @@ class Stopwatch:
         result = self.call()
         self._record(time.perf_counter() - start, calls=1)
         # A quick first call mostly measures cold caches and thread pools starting.
-        if self.best < 0.25:
+        if self.best < 0.05:
             self.run()
             self.runs -= 1
         return result

@@ -55,6 +55,7 @@ def layouts_and_data() -> Iterator[Row]:
     for data in (
         Data("float32", 1, 20_000, 64),
         Data("float64", 20_000, 31, 20),
+        Data("float64", 501, 5001, 3),
         Data("float32", 501, 5001, 100, duplicates),
         Data("float32", 501, 5001, 192, patches),
     ):

@@ -25,6 +25,6 @@ def condensed(X: np.ndarray, metric: str) -> Entries:
 
 
 def neighbours(X: np.ndarray, Y: np.ndarray, k: int, metric: str) -> Entries:
-    # With more features a tree prunes nothing, and is a slow brute force.
-    if metric in NORMS and X.shape[1] <= 16:
+    # With more features a tree prunes little: at 16 it is 40 times slower than brute force.
+    if metric in NORMS and X.shape[1] <= 8:
         yield "SciPy KDTree", lambda: KDTree(Y).query(X, k, p=NORMS[metric], workers=-1)

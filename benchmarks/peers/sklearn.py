@@ -19,7 +19,9 @@ def matrix(X: Rows, Y: Rows, metric: str, **params: Any) -> Entries:
     # Without n_jobs, any other call is handed to SciPy, which is timed already.
     if metric in OWN_METRICS or issparse(X):
         yield "scikit-learn", lambda: pairwise_distances(X, Y, metric, **params)
-    yield "scikit-learn n_jobs", lambda: pairwise_distances(X, Y, metric, n_jobs=-1, **params)
+    # Sparse cityblock is on every core already, through OpenMP.
+    if not (issparse(X) and metric == "cityblock"):
+        yield "scikit-learn n_jobs", lambda: pairwise_distances(X, Y, metric, n_jobs=-1, **params)
 
 
 def neighbours(X: np.ndarray, Y: np.ndarray, k: int, metric: str) -> Entries:

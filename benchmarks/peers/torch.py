@@ -49,4 +49,15 @@ def gradients(grad: np.ndarray, X: np.ndarray, Y: np.ndarray, p: float) -> Entri
 
 def equal(a: np.ndarray, b: np.ndarray) -> Entries:
     x, y = torch.from_numpy(a), torch.from_numpy(b)
+    threads = torch.get_num_threads()
+
+    def on_one_thread() -> bool:
+        torch.set_num_threads(1)
+        try:
+            return torch.equal(x, y)
+        finally:
+            torch.set_num_threads(threads)
+
     yield "PyTorch", lambda: torch.equal(x, y)
+    # With more threads, an early difference often waits for the others to scan their shares.
+    yield "PyTorch one thread", on_one_thread
