@@ -37,7 +37,8 @@ def stopwatch(source: str, folder: str, cold: bool = False) -> Stopwatch:
 
     def run() -> None:
         cache = mkdtemp(dir=folder) if cold else own_folder
-        environment = os.environ | {"NUMBA_CACHE_DIR": cache}
+        # An installed package has bytecode, so a checkout must be allowed to write its own.
+        environment = os.environ | {"NUMBA_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
         subprocess.run([sys.executable, script], env=environment, check=True)
 
     if not cold:
