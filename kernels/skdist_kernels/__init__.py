@@ -1,0 +1,1 @@
+"""Private machine code for skdist. Nothing here knows a metric by name."""

@@ -1,0 +1,1 @@
+"""Formulas rendered to vector code through numba."""

@@ -1,0 +1,137 @@
+"""Compile generated kernels with numba, through a disk cache that checks itself."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from skdist_kernels.cpu.ir import Array, Code, Pointer, Value, type_of
+from skdist_kernels.cpu.target import current_target, platform
+from skdist_kernels.expression import digest_of
+
+Kernel = Callable[..., int]
+Body = Callable[..., Value | None]
+INTEGER = types.int64
+
+_bodies: dict[str, Body] = {}
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A child that was forked in mid-compilation would wait for numba's own lock for ever.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def array(dtype: Any, ndim: int) -> types.Type:
+    """The type of an array argument, which any strides and read-only arrays satisfy."""
+    return types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "A", readonly=True)
+
+
+@intrinsic(prefer_literal=True)
+def _emit(typing_context: Any, key: Any, arguments: Any) -> Any:
+    """Stands for every body. A closure that held its own intrinsic would never hit the cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        code = Code(builder)
+
+        def wrap(kind: Any, raw: Any) -> Array | Value:
+            if not isinstance(kind, types.Array):
+                return Value(code, raw)
+            parts = context.make_array(kind)(context, builder, raw)
+            shape, strides = (
+                [Value(code, each) for each in cgutils.unpack_tuple(builder, part)]
+                for part in (parts.shape, parts.strides)
+            )
+            return Array(Pointer(code, parts.data, type_of(str(kind.dtype))), shape, strides)
+
+        wrapped = map(wrap, arguments, cgutils.unpack_tuple(builder, values[1]))
+        result = _bodies[key.literal_value](code, *wrapped)
+        return (code.constant(0) if result is None else result).raw
+
+    return INTEGER(key, arguments), generate
+
+
+@cache
+def _generator_digest() -> str:
+    """numba notices edits to this file alone, and every file here shapes the machine code."""
+    here = Path(__file__).parent
+    sources = sorted([*here.glob("*.py"), *here.parent.glob("*.py")])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+class _CacheEntry:
+    """numba's files for one function, and a checksum: damaged machine code would crash."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        self._folder, self._name = Path(folder), name
+        self._seal = self._folder / f"{name}.sha256"
+
+    def _files(self) -> list[Path]:
+        names = sorted(name for name in os.listdir(self._folder) if self._name in name)
+        return [self._folder / name for name in names if name.endswith((".nbi", ".nbc"))]
+
+    def _checksum(self) -> bytes:
+        return hashlib.sha256(b"".join(path.read_bytes() for path in self._files())).digest()
+
+    def discard_if_damaged(self) -> None:
+        if not self._seal.exists() or self._seal.read_bytes() != self._checksum():
+            for path in self._files():
+                path.unlink(missing_ok=True)
+
+    def seal(self) -> None:
+        self._seal.write_bytes(self._checksum())
+
+
+def jit(function: Callable[..., Any], signature: Any, *identity: object) -> Any:
+    """Compile a numba function for one signature, without the GIL, and cache it if possible.
+
+    ``identity`` must hold all that the function's closure adds to its source.
+    """
+    # Functions that share a name race for one cache slot, and a third process runs the loser.
+    name = digest_of(identity, str(signature), _generator_digest(), platform(), current_target())
+    function.__qualname__ = f"{function.__name__}_{name}"
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    with _lock:
+        # There may be no writable folder, a full disk, or a half-written entry.
+        with contextlib.suppress(Exception):
+            cached = numba.njit(cache=True, **options)(function)
+            entry = _CacheEntry(cached.stats.cache_path, name)
+            entry.discard_if_damaged()
+            cached.compile(signature)
+            if cached.stats.cache_misses:
+                entry.seal()
+            cached.disable_compile()
+            return cached
+        return numba.njit(signature, **options)(function)
+
+
+def build_kernel(body: Body, arguments: Sequence[types.Type], *identity: object) -> Kernel:
+    """Compile the code that ``body(code, *arguments)`` writes; ``identity`` tells bodies apart.
+
+    The kernel takes its arguments as one tuple and returns an integer. For speed nothing checks
+    them, so each array must have the declared dtype and number of axes.
+    """
+    key = digest_of(identity)
+
+    def kernel(arguments: Any) -> Any:
+        return _emit(key, arguments)  # type: ignore[call-arg]
+
+    signature = (types.Tuple(arguments),)
+    with _lock:
+        _bodies[key] = body
+        try:
+            return jit(kernel, signature, key).get_overload(signature)
+        finally:
+            del _bodies[key]

@@ -1,0 +1,121 @@
+"""Logarithm, exponential, power and arctangent as polynomials that work on whole vectors.
+
+LLVM's own would call the C library once a lane. Each is good to a few units in the last place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from skdist_kernels.cpu.ir import F32, Value
+
+_LN2 = math.log(2)
+# The first part has so few bits that its product with any exponent is exact.
+_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
+
+
+def _format(value: Value) -> np.finfo:
+    return np.finfo(np.float32 if value.element == F32 else np.float64)
+
+
+def _polynomial(value: Value, coefficients: Sequence[float]) -> Value:
+    if len(coefficients) > 8:  # Two halves side by side wait half as long.
+        even, odd = (_polynomial(value * value, coefficients[first::2]) for first in (0, 1))
+        return odd.fma(value, even)
+    result = value.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.fma(value, coefficient)
+    return result
+
+
+def _log_parts(value: Value, unit: float) -> tuple[Value, Value]:
+    """Split ``value`` into 2**e * m with m near 1, and give e and ``unit`` * log(m)."""
+    info = _format(value)
+    subnormal = value < float(info.tiny)
+    bits = subnormal.select(value * 2.0**info.nmant, value).bits()
+    lowest = value.like(math.sqrt(0.5)).bits()
+    moved = bits + (value.like(1).bits() - lowest)
+    mantissa = ((moved & (2**info.nmant - 1)) + lowest).view(value.element)
+    # An integer in the low bits of a large float converts without an instruction that AVX2 lacks.
+    large = value.like(2.0**info.nmant)
+    biased = ((moved >> info.nmant) | large.bits()).view(value.element)
+    bias = 2.0**info.nmant + info.maxexp - 1
+    exponent = biased - subnormal.select(value.like(bias + info.nmant), bias)
+
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = [2 * unit / (2 * k + 1) for k in range(5 if value.element == F32 else 10)]
+    fraction = ratio * _polynomial(ratio * ratio, series)
+    special = value.eq(0).select(-math.inf, (value < 0).select(math.nan, value))
+    return exponent, ((value > 0) & (value < math.inf)).select(fraction, special)
+
+
+def log(value: Value) -> Value:
+    exponent, fraction = _log_parts(value, 1)
+    return exponent.fma(_LN2, fraction)
+
+
+def log1p(value: Value) -> Value:
+    # The quotient undoes the rounding of the sum.
+    moved = value + 1
+    unchanged = moved.eq(1) | moved.eq(math.inf)
+    return unchanged.select(value, log(moved) * (value / (moved - 1)))
+
+
+def _nearest_exponent(value: Value) -> tuple[Value, Value]:
+    """The nearest integer, as a float and as an integer, kept just past the dtype's range."""
+    info = _format(value)
+    reach = info.maxexp + info.nmant + 8
+    shifter = value.like(1.5 * 2.0**info.nmant)
+    shifted = value.at_least(-reach).at_most(reach) + shifter
+    return shifted - shifter, shifted.bits() - shifter.bits()
+
+
+def _exp_series(value: Value, unit: float, first: int = 0) -> Value:
+    """The series of exp(``unit`` * value), from term ``first`` on and divided by its power."""
+    count = 8 if value.element == F32 else 14
+    return _polynomial(value, [unit**k / math.factorial(k) for k in range(first, count)])
+
+
+def _scaled_exp(rest: Value, unit: float, exponent: Value) -> Value:
+    """exp(``unit`` * rest) * 2**exponent, in two steps so that it can overflow and underflow."""
+    info = _format(rest)
+    result = _exp_series(rest.at_least(-1).at_most(1), unit)
+    biased = exponent + 2 * (info.maxexp - 1)
+    half = biased >> 1
+    for part in (half, biased - half):
+        result = result * (part << info.nmant).view(rest.element)
+    return result
+
+
+def exp(value: Value) -> Value:
+    whole, exponent = _nearest_exponent(value * (1 / _LN2))
+    return _scaled_exp(whole.fma(-_LN2_LOW, whole.fma(-_LN2_HIGH, value)), 1, exponent)
+
+
+def expm1(value: Value) -> Value:
+    return (abs(value) < _LN2 / 2).select(value * _exp_series(value, 1, first=1), exp(value) - 1)
+
+
+def power(base: Value, exponent: Value) -> Value:
+    """``base ** exponent`` for base >= 0 and exponent != 0, as accurate at 1e30 as at 1."""
+    base, exponent = base.code.align(base, exponent)
+    binade, fraction = _log_parts(base, 1 / _LN2)
+    # With its last 12 bits cleared, the exponent times a binade is exact.
+    high = (exponent.bits() & -(2**12)).view(base.element)
+    large, small = high * binade, exponent.fma(fraction, (exponent - high) * binade)
+    whole, shift = _nearest_exponent(large + small)
+    return _scaled_exp((large - whole) + small, _LN2, shift)
+
+
+def atan(value: Value) -> Value:
+    size = abs(value)
+    far, middle = size > math.tan(3 * math.pi / 8), size > math.tan(math.pi / 8)
+    above = far.select(-1, middle.select(size - 1, size))
+    below = far.select(size, middle.select(size + 1, 1))
+    start = far.select(math.pi / 2, middle.select(size.like(math.pi / 4), 0))
+    ratio = above / below
+    series = [(-1) ** k / (2 * k + 1) for k in range(9 if value.element == F32 else 20)]
+    return ratio.fma(_polynomial(ratio * ratio, series), start).intrinsic("copysign", value)

@@ -1,0 +1,124 @@
+"""The register tile: every joint reduction for ``rows`` x ``columns`` pairs.
+
+::
+
+                       y panel: one vector for each position
+                       +-----------------------+
+    x panel: one     x | running sums, kept in |     After each run they are merged
+    broadcast for    x | registers for a whole |     into an array [reduction, row, column]
+    each row         x | run of positions      |     on the stack.
+                       +-----------------------+
+
+A row of the tile is one LLVM vector, which LLVM splits into the CPU's registers.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from skdist_kernels.cpu import order
+from skdist_kernels.cpu.along_rows import is_ordered
+from skdist_kernels.cpu.ir import Pointer, Value
+from skdist_kernels.cpu.packing import Features, Packer
+from skdist_kernels.cpu.render import ByteCounter, Reducer, Scope, reducer_for
+from skdist_kernels.cpu.target import Target
+from skdist_kernels.expression import Expr
+from skdist_kernels.formula import Formula, Parameters
+
+_FEWEST_COLUMNS = 8  # One byte of flags.
+_MOST_ROWS = 12
+_LONG_TERM = 12  # From this many instructions on, a term needs the registers for itself.
+
+
+class MicroKernel:
+    """The tile for one formula on one CPU."""
+
+    def __init__(
+        self, formula: Formula, parameters: Parameters, real: Any, itemsize: int, target: Target
+    ) -> None:
+        parts = formula.contraction
+        self.parameters = parameters
+        self.deals = not formula.any_order and any(map(is_ordered, parts.joint))
+        self.reducers: list[Reducer] = [
+            ByteCounter(node, reducer_for(node, real).element)
+            if node.args[0].op == "popcount" and not target.counts_words
+            else reducer_for(node, real)
+            for node in parts.joint
+        ]
+        lanes = target.vector_bytes // itemsize
+        self.columns = max(2 * lanes, _FEWEST_COLUMNS)
+        self.rows = _count_rows(formula, self.columns // lanes, target.registers)
+        self.x, self.y = (
+            Packer(side, width, lanes, parts.channels[side], parts.totals[side], parameters)
+            for side, width in (("x", self.rows), ("y", self.columns))
+        )
+
+    def allocate(self, scope: Scope) -> list[Pointer]:
+        """Room for the results of :meth:`run`."""
+        size = self.rows * self.columns
+        return [scope.code.stack(reducer.element, size) for reducer in self.reducers]
+
+    def results(self, sums: list[Pointer], row: Value) -> dict[Expr, Value]:
+        return {
+            reducer.node: pointer.load(row * self.columns, self.columns)
+            for reducer, pointer in zip(self.reducers, sums, strict=True)
+        }
+
+    def run(
+        self, scope: Scope, x: Pointer, y: Pointer, features: Features, sums: list[Pointer]
+    ) -> None:
+        code = scope.code
+        cells = [
+            (row, reducer, pointer + row * self.columns)
+            for row in range(self.rows)
+            for reducer, pointer in zip(self.reducers, sums, strict=True)
+        ]
+        for _, reducer, cell in cells:
+            cell[0] = reducer.identity(code, self.columns)
+        longest = min((reducer.longest_run for reducer in self.reducers), default=1)
+        start = code.variable(0)
+        with code.repeat_while(lambda: start.value < features.count):
+            length = (features.count - start.value).at_most(longest)
+            if self.deals:
+                dealt_length = order.dealt_run_length(start.value, features.dealt)
+                length = (start.value < features.dealt).select(dealt_length, length)
+            runs = [code.variable(reducer.start(code, self.columns)) for _, reducer, _ in cells]
+            with code.loop(start.value, start.value + length) as position:
+                scopes = self._scopes(scope, x, y, features, position)
+                for (row, reducer, _), run in zip(cells, runs, strict=True):
+                    run.value = reducer.step(run.value, scopes(row))
+            for (_, reducer, cell), run in zip(cells, runs, strict=True):
+                cell[0] = reducer.merge(cell.load(0, self.columns), reducer.close(run.value))
+            start.value = start.value + length
+
+    def _scopes(self, scope: Scope, x: Pointer, y: Pointer, features: Features, at: Value) -> Any:
+        """A function from a row of the tile to its operands, which loads them on first use."""
+        x, y = x + at * self.x.stride, y + at * self.y.stride
+        columns = {
+            node: y.load(index * self.columns, self.columns)
+            for index, node in enumerate(self.y.channels)
+        }
+        shared = scope.given(columns | features.vectors_at(self.parameters, at))
+        scopes: dict[int, Scope] = {}
+
+        def of_row(row: int) -> Scope:
+            if row not in scopes:
+                channels = enumerate(self.x.channels)
+                scopes[row] = shared.given({node: x[c * self.rows + row] for c, node in channels})
+            return scopes[row]
+
+        return of_row
+
+
+def _count_rows(formula: Formula, vectors: int, registers: int) -> int:
+    """As many rows as leave registers for the operands and for the term's own work."""
+    parts = formula.contraction
+    if parts.term_cost >= _LONG_TERM:
+        return 2
+    is_product = all(
+        node.args[0].op == "mul" and set(node.args[0].args) <= {*sum(parts.channels.values(), [])}
+        for node in parts.joint
+    )
+    work = 0 if is_product else min(parts.term_cost, 5)
+    spare = registers - vectors * len(parts.channels["y"]) - len(parts.channels["x"]) - work
+    return max(2, min(_MOST_ROWS, spare // (vectors * max(len(parts.joint), 1))))

@@ -1,0 +1,37 @@
+"""The one order in which the terms of a pair are added, so that all routes give the same bits.
+
+The features are dealt out to ``LANES`` running sums, as a vector loop along one row does by
+nature. After ``Reducer.longest_run`` terms each, the sums are added to the total, first lane
+first. What is left over, or all of a short row, forms one last sum::
+
+    features   0 1 2 3 4 5 6 7 8 9 ... 39 | 40 41 42
+    runs       (0 8 16 24 32) (1 9 17 25 33) ... (7 15 23 31 39) (40 41 42)
+
+A tile has pairs in its lanes, not features. It follows the order by packing run after run.
+"""
+
+from __future__ import annotations
+
+from skdist_kernels.cpu.ir import Value
+from skdist_kernels.cpu.render import Reducer
+
+LANES = 8
+SHORTEST_DEALT_ROW = 32
+SECTION = LANES * Reducer.longest_run
+
+
+def n_dealt(n_features: Value) -> Value:
+    """How many leading features are dealt out to the lanes."""
+    return (n_features < SHORTEST_DEALT_ROW).select(0, n_features & -LANES)
+
+
+def dealt_run_length(position: Value, dealt: Value) -> Value:
+    """The length of the runs in the section that holds ``position``, which is below ``dealt``."""
+    return (dealt - (position & -SECTION)).at_most(SECTION) // LANES
+
+
+def packed_position(feature: Value, dealt: Value) -> tuple[Value, Value]:
+    """Where ``feature`` stands among the runs, and how far on the next of its group of lanes is."""
+    is_dealt, length = feature < dealt, dealt_run_length(feature, dealt)
+    position = (feature & -SECTION) + (feature % LANES) * length + (feature % SECTION) // LANES
+    return is_dealt.select(position, feature), is_dealt.select(length, 1)

@@ -1,0 +1,131 @@
+"""Copy rows into the panels that the micro-kernel reads.
+
+A panel holds ``width`` rows. It is an array [position, channel, row], with the features in the
+order of their runs. The last panel repeats the last row, so the micro-kernel meets no edge.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from skdist_kernels.cpu import order
+from skdist_kernels.cpu.along_rows import AlongRows, row_leaf, scalar_scope
+from skdist_kernels.cpu.ir import Code, Pointer, Value
+from skdist_kernels.cpu.transpose import features_at_once, transposed
+from skdist_kernels.expression import Expr
+from skdist_kernels.formula import Parameters
+
+
+@dataclass(frozen=True)
+class Features:
+    """The features of the rows being packed, and the parameters that go with them."""
+
+    count: Value
+    dealt: Value
+    table: Pointer
+    packed_vectors: Pointer
+    """The vector parameters as an array [position, parameter]."""
+
+    def vectors_at(self, parameters: Parameters, position: Value) -> dict[Expr, Value]:
+        first = self.packed_vectors + position * len(parameters.vectors)
+        return {node: first[index] for index, node in enumerate(parameters.vectors)}
+
+    def pack_vectors(self, parameters: Parameters) -> None:
+        n_vectors, source = len(parameters.vectors), self.table + len(parameters.scalars)
+        with self.count.code.loop(0, self.count) as feature:
+            position, _ = order.packed_position(feature, self.dealt)
+            for index in range(n_vectors):
+                value = source[self.count * index + feature]
+                self.packed_vectors[position * n_vectors + index] = value
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Packs one side. Its totals go to an array [panel, total, row], in slots of the real type."""
+
+    side: str
+    width: int
+    lanes: int
+    channels: list[Expr]
+    totals: list[Expr]
+    parameters: Parameters
+
+    @property
+    def stride(self) -> int:
+        """Elements from one position of a panel to the next."""
+        return self.width * max(len(self.channels), 1)
+
+    def panel(self, panels: Pointer, first_row: Value, n_features: Value) -> Pointer:
+        return panels + first_row * n_features * (self.stride // self.width)
+
+    def total(self, totals: Pointer, first_row: Value, index: int, element: Any) -> Pointer:
+        """One total for the rows of the panel that starts at ``first_row``."""
+        return (totals + (first_row * len(self.totals) + index * self.width)).view(element)
+
+    def pack(
+        self,
+        rows: Pointer,
+        row_bytes: Value,
+        n_rows: Value,
+        features: Features,
+        panels: Pointer,
+        totals: Pointer,
+    ) -> None:
+        given = (features.count, features.dealt, features.table, features.packed_vectors)
+        rows.code.outline(self._write, rows, row_bytes, n_rows, panels, totals, *given)
+
+    def _write(
+        self,
+        code: Code,
+        rows: Pointer,
+        row_bytes: Value,
+        n_rows: Value,
+        panels: Pointer,
+        totals: Pointer,
+        *given: Any,
+    ) -> None:
+        features = Features(*given)
+        with code.loop(0, n_rows, self.width) as first:
+
+            def row(lane: Value | int) -> Pointer:
+                return rows.advance((first + lane).at_most(n_rows - 1) * row_bytes)
+
+            panel = self.panel(panels, first, features.count)
+            if self.totals:
+                with code.loop(0, self.width) as lane:
+                    self._write_totals(row(lane), features, totals, first, lane)
+            group = self.width if self.width % self.lanes else self.lanes
+            with code.loop(0, self.width, group) as lane:
+                self._write_transpose([row(lane + r) for r in range(group)], features, panel + lane)
+            if any(node.args for node in self.channels):
+                self._write_channels(panel, features)
+
+    def _write_totals(
+        self, row: Pointer, features: Features, totals: Pointer, first: Value, lane: Value
+    ) -> None:
+        along = AlongRows.of(self.parameters, features.table, features.count, **{self.side: row})
+        along.reduce(self.totals)
+        for index, node in enumerate(self.totals):
+            value = along.evaluate(node)
+            self.total(totals, first, index, value.element)[lane] = value
+
+    def _write_transpose(self, rows: list[Pointer], features: Features, panel: Pointer) -> None:
+        code, at_once = panel.code, features_at_once(panel)
+        whole = features.count & -at_once
+        with code.loop(0, whole, at_once) as feature:
+            position, step = order.packed_position(feature, features.dealt)
+            for index, vector in enumerate(transposed(rows, feature)):
+                panel[(position + step * index) * self.stride] = vector
+        with code.loop(whole, features.count) as feature:
+            for lane, row in enumerate(rows):
+                panel[feature * self.stride + lane] = row[feature]
+
+    def _write_channels(self, panel: Pointer, features: Features) -> None:
+        scalars = scalar_scope(self.parameters, features.table)
+        with panel.code.loop(0, features.count) as position:
+            slot = panel + position * self.stride
+            raw = {row_leaf(self.side, panel): slot.load(0, self.width)}
+            scope = scalars.given(raw | features.vectors_at(self.parameters, position))
+            for index, node in enumerate(self.channels):
+                slot[index * self.width] = scope.evaluate(node)

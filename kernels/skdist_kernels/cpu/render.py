@@ -1,0 +1,152 @@
+"""Expressions as vector instructions."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from skdist_kernels.cpu import elementary
+from skdist_kernels.cpu.ir import F64, I8, I16, I32, Code, Value
+from skdist_kernels.expression import Expr, walk
+
+
+def _maximum(a: Value, b: Value) -> Value:
+    return ((a > b) | a.ne(a)).select(a, b)
+
+
+def _minimum(a: Value, b: Value) -> Value:
+    return ((a < b) | a.ne(a)).select(a, b)
+
+
+def _add_neighbours(lanes: Value) -> Value:
+    even, odd = (lanes.shuffle(range(first, lanes.width, 2)) for first in (0, 1))
+    return even + odd
+
+
+def _dot2(a: Value, b: Value) -> Value:
+    """The dot product of the two int16 in each word, in the form that LLVM makes pmaddwd of."""
+    a, b = (each.view(I16).cast(I32) for each in a.code.align(a, b))
+    return _add_neighbours(a * b)
+
+
+def _llvm(name: str) -> Callable[[Value], Value]:
+    return lambda value: value.intrinsic(name)
+
+
+_OPERATIONS: dict[str, Callable[..., Value]] = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "lt", "le")},
+    **{op: getattr(elementary, op) for op in ("log", "log1p", "exp", "expm1", "atan")},
+    **{op: _llvm(op) for op in ("sqrt", "floor", "sin", "cos")},
+    "div": operator.truediv,
+    "fmod": operator.mod,
+    "pow": elementary.power,
+    "round": _llvm("rint"),
+    "minimum": _minimum,
+    "maximum": _maximum,
+    "eq": Value.eq,
+    "ne": Value.ne,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "where": Value.select,
+    "popcount": _llvm("ctpop"),
+    "dot2": _dot2,
+}
+
+
+class Scope:
+    """The nodes whose values are known at some point of a kernel."""
+
+    def __init__(self, code: Code, real: Any, known: Mapping[Expr, Value]) -> None:
+        self.code, self.real, self.known = code, real, dict(known)
+
+    def given(self, more: Mapping[Expr, Value]) -> Scope:
+        """An inner scope. What it computes is not seen from this one."""
+        return Scope(self.code, self.real, {**self.known, **more})
+
+    def element(self, node: Expr) -> Any:
+        return I32 if node.kind == "word" else self.real
+
+    def evaluate(self, root: Expr) -> Value:
+        """Render ``root``, whose rows, parameters and reductions must be known."""
+        for node in walk([root], self.known.__contains__):
+            if node not in self.known:
+                self.known[node] = self._render(node)
+        return self.known[root]
+
+    def _render(self, node: Expr) -> Value:
+        if isinstance(node.label, float):
+            return self.code.constant(node.label, self.real)
+        args = [self.known[arg] for arg in node.args]
+        return args[0].cast(self.real) if node.op == "to_float" else _OPERATIONS[node.op](*args)
+
+
+class Reducer:
+    """How one reduction runs: ``start``, a ``step`` for each term, ``close``, then ``merge``."""
+
+    longest_run = 128
+    """Terms in one running sum. Rounding error grows with it; merging often costs time."""
+
+    def __init__(self, node: Expr, element: Any) -> None:
+        self.node, self.term, self.element = node, node.args[0], element
+
+    def identity(self, code: Code, width: int) -> Value:
+        """What merging leaves unchanged."""
+        return code.constant(0, self.element, width)
+
+    def start(self, code: Code, width: int) -> Value:
+        return self.identity(code, width)
+
+    def step(self, running: Value, scope: Scope) -> Value:
+        if self.term.op == "mul" and running.element == scope.real:
+            a, b = map(scope.evaluate, self.term.args)
+            return a.fma(b, running)
+        return self.merge(running, scope.evaluate(self.term).cast(self.element))
+
+    def close(self, running: Value) -> Value:
+        return running
+
+    def merge(self, a: Value, b: Value) -> Value:
+        return a + b
+
+
+class _Maximum(Reducer):
+    def identity(self, code: Code, width: int) -> Value:
+        return code.constant(0 if self.term.op == "abs" else -math.inf, self.element, width)
+
+    def step(self, running: Value, scope: Scope) -> Value:
+        return self.merge(running, scope.evaluate(self.term))
+
+    def merge(self, a: Value, b: Value) -> Value:
+        if self.term.op != "abs":
+            return _maximum(a, b)
+        # Without a sign, floats order as their bits do, with NaN on top.
+        return a.bits().at_least(b.bits()).view(a.element)
+
+
+class ByteCounter(Reducer):
+    """Counts bits byte by byte, and adds up the four bytes of a word only once a run."""
+
+    longest_run = 255 // 8
+
+    def start(self, code: Code, width: int) -> Value:
+        return code.constant(0, I8, 4 * width)
+
+    def step(self, running: Value, scope: Scope) -> Value:
+        return running + scope.evaluate(self.term.args[0]).view(I8).intrinsic("ctpop")
+
+    def close(self, running: Value) -> Value:
+        words = running.view(I32)
+        halves = (words & 0x00FF00FF) + ((words >> 8) & 0x00FF00FF)
+        return (halves & 0xFFFF) + (halves >> 16)
+
+
+def reducer_for(node: Expr, real: Any) -> Reducer:
+    if node.op == "max":
+        return _Maximum(node, real)
+    if node.kind == "word":
+        return Reducer(node, I32)
+    # A row's own sums are cheap, and their error would be shared by every pair that it is in.
+    return Reducer(node, real if len(node.sides) == 2 else F64)

@@ -1,0 +1,58 @@
+"""The loop over single rows: preparations and per-row numbers."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from skdist_kernels.cpu.along_rows import AlongRows
+from skdist_kernels.cpu.compile import Kernel, array, build_kernel
+from skdist_kernels.cpu.ir import Array, Code, Value
+from skdist_kernels.expression import Expr
+from skdist_kernels.formula import Parameters
+
+
+class RowLoop:
+    """Evaluates ``root`` for each row, giving a new row or one number as ``root`` does.
+
+    If ``root`` reads ``y`` as well as ``x``, row i of one goes with row i of the other.
+    """
+
+    def __init__(self, root: Expr, dtype: np.dtype, result_dtype: np.dtype) -> None:
+        self.root, self.result_dtype, self.parameters = root, result_dtype, Parameters([root])
+        arguments = [array(dtype, 3), array(dtype, 3), array(dtype, 2), array(result_dtype, 3)]
+        self._kernel: Kernel = build_kernel(self._write, arguments, "rows", root.digest)
+
+    def _write(self, code: Code, x: Array, y: Array, table: Array, out: Array) -> None:
+        with code.loop(0, out.shape[0]) as item, code.loop(0, x.shape[1]) as index:
+            rows = {"x": x.item(item).row(index), "y": y.item(item).row(index)}
+            row = AlongRows.of(self.parameters, table.item(item).data, x.shape[2], **rows)
+            target = out.item(item).row(index)
+
+            def store(feature: Value | int, values: Value) -> None:
+                target[feature] = values.cast(target.element)
+
+            if self.root.per_feature:
+                row.each_feature(self.root, store)
+            else:
+                store(0, row.evaluate(self.root))
+
+    def __call__(
+        self,
+        x: np.ndarray,
+        table: np.ndarray,
+        y: np.ndarray | None = None,
+        out: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Map (items, rows, features) to the same shape, or to (items, rows, 1)."""
+        if out is None:
+            shape = x.shape if self.root.per_feature else (*x.shape[:2], 1)
+            out = np.empty(shape, self.result_dtype)
+        self._kernel((x, x if y is None else y, table, out))
+        return out
+
+
+@cache
+def row_loop(root: Expr, dtype: np.dtype, result_dtype: np.dtype | None = None) -> RowLoop:
+    return RowLoop(root, dtype, dtype if result_dtype is None else result_dtype)

@@ -1,0 +1,238 @@
+"""The loop over register tiles, which runs every metric into every sink.
+
+::
+
+    pack x
+    for each block of columns that fits the cache:
+        pack that block of y
+        for each x panel:
+            for each y panel: run the micro-kernel, finish its pairs, and flag some
+            settle the flagged pairs one at a time
+
+A matrix gets every value as it is finished, and flags those that the formula does not trust.
+A selection stores nothing, and flags the pairs that may be near enough.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from skdist_kernels.cpu import order
+from skdist_kernels.cpu.along_rows import outlined_pair_value, scalar_scope
+from skdist_kernels.cpu.compile import INTEGER, array, build_kernel
+from skdist_kernels.cpu.ir import CACHE_LINE, I64, Array, Code, Pointer, Value, type_of
+from skdist_kernels.cpu.micro_kernel import MicroKernel
+from skdist_kernels.cpu.packing import Features, Packer
+from skdist_kernels.cpu.pair_loop import row_dtype
+from skdist_kernels.cpu.render import Scope
+from skdist_kernels.cpu.sinks import Nearest, Selection, Sink, Store
+from skdist_kernels.cpu.target import current_target
+from skdist_kernels.expression import Expr
+from skdist_kernels.formula import BOUND, Formula, Parameters, Screen
+
+BLOCK_BYTES = 192 * 1024
+"""The size of a packed block of y, which should stay in a core's second-level cache."""
+_MOST_BLOCK_COLUMNS = 4096
+_FLAG_WORDS = _MOST_BLOCK_COLUMNS // 64 + 1
+
+
+def _round_up(count: Any, multiple: int) -> Any:
+    return (count + (multiple - 1)) // multiple * multiple
+
+
+class TileLoop:
+    """A compiled loop for one formula, dtype and kind of sink, and perhaps a screen."""
+
+    def __init__(
+        self, formula: Formula, dtype: np.dtype, sink: type[Sink], screen: Screen | None
+    ) -> None:
+        self.dtype, self.sink = dtype, sink
+        self.tiled = screen.formula if screen else formula
+        self.limit = screen.limit if screen else BOUND
+        self.settled = formula.fallback if sink is Store else formula
+        self.parameters = Parameters([*formula.roots, *self.tiled.roots, self.limit])
+        tiled_dtype = row_dtype(self.tiled, dtype)
+        self.itemsize = tiled_dtype.itemsize
+        self.tile = MicroKernel(
+            self.tiled, self.parameters, type_of(dtype), self.itemsize, current_target()
+        )
+        rows = [array(tiled_dtype, 3)] * 2 + [array(row_dtype(formula, dtype), 3)] * 2
+        arguments = [*rows, array(dtype, 2), array(np.uint8, 1), INTEGER, *sink.arguments(dtype)]
+        identity = (sink.__name__, formula.digest, self.tiled.digest, self.limit.digest)
+        self._kernel = build_kernel(self._write, arguments, "tiles", *identity)
+
+    def __call__(
+        self,
+        x: np.ndarray,
+        y: np.ndarray,
+        table: np.ndarray,
+        sink: tuple[Any, ...],
+        screened: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> int:
+        """Run blocks of shape (items, rows, features), and count the pairs that were flagged."""
+        tiled_x, tiled_y = screened or (x, y)
+        n_features, columns = tiled_x.shape[2], self.tile.columns
+        panels = BLOCK_BYTES // (self.tile.y.stride * self.itemsize * n_features or 1)
+        block = min(max(panels, 1) * columns, _MOST_BLOCK_COLUMNS, _round_up(y.shape[1], columns))
+        size = sum(self._scratch_sizes(x.shape[1], block, n_features)) + CACHE_LINE
+        return self._kernel((tiled_x, tiled_y, x, y, table, np.empty(size, np.uint8), block, *sink))
+
+    def _scratch_sizes(self, n_rows: Any, block: Any, n_features: Any) -> list[Any]:
+        """Bytes for the vector parameters, and for the panels and totals of x and of y."""
+        sizes = [n_features * (len(self.parameters.vectors) * self.dtype.itemsize)]
+        for packer, count in ((self.tile.x, n_rows), (self.tile.y, block)):
+            padded = _round_up(count, packer.width)
+            sizes.append(padded * n_features * (packer.stride // packer.width * self.itemsize))
+            sizes.append(padded * (len(packer.totals) * self.dtype.itemsize))
+        return [_round_up(size, CACHE_LINE) for size in sizes]
+
+    def _write(self, code: Code, *arguments: Any) -> Value:
+        *operands, table, scratch, block = arguments[:7]
+        x, y = operands[:2]
+        regions = [scratch.data.aligned()]
+        for size in self._scratch_sizes(x.shape[1], block, x.shape[2])[:-1]:
+            regions.append(regions[-1] + size)
+        flagged = code.variable(0)
+        with code.loop(0, x.shape[0].at_least(y.shape[0])) as item:
+            sink = self.sink(code, item, *arguments[7:])
+            blocks = [operand.item(item) for operand in operands]
+            _Item(self, blocks, table.item(item).data, regions, sink, flagged).write(block)
+        return flagged.value
+
+
+class _Item:
+    """Writes the loops for one batch item."""
+
+    def __init__(
+        self,
+        loop: TileLoop,
+        blocks: list[Array],
+        table: Pointer,
+        regions: list[Pointer],
+        sink: Sink,
+        flagged: Any,
+    ) -> None:
+        self.loop, self.tile, self.code = loop, loop.tile, table.code
+        self.x, self.y, self.exact_x, self.exact_y = blocks
+        self.sink, self.flagged = sink, flagged
+        self.scope = scalar_scope(loop.parameters, table)
+        count = self.x.shape[1]
+        dealt = order.n_dealt(count) if self.tile.deals else self.code.constant(0)
+        self.features = Features(count, dealt, table, regions[0].view(table.element))
+        self.x_panels, self.y_panels = (each.view(self.x.data.element) for each in regions[1::2])
+        self.x_totals, self.y_totals = (each.view(table.element) for each in regions[2::2])
+        self.sums = self.tile.allocate(self.scope)
+        self.flags = self.code.stack(I64, self.tile.rows * _FLAG_WORDS)
+        self.limits = self.code.stack(table.element, self.tile.rows)
+
+    def write(self, block: Value) -> None:
+        code, tile, x, y = self.code, self.tile, self.x, self.y
+        if self.loop.parameters.vectors:
+            self.features.pack_vectors(self.loop.parameters)
+        tile.x.pack(x.data, x.strides[0], x.shape[0], self.features, self.x_panels, self.x_totals)
+        start = code.variable(self.sink.first_column(code.constant(0)))
+        with code.repeat_while(lambda: start.value < y.shape[0]):
+            first, width = start.value, block
+            if isinstance(self.sink, Nearest):
+                # Bounds tighten between blocks, and fastest at first.
+                width = _round_up(self.sink.n_met(first) // 2 + 1, tile.columns).at_most(block)
+            width = width.at_most(y.shape[0] - first)
+            packed = (self.features, self.y_panels, self.y_totals)
+            tile.y.pack(y.row(first), y.strides[0], width, *packed)
+            with code.loop(0, x.shape[0], tile.rows) as top:
+                self._write_strip(top, first, width)
+            start.value = first + width
+
+    def _write_strip(self, top: Value, first: Value, width: Value) -> None:
+        """One x panel against the packed block, whose columns start at ``first``."""
+        code, tile, sink = self.code, self.tile, self.sink
+        height = (self.x.shape[0] - top).at_most(tile.rows)
+        skipped = (sink.first_column(top) - first).at_least(0) & -tile.columns
+        if isinstance(sink, Selection):
+            with code.loop(0, height) as row:
+                bound = {BOUND: sink.bound(top + row)}
+                self.limits[row] = self.scope.given(bound).evaluate(self.loop.limit)
+        x_panel = tile.x.panel(self.x_panels, top, self.features.count)
+        with code.loop(skipped, width, tile.columns) as left:
+            y_panel = tile.y.panel(self.y_panels, left, self.features.count)
+            tile.run(self.scope, x_panel, y_panel, self.features, self.sums)
+            self._write_finish(top, height, first, left, width)
+        if self.loop.settled:
+            with code.loop(0, height) as row:
+                self._write_settle(self.loop.settled, top, row, first, width)
+
+    def _totals(self, packer: Packer, totals: Pointer, first: Value) -> dict[Expr, Pointer]:
+        return {
+            node: packer.total(totals, first, index, self.scope.element(node))
+            for index, node in enumerate(packer.totals)
+        }
+
+    def _write_finish(
+        self, top: Value, height: Value, first: Value, left: Value, width: Value
+    ) -> None:
+        code, tile, sink, columns = self.code, self.tile, self.sink, self.tile.columns
+        of_rows = self._totals(tile.x, self.x_totals, top)
+        of_columns = self._totals(tile.y, self.y_totals, left)
+        shared = self.scope.given({node: at.load(0, columns) for node, at in of_columns.items()})
+        flags = self.flags.view(ir.IntType(columns)) + left // columns
+        with code.loop(0, height) as row:
+            known = tile.results(self.sums, row) | {node: at[row] for node, at in of_rows.items()}
+            scope = shared.given(known)
+            values = scope.evaluate(self.loop.tiled.value).spread(columns)
+            doubts = self._doubts(scope)
+            if isinstance(sink, Selection):
+                doubts.append(sink.may_take(values, self.limits[row]))
+            elif isinstance(sink, Store):
+                self._write_store(sink, values, top + row, first + left, first + width)
+            if doubts:
+                bits = functools.reduce(operator.or_, doubts).spread(columns).view(flags.element)
+                flags[row * (_FLAG_WORDS * 64 // columns)] = bits
+
+    def _doubts(self, scope: Scope) -> list[Value]:
+        tests = self.loop.tiled.trusted
+        return [~scope.evaluate(functools.reduce(operator.or_, tests))] if tests else []
+
+    def _write_store(self, sink: Store, values: Value, i: Value, j: Value, stop: Value) -> None:
+        code, row, start = self.code, sink.row(i), sink.first_column(i)
+        whole = (start <= j) & (j + values.width <= stop)
+        with code.branch(whole, likely=True) as (then, otherwise):
+            with then:
+                row[j] = values
+            with otherwise:
+                spare = code.stack(values.element, values.width)
+                spare[0] = values
+                start = start.at_least(j)
+                count = (stop.at_most(j + values.width) - start).at_least(0)
+                (row + start).copy_from(spare + (start - j), count)
+
+    def _write_settle(
+        self, formula: Formula, top: Value, row: Value, first: Value, width: Value
+    ) -> None:
+        code, i = self.code, top + row
+        start = (self.sink.first_column(i) - first).at_least(0)
+        with code.loop(start & -64, width, 64) as left:
+            word = self.flags[row * _FLAG_WORDS + left // 64]
+            # Bits outside the columns in use were never written, or belong to padding.
+            ones = word.like(-1)
+            word = word & (ones << (start - left).at_least(0))
+            pending = code.variable(word & (ones >> (left + 64 - width).at_least(0)))
+            with code.repeat_while(lambda: pending.value.ne(0)):
+                j = first + left + pending.value.intrinsic("cttz", flags=[True])
+                pending.value = pending.value & (pending.value - 1)
+                rows = self.exact_x.row(i), self.exact_y.row(j)
+                given = self.loop.parameters, self.features.table, self.exact_x.shape[1]
+                self.sink.take(i, j, outlined_pair_value(formula, *given, *rows))
+                self.flagged.value = self.flagged.value + 1
+
+
+@cache
+def tile_loop(
+    formula: Formula, dtype: np.dtype, sink: type[Sink] = Store, screen: Screen | None = None
+) -> TileLoop:
+    return TileLoop(formula, dtype, sink, screen)

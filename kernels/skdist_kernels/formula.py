@@ -1,0 +1,135 @@
+"""What a kernel computes, and the table that carries its parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from skdist_kernels.expression import Expr, cost, digest_of, outermost, reductions, walk
+
+Values = Mapping[str, Any]
+
+
+class Parameters:
+    """The parameters that some expressions read, and their places in a table.
+
+    A table has a row for each batch item, or one row for all. A row holds the scalars and then
+    each vector in turn, both in the order of their names.
+    """
+
+    def __init__(self, roots: Iterable[Expr]) -> None:
+        leaves = sorted((node for node in walk(roots) if not node.args), key=repr)
+        self.scalars = [node for node in leaves if node.op == "scalar"]
+        self.vectors = [node for node in leaves if node.op == "vector"]
+
+    def table(self, values: Values, dtype: np.dtype) -> np.ndarray:
+        """Lay out ``values``, whose vectors have shape (features,) or (items, features)."""
+        scalars = [values[str(node.label)] for node in self.scalars]
+        vectors = [values[str(node.label)] for node in self.vectors]
+        n_items = max((len(vector) for vector in vectors if vector.ndim == 2), default=1)
+        start, width = len(scalars), vectors[0].shape[-1] if vectors else 0
+        table = np.empty((n_items, start + len(vectors) * width), dtype)
+        with np.errstate(over="ignore", under="ignore"):
+            table[:, :start] = scalars
+            for index, vector in enumerate(vectors):
+                table[:, start + index * width : start + (index + 1) * width] = vector
+        return table
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A number for each pair of rows.
+
+    Attributes
+    ----------
+    value : an expression over reductions. Only in a fallback may one hold another.
+    trusted : ``value`` stands where any of these holds; the cheapest test comes first.
+    fallback : gives the other pairs, one at a time.
+    any_order : the terms need not be added in the order that all direct routes share.
+    """
+
+    value: Expr
+    trusted: tuple[Expr, ...] = ()
+    fallback: Formula | None = None
+    any_order: bool = False
+
+    @cached_property
+    def roots(self) -> tuple[Expr, ...]:
+        """Every expression, the fallback's included."""
+        return (self.value, *self.trusted, *(self.fallback.roots if self.fallback else ()))
+
+    @cached_property
+    def digest(self) -> str:
+        own = [node.digest for node in (self.value, *self.trusted)]
+        return digest_of(own, self.fallback and self.fallback.digest, self.any_order)
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        return Parameters(self.roots)
+
+    @cached_property
+    def reads_words(self) -> bool:
+        return any(node.kind == "word" for node in walk([self.value]))
+
+    @cached_property
+    def contraction(self) -> Contraction:
+        return Contraction([self.value, *self.trusted])
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
+class Contraction:
+    """Expressions split by how often each part must be computed.
+
+    Attributes
+    ----------
+    joint : the reductions that need both rows.
+    totals : for each side, the reductions that need that row alone.
+    channels : for each side, the per-feature values of that row that the joint terms read.
+        A logarithm of ``x`` is a channel, so it is taken once a row and not once a pair.
+    term_cost, finish_cost : instructions for each feature of a pair, and for each pair.
+    """
+
+    def __init__(self, roots: list[Expr]) -> None:
+        found = reductions(roots)
+        self.joint = [node for node in found if len(node.sides) == 2]
+        self.totals = {
+            "x": [node for node in found if "y" not in node.sides],
+            "y": [node for node in found if node.sides == {"y"}],
+        }
+        self.channels = {side: self._channels(side) for side in "xy"}
+        self.term_cost = cost(self.joint, [*self.channels["x"], *self.channels["y"]])
+        self.finish_cost = cost(roots, found)
+
+    def _channels(self, side: str) -> list[Expr]:
+        def one_sided(node: Expr) -> bool:
+            return node.sides == {side} and node.kind != "bool"
+
+        found = outermost([node.args[0] for node in self.joint], one_sided)
+        # Loading a channel is no cheaper than one instruction on a channel that is there already.
+        return [
+            node
+            for node in found
+            if cost([node], [other for other in found if other != node]) > 1
+            or not node.args
+            or not any(arg in found for arg in node.args)
+        ]
+
+
+@dataclass(frozen=True)
+class Screen:
+    """A cheap test, on rows of its own, that rules pairs out of a neighbour search.
+
+    A pair whose distance is at most ``BOUND`` must have a ``formula`` value below ``limit``.
+    """
+
+    formula: Formula
+    limit: Expr
+
+
+BOUND = Expr("bound")

@@ -1,0 +1,212 @@
+"""Turn a Python function of numbers into an expression by calling it once."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from skdist_kernels.expression import (
+    Expr,
+    apply,
+    as_expr,
+    at_most,
+    isnan,
+    log,
+    power,
+    sqrt,
+    square,
+    where,
+)
+
+
+def _number(node: Expr) -> Expr:
+    return where(node, 1, 0) if node.kind == "bool" else node
+
+
+def _truth(node: Expr) -> Expr:
+    return node if node.kind == "bool" else node.ne(0)
+
+
+def _primitive(op: str) -> Callable[..., Expr]:
+    return lambda *args: apply(op, *args)
+
+
+def _sign(a: Expr) -> Expr:
+    return where(a > 0, 1, where(a < 0, -1, a * 0))
+
+
+def _power(base: Expr, exponent: Expr) -> Expr:
+    if not isinstance(exponent.label, float):
+        whole = apply("round", exponent).eq(exponent)
+        odd = whole & apply("round", exponent / 2).ne(exponent / 2)
+        size = power(where(whole, abs(base), base), exponent)
+        return where(exponent.eq(0), 1, where(odd & (base < 0), -size, size))
+    number = exponent.label
+    if number == 0:
+        return as_expr(1)
+    if number < 0:
+        return 1 / _power(base, as_expr(-number))
+    direct = power(base, number)
+    if direct.op != "pow" or number % 1:
+        return direct
+    return power(abs(base), number) * _sign(base) if number % 2 else power(abs(base), number)
+
+
+def _tanh(a: Expr) -> Expr:
+    # Past 20 the result rounds to 1, and the exponential would overflow.
+    grown = apply("expm1", 2 * at_most(a, 20))
+    return grown / (grown + 2)
+
+
+def _arctan2(a: Expr, b: Expr) -> Expr:
+    angle = apply("atan", where(a.eq(0) & b.eq(0), 0, a / where(b.eq(0), 0, b)))
+    return where(b < 0, angle + where(a < 0, -math.pi, math.pi), angle)
+
+
+def _arcsin(a: Expr) -> Expr:
+    return apply("atan", a / sqrt((1 - a) * (1 + a)))
+
+
+def _remainder(a: Expr, b: Expr) -> Expr:
+    rest = apply("fmod", a, b)
+    return where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+
+
+def _hypot(a: Expr, b: Expr) -> Expr:
+    big, small = apply("maximum", abs(a), abs(b)), apply("minimum", abs(a), abs(b))
+    return where(big.eq(0) | big.eq(math.inf), big, big * sqrt(1 + square(small / big)))
+
+
+def _skipping_nan(op: str) -> Callable[[Expr, Expr], Expr]:
+    return lambda a, b: where(isnan(a), b, where(isnan(b), a, apply(op, a, b)))
+
+
+_SAME_NAME = "sqrt log log1p exp expm1 sin cos minimum maximum floor fmod"
+_RENAMED = {
+    "add": "add",
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "negative": "neg",
+    "arctan": "atan",
+    "rint": "round",
+    "less": "lt",
+    "less_equal": "le",
+    "equal": "eq",
+    "not_equal": "ne",
+}
+_ON_NUMBERS: dict[str, Callable[..., Expr]] = {
+    **{name: _primitive(name) for name in _SAME_NAME.split()},
+    **{name: _primitive(op) for name, op in _RENAMED.items()},
+    "absolute": abs,
+    "fabs": abs,
+    "positive": lambda a: a,
+    "greater": lambda a, b: a > b,
+    "greater_equal": lambda a, b: a >= b,
+    "square": square,
+    "reciprocal": lambda a: 1 / a,
+    "power": _power,
+    "float_power": _power,
+    "cbrt": lambda a: _sign(a) * power(abs(a), 1 / 3),
+    "sign": _sign,
+    "ceil": lambda a: -apply("floor", -a),
+    "remainder": _remainder,
+    "hypot": _hypot,
+    "fmin": _skipping_nan("minimum"),
+    "fmax": _skipping_nan("maximum"),
+    "log2": lambda a: log(a) * (1 / math.log(2)),
+    "log10": lambda a: log(a) * (1 / math.log(10)),
+    "exp2": lambda a: power(as_expr(2), a),
+    "tan": lambda a: apply("sin", a) / apply("cos", a),
+    "arcsin": _arcsin,
+    "arccos": lambda a: 2 * apply("atan", sqrt((1 - a) / (1 + a))),
+    "arctan2": _arctan2,
+    "sinh": lambda a: (apply("expm1", a) - apply("expm1", -a)) / 2,
+    "cosh": lambda a: (apply("exp", a) + apply("exp", -a)) / 2,
+    "tanh": _tanh,
+    "deg2rad": lambda a: a * (math.pi / 180),
+    "radians": lambda a: a * (math.pi / 180),
+    "isnan": isnan,
+    "isinf": lambda a: abs(a).eq(math.inf),
+    "isfinite": lambda a: abs(a) < math.inf,
+}
+_ON_TRUTHS: dict[str, Callable[..., Expr]] = {
+    **dict.fromkeys(("logical_and", "bitwise_and"), _primitive("and")),
+    **dict.fromkeys(("logical_or", "bitwise_or"), _primitive("or")),
+    **dict.fromkeys(("logical_not", "invert"), _primitive("not")),
+    **dict.fromkeys(("logical_xor", "bitwise_xor"), lambda a, b: (a | b) & ~(a & b)),
+}
+
+
+class _Traced(NDArrayOperatorsMixin):
+    """Stands for a number, and records what is done to it."""
+
+    def __init__(self, node: Expr) -> None:
+        self.node = node
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> _Traced:
+        name = ufunc.__name__
+        # Augmented assignment passes its left side as `out`, and takes the result all the same.
+        if method != "__call__" or set(kwargs) - {"out"}:
+            _unsupported(f"np.{name}.{method}" if method != "__call__" else f"np.{name}(...=)")
+        if name in _ON_TRUTHS:
+            return _Traced(_ON_TRUTHS[name](*(_truth(_node(arg)) for arg in args)))
+        if name not in _ON_NUMBERS:
+            _unsupported(f"np.{name}")
+        return _Traced(_ON_NUMBERS[name](*(_number(_node(arg)) for arg in args)))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function is np.where and len(args) == 3:
+            condition, *choices = map(_node, args)
+            return _Traced(where(_truth(condition), *map(_number, choices)))
+        if function is np.clip and len(args) == 3:
+            value, low, high = args
+            value = value if low is None else np.maximum(value, low)
+            return value if high is None else np.minimum(value, high)
+        if function is np.round and len(args) == 1 and not kwargs:
+            return np.rint(args[0])
+        _unsupported(f"np.{function.__name__}")
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "A Metric cannot branch on its arguments (if, and, or, min, max). Use "
+            "np.where(condition, a, b), & and |, np.minimum and np.maximum."
+        )
+
+    def __float__(self) -> NoReturn:
+        raise TypeError(
+            "A Metric cannot turn its arguments into Python numbers. Use NumPy's functions "
+            "(np.log, np.sqrt) in place of those of the math module."
+        )
+
+    def __getitem__(self, index: object) -> NoReturn:
+        _unsupported("indexing")
+
+
+def _unsupported(what: str) -> NoReturn:
+    raise TypeError(
+        f"A Metric cannot use {what}. Its functions take one number from each row, and may use "
+        "arithmetic, comparisons, np.where, np.clip and these NumPy functions: "
+        f"{', '.join(sorted(_ON_NUMBERS))}. For anything else, pass a function of two rows "
+        "as the metric."
+    )
+
+
+def _node(value: object) -> Expr:
+    if isinstance(value, _Traced):
+        return value.node
+    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        _unsupported(f"a value of type {type(value).__name__}")
+    return as_expr(float(value))
+
+
+def trace(function: Callable[..., Any], *args: Expr) -> Expr:
+    """The number that ``function`` computes from ``args``."""
+    return _number(_node(function(*map(_Traced, args))))
