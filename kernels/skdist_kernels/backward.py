@@ -1,0 +1,216 @@
+"""The backward pass of a formula, for any device.
+
+The gradient by row i of one side is a sum over the rows j of the other::
+
+    for each pair (i, j):
+        GRAD = grad[i, j], and each leaf in `inputs` = its formula's value for the pair
+        TIES = `ties`, if there is such a reduction
+        each leaf in `coefficients` = its expression        # 0 for a pair in doubt
+        for each feature: gradient[i, feature] += `term`
+        if `doubt`:
+            for each feature: gradient[i, feature] += `exact`
+
+``X`` is always the row of the first operand and ``Y`` that of the second, whichever the side.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+
+from skdist_kernels.derivative import Product, add_all, gradient_parts, is_finite, n_tied
+from skdist_kernels.expression import (
+    REDUCTIONS,
+    Expr,
+    X,
+    Y,
+    digest_of,
+    isnan,
+    power,
+    reductions,
+    sqrt,
+    square,
+    substitute,
+    total,
+    walk,
+    where,
+)
+from skdist_kernels.formula import Formula, Parameters
+
+
+def _pair_leaf(name: str) -> Expr:
+    """A leaf with one value for each pair."""
+    return Expr("pair", label=name)
+
+
+GRAD, DISTANCE, TIES = map(_pair_leaf, ("grad", "distance", "ties"))
+_POLYNOMIAL = {"x", "y", "add", "sub", "mul", "neg", "sum"}
+
+
+@dataclass(frozen=True, eq=False)
+class Backward:
+    """The gradient of one formula by the rows of one side.
+
+    Attributes
+    ----------
+    side : "x" or "y".
+    inputs : the leaves that forward passes supply. ``DISTANCE`` is the formula's own value, which
+        the caller may have kept.
+    ties : for a maximum, a sum over the features that reads ``inputs``; its value is ``TIES``.
+    coefficients : the leaves that ``term`` reads, from ``GRAD``, ``inputs``, ``TIES`` and scalars.
+    doubt : from the same leaves, whether the coefficients would be out of range or inaccurate.
+    term : from the coefficients, ``X``, ``Y`` and parameters. It holds no reduction.
+    exact : from ``GRAD``, ``X``, ``Y`` and parameters alone. Its reductions nest.
+    squared_gap : where ``term`` is one coefficient times ``X - Y``, and ``inputs`` give the
+        squared euclidean distance, that distance. It can guard a matrix-product form.
+    """
+
+    side: str
+    inputs: dict[Expr, Formula]
+    ties: Expr | None
+    coefficients: dict[Expr, Expr]
+    doubt: Expr
+    term: Expr
+    exact: Expr
+    squared_gap: Expr | None
+
+    @cached_property
+    def roots(self) -> list[Expr]:
+        roots = [self.ties, *self.coefficients.values(), self.doubt, self.term, self.exact]
+        return [root for root in (*roots, self.squared_gap) if root is not None]
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        return Parameters(self.roots)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(self.side, [node.digest for node in (*self.inputs, *self.roots)])
+
+
+def _is_size(node: Expr) -> bool:
+    """Whether ``node`` is never negative. Vector parameters are weights."""
+    if node.op == "mul":
+        return node.args[0] == node.args[1] or all(map(_is_size, node.args))
+    if node.op in REDUCTIONS:
+        return _is_size(*node.args)
+    return node.op in ("abs", "sqrt", "pow", "vector")
+
+
+def _undo(node: Expr, value: Expr) -> tuple[Expr, Expr] | None:
+    """The one argument of ``node`` that depends on the rows, and its value from the node's."""
+    varying = [arg for arg in node.args if arg.sides]
+    if node.op == "sqrt":
+        return node.args[0], square(value)
+    if node.op == "mul" and node.args[0] == node.args[1] and _is_size(node.args[0]):
+        return node.args[0], sqrt(value)
+    if node.op not in ("mul", "div", "pow") or len(varying) != 1:
+        return None
+    [inner], [fixed] = varying, [arg for arg in node.args if not arg.sides]
+    if node.op == "mul":
+        return inner, value / fixed
+    if inner != node.args[0]:
+        return None
+    if node.op == "div":
+        return inner, value * fixed
+    exponent = Product.of(fixed).reciprocal()
+    return inner, power(value, exponent.expr() if fixed.op != "constant" else exponent.constant)
+
+
+def _from_distance(value: Expr) -> tuple[dict[Expr, Expr], list[Expr]]:
+    """The nodes of a finish that follow from the distance, and the conditions for that."""
+    node, known, conditions = value, {value: DISTANCE}, []
+    if any(reduction.op == "max" for reduction in reductions([value])):
+        return known, conditions  # Ties are found by equality, which no rounding may disturb.
+    while True:
+        choices = [arg for arg in node.args[1:] if arg.sides]
+        if node.op == "where" and len(choices) == 1:
+            [inner], [limit] = choices, [arg for arg in node.args[1:] if not arg.sides]
+            conditions.append(known[node].ne(limit))
+            step: tuple[Expr, Expr] | None = inner, known[node]
+        else:
+            step = _undo(node, known[node])
+        if step is None:
+            return known, conditions
+        node, known[step[0]] = step
+
+
+def _is_flat_at_zero(value: Expr) -> bool:
+    """Whether the plain derivative serves at zero distance, which then needs no test."""
+    is_smooth = all(
+        node.op in _POLYNOMIAL or not node.sides or (node.op == "div" and not node.args[1].sides)
+        for node in walk([value])
+    )
+    return is_smooth or (value.op == "sum" and _is_size(value))
+
+
+def _exact(formula: Formula, leaf: Expr) -> Expr:
+    while formula.fallback:
+        formula = formula.fallback
+    value, terms = formula.value, []
+    for once, each in gradient_parts(value, leaf):
+        weight = once.expr()
+        terms.append(where(is_finite(weight), weight, 0) * each.expr())
+    result = GRAD * where(isnan(value), value, add_all(terms))
+    return result if _is_flat_at_zero(value) else where(value.eq(0), 0, result)
+
+
+def _sources(formula: Formula) -> tuple[dict[Expr, Formula], dict[Expr, Expr], list[Expr]]:
+    """The forward passes to run, the nodes that they make known, and when those can be trusted."""
+    known, conditions = _from_distance(formula.value)
+    tests = [test for test in formula.trusted if not reductions([substitute(test, known)])]
+    if set(reductions([formula.value])) <= known.keys() and (tests or not formula.trusted):
+        inputs = {DISTANCE: formula}
+    else:
+        tests, conditions = list(formula.trusted[:1]), []
+        needed = reductions([formula.value, *tests])
+        known = {node: _pair_leaf(f"reduction{index}") for index, node in enumerate(needed)}
+        inputs = {name: Formula(node) for node, name in known.items()}
+    if tests:
+        conditions.append(substitute(functools.reduce(operator.or_, tests), known))
+    return inputs, known, conditions
+
+
+@cache
+def backward(formula: Formula, side: str, dtype: np.dtype) -> Backward:
+    """Derive the backward pass of ``formula``, whose own reductions must not nest."""
+    value, leaf = formula.value, X if side == "x" else Y
+    inputs, known, conditions = _sources(formula)
+    ties = None
+    for node in reductions([value]):
+        if node.op == "max":
+            ties = substitute(n_tied(node), known)
+            known[n_tied(node)] = TIES
+
+    parts = gradient_parts(value, leaf)
+    weights = [substitute(once.expr(), known) for once, _ in parts]
+    distance, idle = substitute(value, known), GRAD.eq(0)
+    if not _is_flat_at_zero(value):
+        conditions.append(abs(distance) > 0)
+        # A sum that may have underflowed is no evidence of zero distance.
+        if DISTANCE in inputs or not formula.trusted:
+            idle |= distance.eq(0)
+    for size in (abs(GRAD * weight) for weight in weights if weight.args):
+        conditions.append((size >= float(np.finfo(dtype).tiny)) & (size < math.inf))
+    sound = functools.reduce(operator.and_, conditions, GRAD.ne(0))
+
+    coefficients, terms = {}, []
+    for index, (weight, (_, each)) in enumerate(zip(weights, parts, strict=True)):
+        name = _pair_leaf(f"coefficient{index}")
+        coefficients[name] = where(sound, GRAD * weight, 0)
+        coefficients |= {known[node]: known[node] for node in reductions([each.expr()])}
+        terms.append(name * substitute(each.expr(), known))
+
+    is_gap = [each.expr() for _, each in parts] == [X - Y]
+    squared_gap = known.get(total(square(X - Y))) if is_gap else None
+    doubt, term = ~(sound | idle), add_all(terms)
+    used = set(walk(filter(None, [doubt, ties, *coefficients.values(), squared_gap])))
+    inputs = {name: source for name, source in inputs.items() if name in used}
+    return Backward(
+        side, inputs, ties, coefficients, doubt, term, _exact(formula, leaf), squared_gap
+    )

@@ -1,0 +1,301 @@
+"""Derivatives of expressions, as expressions.
+
+A slope is kept as a :class:`Product` until it is needed. Then a scale that multiplies and divides
+cancels before it can leave the range, and what is the same for all features can be split off.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from skdist_kernels.expression import (
+    REDUCTIONS,
+    Expr,
+    X,
+    Y,
+    apply,
+    as_expr,
+    log,
+    power,
+    reductions,
+    sqrt,
+    total,
+    walk,
+    where,
+)
+
+_AGREEMENT = 1e-3
+"""Slopes from the left and the right that differ by less than this part differ by rounding."""
+
+
+@dataclass(frozen=True)
+class Product:
+    """``constant`` times the ``over`` divided by the ``under``; 0 unless all ``provided`` hold."""
+
+    constant: float = 1.0
+    over: tuple[Expr, ...] = ()
+    under: tuple[Expr, ...] = ()
+    provided: tuple[Expr, ...] = ()
+
+    @classmethod
+    def of(cls, node: Expr) -> Product:
+        if isinstance(node.label, float):
+            return cls(node.label)
+        # A scaled feature stays whole, as its two factors may be far out of range.
+        if node.op == "mul" and node.args[0].per_feature == node.args[1].per_feature:
+            return cls.of(node.args[0]) * cls.of(node.args[1])
+        if node.op == "div" and not node.per_feature:
+            return cls.of(node.args[0]) / node.args[1]
+        return cls(over=(node,))
+
+    def __mul__(self, other: Product | Expr | float) -> Product:
+        other = other if isinstance(other, Product) else Product.of(as_expr(other))
+        if not (self.constant and other.constant):
+            return ZERO
+        over, under = Counter(self.over + other.over), Counter(self.under + other.under)
+        for node in [node for node in over if sqrt(node) in under]:
+            over[node] -= 1
+            over[sqrt(node)] += 2
+        return Product(
+            self.constant * other.constant,
+            _in_order((over - under).elements()),
+            _in_order((under - over).elements()),
+            _in_order({*self.provided, *other.provided}),
+        )
+
+    def __truediv__(self, node: Expr) -> Product:
+        if isinstance(node.label, float) and node.label:
+            return self * (1 / node.label)
+        return self * Product(under=(node,))
+
+    def __neg__(self) -> Product:
+        return self * -1
+
+    def __add__(self, other: Product) -> Product:
+        if not (self.constant and other.constant):
+            return self if self.constant else other
+        if replace(self, constant=other.constant) == other:
+            return replace(self, constant=1.0) * (self.constant + other.constant)
+        common, a, b = _common_factor(self, other)
+        return common * Product(over=(a + b,))
+
+    def __sub__(self, other: Product) -> Product:
+        return self + -other
+
+    def reciprocal(self) -> Product:
+        return Product(1 / self.constant, self.under, self.over, self.provided)
+
+    def given(self, condition: Expr) -> Product:
+        return self * Product(provided=(condition,))
+
+    def split(self, accept: Callable[[Expr], bool]) -> tuple[Product, Product]:
+        """The accepted factors and conditions, and the others with the constant."""
+        parts = self.over, self.under, self.provided
+        taken = (tuple(node for node in part if accept(node)) for part in parts)
+        left = (tuple(node for node in part if not accept(node)) for part in parts)
+        return Product(1.0, *taken), Product(self.constant, *left)
+
+    def expr(self) -> Expr:
+        factors = list(self.over)
+        if self.constant != 1 or not factors:
+            factors.insert(0, as_expr(self.constant))
+        value = functools.reduce(operator.mul, factors)
+        value = functools.reduce(operator.truediv, self.under, value)
+        if self.provided:
+            return where(functools.reduce(operator.and_, self.provided), value, 0)
+        return value
+
+
+ZERO, ONE = Product(0.0), Product()
+
+
+def _in_order(nodes: Iterable[Expr]) -> tuple[Expr, ...]:
+    return tuple(sorted(nodes, key=lambda node: node.digest))
+
+
+def _common_factor(a: Product, b: Product) -> tuple[Product, Expr, Expr]:
+    """The factors that ``a`` and ``b`` share, and what is left of each."""
+    over = _in_order((Counter(a.over) & Counter(b.over)).elements())
+    under = _in_order((Counter(a.under) & Counter(b.under)).elements())
+    common = Product(1.0, over, under)
+    return common, (a * common.reciprocal()).expr(), (b * common.reciprocal()).expr()
+
+
+def _choice(condition: Expr, if_true: Product, if_false: Product) -> Product:
+    if if_true == if_false:
+        return if_true
+    if not (if_true.constant and if_false.constant):
+        return if_true.given(condition) + if_false.given(~condition)
+    common, a, b = _common_factor(if_true, if_false)
+    return common * where(condition, a, b)
+
+
+def sign(node: Expr) -> Expr:
+    return where(node > 0, 1, where(node < 0, -1, node))
+
+
+def is_finite(node: Expr) -> Expr:
+    return abs(node) < math.inf
+
+
+def _power_rule(node: Expr, da: Product, db: Product) -> Product:
+    base, exponent = node.args
+    if node.per_feature:
+        lower = exponent.label - 1 if isinstance(exponent.label, float) else exponent - 1
+        through_base = da * exponent * power(base, lower)
+    else:
+        # The value of a finish is often known already.
+        through_base = da * exponent * node / base
+    return through_base + (db * node * log(base)).given(base.ne(0))
+
+
+def _fmod_rule(node: Expr, da: Product, db: Product) -> Product:
+    a, b = node.args
+    return da - db * apply("round", (a - node) / b)
+
+
+_RULES: dict[str, Callable[..., Product]] = {
+    "add": lambda node, da, db: da + db,
+    "sub": lambda node, da, db: da - db,
+    "neg": lambda node, da: -da,
+    "mul": lambda node, da, db: da * node.args[1] + db * node.args[0],
+    "div": lambda node, da, db: (da - db * Product(over=(node,))) / node.args[1],
+    "sqrt": lambda node, da: da * 0.5 / node,
+    "round": lambda node, da: ZERO,
+    "floor": lambda node, da: ZERO,
+    "fmod": _fmod_rule,
+    "log": lambda node, da: da / node.args[0],
+    "log1p": lambda node, da: da / (1 + node.args[0]),
+    "exp": lambda node, da: da * node,
+    "expm1": lambda node, da: da * apply("exp", *node.args),
+    "atan": lambda node, da: da / (1 + node.args[0] * node.args[0]),
+    "sin": lambda node, da: da * apply("cos", *node.args),
+    "cos": lambda node, da: -da * apply("sin", *node.args),
+    "pow": _power_rule,
+}
+
+
+class _Slopes:
+    """Slopes with respect to ``variable``, with every other reduction held still.
+
+    With a ``direction`` of 1 or -1, ties break as they would just to the right or to the left.
+    """
+
+    def __init__(self, variable: Expr, direction: int = 0) -> None:
+        self.direction, self._known = direction, {variable: ONE}
+        self.kinks: list[Expr] = []
+
+    def of(self, node: Expr) -> Product:
+        if node not in self._known:
+            self._known[node] = self._derive(node)
+        return self._known[node]
+
+    def _derive(self, node: Expr) -> Product:
+        if node.op in REDUCTIONS or node.kind != "float":
+            return ZERO
+        slopes = [self.of(arg) for arg in node.args]
+        if not any(slope.constant for slope in slopes):
+            return ZERO
+        if node.op == "abs":
+            self.kinks.append(node)
+            [a], [da] = node.args, slopes
+            if self.direction:
+                return _choice(self._holds(a < 0), -da, da)
+            return da * sign(a)
+        if node.op in ("minimum", "maximum"):
+            a, b = node.args
+            return _choice(self._holds(a < b if node.op == "minimum" else b < a), *slopes)
+        if node.op == "where":
+            return _choice(self._holds(node.args[0]), *slopes[1:])
+        return _RULES[node.op](node, *slopes)
+
+    def _holds(self, condition: Expr) -> Expr:
+        if condition.op in ("and", "or", "not"):
+            return apply(condition.op, *map(self._holds, condition.args))
+        if condition.op not in ("lt", "le"):
+            return condition
+        a, b = condition.args
+        gaining = self.of(a) - self.of(b)
+        if not gaining.constant:
+            return condition
+        self.kinks.append(condition)
+        if not self.direction:
+            return condition
+        return (a < b) | (a.eq(b) & apply(condition.op, (gaining * self.direction).expr(), 0))
+
+
+def slope(root: Expr, variable: Expr) -> Product:
+    """The derivative of ``root`` by a leaf or a reduction. It is 0 at a kink or a jump."""
+    plain = _Slopes(variable)
+    result = plain.of(root)
+    if not all(kink.op == "abs" and sign(*kink.args) in result.over for kink in plain.kinks):
+        sided = (_Slopes(variable, direction).of(root) for direction in (1, -1))
+        common, right, left = _common_factor(*sided)
+        agree = ~(abs(right - left) > _AGREEMENT * abs(right))
+        result = (common * Product(over=(right,))).given(agree)
+    for node in walk([root], lambda node: node.op in REDUCTIONS):
+        if node.op == "round" and len(node.sides) == 2 and plain.of(*node.args).constant:
+            result = result.given(abs(node.args[0] - node).ne(0.5))
+    return result
+
+
+def term_slope(reduction: Expr, variable: Expr) -> Product:
+    """What one feature adds to the derivative of ``reduction``; 0 where that is infinite."""
+    [term] = reduction.args
+    result = slope(term, variable)
+    if not result.constant:
+        return ZERO
+    risky, rest = result.split(lambda node: node.per_feature and bool(node.args))
+    # These are finite wherever a distance is, and the most used, so they go untested.
+    if risky.under or risky.over not in ((), (X - Y,), (sign(X - Y),)):
+        value = replace(risky, provided=()).expr()
+        risky = replace(risky, over=(where(is_finite(value), value, 0),), under=())
+    result = risky * rest
+    if reduction.op == "max":
+        return result.given(term.eq(reduction)) / n_tied(reduction)
+    return result
+
+
+def n_tied(maximum: Expr) -> Expr:
+    """How many features attain a maximum. They share its slope equally."""
+    return total(where(maximum.args[0].eq(maximum), 1, 0))
+
+
+def gradient_parts(root: Expr, leaf: Expr) -> list[tuple[Product, Product]]:
+    """Pairs (one number, one for each feature) whose products add up to the gradient.
+
+    A maximum inside another reduction is taken for a scale, on which ``root`` does not depend.
+    """
+    nested = [node for node in walk([root]) if node.op in REDUCTIONS]
+    scales = {inner for outer in nested for inner in reductions(outer.args) if inner.op == "max"}
+    adjoints: dict[Expr, Product] = {}
+    for node in reversed(nested):
+        if node in scales or not leaf.sides <= node.sides:
+            continue
+        adjoint = slope(root, node)
+        for outer, weight in adjoints.items():
+            each, once = term_slope(outer, node).split(lambda factor: factor.per_feature)
+            adjoint += weight * once * total(each.expr())
+        adjoints[node] = adjoint
+    parts = []
+    for node, adjoint in adjoints.items():
+        each, once = (adjoint * term_slope(node, leaf)).split(lambda factor: factor.per_feature)
+        if once.constant:
+            parts.append((once, each))
+    return parts
+
+
+def add_all(terms: list[Expr]) -> Expr:
+    return functools.reduce(operator.add, terms) if terms else as_expr(0)
+
+
+@functools.cache
+def pullback(prepared: Expr) -> Expr:
+    """The gradient by ``X``, where ``Y`` is the gradient by the row ``prepared`` from ``X``."""
+    parts = gradient_parts(total(prepared * Y), X)
+    return add_all([once.expr() * each.expr() for once, each in parts])
