@@ -1,0 +1,98 @@
+"""Kernels as source text, and the one way to launch them."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import resources
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from skdist_kernels.cuda.gpu import DeviceArray, Gpu
+
+THREADS = 256
+_MOST_BLOCKS = 2**31 - 1
+_C_TYPES = {
+    "bool": "bool",
+    "float32": "float",
+    "float64": "double",
+    **{f"int{bits}": f"signed {c}" for bits, c in ((8, "char"), (16, "short"), (32, "int"))},
+    **{f"uint{bits}": f"unsigned {c}" for bits, c in ((8, "char"), (16, "short"), (32, "int"))},
+    "int64": "long long",
+    "uint64": "unsigned long long",
+    "complex64": "Complex<float>",
+    "complex128": "Complex<double>",
+}
+_FIXED_TYPES = {"Index": np.dtype(np.int64), "double": np.dtype(np.float64)}
+_VIEW = np.dtype([("data", np.uint64), ("shape", np.int64, 3), ("strides", np.int64, 3)])
+
+
+def parts(whole: int, part: int) -> int:
+    """How many parts of a given size cover ``whole``."""
+    return -(-whole // part)
+
+
+@dataclass(frozen=True)
+class View:
+    """An array argument."""
+
+    array: DeviceArray
+    is_written: bool
+
+    def packed(self, address: int) -> np.ndarray:
+        """The struct of views.cuh, for the array's first element at ``address``."""
+        shape, itemsize = self.array.shape, self.array.dtype.itemsize
+        steps = zip(shape, self.array.strides, strict=True)
+        strides = [stride // itemsize if length > 1 else 0 for length, stride in steps]
+        return np.array([(address, shape, strides)], _VIEW)
+
+
+Argument = View | np.generic
+
+
+def _expand(file_name: str, rendered: str, seen: set[str]) -> str:
+    """A file of src/ with each header in place, once, so that the text is the whole cache key."""
+    if file_name in seen:
+        return ""
+    seen.add(file_name)
+    if file_name == "rendered.cuh":
+        return rendered
+    text = (resources.files(__package__) / "src" / file_name).read_text("utf-8")
+    return re.sub(r'#include "(.+)"', lambda found: _expand(found[1], rendered, seen), text)
+
+
+class Kernel:
+    """The kernel in src/``name``.cu, with named ``types`` and ``rendered`` text spliced in.
+
+    CuPy checks neither the number nor the types of a kernel's arguments. A call here checks both
+    against the signature in the source.
+    """
+
+    def __init__(self, name: str, types: Mapping[str, Any], rendered: str = "") -> None:
+        dtypes = {alias: np.dtype(dtype) for alias, dtype in types.items()}
+        aliases = [f"using {alias} = {_C_TYPES[dtype.name]};" for alias, dtype in dtypes.items()]
+        self.name = name
+        self.source = _expand(f"{name}.cu", "\n".join([*aliases, rendered]), set())
+        (signature,) = re.findall(rf"KERNEL\(\w+\) {name}\(([^)]*)\)", self.source)
+        self._parameters = [
+            (parameter, access, (_FIXED_TYPES | dtypes)[alias])
+            for access, alias, parameter in re.findall(r"(?:(In|Out)<)?(\w+)>? (\w+)", signature)
+        ]
+
+    def __call__(self, gpu: Gpu, n_blocks: int, *values: Any) -> None:
+        arguments: list[Argument] = []
+        for (name, access, dtype), value in zip(self._parameters, values, strict=True):
+            if not access:
+                arguments.append(dtype.type(operator.index(value) if dtype.kind == "i" else value))
+            elif gpu.holds(value) and value.dtype == dtype and value.ndim == 3:
+                arguments.append(View(value, is_written=access == "Out"))
+            else:
+                raise TypeError(f"{self.name} takes {name} as a 3-D device array of {dtype}.")
+        if n_blocks > _MOST_BLOCKS:
+            raise ValueError(f"{self.name} cannot run {n_blocks} blocks in one launch.")
+        if n_blocks:  # CuPy would run one block of an empty grid.
+            gpu.launch(self, n_blocks, arguments)

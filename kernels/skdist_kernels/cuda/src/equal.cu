@@ -1,0 +1,59 @@
+// Compares two arrays in place, by exact value, whatever their types.
+#include "views.cuh"
+
+struct Half {
+    unsigned short bits;
+};
+struct Bfloat {
+    unsigned short bits;
+};
+template <class T>
+struct Complex {
+    T real, imaginary;
+};
+
+// A and B are the types as stored, and AForm and BForm what those bits stand for.
+#include "rendered.cuh"
+
+// Any number, exactly: the double nearest to its real part, what that leaves over, and the rest.
+struct Number {
+    double nearest, remainder, imaginary;
+
+    bool is_nan() const { return nearest != nearest || imaginary != imaginary; }
+};
+
+inline Number from_halves(double high, double low) {
+    const double nearest = high * 4294967296.0 + low;
+    return {nearest, (high * 4294967296.0 - nearest) + low, 0};
+}
+
+template <class T>
+Number number(T value) { return {double(value), 0, 0}; }
+template <class T>
+Number number(Complex<T> value) { return {value.real, 0, value.imaginary}; }
+inline Number number(long long value) { return from_halves(value >> 32, unsigned(value)); }
+inline Number number(unsigned long long value) { return from_halves(value >> 32, unsigned(value)); }
+inline Number number(Bfloat value) { return number(__int_as_float(unsigned(value.bits) << 16)); }
+
+inline Number number(Half value) {
+    const int size = value.bits & 0x7fff;
+    const int rebias = size >= 0x7c00 ? 224 : 112;  // Infinity and NaN keep the top exponent.
+    const float result =
+        size < 0x400 ? size * 0x1p-24f : __int_as_float((size << 13) + (rebias << 23));
+    return number(value.bits & 0x8000 ? -result : result);
+}
+
+// Sets `differs` to 1 at the first difference, which stops every thread.
+KERNEL(1) equal(In<A> a, In<B> b, Index equal_nan, Index n_threads, Out<Index> differs) {
+    volatile Index& found = *differs.data;
+    const Index size = a.items * a.rows * a.columns;
+    for (Index at = thread_in_grid(); at < size && !found; at += n_threads) {
+        const Index line = at < a.columns ? 0 : at / a.columns, column = at - line * a.columns;
+        const Index item = line < a.rows ? 0 : line / a.rows, row = line - item * a.rows;
+        const Number p = number(AForm{a.row(item, row)[column]});
+        const Number q = number(BForm{b.row(item, row)[column]});
+        const bool same =
+            p.nearest == q.nearest && p.remainder == q.remainder && p.imaginary == q.imaginary;
+        if (!same && !(equal_nan && p.is_nan() && q.is_nan())) found = 1;
+    }
+}

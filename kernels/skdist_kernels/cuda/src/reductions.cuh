@@ -1,0 +1,66 @@
+// What rendered formulas are made of. Kernels compile with contraction off, so that the only
+// fused multiply-adds are those spelled out here, and every route gives the same bits.
+#include "views.cuh"
+
+// The one order of addition: features in turn, in runs of this many, then the runs in turn.
+// One long float32 sum would break the accuracy promise.
+constexpr int RUN = 128;
+
+template <class T>
+T infinity() { return T(__int_as_float(0x7f800000)); }
+template <class T>
+T not_a_number() { return T(__int_as_float(0x7fc00000)); }
+
+// Unlike fmax and fmin, these keep NaN.
+template <class T>
+T maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <class T>
+T minimum(T a, T b) { return a < b || a != a ? a : b; }
+
+inline float fused(float a, float b, float c) { return fmaf(a, b, c); }
+inline double fused(double a, double b, double c) { return fma(a, b, c); }
+inline int bits_of(float value) { return __float_as_int(value); }
+inline long long bits_of(double value) { return __double_as_longlong(value); }
+
+template <class T>
+struct Sum {
+    T value = 0;
+
+    void add(T term) { value += term; }
+    void add_product(T a, T b) { value = fused(a, b, value); }
+};
+
+template <class T>
+struct Largest {
+    T value = -infinity<T>();
+
+    void add(T term) { value = maximum(value, term); }
+};
+
+// Without a sign, floats order as their bits do, with NaN on top.
+template <class T>
+struct LargestSize {
+    T value = 0;
+
+    void add(T term) { value = bits_of(term) > bits_of(value) ? term : value; }
+};
+
+// One pass along the features, by one thread. `Sums` holds some of the reducers above.
+template <class Sums, class AddTerms>
+Sums reduce(Index n_features, AddTerms add_terms) {
+    Sums total;
+    for (Index start = 0; start < n_features; start += RUN) {
+        const Index stop = lesser(start + RUN, n_features);
+        Sums run;
+        for (Index feature = start; feature < stop; ++feature) add_terms(run, feature);
+        total.merge(run);
+    }
+    return total;
+}
+
+// One batch item's parameters: the scalars, then each vector in turn.
+template <class T>
+struct Table {
+    const T* values;
+    Index n_features;
+};

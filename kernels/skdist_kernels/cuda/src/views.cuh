@@ -1,0 +1,38 @@
+// Arrays as kernels take them. NVRTC has no standard headers, so nothing here needs one.
+
+using Index = long long;
+
+constexpr int THREADS = 256;
+
+// Every kernel runs a flat grid of THREADS-wide blocks: y and z would stop at 65,535.
+#define KERNEL(blocks_at_once) extern "C" __global__ void __launch_bounds__(THREADS, blocks_at_once)
+
+template <class T>
+struct Row {
+    T* data;
+    Index size, stride;
+
+    T& operator[](Index at) const { return data[at * stride]; }
+};
+
+// An array of shape (items, rows, columns). Strides count elements, and are 0 on an axis of
+// length 1, which therefore broadcasts. launch.py lays out the same fields.
+template <class T>
+struct View {
+    T* data;
+    Index items, rows, columns, item_stride, row_stride, column_stride;
+
+    Row<T> row(Index item, Index at) const {
+        return {data + item * item_stride + at * row_stride, columns, column_stride};
+    }
+};
+
+template <class T>
+using In = View<const T>;
+template <class T>
+using Out = View<T>;
+
+inline Index lesser(Index a, Index b) { return a < b ? a : b; }
+inline Index greater(Index a, Index b) { return a > b ? a : b; }
+inline Index parts(Index whole, Index part) { return (whole + part - 1) / part; }
+inline Index thread_in_grid() { return Index(blockIdx.x) * THREADS + threadIdx.x; }

@@ -1,0 +1,69 @@
+"""The emulator must catch the faults that it is there to catch."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from emulator import ORDERS, EmulatedGpu, KernelFaultError
+from samples import normal
+from skdist_kernels.cuda.tiles import tile_loop
+from skdist_kernels.expression import X, Y, total
+from skdist_kernels.formula import Formula
+
+LOOP = tile_loop(Formula(total(abs(X - Y))), np.dtype(np.float64), 9, 20)
+XA, XB = normal(1, 70, 20), normal(1, 9, 20, seed=1)
+EXACT = abs(XA[:, :, None] - XB[:, None]).sum(axis=3)
+
+
+def is_right(order, old="", new=""):
+    """Run the product's store kernel with one piece of its source replaced."""
+    kernel = copy.copy(LOOP.kernel("store"))
+    assert not old or kernel.source.count(old) == 1
+    kernel.source = kernel.source.replace(old, new) if old else kernel.source
+    gpu = EmulatedGpu(order)
+    with gpu.selected():
+        out, nothing = gpu.xp.empty(EXACT.shape, np.float64), gpu.xp.empty((1, 1, 0), np.float64)
+        kernel(gpu, 2, gpu.upload(XA), gpu.upload(XB), nothing, nothing, nothing, out, 0, 0, 0, 0)
+    return np.allclose(out.get(), EXACT, rtol=1e-13, atol=0)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_a_missing_barrier_is_caught(order):
+    assert not is_right(order, "__syncthreads();  // The pages are whole", "//")
+    assert is_right(order)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "report"),
+    [
+        ("depth < n_left && ", "", "heap-buffer-overflow(.|\n)*READ"),
+        ("column >= width || ", "", "heap-buffer-overflow(.|\n)*WRITE"),
+        ("page ^= 1", "++page", "Sanitizer.* in Page.*put"),
+        (
+            "__syncthreads();  // The pages are free",
+            "if (threadIdx.x) __syncthreads();//",
+            "diverg",
+        ),
+    ],
+    ids=["read past the row", "write past the matrix", "shared index", "divergent barrier"],
+)
+def test_a_fault_is_reported(old, new, report):
+    with pytest.raises(KernelFaultError, match=report):
+        is_right("forward", old, new)
+    assert is_right("forward")
+
+
+def test_the_launcher_checks_its_arguments():
+    gpu, kernel = EmulatedGpu(), LOOP.kernel("store")
+    good = gpu.xp.empty((1, 1, 1), np.float64)
+    arguments = [good] * 6 + [0] * 4
+    for bad in (good.astype(np.float32), good[0], np.zeros((1, 1, 1))):
+        with pytest.raises(TypeError, match="store takes x"):
+            kernel(gpu, 1, bad, *arguments[1:])
+    with pytest.raises(TypeError, match="integer"):
+        kernel(gpu, 1, *arguments[:-1], 0.5)
+    with pytest.raises(ValueError, match="shorter"):
+        kernel(gpu, 1, *arguments[:-1])
+    kernel(gpu, 0, *arguments)
+    assert not gpu.launches
