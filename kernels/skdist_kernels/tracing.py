@@ -168,9 +168,9 @@ class _Traced(NDArrayOperatorsMixin):
             value, low, high = args
             value = value if low is None else np.maximum(value, low)
             return value if high is None else np.minimum(value, high)
-        if function is np.round and len(args) == 1 and not kwargs:
-            return np.rint(args[0])
-        _unsupported(f"np.{function.__name__}")
+        if function is not np.round or len(args) != 1 or kwargs:
+            _unsupported(f"np.{function.__name__}")
+        return np.rint(args[0])
 
     def __bool__(self) -> NoReturn:
         raise TypeError(

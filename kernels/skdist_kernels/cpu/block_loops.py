@@ -9,7 +9,7 @@ import numpy as np
 
 from skdist_kernels.cpu.compile import INTEGER, Kernel, array, build_kernel
 from skdist_kernels.cpu.ir import CACHE_LINE, Array, Code, Value
-from skdist_kernels.cpu.sinks import Sink, replace_top
+from skdist_kernels.cpu.sinks import Sink, sift_down
 from skdist_kernels.cpu.transpose import features_at_once, transposed
 
 
@@ -31,18 +31,48 @@ def feed_loop(sink_type: type[Sink], dtype: np.dtype) -> Kernel:
 
 
 @cache
-def heap_sort_loop(dtype: np.dtype) -> Kernel:
-    """A kernel of ``(distances, indices)`` that sorts the heaps of a ``Nearest`` sink in place."""
+def sort_loop(dtype: np.dtype, index_dtype: np.dtype) -> Kernel:
+    """A kernel of ``(values, indices, starts)`` that sorts each row of a graph in place."""
 
-    def write(code: Code, all_distances: Array, all_indices: Array) -> None:
-        n_rows, k = all_distances.shape
-        with code.loop(0, n_rows) as i, code.loop(1, k) as done:
-            distances, indices, last = all_distances.row(i), all_indices.row(i), k - done
-            moved = distances[last], indices[last]
-            distances[last], indices[last] = distances[0], indices[0]
-            replace_top(distances, indices, last, moved)
+    def write(code: Code, all_values: Array, all_indices: Array, starts: Array) -> None:
+        with code.loop(1, starts.shape[0]) as row:
+            first = starts.data[row - 1]
+            values, indices = all_values.data + first, all_indices.data + first
+            size = starts.data[row] - first
+            with code.loop(0, size // 2) as done:
+                root = size // 2 - 1 - done
+                sift_down(values, indices, size, (values[root], indices[root]), root)
+            with code.loop(1, size) as done:
+                last = size - done
+                moved = values[last], indices[last]
+                values[last], indices[last] = values[0], indices[0]
+                sift_down(values, indices, last, moved)
 
-    return build_kernel(write, [array(dtype, 2), array(np.int64, 2)], "heap sort")
+    arguments = [array(dtype, 1), array(index_dtype, 1), array(np.int64, 1)]
+    return build_kernel(write, arguments, "sort")
+
+
+@cache
+def scatter_loop(dtype: np.dtype, index_dtype: np.dtype) -> Kernel:
+    """A kernel of ``(pairs, found, cursors, values, indices)`` that appends to a graph's rows.
+
+    The first two are the lists of a ``Within`` sink, and ``cursors`` has each row's next place.
+    """
+
+    def write(
+        code: Code, pairs: Array, found: Array, cursors: Array, values: Array, indices: Array
+    ) -> None:
+        with code.loop(0, found.shape[0]) as entry:
+            row, column = pairs.row(entry)[0], pairs.row(entry)[1]
+            place = cursors.data[row]
+            cursors.data[row] = place + 1
+            # A function of two rows may find more the second time that it is asked.
+            with code.when(place < values.shape[0]):
+                values.data[place] = found.data[entry]
+                indices.data[place] = column.cast(indices.data.element)
+
+    lists = [array(np.int64, 2), array(dtype, 1), array(np.int64, 1)]
+    return build_kernel(write, [*lists, array(dtype, 1), array(index_dtype, 1)], "scatter")
 
 
 @cache

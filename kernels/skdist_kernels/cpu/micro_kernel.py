@@ -115,9 +115,9 @@ def _count_rows(formula: Formula, vectors: int, registers: int) -> int:
     parts = formula.contraction
     if parts.term_cost >= _LONG_TERM:
         return 2
+    channels = {*parts.channels["x"], *parts.channels["y"]}
     is_product = all(
-        node.args[0].op == "mul" and set(node.args[0].args) <= {*sum(parts.channels.values(), [])}
-        for node in parts.joint
+        node.args[0].op == "mul" and set(node.args[0].args) <= channels for node in parts.joint
     )
     work = 0 if is_product else min(parts.term_cost, 5)
     spare = registers - vectors * len(parts.channels["y"]) - len(parts.channels["x"]) - work

@@ -130,15 +130,19 @@ class Nearest(Selection):
     def _offer(self, i: Value, column: Value, value: Value) -> None:
         distances, indices = (state.row(i) for state in self._state[:2])
         with self.code.when(_sorts_after((distances[0], indices[0]), (value, column))):
-            replace_top(distances, indices, self._state[0].shape[1], (value, column))
+            sift_down(distances, indices, self._state[0].shape[1], (value, column))
 
 
-def replace_top(
-    distances: Pointer, indices: Pointer, size: Value, new: tuple[Value, Value]
+def sift_down(
+    distances: Pointer,
+    indices: Pointer,
+    size: Value,
+    new: tuple[Value, Value],
+    root: Value | int = 0,
 ) -> None:
-    """Drop the top of a heap of ``size`` entries, and sift ``new`` down to its place."""
+    """Drop the entry at ``root`` of a heap of ``size`` entries, and sift ``new`` down."""
     code = distances.code
-    hole, child = code.variable(0), code.variable(1)
+    hole, child = code.variable(root), code.variable(2 * root + 1)
 
     def entry(index: Value) -> tuple[Value, Value]:
         return distances[index], indices[index]
@@ -155,7 +159,7 @@ def replace_top(
 
 
 class Within(Selection):
-    """Lists the pairs within a radius: ``(row0, column0, radius, count, pairs, values, skip_self)``.
+    """Lists the near pairs: ``(row0, column0, radius, count, pairs, values, skip_self)``.
 
     ``radius`` and ``count`` have one element. ``pairs`` has shape (capacity, 2) and gets the row
     in the block and the column in the matrix. The count goes on once the lists are full.

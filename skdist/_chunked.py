@@ -1,0 +1,106 @@
+"""A matrix that is too large to hold, a few rows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from skdist._docs import with_shared_docs
+from skdist._matrices import sklearn_matrix
+from skdist._metrics import PRECOMPUTED
+from skdist._operands import length, spans
+from skdist._options import check_options
+from skdist._plan import plan
+from skdist._problem import Engine, Problem, pose_sklearn, warn_of_nan
+from skdist._progress import progress_bar
+
+
+def _check_reduced(reduced: Any, n_rows: int) -> None:
+    if reduced is None:
+        return
+    parts = reduced if isinstance(reduced, tuple) else (reduced,)
+    if any(isinstance(part, tuple) or not hasattr(part, "__iter__") for part in parts):
+        raise TypeError(
+            f"reduce_func returned {reduced!r}. Expected sequence(s) of length {n_rows}."
+        )
+    lengths = tuple(part.shape[0] if getattr(part, "shape", ()) else len(part) for part in parts)
+    if set(lengths) - {n_rows}:
+        got = lengths if isinstance(reduced, tuple) else lengths[0]
+        raise ValueError(
+            f"reduce_func returned object of length {got}. Expected same length as input: {n_rows}."
+        )
+
+
+def _chunks(
+    problem: Problem, engine: Engine, reduce_func: Callable[..., Any] | None, progress: bool
+) -> Iterator[Any]:
+    n, m = problem.n_rows, problem.n_columns
+    # Eight bytes an entry whatever the dtype, so that the chunks are those of scikit-learn.
+    step = n if problem.record is PRECOMPUTED else max(problem.options.budget // (8 * m), 1)
+    with progress_bar(progress, n * m) as report:
+        for rows in spans(0, n, step):
+            chunk = sklearn_matrix(problem, engine, None, rows)
+            warn_of_nan(problem, chunk, rows.start)
+            if reduce_func is not None:
+                chunk = reduce_func(chunk, rows.start)
+                _check_reduced(chunk, length(rows))
+            if report is not None:
+                report(length(rows) * m)
+            yield chunk
+            del chunk  # Or it would stand beside the next one.
+
+
+@with_shared_docs
+def pairwise_distances_chunked(
+    X: Any,
+    Y: Any = None,
+    *,
+    reduce_func: Callable[..., Any] | None = None,
+    metric: Any = "euclidean",
+    dtype: DTypeLike | None = None,
+    method: str = "auto",
+    device: str = "auto",
+    n_jobs: int | None = None,
+    working_memory: float | None = None,
+    progress: bool = False,
+    **params: Any,
+) -> Iterator[Any]:
+    """Generate the matrix of :func:`pairwise_distances` in chunks of rows, to the bit.
+
+    Each chunk takes at most ``working_memory``, but has at least one row.
+
+    Parameters
+    ----------
+    X : array-like, sparse matrix or DataFrame of shape (n, n_features)
+        The first rows.
+    Y : array-like, sparse matrix or DataFrame of shape (m, n_features), default=None
+        The second rows. None means ``X`` again.
+    reduce_func : callable, default=None
+        Called as ``reduce_func(chunk, first_row)``, and its result is generated in place of the
+        chunk. It returns None, something with an entry for each row, or a tuple of such things.
+    {metric}
+    {options}
+    {params}
+
+    Returns
+    -------
+    generator
+        Arrays of shape (rows, m), or what ``reduce_func`` makes of them.
+
+    Examples
+    --------
+    >>> from skdist import pairwise_distances_chunked
+    >>> farthest = lambda chunk, first_row: chunk.max(axis=1)
+    >>> list(pairwise_distances_chunked([[0], [1], [5]], reduce_func=farthest))
+    [array([5., 4., 5.])]
+    """
+    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
+    if reduce_func is not None and not callable(reduce_func):
+        raise TypeError(f"reduce_func must be a function or None, got {reduce_func!r}.")
+    ensure_all_finite = params.pop("ensure_all_finite", True)  # scikit-learn passes it on too.
+    quiet = replace(options, progress=False)
+    problem = pose_sklearn(X, Y, metric, params, quiet, None, ensure_all_finite)
+    return _chunks(problem, plan(problem), reduce_func, options.progress)

@@ -1,0 +1,1 @@
+"""The CPU back end: cuts a problem into blocks, and runs a kernel on each."""

@@ -1,0 +1,90 @@
+"""Rule pairs out of a euclidean neighbour search in int16, twice as fast as a float product.
+
+Rows are moved to a centre, scaled, clipped to a box and rounded. Clipping never moves two points
+apart, and rounding moves each coordinate by half a unit at most. So the integer distance, which
+is computed exactly, exceeds the scaled true one by no more than √features. Pairs that pass are
+computed directly, so the screen changes the speed of a search and never its result.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from skdist._metrics.record import Euclidean
+from skdist._product_form import centre_of
+from skdist_kernels.cpu.row_loop import row_loop
+from skdist_kernels.expression import (
+    X_WORD,
+    Y_WORD,
+    Expr,
+    X,
+    apply,
+    scalar,
+    square,
+    total,
+    vector,
+    where,
+)
+from skdist_kernels.formula import Formula, Screen
+
+_INT16 = np.dtype(np.int16)
+_EDGE, _ZOOM = scalar("edge"), scalar("zoom")
+# Covers the direct route's own error, and the rounding of the limit and of the scaled rows.
+_SLACK = 1.01
+_RELATIVE_SLACK = 1 + 1e-4
+
+
+def _dot(a: Expr, b: Expr) -> Expr:
+    return total(apply("dot2", a, b))
+
+
+def _quantised() -> Expr:
+    scaled = (X - vector("centre")) * _ZOOM
+    # NaN lands on an edge. Its distances sort last, so they matter only while there is no bound.
+    raised = where(scaled > -_EDGE, scaled, -_EDGE)
+    return apply("round", where(raised < _EDGE, raised, _EDGE))
+
+
+_QUANTISED = _quantised()
+_CROSS = _dot(X_WORD, Y_WORD)
+_SQUARES = apply("to_float", (_dot(X_WORD, X_WORD) + _dot(Y_WORD, Y_WORD)) - (_CROSS + _CROSS))
+
+
+@lru_cache(maxsize=32)
+def screen_for(euclidean: Euclidean) -> Screen:
+    reach = (euclidean.reach * _RELATIVE_SLACK + scalar("underflow")) * _ZOOM + scalar("margin")
+    return Screen(Formula(_SQUARES), square(reach))
+
+
+class Quantiser:
+    """The grid that suits a sample (1, rows, features) of prepared references."""
+
+    def __init__(self, sample: np.ndarray) -> None:
+        dtype, n_features = sample.dtype, sample.shape[2]
+        info, centre = np.finfo(dtype), centre_of(sample)[0]
+        # The squared diagonal of the box must fit in an int32.
+        edge = math.isqrt((2**31 - 1) // (4 * n_features))
+        with np.errstate(all="ignore"):
+            radii = np.nan_to_num(abs(sample[0] - centre).max(axis=1))
+            # A few outliers must not make the grid coarse for all the rest.
+            zoom = edge / (2 * np.sort(radii)[len(radii) * 7 // 8])
+        self.values = {
+            "centre": centre,
+            "edge": edge,
+            "zoom": zoom if float(info.tiny) < zoom < float(info.max) else 1,
+            "margin": _SLACK * math.sqrt(n_features) + 1,
+            # A squared distance below the dtype's range says nothing of the distance itself.
+            "underflow": math.sqrt(info.tiny),
+        }
+        self._loop = row_loop(_QUANTISED, dtype, _INT16)
+        self._table = self._loop.parameters.table(self.values, dtype)
+
+    def __call__(self, block: np.ndarray) -> np.ndarray:
+        """The rows as words of two int16."""
+        n_features = block.shape[2]
+        out = np.empty((*block.shape[:2], n_features + n_features % 2), _INT16)
+        out[..., n_features:] = 0
+        return self._loop(block, self._table, out=out).view(np.int32)

@@ -1,0 +1,190 @@
+"""The input gate: whatever a user passes becomes an operand, or gets an error with the cause."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import sys
+from typing import Any
+
+import numpy as np
+
+from skdist._operands import DenseOperand, ObjectOperand, Operand
+from skdist._options import FLOAT32, FLOAT64, sklearn_setting
+
+
+def is_instance(value: object, module: str, *names: str) -> bool:
+    """Test for classes of an optional package without importing it."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, n, ()) for n in names))
+
+
+def is_frame(value: object) -> bool:
+    return is_instance(value, "pandas", "DataFrame") or is_instance(value, "polars", "DataFrame")
+
+
+def is_real(dtype: np.dtype) -> bool:
+    return dtype.kind in "biuf" or dtype.name == "bfloat16"
+
+
+def _is_missing(value: object) -> bool:
+    return value is None or value is getattr(sys.modules.get("pandas"), "NA", None)
+
+
+def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
+    """Integers stay integers where they can, since hamming compares them exactly."""
+    if all(isinstance(value, numbers.Integral) for value in array.flat):
+        exact = np.array(array.tolist()).reshape(array.shape)
+        if exact.dtype.kind in "biu":
+            return exact
+
+    def convert(value: Any) -> float:
+        if _is_missing(value):
+            return math.nan
+        if isinstance(value, str | bytes):
+            raise ValueError(f"{name} must hold real numbers, got the string {value!r}.")
+        if isinstance(value, complex):
+            raise ValueError(f"Complex data not supported: {name} holds the complex {value!r}.")
+        try:
+            return float(value)
+        except (TypeError, OverflowError) as error:
+            raise TypeError(f"{name} must hold real numbers: {error}.") from None
+
+    return np.fromiter(map(convert, array.flat), FLOAT64, array.size).reshape(array.shape)
+
+
+def _as_real(array: np.ndarray, name: str) -> np.ndarray:
+    if is_real(array.dtype):
+        return array
+    if array.dtype.kind == "O":
+        return _from_objects(np.ma.filled(array, math.nan), name)
+    if array.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {name} has dtype {array.dtype}.")
+    raise ValueError(
+        f"{name} must hold real numbers, got dtype {array.dtype}. For other data use "
+        "metric='gower' or a function of two rows."
+    )
+
+
+def _column_values(column: Any) -> np.ndarray:
+    """A column's own values, where a nullable one would otherwise widen to float64 or object."""
+    plain = getattr(column.dtype, "numpy_dtype", None)
+    if plain is None or not is_real(plain):
+        return np.asarray(column.to_numpy())
+    if not column.hasnans:
+        return column.to_numpy(plain)
+    return column.to_numpy(plain if plain.kind == "f" else FLOAT64, na_value=math.nan)
+
+
+def _from_frame(frame: Any, name: str) -> np.ndarray:
+    dtypes = set(frame.dtypes)
+    if len(dtypes) <= 1 and all(isinstance(each, np.dtype) and is_real(each) for each in dtypes):
+        return frame.to_numpy()  # One block, which needs no copy.
+    is_polars = hasattr(type(frame), "get_columns")
+    series = frame.get_columns() if is_polars else [column for _, column in frame.items()]
+    columns = [_as_real(_column_values(each), f"Column {each.name!r} of {name}") for each in series]
+    narrow = all(column.dtype.kind == "f" for column in columns)
+    common = np.result_type(*{column.dtype for column in columns})
+    return np.stack(columns, axis=1, dtype=common if narrow or common.kind != "f" else FLOAT64)
+
+
+def _as_array(value: Any, name: str) -> np.ndarray:
+    if isinstance(value, np.ndarray):
+        return np.asarray(value) if isinstance(value, np.matrix) else value
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} must all have one length: {error}") from None
+
+
+def _check_axes(shape: tuple[int, ...], name: str, batched: bool) -> None:
+    if len(shape) == 2 or (batched and len(shape) > 2):
+        return
+    wanted = "(..., n_rows, n_features)" if batched else "(n_rows, n_features)"
+    advice = "Only cdist and pdist take batches."
+    if len(shape) < 2:
+        advice = (
+            f"Reshape your data with {name}.reshape(-1, 1) if it is one feature, "
+            f"or {name}.reshape(1, -1) if it is one row."
+        )
+    raise ValueError(
+        f"{name} must be a 2D array of shape {wanted}, got a {len(shape)}D one of shape {shape}. "
+        + advice
+    )
+
+
+def _as_any_rows(value: Any, name: str, batched: bool) -> Operand:
+    """For a Python function, which may compare anything."""
+    try:
+        array = _as_array(value, name)
+    except ValueError:
+        array = np.fromiter(value, object)
+    if array.ndim == 1 and not (batched and is_real(array.dtype)):
+        return ObjectOperand(array, name)
+    _check_axes(array.shape, name, batched)
+    return DenseOperand(array, name, list(value.columns) if is_frame(value) else None)
+
+
+def as_operand(value: Any, name: str, *, batched: bool, any_rows: bool = False) -> Operand:
+    if isinstance(value, Operand):
+        return value
+    if any_rows:
+        return _as_any_rows(value, name, batched)
+    if is_frame(value):
+        return DenseOperand(_from_frame(value, name), name, list(value.columns))
+    array = _as_array(value, name)
+    _check_axes(array.shape, name, batched)
+    return DenseOperand(_as_real(array, name), name)
+
+
+def check_compatible(x: Operand, y: Operand) -> None:
+    if x.n_features != y.n_features:
+        raise ValueError(
+            f"Incompatible dimension: {x.name} has {x.n_features} features and {y.name} has "
+            f"{y.n_features}. They must have the same number of columns."
+        )
+    if x.columns and y.columns and x.columns != y.columns and set(x.columns) == set(y.columns):
+        raise ValueError(
+            f"{x.name} and {y.name} have the same columns in another order: {x.columns} and "
+            f"{y.columns}. Columns match by position, so pass {y.name}[list({x.name}.columns)]."
+        )
+
+
+def broadcast_batch(x: Operand, y: Operand) -> tuple[int, ...]:
+    try:
+        return x.batch if x.batch == y.batch else np.broadcast_shapes(x.batch, y.batch)
+    except ValueError:
+        raise ValueError(
+            f"The batch axes do not broadcast: {x.name} has shape {x.shape} and {y.name} has "
+            f"shape {y.shape}."
+        ) from None
+
+
+def default_dtype(x: Operand, y: Operand) -> np.dtype:
+    return FLOAT32 if x.is_narrow and y.is_narrow else FLOAT64
+
+
+def check_not_empty(operand: Operand) -> None:
+    for count, what in ((operand.n_rows, "sample"), (operand.n_features, "feature")):
+        if count == 0:
+            raise ValueError(
+                f"{operand.name} is empty. Found array with 0 {what}(s) (shape={operand.shape}) "
+                "while a minimum of 1 is required."
+            )
+
+
+def check_finite(operand: Operand, dtype: np.dtype, allow_nan: bool, n_jobs: int | None) -> None:
+    if operand.dtype.kind in "biu" or not is_real(operand.dtype):
+        return
+    if sklearn_setting("assume_finite", False):
+        return
+    low, high = operand.extent(n_jobs, skip_nan=allow_nan)
+    if math.isnan(high):
+        raise ValueError(
+            f"Input {operand.name} contains NaN. Impute or drop the missing values, or use "
+            "metric='nan_euclidean' or metric='gower'."
+        )
+    if max(-low, high) > np.finfo(dtype).max:
+        raise ValueError(
+            f"Input {operand.name} contains infinity or a value too large for {dtype}."
+        )

@@ -1,0 +1,227 @@
+"""The functions that return distances in full."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from skdist._cpu.short_calls import DEFAULT_OPTIONS, short_call
+from skdist._docs import with_shared_docs
+from skdist._metrics import find_record
+from skdist._options import check_options
+from skdist._plan import plan
+from skdist._problem import (
+    Engine,
+    Problem,
+    pose_scipy,
+    pose_sklearn,
+    refuse_precomputed,
+    warn_of_nan,
+)
+
+
+@with_shared_docs
+def cdist(
+    XA: Any,
+    XB: Any,
+    metric: Any = "euclidean",
+    *,
+    out: Any = None,
+    dtype: DTypeLike | None = None,
+    method: str = "auto",
+    device: str = "auto",
+    n_jobs: int | None = None,
+    working_memory: float | None = None,
+    progress: bool = False,
+    **params: Any,
+) -> Any:
+    """Compute the distance from each row of ``XA`` to each row of ``XB``.
+
+    As in SciPy, NaN and infinity propagate, and empty input gives an empty result.
+
+    Parameters
+    ----------
+    XA : array-like of shape (..., n, n_features)
+        The first rows. Leading axes are a batch, and broadcast against those of ``XB``.
+    XB : array-like of shape (..., m, n_features)
+        The second rows.
+    {metric}
+    {out}
+    {options}
+    {params}
+
+    Returns
+    -------
+    array of shape (..., n, m)
+        The distances, as the same kind of array as the input.
+
+    Examples
+    --------
+    >>> from skdist import cdist
+    >>> cdist([[0, 0], [1.7e9, 0]], [[3, 4], [1.7e9 + 3, 0]]).diagonal()
+    array([5., 3.])
+    """
+    given = (dtype, method, device, n_jobs, working_memory, progress)
+    if out is None and XB is not None and given == DEFAULT_OPTIONS:
+        result = short_call(XA, XB, metric, params)
+        if result is not None:
+            return result
+    problem = pose_scipy({"XA": XA, "XB": XB}, metric, params, check_options(*given), out)
+    return plan(problem).matrix(out, slice(0, problem.n_rows))
+
+
+@with_shared_docs
+def pdist(
+    X: Any,
+    metric: Any = "euclidean",
+    *,
+    out: Any = None,
+    dtype: DTypeLike | None = None,
+    method: str = "auto",
+    device: str = "auto",
+    n_jobs: int | None = None,
+    working_memory: float | None = None,
+    progress: bool = False,
+    **params: Any,
+) -> Any:
+    """Compute the distance between each two rows of ``X``, in SciPy's condensed form.
+
+    Parameters
+    ----------
+    X : array-like of shape (..., n, n_features)
+        The rows. Leading axes are a batch.
+    {metric}
+    {out}
+    {options}
+    {params}
+
+    Returns
+    -------
+    array of shape (..., n * (n - 1) // 2)
+        The distances from row i to row j for i < j, in the order (0, 1), (0, 2), ..., (1, 2), ...
+
+    Examples
+    --------
+    >>> from skdist import pdist
+    >>> pdist([[0, 0], [3, 4], [3, 0]], "cityblock")
+    array([7., 3., 4.])
+    """
+    given = (dtype, method, device, n_jobs, working_memory, progress)
+    if out is None and given == DEFAULT_OPTIONS:
+        result = short_call(X, None, metric, params)
+        if result is not None:
+            return result
+    return plan(pose_scipy({"X": X}, metric, params, check_options(*given), out)).condensed(out)
+
+
+def sklearn_matrix(problem: Problem, engine: Engine, out: Any, rows: slice) -> Any:
+    """Some rows of the matrix, with scikit-learn's zero diagonal."""
+    result = engine.matrix(out, rows)
+    if problem.y is problem.x and problem.record.zero_diagonal:
+        result.reshape(-1)[rows.start :: problem.n_columns + 1] = 0
+    return result
+
+
+@with_shared_docs
+def pairwise_distances(
+    X: Any,
+    Y: Any = None,
+    metric: Any = "euclidean",
+    *,
+    ensure_all_finite: bool | str = True,
+    out: Any = None,
+    dtype: DTypeLike | None = None,
+    method: str = "auto",
+    device: str = "auto",
+    n_jobs: int | None = None,
+    working_memory: float | None = None,
+    progress: bool = False,
+    **params: Any,
+) -> Any:
+    """Compute the distance from each row of ``X`` to each row of ``Y``.
+
+    As in scikit-learn, empty input and infinity are errors, and so is NaN unless the metric
+    knows of missing values. A result that holds NaN comes with a warning.
+
+    Parameters
+    ----------
+    X : array-like, sparse matrix or DataFrame of shape (n, n_features)
+        The first rows, or the distances themselves if ``metric`` is ``"precomputed"``.
+    Y : array-like, sparse matrix or DataFrame of shape (m, n_features), default=None
+        The second rows. None means ``X`` again.
+    {metric}
+    ensure_all_finite : bool or "allow-nan", default=True
+        Whether NaN and infinity in the input are errors; ``"allow-nan"`` admits NaN alone.
+    {out}
+    {options}
+    {params}
+
+    Returns
+    -------
+    array of shape (n, m)
+        The distances, as the same kind of array as the input.
+
+    Examples
+    --------
+    >>> from skdist import pairwise_distances
+    >>> pairwise_distances([[1, 0], [0, 2]], metric="cosine")
+    array([[0., 1.],
+           [1., 0.]])
+    """
+    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
+    problem = pose_sklearn(X, Y, metric, params, options, out, ensure_all_finite)
+    result = sklearn_matrix(problem, plan(problem), out, slice(0, problem.n_rows))
+    warn_of_nan(problem, result)
+    return result
+
+
+@with_shared_docs
+def paired_distances(
+    X: Any,
+    Y: Any,
+    *,
+    metric: Any = "euclidean",
+    dtype: DTypeLike | None = None,
+    method: str = "auto",
+    device: str = "auto",
+    n_jobs: int | None = None,
+    working_memory: float | None = None,
+    progress: bool = False,
+    **params: Any,
+) -> Any:
+    """Compute the distance from each row of ``X`` to the same row of ``Y``.
+
+    Parameters
+    ----------
+    X : array-like, sparse matrix or DataFrame of shape (n, n_features)
+        The first rows.
+    Y : array-like, sparse matrix or DataFrame of shape (n, n_features)
+        Their partners.
+    {metric}
+    {options}
+    {params}
+
+    Returns
+    -------
+    array of shape (n,)
+        The distances.
+
+    Examples
+    --------
+    >>> from skdist import paired_distances
+    >>> paired_distances([[0, 0], [1, 1]], [[3, 4], [1, 2]])
+    array([5., 1.])
+    """
+    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
+    refuse_precomputed(find_record(metric))
+    if Y is None:
+        raise TypeError("Y must hold a partner for each row of X, got None.")
+    problem = pose_sklearn(X, Y, metric, params, options)
+    if problem.n_rows != problem.n_columns:
+        raise ValueError(
+            f"X and Y must have the same shape, got {problem.x.shape} and {problem.y.shape}."
+        )
+    result = plan(problem).paired()
+    warn_of_nan(problem, result)
+    return result

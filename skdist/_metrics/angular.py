@@ -1,0 +1,117 @@
+"""Metrics of direction. Chords between unit vectors keep the small angles that 1 − x·y loses."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from skdist._metrics.minkowski import safe_range
+from skdist._metrics.parameters import check_weights, weigh
+from skdist._metrics.record import SQUARES, Context, Euclidean, MetricRecord, Params, Recipe
+from skdist._metrics.steps import RowMap, ToSphere
+from skdist._operands import Operand
+from skdist_kernels.expression import (
+    Expr,
+    X,
+    Y,
+    apply,
+    at_least,
+    at_most,
+    largest,
+    scalar,
+    sqrt,
+    square,
+    substitute,
+    total,
+    vector,
+    where,
+)
+from skdist_kernels.formula import BOUND, Formula
+
+_SQUARED_CHORD = total(square(X - Y))
+
+
+def chord_formula(euclidean: Euclidean) -> Formula:
+    """The direct form for prepared rows no longer than 1, whose squares cannot overflow."""
+    return Formula(substitute(euclidean.finish, {SQUARES: _SQUARED_CHORD}))
+
+
+def _centred(weighted: bool) -> Expr:
+    # The second mean removes what rounding left of the first, which counts far from the origin.
+    rough = X - total(weigh(X, weighted) * (1 / scalar("total_w")))
+    return rough - total(weigh(rough, weighted)) / scalar("total_w")
+
+
+@cache
+def _angle_parts(centred: bool, weighted: bool, keeps_zero: bool) -> tuple[Formula, RowMap, Any]:
+    row = _centred(weighted) if centred else X
+    row = vector("root_w") * row if weighted else row
+    row = row * (1 / at_least(largest(abs(row)), scalar("low")))  # Keeps the squares in range.
+    norm = sqrt(total(square(row)))
+    distance = at_most(SQUARES * 0.5, 2)
+    if keeps_zero:
+        norm = where(norm.eq(0), 1, norm)
+        # A zero row is half as far from a unit one as scikit-learn has it.
+        sizes = largest(abs(X)), largest(abs(Y))
+        one_is_zero = (sizes[0] * sizes[1]).eq(0) & (sizes[0] + sizes[1] > 0)
+        distance = where(one_is_zero, 1, distance)
+    euclidean = Euclidean(distance, sqrt(2 * BOUND), rooted=False)
+    return chord_formula(euclidean), RowMap(row * (1 / norm)), euclidean
+
+
+def _angle(context: Context, w: Any, centred: bool) -> Recipe:
+    w = check_weights(w, context.n_features)
+    formula, step, euclidean = _angle_parts(centred, w is not None, context.sklearn and not centred)
+    values: dict[str, Any] = {"total_w": context.n_features, **safe_range(2, context.dtype)}
+    if w is not None:
+        values |= {"w": w, "root_w": np.sqrt(w), "total_w": w.sum()}
+    return Recipe(formula, values, (step,), euclidean)
+
+
+def _cosine(context: Context, *, w: Any = None) -> Recipe:
+    return _angle(context, w, centred=False)
+
+
+def _correlation(context: Context, *, w: Any = None) -> Recipe:
+    return _angle(context, w, centred=True)
+
+
+_HAVERSINE = Formula(2 * apply("atan", sqrt(_SQUARED_CHORD / total(square(X + Y)))))
+_NEGATED_PRODUCT = Formula(0 - total(X * Y))
+
+
+def _haversine(context: Context) -> Recipe:
+    if context.n_features != 2:
+        raise ValueError(
+            "haversine needs 2 features, latitude and longitude in radians, "
+            f"got {context.n_features}."
+        )
+    return Recipe(_HAVERSINE, steps=(ToSphere(),))
+
+
+def _warn_of_degrees(operand: Operand, params: Params) -> None:
+    limits = np.array([math.pi / 2, 2 * math.pi]) * 1.001
+    if any((abs(operand.read(*where).astype(float)) > limits).any() for where in operand.blocks()):
+        warnings.warn(
+            f"{operand.name} has a latitude beyond π/2 or a longitude beyond 2π, so it looks like "
+            "degrees. haversine takes (latitude, longitude) in radians: use np.radians.",
+            stacklevel=5,
+        )
+
+
+RECORDS = (
+    MetricRecord("cosine", _cosine, ("cos",)),
+    MetricRecord("correlation", _correlation, ("co",), nan_cause="a constant row has no variance"),
+    MetricRecord("haversine", _haversine, admit=_warn_of_degrees),
+    MetricRecord(
+        "neg_inner_product",
+        lambda context: Recipe(_NEGATED_PRODUCT),
+        zero_diagonal=False,
+        signed=True,
+        nan_cause="products overflowed",
+    ),
+)

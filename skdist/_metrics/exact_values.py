@@ -1,0 +1,51 @@
+"""Let a float kernel compare values that its dtype cannot tell apart."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from skdist._metrics.record import Params
+from skdist._operands import Operand, clean
+
+
+def _survives(operand: Operand, dtype: np.dtype) -> bool:
+    if operand.dtype.kind in "iu":
+        lowest, highest = operand.extent()
+        return max(-int(lowest), int(highest)) <= 2 ** (np.finfo(dtype).nmant + 1)
+    if operand.dtype.itemsize <= dtype.itemsize:
+        return True
+    blocks = (operand.read(*where) for where in operand.blocks())
+    return all(np.array_equal(clean(block, dtype), block, equal_nan=True) for block in blocks)
+
+
+class _Coded(Operand):
+    """An operand whose values are replaced, as they are read, by their rank among ``values``."""
+
+    def __init__(self, source: Operand, values: np.ndarray, dtype: np.dtype) -> None:
+        super().__init__(source.data, source.name)
+        self._source, self._values, self.dtype = source, values, dtype
+
+    def read(self, items: tuple, rows: slice) -> np.ndarray:
+        block = self._source.read(items, rows)
+        known = block == block
+        ranks = np.searchsorted(self._values, block[known].astype(self._values.dtype))
+        # Counting up through the bit patterns gives far more distinct floats than integers do.
+        first = np.array(np.finfo(self.dtype).tiny).view(f"i{self.dtype.itemsize}")
+        coded = np.full(block.shape, np.nan, self.dtype)
+        coded[known] = (ranks.astype(first.dtype) + first).view(self.dtype)
+        return coded
+
+
+def encode_exactly(
+    x: Operand, y: Operand, dtype: np.dtype, params: Params
+) -> tuple[Operand, Operand]:
+    """The operands themselves if no two values would round to one, and else their ranks."""
+    if _survives(x, dtype) and (y is x or _survives(y, dtype)):
+        return x, y
+    # Only Python compares a large integer with a float, or with another kind of integer, exactly.
+    common = np.result_type(x.dtype, y.dtype) if x.dtype.kind == y.dtype.kind else np.dtype(object)
+    blocks = (operand.read(*where) for operand in (x, y) for where in operand.blocks())
+    parts = [np.unique(block[block == block]).astype(common) for block in blocks]
+    values = np.unique(np.concatenate(parts))
+    coded = _Coded(x, values, dtype)
+    return coded, coded if y is x else _Coded(y, values, dtype)

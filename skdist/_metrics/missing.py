@@ -1,0 +1,61 @@
+"""Euclidean distance over the features that both rows have."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from functools import cache
+from typing import Any
+
+from skdist._metrics.minkowski import guarded, safe_range, scale_of
+from skdist._metrics.record import Context, MetricRecord, Recipe
+from skdist._metrics.steps import RowMap
+from skdist._options import check_flag
+from skdist_kernels.expression import Expr, X, Y, isnan, scalar, sqrt, square, total, where
+from skdist_kernels.formula import Formula
+
+_MARK_MISSING = RowMap(where(X.eq(scalar("missing")), math.nan, X))
+
+
+@cache
+def _formula(squared: bool) -> Formula:
+    absent = isnan(X) | isnan(Y)
+    delta = where(absent, 0, X - Y)
+    stretch = scalar("n_features") / total(where(absent, 0, 1))
+
+    def finish(squares: Expr) -> Expr:
+        return squares * stretch if squared else sqrt(squares * stretch)
+
+    squares, scale = total(square(delta)), scale_of(delta)
+    rescaled = finish(total(square(delta / scale))) * scale
+    return guarded(squares, finish(squares), rescaled * scale if squared else rescaled)
+
+
+def _marker(missing_values: Any) -> float:
+    """The number that stands for a missing value. The gate has made None and pd.NA into NaN."""
+    if missing_values is None or type(missing_values).__name__ == "NAType":
+        return math.nan
+    if not isinstance(missing_values, numbers.Real):
+        raise TypeError(f"missing_values must be a number or NaN, got {missing_values!r}.")
+    return float(missing_values)
+
+
+def _nan_euclidean(
+    context: Context, *, squared: Any = False, missing_values: Any = math.nan
+) -> Recipe:
+    marker, values = _marker(missing_values), safe_range(2, context.dtype)
+    values["high"] /= max(context.n_features, 1)  # The sum is stretched by up to this much.
+    values |= {"n_features": context.n_features, "missing": marker}
+    steps = () if math.isnan(marker) else (_MARK_MISSING,)
+    return Recipe(_formula(check_flag("squared", squared)), values, steps)
+
+
+RECORDS = (
+    MetricRecord(
+        "nan_euclidean",
+        _nan_euclidean,
+        allows_nan=True,
+        zero_diagonal=False,
+        nan_cause="every feature is missing in one row or the other",
+    ),
+)

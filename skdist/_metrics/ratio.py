@@ -1,0 +1,43 @@
+"""Differences relative to the size of the values."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Any
+
+from skdist._metrics.parameters import check_weights, weigh
+from skdist._metrics.record import Context, MetricRecord, Recipe
+from skdist_kernels.expression import Expr, X, Y, total, where
+from skdist_kernels.formula import Formula
+
+
+@cache
+def _braycurtis_formula(weighted: bool) -> Formula:
+    def sums(x: Expr, y: Expr) -> tuple[Expr, Expr]:
+        return total(weigh(abs(x - y), weighted)), total(weigh(abs(x + y), weighted))
+
+    apart, together = sums(X, Y)
+    small_apart, small_together = sums(X * 2.0**-32, Y * 2.0**-32)
+    finite = apart + together < math.inf
+    return Formula(apart / together, (finite,), Formula(small_apart / small_together))
+
+
+@cache
+def _canberra_formula(weighted: bool) -> Formula:
+    size = abs(X) + abs(Y)
+    return Formula(total(weigh(abs(X - Y) / where(size.eq(0), 1, size), weighted)))
+
+
+def _braycurtis(context: Context, *, w: Any = None) -> Recipe:
+    return Recipe(_braycurtis_formula(w is not None), {"w": check_weights(w, context.n_features)})
+
+
+def _canberra(context: Context, *, w: Any = None) -> Recipe:
+    return Recipe(_canberra_formula(w is not None), {"w": check_weights(w, context.n_features)})
+
+
+RECORDS = (
+    MetricRecord("braycurtis", _braycurtis, nan_cause="two rows are both zero"),
+    MetricRecord("canberra", _canberra),
+)

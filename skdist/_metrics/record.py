@@ -1,0 +1,143 @@
+"""What a metric is, before and after it meets its parameters."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from skdist._metrics.steps import Step
+from skdist._operands import Operand
+from skdist_kernels.expression import Expr
+from skdist_kernels.formula import Formula
+
+Params = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a metric may know of the call.
+
+    Attributes
+    ----------
+    sklearn : whether scikit-learn's conventions hold, and not SciPy's.
+    boolean : whether both operands are of dtype bool.
+    references : the second operand. Only a metric that learns may look at it.
+    """
+
+    n_features: int
+    dtype: np.dtype
+    sklearn: bool = False
+    boolean: bool = False
+    references: Operand | None = None
+
+
+SQUARES = Expr("squares")
+"""Stands for the squared euclidean distance between two prepared rows."""
+
+
+@dataclass(frozen=True)
+class Euclidean:
+    """Says that a metric grows with ``SQUARES``, which opens the product form and the screen.
+
+    Attributes
+    ----------
+    finish : the metric, in terms of ``SQUARES``.
+    reach : the farthest apart that two prepared rows can be if the metric is at most ``BOUND``.
+    rooted : whether the finish is a square root, which halves the relative error.
+    """
+
+    finish: Expr
+    reach: Expr
+    rooted: bool
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A metric with its parameters: run ``steps`` on each row, then ``formula`` on each pair."""
+
+    formula: Formula
+    values: Params = field(default_factory=dict)
+    steps: tuple[Step, ...] = ()
+    euclidean: Euclidean | None = None
+
+
+@dataclass(frozen=True)
+class FunctionRecipe:
+    """A function of two rows, and its keyword arguments."""
+
+    function: Callable[..., Any]
+    params: Params
+
+
+@dataclass(frozen=True)
+class PrecomputedRecipe:
+    """The first operand is the matrix."""
+
+
+AnyRecipe = Recipe | FunctionRecipe | PrecomputedRecipe
+
+
+@dataclass(frozen=True)
+class MetricRecord:
+    """A metric.
+
+    Attributes
+    ----------
+    build : ``build(context, *, parameter=default, ...)`` checks the parameters and gives a recipe.
+    learn : ``learn(operands, params)`` gives ``params`` with the missing ones estimated.
+    learns_from_both : whether ``cdist`` estimates from both operands, and not the second alone.
+    admit : ``admit(operand, params)`` raises or warns about values that the metric cannot take.
+    encode : ``encode(x, y, dtype, params)`` gives the operands that the recipe is to read.
+    zero_diagonal : whether ``pairwise_distances(X)`` sets its diagonal to 0.
+    signed : whether a value can be negative.
+    takes_any_rows : whether rows may be anything, and not only numbers.
+    nan_cause : what makes a result NaN when the input is finite, if anything can.
+    """
+
+    name: str
+    build: Callable[..., AnyRecipe]
+    aliases: tuple[str, ...] = ()
+    learn: Callable[[Sequence[Operand], Params], Params] | None = None
+    learns_from_both: bool = True
+    admit: Callable[[Operand, Params], None] | None = None
+    encode: Callable[[Operand, Operand, np.dtype, Params], tuple[Operand, Operand]] | None = None
+    symmetric: bool = True
+    zero_diagonal: bool = True
+    signed: bool = False
+    differentiable: bool = True
+    allows_nan: bool = False
+    non_negative_input: bool = False
+    takes_any_rows: bool = False
+    nan_cause: str | None = None
+
+    @cached_property
+    def _signature(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.build).parameters.values())
+
+    @cached_property
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self._signature if each.kind is each.KEYWORD_ONLY)
+
+    def check_values(self, operand: Operand, params: Params) -> None:
+        if self.non_negative_input and (lowest := operand.extent(skip_nan=True)[0]) < 0:
+            raise ValueError(
+                f"Negative values in data: metric={self.name!r} needs non-negative values, but "
+                f"{operand.name} holds {lowest}."
+            )
+        if self.admit is not None:
+            self.admit(operand, params)
+
+    def check_names(self, params: Params) -> None:
+        unknown = [name for name in params if name not in self.parameters]
+        if unknown and self._signature[-1].kind is not inspect.Parameter.VAR_KEYWORD:
+            raise unknown_parameter(unknown[0], self.name, self.parameters)
+
+
+def unknown_parameter(name: str, metric: str, known: Sequence[str]) -> TypeError:
+    own = f"Its parameters are {', '.join(known)}." if known else "It takes no parameters."
+    return TypeError(f"The metric {metric!r} got an unexpected keyword argument {name!r}. {own}")

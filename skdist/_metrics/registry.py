@@ -1,0 +1,45 @@
+"""From what a user passes as ``metric`` to its record."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Any
+
+from skdist._metrics import angular, distributions, minkowski, missing, ratio, sets, whitened
+from skdist._metrics.record import MetricRecord, PrecomputedRecipe
+from skdist._metrics.user import Metric, function_record, traced_record
+
+_FAMILIES = (minkowski, whitened, angular, ratio, distributions, sets, missing)
+METRICS = {record.name: record for family in _FAMILIES for record in family.RECORDS}
+
+
+PRECOMPUTED = MetricRecord(
+    "precomputed",
+    lambda context: PrecomputedRecipe(),
+    non_negative_input=True,
+    symmetric=False,
+    zero_diagonal=False,
+    differentiable=False,
+)
+_BY_NAME = {
+    name: record
+    for record in (*METRICS.values(), PRECOMPUTED)
+    for name in (record.name, *record.aliases)
+}
+
+
+def find_record(metric: Any) -> MetricRecord:
+    if isinstance(metric, Metric):
+        return traced_record(metric)
+    if callable(metric):
+        return function_record(metric)
+    if not isinstance(metric, str):
+        raise TypeError(
+            f"metric must be a name, a skdist.Metric or a function of two rows, got {metric!r}."
+        )
+    record = _BY_NAME.get(metric.lower())
+    if record is None:
+        nearest = difflib.get_close_matches(metric.lower(), _BY_NAME)
+        hint = f"Did you mean {' or '.join(map(repr, nearest))}? " if nearest else ""
+        raise ValueError(f"Unknown metric {metric!r}. {hint}The metrics are {', '.join(METRICS)}.")
+    return record

@@ -1,0 +1,80 @@
+"""Row preparations. Each back end knows how to run each kind."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from skdist_kernels.expression import Expr, X, Y, total
+from skdist_kernels.formula import Formula
+
+
+@dataclass(frozen=True)
+class RowMap:
+    """Replaces each feature by an expression of ``X``, which may reduce over the row."""
+
+    expression: Expr
+
+
+INNER_PRODUCT = Formula(total(X * Y), any_order=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Whiten:
+    """Replaces a row by ``matrix @ (row - centre)``, computed in float64.
+
+    Back ends use their own ``INNER_PRODUCT``: BLAS's bits depend on the size of the block.
+    """
+
+    centre: np.ndarray
+    matrix: np.ndarray
+
+
+@dataclass(frozen=True)
+class ToSphere:
+    """Replaces latitude and longitude by a unit vector."""
+
+    @staticmethod
+    def apply(xp: Any, block: Any) -> Any:
+        latitude, longitude = (block[..., axis].astype(np.float64) for axis in (0, 1))
+        ring = xp.cos(latitude)
+        parts = [ring * xp.cos(longitude), ring * xp.sin(longitude), xp.sin(latitude)]
+        return xp.stack(parts, axis=-1).astype(block.dtype, copy=False)
+
+
+@dataclass(frozen=True)
+class Binarize:
+    """Reads rows, in their own dtype, as true or false.
+
+    Attributes
+    ----------
+    n_bits : if given, the rows are bytes from ``np.packbits`` that hold so many bits.
+    to_words : whether to give packed 32-bit words, and not one 0 or 1 for each feature.
+    """
+
+    n_bits: int | None
+    to_words: bool
+
+    def apply(self, block: np.ndarray) -> np.ndarray:
+        if self.n_bits is None:
+            truths = block if block.dtype == bool else block != 0
+            return _as_words(np.packbits(truths, axis=-1), 0) if self.to_words else truths
+        if self.to_words:
+            return _as_words(block, -self.n_bits % 8)
+        return np.unpackbits(block, axis=-1, count=self.n_bits)
+
+
+def _as_words(packed: np.ndarray, spare_bits: int) -> np.ndarray:
+    n_bytes = packed.shape[-1]
+    if spare_bits or n_bytes % 4 or not packed.flags.c_contiguous:
+        padded = np.zeros((*packed.shape[:-1], n_bytes + -n_bytes % 4), np.uint8)
+        padded[..., :n_bytes] = packed
+        if spare_bits:
+            padded[..., n_bytes - 1] &= 0xFF << spare_bits & 0xFF
+        packed = padded
+    return packed.view(np.int32)
+
+
+Step = RowMap | Whiten | ToSphere | Binarize

@@ -1,0 +1,176 @@
+"""Inputs, as rows that are read a block at a time and never changed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from skdist._options import MIB
+from skdist._threads import count_threads, run_tasks
+
+Items = tuple[Any, ...]
+"""An index into the batch axes that leaves one axis: integers and one slice, or ``(None,)``."""
+UNBATCHED: Items = (None,)
+_SCAN_BYTES = MIB // 2
+
+
+def spans(start: int, stop: int, step: int) -> Iterator[slice]:
+    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def length(span: slice) -> int:
+    return span.stop - span.start
+
+
+def sample_rows(n_rows: int, count: int = 64, shift: float = 0) -> slice:
+    """About ``count`` evenly spaced rows, starting ``shift`` of the spacing in."""
+    step = max(n_rows // count, 1)
+    return slice(int(shift * step), n_rows, step)
+
+
+def item_groups(batch: tuple[int, ...], size: int) -> Iterator[Items]:
+    """Cover the batch with groups of at most ``size`` items along its longest axis."""
+    if not batch:
+        yield UNBATCHED
+        return
+    axis = batch.index(max(batch))
+    for index in np.ndindex(batch[:axis] + batch[axis + 1 :]):
+        for span in spans(0, batch[axis], size):
+            yield (*index[:axis], span, *index[axis:])
+
+
+def is_clean(block: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether a kernel can read ``block`` in place."""
+    adjacent = block.strides[-1] == dtype.itemsize or block.shape[-1] <= 1
+    return block.dtype == dtype and adjacent and block.flags.aligned
+
+
+def clean(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if is_clean(block, dtype):
+        return block
+    with np.errstate(over="ignore", under="ignore"):
+        return block.astype(dtype, order="C")
+
+
+class Operand:
+    """An input of shape (..., rows, features).
+
+    Attributes
+    ----------
+    data : the rows in plain form, fit to be pickled and passed through the gate again.
+    name : the argument's name, for messages.
+    columns : a DataFrame's column names.
+    """
+
+    def __init__(self, data: Any, name: str, columns: list[Any] | None = None) -> None:
+        self.data, self.name, self.columns = data, name, columns
+        self.dtype: np.dtype = data.dtype
+        self.shape: tuple[int, ...] = tuple(data.shape)
+        self.batch, (self.n_rows, self.n_features) = self.shape[:-2], self.shape[-2:]
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it asks for a float32 result."""
+        return self.dtype.name in ("float32", "float16", "bfloat16")
+
+    def read(self, items: Items, rows: slice) -> np.ndarray:
+        """A dense host block (items, rows, features); its first axis is 1 where it broadcasts."""
+        raise NotImplementedError
+
+    def read_for_function(self, items: Items, rows: slice) -> Any:
+        """A copy for a user's function, which may write to it, indexed by item and then by row."""
+        return np.array(self.read(items, rows), order="C")
+
+    def reads_in_place(self, dtype: np.dtype) -> bool:
+        """Whether blocks of ``dtype`` cost no memory."""
+        return False
+
+    def item(self, index: tuple[int, ...]) -> Operand:
+        """The rows for one item of the broadcast batch."""
+        if not self.batch:
+            return self
+        return type(self)(self.data[self._own_index(index)], self.name)
+
+    def has_same_rows(self, other: Operand) -> bool:
+        return self.data is other.data
+
+    def copy_of_data(self) -> Any:
+        """Plain data that later changes to the caller's input do not reach."""
+        return self.data.copy()
+
+    def blocks(self, n_bytes: int = _SCAN_BYTES) -> Iterator[tuple[Items, slice]]:
+        """Cover the operand with blocks of about ``n_bytes`` as float64."""
+        step = max(n_bytes // (8 * self.n_features or 1), 1)
+        for items in item_groups(self.batch, max(step // (self.n_rows or 1), 1)):
+            for rows in spans(0, self.n_rows, step):
+                yield items, rows
+
+    def extent(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[Any, Any]:
+        """The lowest and highest of the values and 0; NaN if there is one, unless skipped."""
+        lowest, highest = (np.fmin, np.fmax) if skip_nan else (np.minimum, np.maximum)
+        found = []
+
+        def scan(where: tuple[Items, slice]) -> Iterator[int]:
+            block = self.read(*where)
+            if block.dtype.itemsize == 2:  # NumPy compares half floats one at a time.
+                block = block.astype(np.float32)
+            found.append([end.reduce(block, axis=None, initial=0) for end in (lowest, highest)])
+            yield 0
+
+        is_large = math.prod(self.shape) > 4 * MIB
+        run_tasks(scan, self.blocks(4 * _SCAN_BYTES), count_threads(n_jobs) if is_large else 1)
+        lows, highs = zip(*found) if len(found) > 1 else ([each] for each in (found or [[0, 0]])[0])
+        return lowest.reduce(lows), highest.reduce(highs)
+
+    def _own_index(self, items: Items) -> Items:
+        own = items[len(items) - len(self.batch) :]
+        return tuple(
+            index if size > 1 else slice(None) if isinstance(index, slice) else 0
+            for index, size in zip(own, self.batch, strict=True)
+        )
+
+
+class DenseOperand(Operand):
+    """A NumPy array of any dtype and layout, perhaps masked."""
+
+    def __init__(self, data: np.ndarray, name: str, columns: list[Any] | None = None) -> None:
+        super().__init__(data, name, columns)
+        self._is_masked = hasattr(data, "mask")
+        self._array = data if self._is_masked else np.asarray(data)
+        if self._is_masked:
+            self.dtype = np.dtype(np.float32) if self.is_narrow else np.result_type(data, 1.0, "d")
+
+    def read(self, items: Items, rows: slice) -> np.ndarray:
+        block: Any = self._array[(*self._own_index(items), rows)]
+        if self._is_masked:
+            block = block.astype(self.dtype).filled(np.nan)
+        return block if block.ndim == 3 else block[None]
+
+    def reads_in_place(self, dtype: np.dtype) -> bool:
+        return not self._is_masked and is_clean(self._array, dtype)
+
+    def has_same_rows(self, other: Operand) -> bool:
+        if self.data is other.data:
+            return True
+        if not isinstance(other, DenseOperand) or self.shape != other.shape:
+            return False
+        return all(np.array_equal(self.read(*at), other.read(*at)) for at in self.blocks())
+
+    def copy_of_data(self) -> Any:
+        if isinstance(self.data, np.memmap) and self.data.mode == "r":
+            return self.data
+        return self.data.copy() if self._is_masked else np.array(self.data, order="C")
+
+
+class ObjectOperand(Operand):
+    """A sequence of anything, such as strings, for a Python function to compare."""
+
+    def __init__(self, data: np.ndarray, name: str) -> None:
+        super().__init__(data[:, None], name)
+        self.data = data
+
+    def read(self, items: Items, rows: slice) -> np.ndarray:
+        return self.data[None, rows]

@@ -1,0 +1,12 @@
+"""Choose the back end for a problem."""
+
+from __future__ import annotations
+
+from skdist._cpu.engine import CpuEngine
+from skdist._problem import Engine, Problem
+
+
+def plan(problem: Problem) -> Engine:
+    if problem.options.device.startswith("cuda"):
+        raise RuntimeError("This skdist has no CUDA back end. Use device='cpu'.")
+    return CpuEngine(problem)

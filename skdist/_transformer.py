@@ -1,0 +1,289 @@
+"""The scikit-learn transformer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from skdist._docs import with_shared_docs
+from skdist._gate import as_operand
+from skdist._matrices import sklearn_matrix
+from skdist._metrics import PRECOMPUTED, find_record
+from skdist._metrics.record import Params
+from skdist._neighbors import find_nearest, find_within
+from skdist._operands import ObjectOperand, Operand, sample_rows
+from skdist._options import Options, check_count, check_number, check_options, check_radius
+from skdist._plan import plan
+from skdist._problem import Problem, pose_sklearn, warn_of_nan
+from skdist._results import as_graph, on_host
+
+_MODES = ("distance", "knn", "radius", "kernel")
+_FORMAT, _FORMAT_KEY = 1, "_skdist_format"
+_MEDIAN_ROWS = 1000
+
+
+@with_shared_docs
+class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Turn rows into their distances to the rows seen in ``fit``.
+
+    Parameters
+    ----------
+    {metric}
+    p : float, default=2
+        The power for ``metric="minkowski"``. Other metrics ignore it.
+    metric_params : dict, default=None
+        The metric's other parameters. ``V``, ``VI`` and gower's ranges are learned if not given.
+    mode : {"distance", "knn", "radius", "kernel"}, default="distance"
+        What ``transform`` gives: the dense matrix; a CSR graph of the ``n_neighbors + 1`` nearest,
+        so that a row can be its own first; a CSR graph of those within ``radius``; or the dense
+        ``exp(-gamma * distance)``.
+    n_neighbors : int, default=5
+        For ``mode="knn"``. It must be at least the next estimator's.
+    radius : float, default=1.0
+        For ``mode="radius"``. It must be at least the next estimator's.
+    gamma : float, default=None
+        For ``mode="kernel"``. None learns 1 over the median distance between fitted rows: all of
+        them if they are fewer than 2,000, and otherwise at least 1,000 evenly spaced ones.
+    {options}
+
+    Attributes
+    ----------
+    effective_metric_params_ : dict
+        The metric's parameters, learned ones included.
+    gamma_ : float
+        The ``gamma`` in use. Only with ``mode="kernel"``.
+    n_samples_fit_ : int
+        The number of fitted rows, which is the number of output columns.
+    n_features_in_ : int
+        The number of features seen in ``fit``.
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Their names, if ``X`` was a DataFrame whose column names are all strings.
+
+    Examples
+    --------
+    >>> from sklearn.neighbors import KNeighborsClassifier
+    >>> from sklearn.pipeline import make_pipeline
+    >>> from skdist import PairwiseDistanceTransformer
+    >>> model = make_pipeline(
+    ...     PairwiseDistanceTransformer("cityblock"),
+    ...     KNeighborsClassifier(1, metric="precomputed"),
+    ... )
+    >>> model.fit([[0], [1], [8], [9]], [0, 0, 1, 1]).predict([[2], [7]])
+    array([0, 1])
+    """
+
+    def __init__(
+        self,
+        metric: Any = "euclidean",
+        *,
+        p: float = 2,
+        metric_params: Params | None = None,
+        mode: str = "distance",
+        n_neighbors: int = 5,
+        radius: float = 1.0,
+        gamma: float | None = None,
+        dtype: DTypeLike | None = None,
+        method: str = "auto",
+        device: str = "auto",
+        n_jobs: int | None = None,
+        working_memory: float | None = None,
+        progress: bool = False,
+    ) -> None:
+        self.metric = metric
+        self.p = p
+        self.metric_params = metric_params
+        self.mode = mode
+        self.n_neighbors = n_neighbors
+        self.radius = radius
+        self.gamma = gamma
+        self.dtype = dtype
+        self.method = method
+        self.device = device
+        self.n_jobs = n_jobs
+        self.working_memory = working_memory
+        self.progress = progress
+
+    def fit(self, X: Any, y: Any = None) -> PairwiseDistanceTransformer:
+        """Keep a copy of the rows, and learn the parameters that were not given.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or DataFrame of shape (n_samples, n_features)
+            The reference rows. A read-only ``np.memmap`` stays mapped.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        PairwiseDistanceTransformer
+            This transformer.
+        """
+        self._fit(X)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        """Fit, and give the distances among the fitted rows at half the cost.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or DataFrame of shape (n_samples, n_features)
+            The reference rows.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        array or CSR matrix of shape (n_samples, n_samples)
+            What ``mode`` asks for.
+        """
+        return self._solve(self._fit(X))
+
+    def transform(self, X: Any) -> Any:
+        """Give the distances from ``X`` to the fitted rows.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix or DataFrame of shape (n_queries, n_features)
+            The queries.
+
+        Returns
+        -------
+        array or CSR matrix of shape (n_queries, n_samples_fit_)
+            What ``mode`` asks for.
+        """
+        check_is_fitted(self)
+        options = self._check_settings()
+        if hasattr(X, "columns"):  # Wrong names explain more than what they lead to.
+            self._check_features(X, None, reset=False)
+        queries = self._as_operand(X)
+        if not hasattr(X, "columns"):
+            self._check_features(X, queries, reset=False)
+        params = self.effective_metric_params_
+        return self._solve(pose_sklearn(queries, self._references, self.metric, params, options))
+
+    def _as_operand(self, X: Any) -> Operand:
+        any_rows = find_record(self.metric).takes_any_rows
+        return as_operand(X, "X", batched=False, any_rows=any_rows)
+
+    def _check_features(self, X: Any, operand: Operand | None, reset: bool) -> None:
+        if not isinstance(operand, ObjectOperand):
+            described = X if operand is None or hasattr(X, "columns") else operand.data
+            validate_data(self, described, reset=reset, skip_check_array=True)
+
+    def _check_settings(self) -> Options:
+        if not isinstance(self.mode, str) or self.mode not in _MODES:
+            raise ValueError(f"mode must be one of {_MODES}, got {self.mode!r}.")
+        if self.metric_params is not None and not isinstance(self.metric_params, Mapping):
+            raise TypeError(f"metric_params must be a dict or None, got {self.metric_params!r}.")
+        check_count("n_neighbors", self.n_neighbors)
+        check_radius(self.radius, find_record(self.metric).signed)
+        if self.gamma is not None and check_number("gamma", self.gamma, positive=True) == math.inf:
+            raise ValueError("gamma must be finite, got inf.")
+        return check_options(
+            self.dtype, self.method, self.device, self.n_jobs, self.working_memory, self.progress
+        )
+
+    def _fit(self, X: Any) -> Problem:
+        options, params = self._check_settings(), dict(self.metric_params or {})
+        if find_record(self.metric).name == "minkowski":
+            params.setdefault("p", self.p)
+        operand = self._as_operand(X)
+        problem = pose_sklearn(operand, None, self.metric, params, options)
+        _ = plan(problem), problem.recipe
+        gamma = self._learn_gamma(problem) if self.mode == "kernel" else None
+        references = operand.copy_of_data()
+        # Nothing is set before all has gone well, so that a failed refit leaves the old fit whole.
+        self._check_features(X, operand, reset=True)
+        self._references, self.n_samples_fit_ = references, operand.n_rows
+        self.effective_metric_params_ = {
+            name: value.copy() if isinstance(value, np.ndarray | list) else value
+            for name, value in problem.learned_params.items()
+        }
+        vars(self).pop("gamma_", None)
+        if gamma is not None:
+            self.gamma_ = gamma
+        return problem
+
+    def _learn_gamma(self, problem: Problem) -> float:
+        if self.gamma is not None:
+            return float(self.gamma)
+        rows = sample_rows(problem.n_rows, _MEDIAN_ROWS)
+        sample = (
+            problem.x.data[rows, rows] if problem.record is PRECOMPUTED else problem.x.data[rows]
+        )
+        quiet = replace(problem.options, progress=False)
+        sampled = pose_sklearn(sample, None, self.metric, problem.learned_params, quiet)
+        distances = abs(on_host(plan(sampled).condensed(None)))
+        distances = distances[np.isfinite(distances)]
+        # Where most rows are duplicates, the scale is that of the pairs that differ.
+        for candidates in (distances, distances[distances > 0]):
+            if len(candidates) and (median := float(np.median(candidates))) > 0:
+                return 1 / median
+        return 1.0
+
+    def _solve(self, problem: Problem) -> Any:
+        if self.mode == "radius":
+            return find_within(problem, self.radius, skip_self=False)
+        if self.mode == "knn":
+            return self._knn_graph(problem)
+        if self.mode == "kernel":
+            check_is_fitted(self, "gamma_")
+        result = sklearn_matrix(problem, plan(problem), None, slice(0, problem.n_rows))
+        warn_of_nan(problem, result)
+        if self.mode == "kernel":
+            result *= -self.gamma_
+            np.exp(result, out=result)
+        return result
+
+    def _knn_graph(self, problem: Problem) -> Any:
+        k, n_fit = self.n_neighbors + 1, problem.n_columns
+        if k > n_fit:
+            raise ValueError(
+                f"n_neighbors={self.n_neighbors} needs at least {k} fitted rows, since a row's "
+                f"own entry comes on top, but n_samples = {n_fit}."
+            )
+        distances, indices = map(on_host, find_nearest(problem, k, skip_self=False))
+        warn_of_nan(problem, distances)
+        starts = np.arange(problem.n_rows + 1) * k
+        return as_graph(distances.ravel(), indices.ravel(), starts, n_fit)
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.n_samples_fit_
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        try:
+            record = find_record(self.metric)
+            if self.dtype is not None:
+                tags.transformer_tags.preserves_dtype = [np.dtype(self.dtype).name]
+        except (TypeError, ValueError):  # Tags are read before fit, which is where errors belong.
+            return tags
+        tags.input_tags.allow_nan = record.allows_nan
+        tags.input_tags.positive_only = record.non_negative_input
+        tags.input_tags.pairwise = record is PRECOMPUTED
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), _FORMAT_KEY: _FORMAT}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if state.pop(_FORMAT_KEY) > _FORMAT:
+            raise ValueError(
+                "This transformer was saved by a newer skdist. Upgrade skdist to load it."
+            )
+        super().__setstate__(state)
+
+
+# Pickles name the class by this, so that it can move between private modules.
+PairwiseDistanceTransformer.__module__ = "skdist"

@@ -1,0 +1,275 @@
+"""Threads, forks, Ctrl-C, global settings and the compile cache."""
+
+import shutil
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pytest
+
+import skdist
+from helpers import FUNCTIONS, assert_same_bits, make_transformer, outputs, run_python
+from samples import normal
+
+NO_THREAD_LIMITS = dict.fromkeys(
+    ["OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"]
+)
+SMALL_JOB = """
+    import skdist
+    from reference import assert_accurate
+    from samples import normal
+
+    XA, XB = normal(29, 7), normal(43, 7, seed=1)
+    assert_accurate(skdist.cdist(XA, XB, "cityblock"), XA, XB, "cityblock")
+    print(skdist.__file__)
+"""
+# A compiled function that reports the thread it ran on, after enough work to share out.
+COUNT_THREADS = """
+    import ctypes
+    import numba, numpy as np, skdist
+
+    thread_id = ctypes.CDLL(None).pthread_self
+    thread_id.restype, thread_id.argtypes = ctypes.c_size_t, []
+
+    @numba.njit
+    def identify(x, y):
+        total = 0.0
+        for k in range(len(x)):
+            total += np.sin(x[k] - y[k])
+        return float(thread_id()) if total < 1e9 else 0.0
+
+    def threads(**options):
+        XA, XB = np.random.default_rng(0).random((2, 600, 64))
+        return len(np.unique(skdist.cdist(XA, XB, identify, **options)))
+"""
+
+
+def threaded_job(seed):
+    X, Y = normal(2, 200, 70, seed=seed)
+    return outputs(FUNCTIONS[seed % len(FUNCTIONS)], X, Y, n_jobs=2)
+
+
+def test_many_threads_at_once():
+    seeds = range(4 * len(FUNCTIONS))
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(threaded_job, seeds))
+    assert_same_bits(results, [threaded_job(seed) for seed in seeds])
+
+
+def test_threads_that_meet_new_formulas_together():
+    X, Y = normal(2, 20, 4)
+    barrier = threading.Barrier(4)
+
+    def job(factor):
+        metric = skdist.Metric(lambda x, y: abs(x - factor * y))
+        barrier.wait(60)
+        return skdist.cdist(X, Y, metric)
+
+    factors = [1.25, 1.75] * 2
+    with ThreadPoolExecutor(4) as pool:
+        for factor, result in zip(factors, pool.map(job, factors), strict=True):
+            np.testing.assert_allclose(result, abs(X[:, None] - factor * Y).sum(2), rtol=1e-12)
+
+
+def test_one_transformer_serves_many_threads():
+    transformer = make_transformer(mode="knn").fit(normal(300, 40))
+    queries = list(normal(12, 100, 40, seed=1))
+    with ThreadPoolExecutor(4) as pool:
+        for X, graph in zip(queries, pool.map(transformer.transform, queries), strict=True):
+            assert_same_bits(graph.toarray(), transformer.transform(X).toarray())
+
+
+def test_inside_joblib_workers():
+    X, Y = normal(2, 200, 70)
+    results = joblib.Parallel(2, max_nbytes=0)(
+        joblib.delayed(skdist.cdist)(X, Y, n_jobs=n_jobs) for n_jobs in (None, 2)
+    )
+    assert_same_bits(results, [skdist.cdist(X, Y)] * 2)
+
+
+def test_after_a_fork_even_in_the_middle_of_a_call():
+    run_python("""
+        import os, signal, threading
+        import skdist
+        from samples import normal
+
+        X, Y = normal(2, 400, 70)
+        expected = skdist.cdist(X, Y, n_jobs=2)
+
+        def right():
+            return (skdist.cdist(X, Y, n_jobs=2) == expected).all()
+
+        def fork_and_call():
+            child = os.fork()
+            if child == 0:
+                signal.alarm(30)  # A deadlocked child must not outlive the test.
+                os._exit(0 if right() else 1)
+            assert os.waitpid(child, 0)[1] == 0
+
+        def keep_busy():
+            while not finished.is_set():
+                right()
+
+        fork_and_call()
+        finished = threading.Event()
+        busy = threading.Thread(target=keep_busy, daemon=True)
+        busy.start()
+        for _ in range(5):
+            fork_and_call()
+        finished.set()
+        busy.join()
+        assert right()
+    """)
+
+
+def test_ctrl_c_stops_a_call_and_the_next_one_works():
+    run_python("""
+        import os, signal, threading, time
+        from helpers import assert_same_bits, outputs
+        from samples import normal
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        X, Y = normal(2, 5000, 2000, dtype="float32")
+        sent = []
+
+        def press():
+            sent.append(time.monotonic())
+            os.kill(os.getpid(), signal.SIGINT)
+
+        for function, n_jobs in [("cdist", 1), ("pdist", 2), ("kneighbors", 2)]:
+            def call(n):
+                return outputs(function, X[:n], Y[:n], "minkowski", p=2.5, n_jobs=n_jobs)
+
+            expected = call(60)
+            threading.Timer(0.4, press).start()
+            try:
+                call(None)
+            except KeyboardInterrupt:
+                delay = time.monotonic() - sent.pop()
+            else:
+                raise AssertionError(f"{function} was not interrupted")
+            assert delay < 1, (function, delay)
+            assert_same_bits(call(60), expected)
+
+        before = time.process_time()
+        time.sleep(0.4)
+        assert time.process_time() - before < 0.1, "an interrupted call is still working"
+    """)
+
+
+def test_n_jobs_and_threadpoolctl_set_the_number_of_threads():
+    checks = """
+    import joblib, threadpoolctl
+
+    cores = joblib.cpu_count()
+    assert threads(n_jobs=1) == 1
+    assert threads(n_jobs=2) == 2
+    assert threads(n_jobs=-cores) == 1
+    assert min(2, cores) <= threads(n_jobs=-1) <= cores
+    with threadpoolctl.threadpool_limits(1):
+        assert threads() == 1
+    assert min(2, cores) <= threads() <= cores
+    """
+    run_python(COUNT_THREADS + checks, **NO_THREAD_LIMITS)
+
+
+@pytest.mark.parametrize("variable", ["OMP_NUM_THREADS", "NUMBA_NUM_THREADS"])
+def test_the_environment_lowers_the_default_number_of_threads(variable):
+    code = COUNT_THREADS + "\n    print(threads(), threads(n_jobs=2))"
+    assert run_python(code, **NO_THREAD_LIMITS | {variable: 1}) == "1 2"
+
+
+def test_no_global_setting_changes():
+    run_python("""
+        import os, signal, sys
+        import numba, numpy as np, scipy.linalg, sklearn, threadpoolctl
+
+        libraries = threadpoolctl.ThreadpoolController()
+
+        def settings():
+            return {
+                "numba": {k: repr(v) for k, v in vars(numba.config).items() if k.isupper()},
+                "numpy": (np.geterr(), np.get_printoptions(), repr(np.random.get_state())),
+                "subnormals": float(np.float64(5e-324) * 2) > 0,
+                "blas": libraries.info(),
+                "sklearn": sklearn.get_config(),
+                "environment": dict(os.environ),
+                "python": (signal.getsignal(signal.SIGINT), sys.getrecursionlimit()),
+            }
+
+        before = settings()
+        from helpers import FUNCTIONS, outputs
+        from samples import normal
+
+        X, Y = normal(2, 200, 70)
+        for function in FUNCTIONS:
+            outputs(function, X, Y, n_jobs=2)
+        outputs("cdist", X, Y, "mahalanobis", n_jobs=1)
+        after = settings()
+        assert after == before, [key for key in before if after[key] != before[key]]
+    """)
+
+
+def test_heavy_libraries_are_loaded_only_on_demand():
+    loaded = run_python("""
+        import sys
+        import skdist
+
+        skdist.cdist([[0.0, 1]], [[2.0, 3]])
+        print(*{"sklearn", "torch", "cupy", "dask", "pandas", "polars"} & set(sys.modules))
+    """)
+    assert loaded == ""
+
+
+def test_a_cpu_with_only_the_baseline_instructions():
+    code = """
+        import skdist
+        from reference import assert_accurate
+        from samples import awkward
+
+        for metric, dtype, params in [("euclidean", "f4", {}), ("minkowski", "f8", {"p": 2.5})]:
+            XA, XB = awkward("close_clusters", 50, 53, 40, dtype)
+            assert_accurate(skdist.cdist(XA, XB, metric, **params), XA, XB, metric, **params)
+    """
+    run_python(code, NUMBA_CPU_NAME="generic")
+
+
+def test_a_read_only_install_with_nowhere_to_cache(tmp_path):
+    skdist.pdist(normal(20, 3))  # Loads every package that a call needs.
+    # Permissions do not bind root, so a plain file stands wherever a directory is wanted.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("skdist") and "." not in name:
+            source = Path(module.__file__).parent
+            shutil.copytree(source, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for package in list(tmp_path.rglob("__init__.py")):
+        (package.parent / "__pycache__").touch()
+    (tmp_path / "file").touch()
+    nowhere = dict.fromkeys(["NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "HOME"], tmp_path / "file")
+    imported = run_python(SMALL_JOB, cwd=tmp_path, PYTHONPATH=tmp_path, **nowhere)
+    assert Path(imported).is_relative_to(tmp_path)
+
+
+def test_the_cache_is_reused_and_rebuilt_when_damaged(tmp_path):
+    def run():
+        run_python(SMALL_JOB, NUMBA_CACHE_DIR=tmp_path)
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    def times():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.is_file()}
+
+    cache = run()
+    written = times()
+    assert cache
+    run()
+    assert times() == written
+
+    # Cutting the largest file spoils machine code behind a good index; then all are emptied.
+    largest = max(cache, key=lambda path: len(cache[path]))
+    for damage in [{largest: cache[largest][:100]}, dict.fromkeys(cache, b"")]:
+        for path, content in damage.items():
+            path.write_bytes(content)
+        rebuilt = run()
+        assert sum(map(len, rebuilt.values())) > 0.9 * sum(map(len, cache.values()))

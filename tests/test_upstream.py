@@ -1,0 +1,49 @@
+"""SciPy's and scikit-learn's own installed tests pass with skdist swapped in."""
+
+import json
+import re
+
+import pytest
+
+from helpers import run_python
+
+# peer: {a regular expression for the start of a test's name: why it fails}
+DIFFERENCES = {
+    "scipy": {
+        r"test_gh_17703": "dice takes any non-zero count as true",
+    },
+    "sklearn": {
+        r"test_pairwise_distances_for_sparse_data": "sparse input works with every metric",
+        r"test_pairwise_boolean_distance": "non-zero is true, so no conversion is warned of",
+        r"test_pairwise_precomputed\[pairwise_distances": "a result never is its input",
+        r"test_pairwise_distances_chunked\[": "a precomputed chunk never is its input",
+        r"test_parallel_pairwise_distances_y_norm_squared": "no metric takes Y_norm_squared",
+    },
+}
+# Well under today's counts, and far above what a broken selection would leave.
+FEWEST_PASSES = {"scipy": 250, "sklearn": 80}
+
+
+@pytest.mark.parametrize("peer", DIFFERENCES)
+def test_only_the_listed_differences(peer):
+    output = run_python(
+        f"import json, upstream; print(); print(json.dumps(upstream.run({peer!r})))",
+        PYTEST_ADDOPTS=None,
+    )
+    report = json.loads(output.splitlines()[-1])
+    unexplained = [
+        f"{name}\n{traceback}"
+        for name, traceback in report["failures"].items()
+        if not any(re.match(pattern, name) for pattern in DIFFERENCES[peer])
+    ]
+    assert not unexplained, "\n\n".join(unexplained)
+    outdated = [
+        pattern
+        for pattern in DIFFERENCES[peer]
+        if not any(re.match(pattern, name) for name in report["failures"])
+    ]
+    assert not outdated
+
+    # The swap took effect: every function was reached, by tests that went on to pass.
+    assert all(report["calls"].values()), report["calls"]
+    assert len(report["passed"]) >= FEWEST_PASSES[peer]
