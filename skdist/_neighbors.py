@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from skdist._docs import with_shared_docs
+from skdist._metrics import PRECOMPUTED, Exchanged, find_record
 from skdist._metrics.record import Params
 from skdist._options import Options, check_count, check_options, check_radius
 from skdist._plan import plan
@@ -145,10 +146,14 @@ def _argmin(
         raise TypeError(f"metric_kwargs must be a dict or None, got {metric_kwargs!r}.")
     for name in params.keys() & (metric_kwargs or {}).keys():
         raise TypeError(f"The parameter {name!r} was given twice, once in metric_kwargs.")
-    queries, references = (X, Y) if axis == 1 else (Y, X)
-    names = ("X", "Y") if axis == 1 else ("Y", "X")
     params = {**(metric_kwargs or {}), **params}
-    problem = pose_sklearn(queries, references, metric, params, options, names=names)
+    if axis == 1:
+        problem = pose_sklearn(X, Y, metric, params, options)
+    elif find_record(metric) is PRECOMPUTED:
+        matrix = pose_sklearn(X, Y, metric, params, options).x.data
+        problem = pose_sklearn(matrix.T, matrix, metric, params, options)
+    else:
+        problem = pose_sklearn(Y, X, Exchanged(metric), params, options, names=("Y", "X"))
     distances, indices = find_nearest(problem, 1, skip_self=False)
     return problem, indices[:, 0], distances[:, 0]
 
@@ -178,7 +183,7 @@ def pairwise_distances_argmin_min(
     Y : array-like, sparse matrix or DataFrame of shape (m, n_features)
         The references.
     axis : {0, 1}, default=1
-        0 exchanges ``X`` and ``Y``.
+        The axis of the matrix to search along: 0 finds a row of ``X`` for each row of ``Y``.
     {metric}
     metric_kwargs : dict, default=None
         The metric's parameters, in the form that scikit-learn takes them.
@@ -229,7 +234,7 @@ def pairwise_distances_argmin(
     Y : array-like, sparse matrix or DataFrame of shape (m, n_features)
         The references.
     axis : {0, 1}, default=1
-        0 exchanges ``X`` and ``Y``.
+        The axis of the matrix to search along: 0 finds a row of ``X`` for each row of ``Y``.
     {metric}
     metric_kwargs : dict, default=None
         The metric's parameters, in the form that scikit-learn takes them.

@@ -29,7 +29,7 @@ class Options:
 
 def sklearn_setting(name: str, default: Any) -> Any:
     """A setting of scikit-learn's, which cannot have been changed unless it was imported."""
-    get_config = getattr(sys.modules.get("sklearn"), "get_config", dict)
+    get_config: Any = getattr(sys.modules.get("sklearn"), "get_config", dict)
     return get_config().get(name, default)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +15,7 @@ from skdist._metrics.record import AnyRecipe, Context, MetricRecord, Params
 from skdist._operands import Operand, spans
 from skdist._options import MIB, Options
 from skdist._results import dtype_of_out
+from skdist_kernels.lazy import cached_property
 
 
 @dataclass(frozen=True)

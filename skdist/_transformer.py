@@ -206,9 +206,10 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
             name: value.copy() if isinstance(value, np.ndarray | list) else value
             for name, value in problem.learned_params.items()
         }
-        vars(self).pop("gamma_", None)
         if gamma is not None:
             self.gamma_ = gamma
+        elif hasattr(self, "gamma_"):
+            del self.gamma_
         return problem
 
     def _learn_gamma(self, problem: Problem) -> float:

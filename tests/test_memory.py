@@ -109,7 +109,7 @@ def test_neighbors_never_hold_the_matrix(duplicates):
 
 def test_a_radius_search_never_holds_the_matrix():
     X = normal(10_000, 3, dtype=np.float32)
-    graph, peak = peak_memory(lambda: skdist.radius_neighbors(X, None, 0.1, working_memory=1))
+    graph, peak = peak_memory(lambda: skdist.radius_neighbors(X, None, 0.2, working_memory=1))
     assert graph.nnz > len(X)
     assert peak <= ALLOWED + graph.data.nbytes + graph.indices.nbytes
 

@@ -19,7 +19,7 @@ import functools
 import math
 import operator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 
@@ -41,6 +41,7 @@ from skdist_kernels.expression import (
     where,
 )
 from skdist_kernels.formula import Formula, Parameters
+from skdist_kernels.lazy import cached_property
 
 
 def _pair_leaf(name: str) -> Expr:

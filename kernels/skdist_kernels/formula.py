@@ -4,12 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from skdist_kernels.expression import Expr, cost, digest_of, outermost, reductions, walk
+from skdist_kernels.expression import (
+    X_WORD,
+    Y_WORD,
+    Expr,
+    X,
+    Y,
+    cost,
+    digest_of,
+    outermost,
+    reductions,
+    substitute,
+    walk,
+)
+from skdist_kernels.lazy import cached_property
 
 Values = Mapping[str, Any]
 
@@ -78,6 +90,13 @@ class Formula:
     @cached_property
     def contraction(self) -> Contraction:
         return Contraction([self.value, *self.trusted])
+
+    def exchanged(self) -> Formula:
+        """The formula with its two rows the other way round."""
+        swaps = {X: Y, Y: X, X_WORD: Y_WORD, Y_WORD: X_WORD}
+        value, *trusted = (substitute(root, swaps) for root in (self.value, *self.trusted))
+        fallback = self.fallback.exchanged() if self.fallback else None
+        return Formula(value, tuple(trusted), fallback, self.any_order)
 
     def __hash__(self) -> int:
         return hash(self.digest)

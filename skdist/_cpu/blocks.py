@@ -13,7 +13,7 @@ from skdist._operands import UNBATCHED, Items, item_groups, length, spans
 from skdist._options import MIB, Options
 from skdist._threads import count_threads
 from skdist_kernels.cpu.block_loops import feed_loop
-from skdist_kernels.cpu.sinks import Layout, Selection, Store
+from skdist_kernels.cpu.sinks import Layout, SinkType, Store
 
 SHORTEST_THREADED_NS = 250_000
 """Below this, waking another thread takes longer than it saves."""
@@ -67,7 +67,7 @@ class BlockKernel:
         values = self.values(block, above_diagonal=sink[3] == Layout.CONDENSED)
         feed_loop(Store, self.dtype)((values, *sink))
 
-    def search(self, rows: slice, sink_type: type[Selection], n_wanted: int) -> Search:
+    def search(self, rows: slice, sink_type: SinkType, n_wanted: int) -> Search:
         """Get ready to search for ``rows``, each of which will keep about ``n_wanted`` columns."""
 
         def offer(columns: slice, sink: tuple[Any, ...]) -> None:

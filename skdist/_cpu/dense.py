@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,9 @@ from skdist._options import MIB
 from skdist._problem import Problem
 from skdist._product_form import centre_of, product_formula
 from skdist_kernels.cpu.block_loops import feed_loop
-from skdist_kernels.cpu.sinks import Layout, Selection
+from skdist_kernels.cpu.sinks import Layout, SinkType
 from skdist_kernels.cpu.tile_loop import TileLoop, tile_loop
+from skdist_kernels.lazy import cached_property
 
 # Below these the product form does not repay its norms and its trial on a sample.
 _PRODUCT_FEATURES, _PRODUCT_ROWS, _PRODUCT_TERMS = 24, 128, 2**25
@@ -98,7 +98,7 @@ class DenseKernel(BlockKernel):
     def _quantiser(self) -> Quantiser:
         return Quantiser(self._sample(self.y, UNBATCHED))
 
-    def search(self, rows: slice, sink_type: type[Selection], n_wanted: int) -> Search:
+    def search(self, rows: slice, sink_type: SinkType, n_wanted: int) -> Search:
         x, route, m = self._rows(self.x, UNBATCHED, rows), self.route, self.y.n_rows
         # A tile only filters, and each pair that passes is computed again.
         filters = not route.is_thin(length(rows), m) and m >= 32 * n_wanted and m >= 256
@@ -119,7 +119,7 @@ class DenseKernel(BlockKernel):
         return offer
 
     def _feed(
-        self, x: np.ndarray, y: np.ndarray, sink_type: type[Selection], sink: tuple[Any, ...]
+        self, x: np.ndarray, y: np.ndarray, sink_type: SinkType, sink: tuple[Any, ...]
     ) -> None:
         """Compute every pair, a few columns at a time, and hand them all to the sink."""
         n, (row0, column0, *rest) = x.shape[1], sink
@@ -130,7 +130,7 @@ class DenseKernel(BlockKernel):
             self.route.store(x, part, (0, 0, values, Layout.FULL, 0))
             feed_loop(sink_type, self.dtype)((values, row0, column0 + first, *rest))
 
-    def _screened_search(self, x: np.ndarray, sink_type: type[Selection], n_wanted: int) -> Any:
+    def _screened_search(self, x: np.ndarray, sink_type: SinkType, n_wanted: int) -> Any:
         """A function that offers prepared columns, and says whether the screen still pays."""
         if self.recipe.euclidean is None or self.problem.options.method == "direct":
             return None

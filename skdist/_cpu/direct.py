@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from skdist._metrics.record import Recipe
 from skdist_kernels.cpu.order import SHORTEST_DEALT_ROW
 from skdist_kernels.cpu.pair_loop import pair_loop
 from skdist_kernels.cpu.tile_loop import tile_loop
+from skdist_kernels.lazy import cached_property
 
 _NS_PER_INSTRUCTION_BYTE = 0.003
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from skdist._results import allocate, check_out
 from skdist._threads import run_tasks
 from skdist_kernels.cpu.block_loops import mirror_loop
 from skdist_kernels.cpu.sinks import Layout
+from skdist_kernels.lazy import cached_property
 
 _MIRROR_NS_PER_BYTE = 0.25
 

@@ -27,11 +27,14 @@ class PrecomputedKernel(BlockKernel):
         return clean(self.matrix.read(UNBATCHED, block.rows)[..., block.columns], self.dtype)
 
 
-def _fill(function: Any, x: Any, y: Any, out: Any, lead: int, paired: bool, extra: Any) -> None:
+def _fill(
+    function: Any, x: Any, y: Any, out: Any, lead: int, paired: bool, exchanged: bool, extra: Any
+) -> None:
     """Row i meets the columns from i + ``lead`` on, or its own partner alone."""
     for i in range(out.shape[0]):
         for j in range(max(i + lead, 0), out.shape[1]):
-            out[i, j] = function(x[i], y[i if paired else j], *extra)
+            a, b = x[i], y[i if paired else j]
+            out[i, j] = function(b, a, *extra) if exchanged else function(a, b, *extra)
 
 
 @cache
@@ -47,7 +50,7 @@ class FunctionKernel(BlockKernel):
         self.x, self.y, self.name = problem.x, problem.y, problem.record.name
         self.holds_gil = problem.record.takes_any_rows
         self.row_bytes = 16 * self.x.n_features
-        function, params = recipe.function, recipe.params
+        function, params, self._exchanged = recipe.function, recipe.params, recipe.exchanged
         if self.holds_gil:
             self.pair_ns, self._fill, self._extra = 5000, _fill, ()
             self._function = lambda x, y: self._as_number(function(x, y, **params))
@@ -82,7 +85,7 @@ class FunctionKernel(BlockKernel):
 
     def _run(self, x: Any, y: Any, out: np.ndarray, lead: int, paired: bool) -> None:
         try:
-            self._fill(self._function, x, y, out, lead, paired, self._extra)
+            self._fill(self._function, x, y, out, lead, paired, self._exchanged, self._extra)
         except numba.TypingError as error:
             if self.holds_gil:
                 raise

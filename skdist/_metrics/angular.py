@@ -65,6 +65,8 @@ def _angle_parts(centred: bool, weighted: bool, keeps_zero: bool) -> tuple[Formu
 
 def _angle(context: Context, w: Any, centred: bool) -> Recipe:
     w = check_weights(w, context.n_features)
+    if not context.n_features:  # Rows with no features have no direction.
+        return Recipe(Formula(_SQUARED_CHORD * math.nan))
     formula, step, euclidean = _angle_parts(centred, w is not None, context.sklearn and not centred)
     values: dict[str, Any] = {"total_w": context.n_features, **safe_range(2, context.dtype)}
     if w is not None:

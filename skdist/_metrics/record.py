@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from skdist._metrics.steps import Step
 from skdist._operands import Operand
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Formula
+from skdist_kernels.lazy import cached_property
 
 Params = Mapping[str, Any]
 
@@ -68,10 +68,11 @@ class Recipe:
 
 @dataclass(frozen=True)
 class FunctionRecipe:
-    """A function of two rows, and its keyword arguments."""
+    """A function of two rows, its keyword arguments, and whether it takes ``y`` before ``x``."""
 
     function: Callable[..., Any]
     params: Params
+    exchanged: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 import difflib
+import functools
+from dataclasses import dataclass, replace
 from typing import Any
 
 from skdist._metrics import angular, distributions, minkowski, missing, ratio, sets, whitened
-from skdist._metrics.record import MetricRecord, PrecomputedRecipe
+from skdist._metrics.record import (
+    AnyRecipe,
+    Context,
+    FunctionRecipe,
+    MetricRecord,
+    PrecomputedRecipe,
+    Recipe,
+)
 from skdist._metrics.user import Metric, function_record, traced_record
 
 _FAMILIES = (minkowski, whitened, angular, ratio, distributions, sets, missing)
@@ -28,7 +37,27 @@ _BY_NAME = {
 }
 
 
+@dataclass(frozen=True)
+class Exchanged:
+    """``metric`` with its two rows the other way round."""
+
+    metric: Any
+
+
+def _exchanged_record(record: MetricRecord) -> MetricRecord:
+    @functools.wraps(record.build)
+    def build(context: Context, /, **params: Any) -> AnyRecipe:
+        recipe = record.build(context, **params)
+        if isinstance(recipe, Recipe):
+            return replace(recipe, formula=recipe.formula.exchanged())
+        return replace(recipe, exchanged=True) if isinstance(recipe, FunctionRecipe) else recipe
+
+    return record if record.symmetric or record is PRECOMPUTED else replace(record, build=build)
+
+
 def find_record(metric: Any) -> MetricRecord:
+    if isinstance(metric, Exchanged):
+        return _exchanged_record(find_record(metric.metric))
     if isinstance(metric, Metric):
         return traced_record(metric)
     if callable(metric):

@@ -126,7 +126,7 @@ def build_kernel(body: Body, arguments: Sequence[types.Type], *identity: object)
     key = digest_of(identity)
 
     def kernel(arguments: Any) -> Any:
-        return _emit(key, arguments)  # type: ignore[call-arg]
+        return _emit(key, arguments)
 
     signature = (types.Tuple(arguments),)
     with _lock:

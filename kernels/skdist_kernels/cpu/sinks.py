@@ -6,9 +6,8 @@ At run time a sink is a tuple of its arguments, which its docstring lists. They 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -29,15 +28,13 @@ class Layout(IntEnum):
 class Sink:
     """Writes the code that takes values. ``i`` and ``j`` count from the start of the block."""
 
-    own_arguments: ClassVar[Callable[[np.dtype], list[Any]]]
-
     def __init__(self, code: Code, item: Value, row0: Value, column0: Value, *own: Any) -> None:
         self.code, self.row0, self.column0 = code, row0, column0
         self._bind(item, *own)
 
-    @classmethod
-    def arguments(cls, dtype: np.dtype) -> list[Any]:
-        return [INTEGER, INTEGER, *cls.own_arguments(dtype)]
+    @staticmethod
+    def arguments(dtype: np.dtype) -> list[Any]:
+        raise NotImplementedError
 
     def _bind(self, item: Value, *own: Any) -> None:
         raise NotImplementedError
@@ -50,10 +47,16 @@ class Sink:
         raise NotImplementedError
 
 
+SinkType = Any
+"""A subclass of ``Sink``. mypy does not know that a class can be a cache's key."""
+
+
 class Store(Sink):
     """Fills a matrix: ``(row0, column0, out, layout, n)``, where n is the side of the square."""
 
-    own_arguments = staticmethod(lambda dtype: [array(dtype, 3), INTEGER, INTEGER])
+    @staticmethod
+    def arguments(dtype: np.dtype) -> list[Any]:
+        return [INTEGER, INTEGER, array(dtype, 3), INTEGER, INTEGER]
 
     def _bind(self, item: Value, *own: Any) -> None:
         out, self._layout, self._n = own
@@ -113,9 +116,10 @@ class Nearest(Selection):
     """
 
     NO_INDEX = np.iinfo(np.int64).max
-    own_arguments = staticmethod(
-        lambda dtype: [array(dtype, 2), array(np.int64, 2), INTEGER, INTEGER]
-    )
+
+    @staticmethod
+    def arguments(dtype: np.dtype) -> list[Any]:
+        return [INTEGER, INTEGER, array(dtype, 2), array(np.int64, 2), INTEGER, INTEGER]
 
     def n_met(self, j: Value) -> Value:
         """How many columns the heaps have met before column ``j``."""
@@ -165,15 +169,17 @@ class Within(Selection):
     in the block and the column in the matrix. The count goes on once the lists are full.
     """
 
-    own_arguments = staticmethod(
-        lambda dtype: [
+    @staticmethod
+    def arguments(dtype: np.dtype) -> list[Any]:
+        return [
+            INTEGER,
+            INTEGER,
             array(dtype, 1),
             array(np.int64, 1),
             array(np.int64, 2),
             array(dtype, 1),
             INTEGER,
         ]
-    )
 
     def bound(self, i: Value) -> Value:
         return self._state[0].data[0]
