@@ -11,6 +11,8 @@ import numpy as np
 
 from skdist._operands import DenseOperand, ObjectOperand, Operand
 from skdist._options import FLOAT32, FLOAT64, sklearn_setting
+from skdist._sparse_operand import SparseOperand
+from skdist._tables import TableOperand, is_table, table_of_array, table_of_frame
 
 
 def is_instance(value: object, module: str, *names: str) -> bool:
@@ -125,9 +127,39 @@ def _as_any_rows(value: Any, name: str, batched: bool) -> Operand:
     return DenseOperand(array, name, list(value.columns) if is_frame(value) else None)
 
 
-def as_operand(value: Any, name: str, *, batched: bool, any_rows: bool = False) -> Operand:
+def _as_sparse(matrix: Any, name: str) -> Operand:
+    _check_axes(matrix.shape, name, batched=len(matrix.shape) > 2)
+    if len(matrix.shape) > 2:
+        raise ValueError(f"{name} is sparse, so it must be 2D, got shape {matrix.shape}.")
+    _as_real(np.empty(0, matrix.dtype), name)
+    return SparseOperand(matrix, name)
+
+
+def _as_table(value: Any, name: str, batched: bool) -> Operand:
+    """A table, unless all is numbers that an array holds as well."""
+    if is_table(value):
+        return TableOperand(value, name)
+    if is_frame(value):
+        if not all(str(dtype).lower().startswith("float") for dtype in value.dtypes):
+            return table_of_frame(value, name)
+        return as_operand(value, name, batched=batched)
+    array = _as_array(value, name)
+    if array.dtype.kind in "SU" and not isinstance(value, np.ndarray):
+        array = np.array(value, object)  # NumPy made strings of the numbers too.
+    if array.dtype.kind in "OSUTMm" and array.ndim == 2 and array.shape[1]:
+        return table_of_array(array, name)
+    return as_operand(array, name, batched=batched)
+
+
+def as_operand(
+    value: Any, name: str, *, batched: bool, any_rows: bool = False, tables: bool = False
+) -> Operand:
     if isinstance(value, Operand):
         return value
+    if is_instance(value, "scipy.sparse", "sparray", "spmatrix"):
+        return _as_sparse(value, name)
+    if tables:
+        return _as_table(value, name, batched)
     if any_rows:
         return _as_any_rows(value, name, batched)
     if is_frame(value):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,24 @@ def item_groups(batch: tuple[int, ...], size: int) -> Iterator[Items]:
     for index in np.ndindex(batch[:axis] + batch[axis + 1 :]):
         for span in spans(0, batch[axis], size):
             yield (*index[:axis], span, *index[axis:])
+
+
+def entry_spans(starts: np.ndarray, rows: slice, most: int) -> Iterator[slice]:
+    """Cover ``rows`` with runs of at most ``most`` entries, or of one row that has more."""
+    first = rows.start
+    while first < rows.stop:
+        limit = starts.dtype.type(min(int(starts[first]) + most, int(starts[-1])))
+        stop = min(max(int(starts.searchsorted(limit, "right")) - 1, first + 1), rows.stop)
+        yield slice(first, stop)
+        first = stop
+
+
+class Entries(NamedTuple):
+    """The values of some rows that are not zero, as CSR with rising columns."""
+
+    starts: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
 
 
 def is_clean(block: np.ndarray, dtype: np.dtype) -> bool:
@@ -84,6 +102,22 @@ class Operand:
         """A copy for a user's function, which may write to it, indexed by item and then by row."""
         return np.array(self.read(items, rows), order="C")
 
+    def entries(self, rows: slice) -> Entries:
+        """Some rows of an operand without a batch."""
+        block = self.read(UNBATCHED, rows)[0]
+        stored = block != 0
+        starts = np.concatenate([[0], np.count_nonzero(stored, axis=1).cumsum()])
+        return Entries(starts, np.flatnonzero(stored) % self.n_features, block[stored])
+
+    @property
+    def row_starts(self) -> np.ndarray:
+        """The most entries that can stand before each row, and in all."""
+        return np.arange(self.n_rows + 1) * self.n_features
+
+    def values(self) -> Iterator[np.ndarray]:
+        """Small arrays that hold every value between them."""
+        return (self.read(*where) for where in self.blocks())
+
     def reads_in_place(self, dtype: np.dtype) -> bool:
         """Whether blocks of ``dtype`` cost no memory."""
         return False
@@ -96,6 +130,10 @@ class Operand:
 
     def has_same_rows(self, other: Operand) -> bool:
         return self.data is other.data
+
+    def data_of(self, rows: slice) -> Any:
+        """Plain data for some of the rows."""
+        return self.data[rows]
 
     def copy_of_data(self) -> Any:
         """Plain data that later changes to the caller's input do not reach."""

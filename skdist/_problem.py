@@ -150,7 +150,9 @@ def pose_scipy(
     record = find_record(metric)
     refuse_precomputed(record)
     operands = [
-        _gate.as_operand(value, name, batched=True, any_rows=record.takes_any_rows)
+        _gate.as_operand(
+            value, name, batched=True, any_rows=record.takes_any_rows, tables=record.takes_tables
+        )
         for name, value in inputs.items()
     ]
     _gate.check_compatible(operands[0], operands[-1])
@@ -177,7 +179,9 @@ def pose_sklearn(
     record = find_record(metric)
     inputs = dict(zip(names, [X] if Y is None or Y is X else [X, Y]))
     operands = [
-        _gate.as_operand(value, name, batched=False, any_rows=record.takes_any_rows)
+        _gate.as_operand(
+            value, name, batched=False, any_rows=record.takes_any_rows, tables=record.takes_tables
+        )
         for name, value in inputs.items()
     ]
     x, y = operands[0], operands[-1]

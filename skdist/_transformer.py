@@ -169,12 +169,16 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         return self._solve(pose_sklearn(queries, self._references, self.metric, params, options))
 
     def _as_operand(self, X: Any) -> Operand:
-        any_rows = find_record(self.metric).takes_any_rows
-        return as_operand(X, "X", batched=False, any_rows=any_rows)
+        record = find_record(self.metric)
+        return as_operand(
+            X, "X", batched=False, any_rows=record.takes_any_rows, tables=record.takes_tables
+        )
 
     def _check_features(self, X: Any, operand: Operand | None, reset: bool) -> None:
         if not isinstance(operand, ObjectOperand):
-            described = X if operand is None or hasattr(X, "columns") else operand.data
+            described = (
+                X if operand is None or hasattr(X, "columns") else np.broadcast_to(0, operand.shape)
+            )
             validate_data(self, described, reset=reset, skip_check_array=True)
 
     def _check_settings(self) -> Options:
@@ -217,7 +221,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
             return float(self.gamma)
         rows = sample_rows(problem.n_rows, _MEDIAN_ROWS)
         sample = (
-            problem.x.data[rows, rows] if problem.record is PRECOMPUTED else problem.x.data[rows]
+            problem.x.data[rows, rows] if problem.record is PRECOMPUTED else problem.x.data_of(rows)
         )
         quiet = replace(problem.options, progress=False)
         sampled = pose_sklearn(sample, None, self.metric, problem.learned_params, quiet)

@@ -14,6 +14,7 @@ from skdist._cpu.blocks import Block, BlockKernel
 from skdist._metrics.record import FunctionRecipe
 from skdist._operands import UNBATCHED, Items, Operand, clean, length
 from skdist._problem import Problem
+from skdist._sparse_operand import SparseOperand
 
 
 class PrecomputedKernel(BlockKernel):
@@ -49,6 +50,7 @@ class FunctionKernel(BlockKernel):
         super().__init__(problem.dtype)
         self.x, self.y, self.name = problem.x, problem.y, problem.record.name
         self.holds_gil = problem.record.takes_any_rows
+        self._keeps_sparse = self.holds_gil and problem.sklearn
         self.row_bytes = 16 * self.x.n_features
         function, params, self._exchanged = recipe.function, recipe.params, recipe.exchanged
         if self.holds_gil:
@@ -77,6 +79,8 @@ class FunctionKernel(BlockKernel):
             ) from None
 
     def _rows(self, operand: Operand, items: Items, rows: slice) -> Any:
+        if self._keeps_sparse and isinstance(operand, SparseOperand):
+            return [operand.sparse_rows(rows)]
         block = operand.read_for_function(items, rows)
         if self.holds_gil:
             return block

@@ -14,8 +14,9 @@ def _survives(operand: Operand, dtype: np.dtype) -> bool:
         return max(-int(lowest), int(highest)) <= 2 ** (np.finfo(dtype).nmant + 1)
     if operand.dtype.itemsize <= dtype.itemsize:
         return True
-    blocks = (operand.read(*where) for where in operand.blocks())
-    return all(np.array_equal(clean(block, dtype), block, equal_nan=True) for block in blocks)
+    return all(
+        np.array_equal(clean(part, dtype), part, equal_nan=True) for part in operand.values()
+    )
 
 
 class _Coded(Operand):
@@ -44,7 +45,7 @@ def encode_exactly(
         return x, y
     # Only Python compares a large integer with a float, or with another kind of integer, exactly.
     common = np.result_type(x.dtype, y.dtype) if x.dtype.kind == y.dtype.kind else np.dtype(object)
-    blocks = (operand.read(*where) for operand in (x, y) for where in operand.blocks())
+    blocks = (block for operand in (x, y) for block in operand.values())
     parts = [np.unique(block[block == block]).astype(common) for block in blocks]
     values = np.unique(np.concatenate(parts))
     coded = _Coded(x, values, dtype)

@@ -97,6 +97,7 @@ class MetricRecord:
     zero_diagonal : whether ``pairwise_distances(X)`` sets its diagonal to 0.
     signed : whether a value can be negative.
     takes_any_rows : whether rows may be anything, and not only numbers.
+    takes_tables : whether columns may hold times and categories.
     nan_cause : what makes a result NaN when the input is finite, if anything can.
     """
 
@@ -114,6 +115,7 @@ class MetricRecord:
     allows_nan: bool = False
     non_negative_input: bool = False
     takes_any_rows: bool = False
+    takes_tables: bool = False
     nan_cause: str | None = None
 
     @cached_property

@@ -7,7 +7,7 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from skdist._metrics import angular, distributions, minkowski, missing, ratio, sets, whitened
+from skdist._metrics import angular, distributions, gower, minkowski, missing, ratio, sets, whitened
 from skdist._metrics.record import (
     AnyRecipe,
     Context,
@@ -18,7 +18,7 @@ from skdist._metrics.record import (
 )
 from skdist._metrics.user import Metric, function_record, traced_record
 
-_FAMILIES = (minkowski, whitened, angular, ratio, distributions, sets, missing)
+_FAMILIES = (minkowski, whitened, angular, ratio, distributions, sets, missing, gower)
 METRICS = {record.name: record for family in _FAMILIES for record in family.RECORDS}
 
 

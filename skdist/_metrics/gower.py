@@ -1,0 +1,136 @@
+"""Gower's distance: the mean, over the columns that both rows have, of a difference in [0, 1]."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from skdist._metrics.parameters import WEIGHT, as_floats, check_vector, check_weights
+from skdist._metrics.record import Context, MetricRecord, Params, Recipe
+from skdist._metrics.table_coding import encode_tables
+from skdist._operands import Operand
+from skdist._options import is_integer
+from skdist._tables import CATEGORY, TableOperand
+from skdist_kernels.expression import X, Y, at_most, isnan, total, vector, where
+from skdist_kernels.formula import Formula
+
+
+@cache
+def _formula(weighted: bool) -> Formula:
+    """Over a range of 0 any gap is capped at 1, which is how categories match or differ."""
+    gap = abs(X - Y)
+    share = where(gap > 0, at_most(gap / vector("ranges"), 1), 0)
+    present = where(isnan(gap), 0, WEIGHT if weighted else 1)
+    return Formula(total(WEIGHT * share if weighted else share) / total(present))
+
+
+def _position(parameter: str, key: Any, operand: Operand) -> int:
+    """The place of a column that is given by its name, or else by its position."""
+    names, count = operand.columns or [], operand.n_features
+    if key in names:
+        return names.index(key)
+    if is_integer(key) and -count <= key < count:
+        return int(key)
+    known = f"the columns {names}" if names else f"{count} columns without names"
+    raise ValueError(f"{parameter} names the column {key!r}, but {operand.name} has {known}.")
+
+
+def _categorical_mask(categorical: Any, operand: Operand) -> np.ndarray:
+    mask = np.zeros(operand.n_features, bool)
+    if isinstance(operand, TableOperand):
+        mask |= [column["kind"] == CATEGORY for column in operand.table]
+    if categorical is None:
+        return mask
+    if isinstance(categorical, str) or not np.iterable(categorical):
+        raise TypeError(
+            "categorical must be a list of column names or positions, or a boolean mask, "
+            f"got {categorical!r}."
+        )
+    keys = list(categorical)
+    if not keys or not all(isinstance(key, bool | np.bool_) for key in keys):
+        mask[[_position("categorical", key, operand) for key in keys]] = True
+        return mask
+    if len(keys) != len(mask):
+        raise ValueError(
+            f"categorical must have one flag for each of the {len(mask)} features, got {len(keys)}."
+        )
+    return mask | keys
+
+
+def _in_seconds(value: Any) -> Any:
+    if isinstance(value, np.timedelta64):
+        return value / np.timedelta64(1, "s")
+    return value.total_seconds() if isinstance(value, datetime.timedelta) else value
+
+
+def _by_column(parameter: str, given: Any, operand: Operand, default: float) -> np.ndarray:
+    """One number for each column, from as many or from a dict that has some."""
+    values = [default] * operand.n_features
+    if isinstance(given, Mapping):
+        for key, value in given.items():
+            values[_position(parameter, key, operand)] = _in_seconds(value)
+    elif isinstance(given, list | tuple):
+        values = [_in_seconds(value) for value in given]
+    elif given is not None:
+        values = given
+    return as_floats(parameter, values)
+
+
+def _measure(operand: Operand) -> np.ndarray:
+    """The range of each column's finite values, and 0 if there are none."""
+    low, high = np.full(operand.n_features, np.inf), np.full(operand.n_features, -np.inf)
+    for place in operand.blocks():
+        block = operand.read(*place)[0].astype(np.float64)
+        block[np.isinf(block)] = np.nan
+        np.fmin(low, np.fmin.reduce(block), out=low)
+        np.fmax(high, np.fmax.reduce(block), out=high)
+    with np.errstate(over="ignore"):
+        return np.maximum(high - low, 0)
+
+
+def _learn(operands: Sequence[Operand], params: Params) -> Params:
+    [references] = operands
+    categorical = _categorical_mask(params.get("categorical"), references)
+    ranges = _by_column("ranges", params.get("ranges"), references, np.nan)
+    unknown = np.isnan(ranges)
+    check_vector("ranges", np.where(unknown, 0, ranges), references.n_features)
+    if (unknown & ~categorical).any():
+        ranges = np.where(unknown, _measure(references), ranges)
+    learned = {**params, "categorical": categorical, "ranges": np.where(categorical, 0, ranges)}
+    if isinstance(params.get("w"), Mapping):
+        learned["w"] = _by_column("w", params["w"], references, 1)
+    return learned
+
+
+def _gower(
+    context: Context, *, ranges: Any = None, categorical: Any = None, w: Any = None
+) -> Recipe:
+    """It is given what :func:`_learn` made of the parameters."""
+    too_wide = ranges > float(np.finfo(context.dtype).max)
+    if too_wide.any():
+        raise ValueError(
+            f"The range of column {too_wide.argmax()} is too large for {context.dtype}. "
+            "Scale that column down."
+        )
+    values = {"ranges": ranges, "w": check_weights(w, context.n_features)}
+    return Recipe(_formula(w is not None), values)
+
+
+RECORDS = (
+    MetricRecord(
+        "gower",
+        _gower,
+        learn=_learn,
+        learns_from_both=False,
+        encode=encode_tables,
+        zero_diagonal=False,
+        differentiable=False,
+        allows_nan=True,
+        takes_tables=True,
+        nan_cause="every feature is missing in one row or the other",
+    ),
+)
