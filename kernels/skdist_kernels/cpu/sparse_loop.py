@@ -1,0 +1,241 @@
+"""The loop over sparse rows, whose work follows the shared columns and the result.
+
+::
+
+    index the entries of y by column
+    for each row of x:
+        for each of its entries, and each entry of y in that column: step the pair's tallies
+        finish all pairs from their tallies and the facts of their rows, and flag the doubtful
+        settle those by merging their two rows
+        hand the row of values to the sink
+
+The index is ``(buckets, records, factor, shift)``. Column c is in the bucket
+``c * factor >> shift``, so that its size follows the entries however wide the rows are. A record
+is a key, ``column * MOST_ROWS + row``, and then the value.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from skdist_kernels.cpu.along_rows import scalar_scope
+from skdist_kernels.cpu.compile import INTEGER, Kernel, array, build_kernel
+from skdist_kernels.cpu.ir import F64, I8, Code, Pointer, Value
+from skdist_kernels.cpu.render import Scope
+from skdist_kernels.cpu.sinks import Selection, Sink, SinkType, Store
+from skdist_kernels.cpu.sparse_rows import (
+    LANES,
+    Row,
+    Rows,
+    SparseFormula,
+    shared_arguments,
+    term_alone,
+    term_at,
+)
+from skdist_kernels.cpu.sparse_tallies import Tally
+from skdist_kernels.expression import Expr
+
+MOST_ROWS = 4096
+"""In one index. The tallies of so many pairs stay in a core's own caches."""
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
+_INDEX_ARGUMENTS = [array(np.int64, 1), array(np.int64, 2), INTEGER, INTEGER]
+_LOOK_AHEAD = 6
+
+Index = tuple[np.ndarray, np.ndarray, int, int]
+
+
+@cache
+def _index_loop(dtype: np.dtype) -> Kernel:
+    """A counting sort. ``buckets`` starts as zeros, with a spare place at its end."""
+
+    def write(code: Code, *arguments: Any) -> None:
+        rows, (buckets, records, factor, shift) = arguments[:3], arguments[3:]
+
+        def each_entry(offset: int, take: Any) -> None:
+            with code.loop(0, rows[0].shape[0] - 1) as j:
+                row = Row.of(rows, j)
+                with code.loop(0, row.n_stored) as entry:
+                    column = row.columns[entry]
+                    cursor = buckets.data + (((column * factor) >> shift) + offset)
+                    place = cursor[0]
+                    cursor[0] = place + 1
+                    take(records.data + 2 * place, column * MOST_ROWS + j, row.values[entry])
+
+        def record(at: Pointer, key: Value, value: Value) -> None:
+            at[0], (at + 1).view(value.element)[0] = key, value
+
+        each_entry(2, lambda *unused: None)
+        with code.loop(1, buckets.shape[0]) as bucket:
+            buckets.data[bucket] = buckets.data[bucket] + buckets.data[bucket - 1]
+        each_entry(1, record)
+
+    rows = [array(np.int64, 1), array(np.int64, 1), array(dtype, 1)]
+    return build_kernel(write, [*rows, *_INDEX_ARGUMENTS], "sparse index")
+
+
+def build_index(rows: Rows, width: int) -> Index:
+    # With this many buckets, two columns whose keys wrap around to one are in different ones.
+    bits = max(len(rows.values), MOST_ROWS).bit_length()
+    size, factor, shift = (width, 1, 0) if width < 2**bits else (2**bits, _GOLDEN_RATIO, 64 - bits)
+    index = np.zeros(size + 2, np.int64), np.empty((len(rows.values), 2), np.int64), factor, shift
+    _index_loop(rows.values.dtype)((*rows[:3], *index))
+    return index
+
+
+class _Writer:
+    """Writes the body of the kernel."""
+
+    def __init__(
+        self, sparse: SparseFormula, sink_type: SinkType, code: Code, *arguments: Any
+    ) -> None:
+        self.sparse, self.code = sparse, code
+        cells, values, flags, table, self.width, scratch, self.top = arguments[:7]
+        self.x, self.y, self.index = arguments[7:11], arguments[11:15], arguments[15:19]
+        self.sink: Sink = sink_type(code, code.constant(0), *arguments[19:])
+        self.table, self.scratch = table.data, scratch.data
+        self.values, self.flags = values.data, flags.data
+        self.n_columns = self.y[0].shape[0] - 1
+        lines = (cells.row(line) for line in range(_count_cells(sparse)))
+        self.cells = {each: [next(lines) for _ in range(each.n_cells)] for each in sparse.tallies}
+
+    def write(self) -> None:
+        with self.code.loop(0, self.x[0].shape[0] - 1) as i:
+            first = self.sink.first_column(self.top + i)
+            with self.code.when(first < self.n_columns):
+                self._step(i, first)
+                with self.code.when(self._finish(i, first).ne(0)):
+                    self._settle(i, first)
+                self._deliver(self.top + i, first)
+
+    def _facts(self, tally: Tally, side: str, index: Value, width: int = 1) -> list[Value]:
+        facts = (self.x if side == "x" else self.y)[3]
+        return [facts.row(line).load(index, width) for line in self.sparse.tally_lines(tally, side)]
+
+    def _totals(self, scope: Scope, side: str, index: Value, width: int) -> dict[Expr, Value]:
+        facts = (self.x if side == "x" else self.y)[3]
+        return {
+            node: facts.row(self.sparse.total_line(node))
+            .load(index, width)
+            .cast(scope.element(node))
+            for node in self.sparse.parts.totals[side]
+        }
+
+    def _step(self, i: Value, first: Value) -> None:
+        code, tallies, row = self.code, self.sparse.tallies, Row.of(self.x, i)
+        buckets, records, factor, shift = self.index
+        of_x = [self._facts(tally, "x", i) for tally in tallies]
+
+        def bucket_of(entry: Value) -> Pointer:
+            return buckets.data + ((row.columns[entry] * factor) >> shift)
+
+        with code.loop(0, row.n_stored) as entry:
+            coming = (
+                records.data + 2 * bucket_of((entry + _LOOK_AHEAD).at_most(row.n_stored - 1))[0]
+            )
+            for line in range(3):
+                (coming + 8 * line).prefetch()
+            column, x, bucket = row.columns[entry], row.values[entry], bucket_of(entry)
+            scope = self.sparse.scope_at(self.table, self.width, column)
+            x_alone = [term_alone(scope, tally, "x", x) for tally in tallies]
+            with code.loop(bucket[0], bucket[1]) as place:
+                record = records.data + 2 * place
+                # The key of another column in this bucket gives a row far out of range.
+                j, y = record[0] - column * MOST_ROWS, (record + 1).view(x.element)[0]
+                with code.when((j >= first) & (j < MOST_ROWS), likely=True):
+                    for tally, alone, facts in zip(tallies, x_alone, of_x, strict=True):
+                        stepped = tally.step(
+                            [line[j] for line in self.cells[tally]],
+                            tally.joint(term_at(scope, tally, x, y)),
+                            (alone, term_alone(scope, tally, "y", y)),
+                            (facts, self._facts(tally, "y", j)),
+                        )
+                        for line, value in zip(self.cells[tally], stepped, strict=True):
+                            line[j] = value
+
+    def _finish(self, i: Value, first: Value) -> Value:
+        """Fill ``values`` and ``flags``, clear the cells, and give all the flags or-ed."""
+        code, formula = self.code, self.sparse.formula
+        outer = scalar_scope(self.sparse.parameters, self.table)
+        outer = outer.given(self._totals(outer, "x", i, 1))
+        of_x = [self._facts(tally, "x", i) for tally in self.sparse.tallies]
+        flagged = code.variable(code.constant(0, I8))
+        with code.loop(first & -LANES, self.n_columns, LANES) as j:
+            known, tests = self._totals(outer, "y", j, LANES), []
+            for tally, facts in zip(self.sparse.tallies, of_x, strict=True):
+                cells = [line.load(j, LANES) for line in self.cells[tally]]
+                value, trusted = tally.finish(cells, facts, self._facts(tally, "y", j, LANES))
+                known[tally.node] = value.cast(outer.element(tally.node))
+                tests.append(trusted)
+                for line in self.cells[tally]:
+                    line[j] = code.constant(0, F64, LANES)
+            scope = outer.given(known)
+            self.values[j] = scope.evaluate(formula.value).spread(LANES)
+            tests += map(scope.evaluate, formula.trusted[:1])
+            if tests:
+                doubts = (~functools.reduce(operator.and_, tests)).spread(LANES).view(I8)
+                self.flags[j // LANES] = doubts
+                flagged.value = flagged.value | doubts
+        return flagged.value
+
+    def _settle(self, i: Value, first: Value) -> None:
+        code = self.code
+        with code.loop(first & -LANES, self.n_columns, LANES) as left:
+            flags = self.flags[left // LANES].cast(left.element, signed=False)
+            stop = flags.eq(0).select(0, (left + LANES).at_most(self.n_columns))
+            with (
+                code.loop(left.at_least(first), stop) as j,
+                code.when((flags >> (j - left) & 1).ne(0)),
+            ):
+                pair = Row.of(self.x, i), Row.of(self.y, j)
+                self.values[j] = self.sparse.merged_value(
+                    self.table, self.width, self.scratch, *pair
+                )
+
+    def _deliver(self, i: Value, first: Value) -> None:
+        code, sink = self.code, self.sink
+        if isinstance(sink, Store):
+            (sink.row(i) + first).copy_from(self.values + first, self.n_columns - first)
+        elif isinstance(sink, Selection):
+            with code.loop(0, self.n_columns, LANES) as left:
+                near = sink.may_take(self.values.load(left, LANES), sink.bound(i)).view(I8)
+                stop = near.eq(0).select(0, (left + LANES).at_most(self.n_columns))
+                with code.loop(left, stop) as j:
+                    sink.take(i, j, self.values[j])
+
+
+def _count_cells(sparse: SparseFormula) -> int:
+    return sum(tally.n_cells for tally in sparse.tallies)
+
+
+class SparseLoop:
+    """A compiled loop for one formula and kind of sink."""
+
+    def __init__(self, sparse: SparseFormula, sink_type: SinkType) -> None:
+        self.sparse = sparse
+        buffers = [array(np.float64, 2), array(sparse.dtype, 1), array(np.uint8, 1)]
+        arguments = [*buffers, *shared_arguments(sparse), INTEGER, *sparse.row_arguments() * 2]
+        arguments += [*_INDEX_ARGUMENTS, *sink_type.arguments(sparse.dtype)]
+        self._kernel = build_kernel(
+            lambda *given: _Writer(sparse, sink_type, *given).write(),
+            arguments,
+            *("sparse", sink_type.__name__, *sparse.identity),
+        )
+
+    def __call__(
+        self, x: Rows, top: int, y: Rows, index: Index, table: np.ndarray, width: int, sink: Any
+    ) -> None:
+        """Run ``x``, which starts at row ``top`` of the sink's block, against ``y``."""
+        sparse, padded = self.sparse, y.facts.shape[1]
+        cells = np.zeros((_count_cells(sparse), padded))
+        buffers = cells, np.empty(padded, sparse.dtype), np.empty(padded // LANES, np.uint8)
+        self._kernel((*buffers, table, width, sparse.scratch(x, y), top, *x, *y, *index, *sink))
+
+
+@cache
+def sparse_loop(sparse: SparseFormula, sink_type: SinkType) -> SparseLoop:
+    return SparseLoop(sparse, sink_type)

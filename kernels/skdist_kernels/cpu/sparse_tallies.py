@@ -1,0 +1,154 @@
+"""A reduction over two sparse rows, from facts about each row and the columns that they share.
+
+A term is *joint* at a shared column, and *alone* where the other row is taken as zero. A tally
+keeps a few float64 numbers for each pair, which start at 0. It treats both rows alike, so a
+symmetric term gives a result that is symmetric to the bit.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from skdist_kernels.cpu.ir import F64, Code, Value
+from skdist_kernels.cpu.render import reducer_for
+from skdist_kernels.expression import Expr, walk
+
+Values = Sequence[Value]
+EachTerm = Callable[[], AbstractContextManager[Value]]
+"""Opens a loop over the terms of one row alone."""
+
+
+class Tally:
+    """``n_facts`` numbers describe a row, and ``n_cells`` follow a pair."""
+
+    n_facts: int
+    n_cells: int
+
+    def __init__(self, node: Expr, real: Any) -> None:
+        self.node, self.term = node, node.args[0]
+
+    def alone(self, term: Value) -> Value:
+        return term.cast(F64)
+
+    def joint(self, term: Value) -> Value:
+        return term.cast(F64)
+
+    def facts(self, code: Code, each_term: EachTerm, share_stored: Value) -> Values:
+        """The facts of a row. NaN in the first makes all of its pairs doubtful."""
+        raise NotImplementedError
+
+    def step(self, cells: Values, joint: Value, alone: Values, facts: Sequence[Values]) -> Values:
+        """The cells after one more shared column. ``alone`` and ``facts`` have x's, then y's."""
+        raise NotImplementedError
+
+    def finish(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
+        """The reduction, and whether to trust it."""
+        raise NotImplementedError
+
+
+class _Sum(Tally):
+    """Both rows' totals alone, corrected at each shared column by joint − alone − alone.
+
+    Float64 terms are added with their rounding errors kept, so that the only error which a
+    cancelling total magnifies is a few roundings of the totals, however long the rows are.
+    """
+
+    n_facts = 2
+
+    def __init__(self, node: Expr, real: Any) -> None:
+        super().__init__(node, real)
+        self._is_wide = real == F64 and node.kind == "float"
+        self.n_cells = 2 if self._is_wide else 1
+
+    def _add(self, cells: Values, term: Value) -> Values:
+        total = cells[0] + term
+        if not self._is_wide:
+            return [total]
+        taken = total - cells[0]
+        return [total, cells[1] + ((cells[0] - (total - taken)) + (term - taken))]
+
+    def facts(self, code: Code, each_term: EachTerm, share_stored: Value) -> Values:
+        size, *cells = (code.variable(code.constant(0, F64)) for _ in range(1 + self.n_cells))
+        with each_term() as term:
+            size.value = size.value + abs(term)
+            for cell, value in zip(cells, self._add([each.value for each in cells], term)):
+                cell.value = value
+        return [sum((cell.value for cell in cells[1:]), cells[0].value), size.value]
+
+    def step(self, cells: Values, joint: Value, alone: Values, facts: Sequence[Values]) -> Values:
+        return self._add(cells, joint - (alone[0] + alone[1]))
+
+    def finish(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
+        total, size = sum(cells, x[0] + y[0]), x[1] + y[1]
+        if not self._is_wide:
+            return total, abs(total) >= size * 2.0**-12
+        # Totals of integers are rounded from 2⁵³ on, and a result below 2⁵¹ has to be exact.
+        least = (size < 2.0**53).select(size * (1 / 32), size * (1 / 4))
+        return total, abs(total) >= least
+
+
+class _UnboundedSum(_Sum):
+    """For terms that can be infinite alone, as x·log(x/y) is.
+
+    Infinity cannot be taken away again, so a number that dwarfs all the others stands for it.
+    """
+
+    _INFINITY, _LARGEST = 2.0**900, 2.0**800
+
+    def alone(self, term: Value) -> Value:
+        finite = self.joint(term)
+        return term.eq(math.inf).select(self._INFINITY, finite)
+
+    def joint(self, term: Value) -> Value:
+        term = term.cast(F64)
+        return (abs(term) < self._LARGEST).select(term, math.nan)
+
+    def finish(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
+        total, trusted = super().finish(cells, x, y)
+        is_infinite = total > self._INFINITY / 2
+        return is_infinite.select(math.inf, total), trusted | is_infinite
+
+
+class _Maximum(Tally):
+    """A row's peak alone counts unless every column that reaches it is shared."""
+
+    n_facts = n_cells = 3
+
+    def __init__(self, node: Expr, real: Any) -> None:
+        super().__init__(node, real)
+        self._higher = reducer_for(node, F64).merge
+
+    def facts(self, code: Code, each_term: EachTerm, share_stored: Value) -> Values:
+        peak, n_peaks = (code.variable(code.constant(0, F64)) for _ in range(2))
+        with each_term() as term:
+            peak.value = self._higher(peak.value, term)
+        with each_term() as term:
+            n_peaks.value = n_peaks.value + term.eq(peak.value).select(term.like(1), 0)
+        return [peak.value, n_peaks.value, share_stored]
+
+    def step(self, cells: Values, joint: Value, alone: Values, facts: Sequence[Values]) -> Values:
+        shared = (
+            count + term.eq(row[0]).select(term.like(1), 0)
+            for count, term, row in zip(cells[1:], alone, facts, strict=True)
+        )
+        return [self._higher(cells[0], joint), *shared]
+
+    def finish(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
+        best = cells[0]
+        for n_shared, (peak, n_peaks, _) in zip(cells[1:], (x, y), strict=True):
+            best = ((n_shared < n_peaks) & (peak > best)).select(peak, best)
+        trusted = (best >= x[0]) & (best >= y[0])
+        if self.term.op == "abs":
+            return best, trusted
+        # The 0 that the cells start at is a term only if some column is zero in both rows.
+        return best, trusted & ((best > 0) | (x[2] + y[2] < 1))
+
+
+def tally_for(node: Expr, real: Any) -> Tally:
+    if node.op == "max":
+        return _Maximum(node, real)
+    has_poles = any(each.op in ("log", "div") for each in walk([node]))
+    return (_UnboundedSum if has_poles else _Sum)(node, real)

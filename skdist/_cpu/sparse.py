@@ -1,0 +1,138 @@
+"""The kernel for sparse rows, under a recipe that can ignore the columns where both are zero."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from skdist._cpu.blocks import Block, BlockKernel, Search, even_step
+from skdist._metrics.record import Recipe
+from skdist._metrics.steps import Binarize, RowMap
+from skdist._operands import Entries, Operand, clean, entry_spans, length, spans
+from skdist._problem import Problem
+from skdist._sparse_operand import SparseOperand
+from skdist._threads import count_threads
+from skdist_kernels.cpu.pair_loop import row_dtype
+from skdist_kernels.cpu.sinks import SinkType, Store
+from skdist_kernels.cpu.sparse_loop import MOST_ROWS, Index, build_index, sparse_loop
+from skdist_kernels.cpu.sparse_rows import Rows, SparseFormula
+from skdist_kernels.zeros import vanishes_at_zero
+
+_ENTRY_BYTES = 96
+"""For an entry as read, as prepared and as indexed, with its share of the buckets."""
+_FEWEST_ENTRIES, _MOST_ENTRIES = 2**12, 2**19
+# Narrow rows that share this much of their columns are faster in dense tiles.
+_DENSE_SHARE, _DENSE_WIDTH = 1 / 50, 2**14
+
+
+def _maps(recipe: Recipe) -> tuple[Any, ...]:
+    return tuple(step.expression for step in recipe.steps if isinstance(step, RowMap))
+
+
+def _mean_entries(operand: Operand) -> float:
+    return int(operand.row_starts[-1]) / max(operand.n_rows, 1)
+
+
+def suits_sparse_kernel(problem: Problem, recipe: Recipe) -> bool:
+    x, y = problem.encoded
+    if not (isinstance(x, SparseOperand) or isinstance(y, SparseOperand)) or problem.batch:
+        return False
+    width = x.n_features
+    if width <= _DENSE_WIDTH and _mean_entries(x) * _mean_entries(y) >= _DENSE_SHARE * width**2:
+        return False
+    return all(isinstance(step, RowMap | Binarize) for step in recipe.steps) and vanishes_at_zero(
+        [*recipe.formula.roots, *_maps(recipe)], recipe.values, problem.dtype
+    )
+
+
+def _true_entries(entries: Entries, n_bits: int | None) -> Entries:
+    """A 1 for each value that is true, or for each set bit of packed bytes."""
+    starts, columns, values = entries
+    if n_bits is not None:
+        places = np.flatnonzero(np.unpackbits(values))
+        columns = columns[places // 8] * np.int64(8) + places % 8
+        kept = columns < n_bits
+        starts, columns = places[kept].searchsorted(starts * np.int64(8)), columns[kept]
+    return Entries(starts, columns, np.ones(len(columns), bool))
+
+
+class SparseKernel(BlockKernel):
+    """Blocks are cut again by their entries, since a few rows may hold most of those."""
+
+    def __init__(self, problem: Problem, recipe: Recipe) -> None:
+        super().__init__(problem.dtype)
+        self.x, self.y = problem.encoded
+        self.sparse = SparseFormula(recipe.formula, _maps(recipe), self.dtype)
+        self.table = self.sparse.parameters.table(recipe.values, self.dtype)
+        self.binarize = next((step for step in recipe.steps if isinstance(step, Binarize)), None)
+        n_bits = self.binarize.n_bits if self.binarize else None
+        self.width = self.x.n_features if n_bits is None else n_bits
+
+        budget = problem.options.budget
+        share = budget // 4 // count_threads(problem.options.n_jobs)
+        most = min(max(share // _ENTRY_BYTES, _FEWEST_ENTRIES), _MOST_ENTRIES)
+        self._most_entries = most if n_bits is None else most // 8
+        self._x_starts, self._y_starts = self.x.row_starts, self.y.row_starts
+        self._kept: dict[tuple[int, int], tuple[Rows, Index]] = {}
+        self._room, self._lock = budget // 4, threading.Lock()
+
+        in_x, in_y = _mean_entries(self.x), _mean_entries(self.y)
+        term_ns = 1 + self.sparse.parts.term_cost / 2
+        # Any pair may need a merge, and a block of nothing else must still end within a second.
+        self.pair_ns = 1 + term_ns * in_x * in_y / self.width + (in_x + in_y) / 32
+        self.row_ns, self.row_bytes, self.pair_bytes = 50 + in_x + in_y, 256, 0
+
+    def _prepare(self, operand: Operand, rows: slice) -> Rows:
+        entries = operand.entries(rows)
+        if self.binarize is not None:
+            entries = _true_entries(entries, self.binarize.n_bits)
+        values = clean(entries.values, row_dtype(self.sparse.formula, self.dtype))
+        return self.sparse.prepare(*entries[:2], values, self.table, self.width)
+
+    def _panels(self, columns: slice) -> Iterator[tuple[int, Rows, Index]]:
+        """The references, prepared and indexed. The first are kept for the next rows to use."""
+        for run in entry_spans(self._y_starts, columns, self._most_entries):
+            for span in spans(run.start, run.stop, even_step(length(run), MOST_ROWS)):
+                panel = self._kept.get((span.start, span.stop))
+                if panel is None:
+                    rows = self._prepare(self.y, span)
+                    panel = rows, build_index(rows, self.width)
+                    with self._lock:
+                        self._room -= sum(part.nbytes for part in (*rows, *panel[1][:2])) + 2048
+                        if self._room > 0:
+                            self._kept[span.start, span.stop] = panel
+                yield span.start, *panel
+
+    def _offer(
+        self, x: Rows, top: int, columns: slice, sink_type: SinkType, sink: tuple[Any, ...]
+    ) -> None:
+        loop, (row0, _, *own) = sparse_loop(self.sparse, sink_type), sink
+        for left, y, index in self._panels(columns):
+            loop(x, top, y, index, self.table, self.width, (row0, left, *own))
+
+    def search(self, rows: slice, sink_type: SinkType, n_wanted: int) -> Search:
+        pieces = list(entry_spans(self._x_starts, rows, self._most_entries))
+        whole = self._prepare(self.x, rows) if len(pieces) == 1 else None
+
+        def offer(columns: slice, sink: tuple[Any, ...]) -> None:
+            for piece in pieces:
+                x = whole or self._prepare(self.x, piece)
+                self._offer(x, piece.start - rows.start, columns, sink_type, sink)
+
+        return offer
+
+    def store(self, block: Block, sink: tuple[Any, ...]) -> None:
+        self.search(block.rows, Store, 0)(block.columns, sink)
+
+    def paired(self, rows: slice) -> np.ndarray:
+        parts = [
+            self.sparse.paired(
+                self._prepare(self.x, piece), self._prepare(self.y, piece), self.table, self.width
+            )
+            for run in entry_spans(self._x_starts, rows, self._most_entries)
+            for piece in entry_spans(self._y_starts, run, self._most_entries)
+        ]
+        return np.concatenate(parts)
