@@ -193,6 +193,15 @@ class Pointer:
         address = self._typed(offset, width)
         return Value(self.code, self.code.builder.load(address, align=size_of(self.element)))
 
+    def load_first(self, offset: Operand, width: int, count: Value) -> Value:
+        """Load up to ``count`` lanes, and touch no memory for the others, which are 0."""
+        code = self.code
+        numbers = Value(code, ir.Constant(ir.VectorType(I32, width), list(range(width))))
+        mask, zeros = numbers < count.at_most(width).cast(I32), code.constant(0, self.element, width)
+        args = [self._typed(offset, width), I32(size_of(self.element)), mask.raw, zeros.raw]
+        name = f"llvm.masked.load.v{width}f{8 * size_of(self.element)}.p0"
+        return Value(code, code.external(name, zeros.raw.type, args))
+
     def __getitem__(self, offset: Operand) -> Value:
         return self.load(offset, 1)
 

@@ -1,0 +1,163 @@
+"""Compare two arrays in place, by exact value, whatever their dtypes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from llvmlite import ir
+
+from skdist_kernels.cpu.compile import INTEGER, Kernel, array, build_kernel
+from skdist_kernels.cpu.ir import F32, F64, I8, I32, I64, Array, Code, Pointer, Value
+
+_VECTOR_BYTES = 128
+_STEPS_BETWEEN_TESTS = 8
+
+
+@dataclass(frozen=True)
+class Number:
+    """How a number is stored. ``kind`` is NumPy's letter, or "E" for bfloat16."""
+
+    kind: str
+    size: int
+    swapped: bool = False
+
+    @property
+    def storage(self) -> np.dtype:
+        """The dtype that a kernel declares for it. numba has no 16-bit floats, nor byte orders."""
+        is_half = self.kind in "fE" and self.size == 2
+        return np.dtype("u2" if is_half else f"{self.kind}{self.size}")
+
+    def load(self, at: Pointer, width: int) -> list[Value]:
+        """The real parts of ``width`` adjacent numbers, then any imaginary parts."""
+        n_parts = 2 if self.kind == "c" else 1
+        size = self.size // n_parts
+        # Bytes, because NumPy allows an array to start anywhere.
+        bits = at.view(I8).load(0, width * self.size).view(ir.IntType(8 * size))
+        if self.swapped:
+            bits = bits.intrinsic("bswap")
+        if self.kind == "b":
+            return [bits.ne(0).cast(I32).cast(I8)]
+        if self.kind in "iu":
+            return [bits]
+        if size == 2:
+            wide = bits.cast(I32, signed=False)
+            return [(wide << 16).view(F32) if self.kind == "E" else _from_half(wide)]
+        values = bits.view(F32 if size == 4 else F64)
+        if n_parts == 1:
+            return [values]
+        return [values.shuffle(range(first, 2 * width, 2)) for first in (0, 1)]
+
+
+def _from_half(bits: Value) -> Value:
+    """LLVM's own conversion calls a helper that numba cannot link on some CPUs."""
+    size = bits & 0x7FFF
+    normal = ((size << 13) + (112 << 23)).view(F32)
+    special = size.eq(0x7C00).select(normal.like(math.inf), math.nan)
+    value = (size < 0x400).select(size.cast(F32) * 2.0**-24, normal)
+    value = (size >= 0x7C00).select(special, value)
+    return (value.bits() | ((bits & 0x8000) << 16)).view(F32)
+
+
+def _same_real(a: Value, a_kind: str, b: Value, b_kind: str) -> Value:
+    if a.is_float and b.is_float:
+        return a.eq(b) if a.element == b.element else a.cast(F64).eq(b.cast(F64))
+    if a.is_float:
+        return _same_real(b, b_kind, a, a_kind)
+    signed = a_kind == "i"
+    if b.is_float:
+        # Neither type holds all values of the other, but a double holds each half of an integer.
+        whole, real = a.cast(I64, signed), b.cast(F64)
+        high = (whole.signed_shift(32) if signed else whole >> 32).cast(F64) * 2.0**32
+        low = (whole & 0xFFFFFFFF).cast(F64)
+        return (high + low).eq(real) & (real - high).eq(low)
+    if a.element != b.element:
+        a, b = a.cast(I64, signed), b.cast(I64, b_kind == "i")
+    return a.eq(b) if signed == (b_kind == "i") else a.eq(b) & (a >= 0)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The stored forms of two arrays, and whether NaN equals NaN."""
+
+    a: Number
+    b: Number
+    equal_nan: bool
+
+    def _differ(self, a: Pointer, b: Pointer, width: int) -> Value:
+        left, right = self.a.load(a, width), self.b.load(b, width)
+        same = _same_real(left[0], self.a.kind, right[0], self.b.kind)
+        if len(left) == len(right) == 2:
+            same &= _same_real(left[1], "f", right[1], "f")
+        elif imaginary := left[1:] + right[1:]:
+            same &= imaginary[0].eq(0)
+        if self.equal_nan and left[0].is_float and right[0].is_float:
+            a_nan, b_nan = (row[0].ne(row[0]) | row[-1].ne(row[-1]) for row in (left, right))
+            same |= a_nan & b_nan
+        return ~same
+
+    def line_differs(
+        self, a: Pointer, a_step: Value, b: Pointer, b_step: Value, count: Value
+    ) -> Value:
+        """1 if any of ``count`` numbers differ, else 0. The steps are in bytes."""
+        code = a.code
+        width = _VECTOR_BYTES // max(self.a.size, self.b.size, 2)
+        found, done = code.variable(0), code.variable(0)
+        adjacent = a_step.eq(self.a.size) & b_step.eq(self.b.size)
+        for lanes, stop in ((width, adjacent.select(count & -width, 0)), (1, count)):
+
+            def goes_on(stop: Value = stop) -> Value:
+                return (done.value < stop) & found.value.eq(0)
+
+            with code.repeat_while(goes_on):
+                end = (done.value + lanes * _STEPS_BETWEEN_TESTS).at_most(stop)
+                seen = code.variable(code.constant(0, ir.IntType(1), lanes))
+                with code.loop(done.value, end, lanes) as index:
+                    at = a.advance(index * a_step), b.advance(index * b_step)
+                    seen.value = seen.value | self._differ(*at, lanes)
+                found.value, done.value = seen.value.view(ir.IntType(lanes)).ne(0).cast(I64), end
+        return found.value
+
+
+@cache
+def line_loop(comparison: Comparison) -> Kernel:
+    """A kernel of ``(a, b, count)``: whether two 1-D arrays differ in their first numbers."""
+
+    def write(code: Code, a: Array, b: Array, count: Value) -> Value:
+        count = count.at_most(a.shape[0])
+        return comparison.line_differs(a.data, a.strides[0], b.data, b.strides[0], count)
+
+    arguments = [array(comparison.a.storage, 1), array(comparison.b.storage, 1), INTEGER]
+    return build_kernel(write, arguments, "equal lines", comparison)
+
+
+@cache
+def strided_loop(comparison: Comparison) -> Kernel:
+    """A kernel of ``(a, b, axes, start, stop)``: whether the numbers in that range differ.
+
+    ``a`` and ``b`` are 1-D views of the first numbers. ``axes`` has a row (length, stride of a,
+    stride of b) for each axis, the fastest first, and numbers are counted in that order.
+    """
+
+    def write(code: Code, a: Array, b: Array, axes: Array, start: Value, stop: Value) -> Value:
+        length, a_step, b_step = (axes.data[index] for index in range(3))
+        found, position = code.variable(0), code.variable(start)
+        with code.repeat_while(lambda: (position.value < stop) & found.value.eq(0)):
+            rest, a_offset, b_offset = map(code.variable, (position.value, 0, 0))
+            with code.loop(0, axes.shape[0]) as index:
+                axis = axes.row(index)
+                place, rest.value = rest.value % axis[0], rest.value // axis[0]
+                a_offset.value = a_offset.value + place * axis[1]
+                b_offset.value = b_offset.value + place * axis[2]
+            count = (length - position.value % length).at_most(stop - position.value)
+            at = a.data.advance(a_offset.value), a_step, b.data.advance(b_offset.value), b_step
+            found.value = comparison.line_differs(*at, count)
+            position.value = position.value + count
+        return found.value
+
+    firsts = [array(comparison.a.storage, 1), array(comparison.b.storage, 1)]
+    return build_kernel(
+        write, [*firsts, array(np.int64, 2), INTEGER, INTEGER], "equal strided", comparison
+    )
