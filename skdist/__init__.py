@@ -1,8 +1,11 @@
 """Fast, accurate pairwise distances, exact neighbours and their gradients."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from skdist._chunked import pairwise_distances_chunked
+from skdist._equal import equal
+from skdist._gradients import cdist_backward, pdist_backward
 from skdist._matrices import cdist, paired_distances, pairwise_distances, pdist
 from skdist._metrics import Metric
 from skdist._neighbors import (
@@ -21,6 +24,8 @@ __all__ = [
     "PairwiseDistanceTransformer",
     "__version__",
     "cdist",
+    "cdist_backward",
+    "equal",
     "kneighbors",
     "paired_distances",
     "pairwise_distances",
@@ -28,6 +33,7 @@ __all__ = [
     "pairwise_distances_argmin_min",
     "pairwise_distances_chunked",
     "pdist",
+    "pdist_backward",
     "radius_neighbors",
     "show_versions",
 ]
@@ -39,6 +45,8 @@ def __getattr__(name: str) -> Any:
         from skdist._transformer import PairwiseDistanceTransformer
 
         return PairwiseDistanceTransformer
+    if name == "torch":
+        return importlib.import_module("skdist.torch")
     raise AttributeError(f"module 'skdist' has no attribute {name!r}")
 
 

@@ -16,6 +16,7 @@ from skdist._options import check_options
 from skdist._plan import plan
 from skdist._problem import Engine, Problem, pose_sklearn, warn_of_nan
 from skdist._progress import progress_bar
+from skdist._tensors import as_kind_of
 
 
 def _check_reduced(reduced: Any, n_rows: int) -> None:
@@ -35,7 +36,11 @@ def _check_reduced(reduced: Any, n_rows: int) -> None:
 
 
 def _chunks(
-    problem: Problem, engine: Engine, reduce_func: Callable[..., Any] | None, progress: bool
+    problem: Problem,
+    engine: Engine,
+    reduce_func: Callable[..., Any] | None,
+    progress: bool,
+    inputs: tuple[Any, Any],
 ) -> Iterator[Any]:
     n, m = problem.n_rows, problem.n_columns
     # Eight bytes an entry whatever the dtype, so that the chunks are those of scikit-learn.
@@ -44,6 +49,7 @@ def _chunks(
         for rows in spans(0, n, step):
             chunk = sklearn_matrix(problem, engine, None, rows)
             warn_of_nan(problem, chunk, rows.start)
+            chunk = as_kind_of(chunk, *inputs)
             if reduce_func is not None:
                 chunk = reduce_func(chunk, rows.start)
                 _check_reduced(chunk, length(rows))
@@ -103,4 +109,4 @@ def pairwise_distances_chunked(
     ensure_all_finite = params.pop("ensure_all_finite", True)  # scikit-learn passes it on too.
     quiet = replace(options, progress=False)
     problem = pose_sklearn(X, Y, metric, params, quiet, None, ensure_all_finite)
-    return _chunks(problem, plan(problem), reduce_func, options.progress)
+    return _chunks(problem, plan(problem), reduce_func, options.progress, (X, Y))

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from skdist._operands import DenseOperand, ObjectOperand, Operand
-from skdist._options import FLOAT32, FLOAT64, sklearn_setting
+from skdist._options import BFLOAT16_BITS, FLOAT32, FLOAT64, sklearn_setting
 from skdist._sparse_operand import SparseOperand
 from skdist._tables import TableOperand, is_table, table_of_array, table_of_frame
+from skdist._tensors import BFloat16Operand, is_tensor, to_array, widened_array
 
 
 def is_instance(value: object, module: str, *names: str) -> bool:
@@ -99,6 +100,13 @@ def _as_array(value: Any, name: str) -> np.ndarray:
         raise ValueError(f"The rows of {name} must all have one length: {error}") from None
 
 
+def as_numbers(value: Any, name: str) -> Any:
+    """Real numbers of any shape, with NaN for masked ones."""
+    array = widened_array(value, name) if is_tensor(value) else _as_array(value, name)
+    array = _as_real(array, name)
+    return np.where(array.mask, np.nan, array.data) if hasattr(array, "mask") else array
+
+
 def _check_axes(shape: tuple[int, ...], name: str, batched: bool) -> None:
     if len(shape) == 2 or (batched and len(shape) > 2):
         return
@@ -158,6 +166,11 @@ def as_operand(
         return value
     if is_instance(value, "scipy.sparse", "sparray", "spmatrix"):
         return _as_sparse(value, name)
+    if is_tensor(value):
+        value = widened_array(value, name) if tables else to_array(value, name)
+    if isinstance(value, np.ndarray) and value.dtype == BFLOAT16_BITS:
+        _check_axes(value.shape, name, batched)
+        return BFloat16Operand(value, name)
     if tables:
         return _as_table(value, name, batched)
     if any_rows:

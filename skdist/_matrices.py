@@ -6,6 +6,14 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from skdist._calls import (
+    Call,
+    cdist_call,
+    matrix_gradients,
+    paired_gradients,
+    pdist_call,
+    self_gradients,
+)
 from skdist._cpu.short_calls import DEFAULT_OPTIONS, short_call
 from skdist._docs import with_shared_docs
 from skdist._metrics import find_record
@@ -14,7 +22,6 @@ from skdist._plan import plan
 from skdist._problem import (
     Engine,
     Problem,
-    pose_scipy,
     pose_sklearn,
     refuse_precomputed,
     warn_of_nan,
@@ -67,8 +74,7 @@ def cdist(
         result = short_call(XA, XB, metric, params)
         if result is not None:
             return result
-    problem = pose_scipy({"XA": XA, "XB": XB}, metric, params, check_options(*given), out)
-    return plan(problem).matrix(out, slice(0, problem.n_rows))
+    return cdist_call(metric, params, check_options(*given))(XA, XB, out=out)
 
 
 @with_shared_docs
@@ -112,7 +118,7 @@ def pdist(
         result = short_call(X, None, metric, params)
         if result is not None:
             return result
-    return plan(pose_scipy({"X": X}, metric, params, check_options(*given), out)).condensed(out)
+    return pdist_call(metric, params, check_options(*given))(X, out=out)
 
 
 def sklearn_matrix(problem: Problem, engine: Engine, out: Any, rows: slice) -> Any:
@@ -170,10 +176,18 @@ def pairwise_distances(
            [1., 0.]])
     """
     options = check_options(dtype, method, device, n_jobs, working_memory, progress)
-    problem = pose_sklearn(X, Y, metric, params, options, out, ensure_all_finite)
-    result = sklearn_matrix(problem, plan(problem), out, slice(0, problem.n_rows))
-    warn_of_nan(problem, result)
-    return result
+
+    def pose(X: Any, Y: Any = None, *, out: Any) -> Problem:
+        return pose_sklearn(X, Y, metric, params, options, out, ensure_all_finite)
+
+    def solve(problem: Problem, out: Any) -> Any:
+        result = sklearn_matrix(problem, plan(problem), out, slice(0, problem.n_rows))
+        warn_of_nan(problem, result)
+        return result
+
+    if Y is None or Y is X:
+        return Call(pose, self_gradients, solve)(X, out=out)
+    return Call(pose, matrix_gradients, solve)(X, Y, out=out)
 
 
 @with_shared_docs
@@ -217,11 +231,18 @@ def paired_distances(
     refuse_precomputed(find_record(metric))
     if Y is None:
         raise TypeError("Y must hold a partner for each row of X, got None.")
-    problem = pose_sklearn(X, Y, metric, params, options)
-    if problem.n_rows != problem.n_columns:
-        raise ValueError(
-            f"X and Y must have the same shape, got {problem.x.shape} and {problem.y.shape}."
-        )
-    result = plan(problem).paired()
-    warn_of_nan(problem, result)
-    return result
+
+    def pose(X: Any, Y: Any, out: None) -> Problem:
+        problem = pose_sklearn(X, Y, metric, params, options)
+        if problem.n_rows != problem.n_columns:
+            raise ValueError(
+                f"X and Y must have the same shape, got {problem.x.shape} and {problem.y.shape}."
+            )
+        return problem
+
+    def solve(problem: Problem, out: None) -> Any:
+        result = plan(problem).paired()
+        warn_of_nan(problem, result)
+        return result
+
+    return Call(pose, paired_gradients, solve)(X, Y)

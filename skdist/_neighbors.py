@@ -15,6 +15,7 @@ from skdist._options import Options, check_count, check_options, check_radius
 from skdist._plan import plan
 from skdist._problem import Problem, pose_sklearn, warn_of_nan
 from skdist._results import as_graph
+from skdist._tensors import as_kind_of
 
 
 def find_nearest(problem: Problem, k: int, skip_self: bool) -> tuple[Any, Any]:
@@ -86,7 +87,7 @@ def kneighbors(
     problem = pose_sklearn(X, Y, metric, params, options)
     distances, indices = find_nearest(problem, k, skip_self=Y is None)
     warn_of_nan(problem, distances)
-    return distances, indices
+    return as_kind_of(distances, X, Y), as_kind_of(indices, X, Y)
 
 
 @with_shared_docs
@@ -206,7 +207,7 @@ def pairwise_distances_argmin_min(
     options = check_options(dtype, method, device, n_jobs, working_memory, progress)
     problem, indices, distances = _argmin(X, Y, axis, metric, metric_kwargs, params, options)
     warn_of_nan(problem, distances)
-    return indices, distances
+    return as_kind_of(indices, X, Y), as_kind_of(distances, X, Y)
 
 
 @with_shared_docs
@@ -255,4 +256,4 @@ def pairwise_distances_argmin(
     options = check_options(dtype, method, device, n_jobs, working_memory, progress)
     problem, indices, distances = _argmin(X, Y, axis, metric, metric_kwargs, params, options)
     warn_of_nan(problem, distances)
-    return indices
+    return as_kind_of(indices, X, Y)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from skdist._comparison import are_equal
 from skdist._options import MIB
 from skdist._threads import count_threads, run_tasks
 
@@ -126,7 +127,7 @@ class Operand:
         """The rows for one item of the broadcast batch."""
         if not self.batch:
             return self
-        return type(self)(self.data[self._own_index(index)], self.name)
+        return type(self)(self.data[self.own_index(index)], self.name)
 
     def has_same_rows(self, other: Operand) -> bool:
         return self.data is other.data
@@ -163,7 +164,7 @@ class Operand:
         lows, highs = zip(*found) if len(found) > 1 else ([each] for each in (found or [[0, 0]])[0])
         return lowest.reduce(lows), highest.reduce(highs)
 
-    def _own_index(self, items: Items) -> Items:
+    def own_index(self, items: Items) -> Items:
         own = items[len(items) - len(self.batch) :]
         return tuple(
             index if size > 1 else slice(None) if isinstance(index, slice) else 0
@@ -182,7 +183,7 @@ class DenseOperand(Operand):
             self.dtype = np.dtype(np.float32) if self.is_narrow else np.result_type(data, 1.0, "d")
 
     def read(self, items: Items, rows: slice) -> np.ndarray:
-        block: Any = self._array[(*self._own_index(items), rows)]
+        block: Any = self._array[(*self.own_index(items), rows)]
         if self._is_masked:
             block = block.astype(self.dtype).filled(np.nan)
         return block if block.ndim == 3 else block[None]
@@ -195,7 +196,10 @@ class DenseOperand(Operand):
             return True
         if not isinstance(other, DenseOperand) or self.shape != other.shape:
             return False
-        return all(np.array_equal(self.read(*at), other.read(*at)) for at in self.blocks())
+        pairs: Iterable[tuple[np.ndarray, np.ndarray]] = [(self._array, other._array)]
+        if self._is_masked or other._is_masked:
+            pairs = ((self.read(*at), other.read(*at)) for at in self.blocks())
+        return all(are_equal(a, b, equal_nan=True, n_jobs=1) for a, b in pairs)
 
     def copy_of_data(self) -> Any:
         if isinstance(self.data, np.memmap) and self.data.mode == "r":

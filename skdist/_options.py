@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
+"""Marks the memory of a bfloat16 tensor, for which NumPy has no dtype of its own."""
 MIB = 2**20
 
 
@@ -75,7 +77,8 @@ def _check_dtype(dtype: Any) -> np.dtype | None:
     if dtype is None:
         return None
     try:
-        checked = np.dtype(dtype)
+        is_pytorchs = type(dtype).__module__ == "torch"
+        checked = np.dtype(str(dtype).removeprefix("torch.") if is_pytorchs else dtype)
     except TypeError:
         raise TypeError(f"dtype must be float32, float64 or None, got {dtype!r}.") from None
     if checked not in (FLOAT32, FLOAT64):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -15,6 +14,8 @@ from skdist._metrics.record import AnyRecipe, Context, MetricRecord, Params
 from skdist._operands import Operand, spans
 from skdist._options import MIB, Options
 from skdist._results import dtype_of_out
+from skdist._tensors import as_constant, check_partners
+from skdist._warnings import warn
 from skdist_kernels.lazy import cached_property
 
 
@@ -99,6 +100,15 @@ class Engine(Protocol):
     def paired(self) -> Any:
         """Row i with row i."""
 
+    def matrix_backward(self, grad: Any, distances: Any, sides: str) -> list[Any]:
+        """The gradient by each of ``sides``, "x" or "y", in the shape of that operand.
+
+        ``grad``, and ``distances`` unless None, have the matrix's shape, and any dtype and strides.
+        """
+
+    def condensed_backward(self, grad: Any, distances: Any) -> Any:
+        """The gradient by ``x``, from arrays with the shape of :meth:`condensed`."""
+
     def nearest(self, k: int, skip_self: bool) -> tuple[Any, Any]:
         """The distances and indices of each row's first k columns in a stable sort."""
 
@@ -116,6 +126,8 @@ def _pose(
     sklearn: bool,
 ) -> Problem:
     record.check_names(params)
+    if not record.takes_any_rows:
+        params = {name: as_constant(value, name) for name, value in params.items()}
     dtype = dtype_of_out(out, options.dtype)
     if dtype is None:
         dtype = _gate.default_dtype(x, x if record is PRECOMPUTED else y)
@@ -149,6 +161,7 @@ def pose_scipy(
     """Bind one or two named inputs under SciPy's conventions."""
     record = find_record(metric)
     refuse_precomputed(record)
+    check_partners(*inputs.values())
     operands = [
         _gate.as_operand(
             value, name, batched=True, any_rows=record.takes_any_rows, tables=record.takes_tables
@@ -177,6 +190,7 @@ def pose_sklearn(
             f"ensure_all_finite must be True, False or 'allow-nan', got {ensure_all_finite!r}."
         )
     record = find_record(metric)
+    check_partners(X, Y)
     inputs = dict(zip(names, [X] if Y is None or Y is X else [X, Y]))
     operands = [
         _gate.as_operand(
@@ -221,9 +235,8 @@ def warn_of_nan(problem: Problem, distances: Any, first_row: int = 0) -> None:
         causes = [problem.record.nan_cause]
         if problem.may_hold_nan and not problem.record.allows_nan:
             causes.append("the input holds NaN or infinity")
-        warnings.warn(
+        warn(
             f"The {problem.record.name} distances hold NaN, because "
             f"{' or '.join(filter(None, causes))}. The first rows with NaN are {rows[:5]}.",
             RuntimeWarning,
-            stacklevel=3,
         )

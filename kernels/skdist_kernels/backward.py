@@ -95,12 +95,10 @@ class Backward:
 
 
 def _is_size(node: Expr) -> bool:
-    """Whether ``node`` is never negative. Vector parameters are weights."""
-    if node.op == "mul":
-        return node.args[0] == node.args[1] or all(map(_is_size, node.args))
+    """Whether ``node`` is never negative."""
     if node.op in REDUCTIONS:
         return _is_size(*node.args)
-    return node.op in ("abs", "sqrt", "pow", "vector")
+    return node.op in ("abs", "sqrt", "pow")
 
 
 def _undo(node: Expr, value: Expr) -> tuple[Expr, Expr] | None:
@@ -123,22 +121,24 @@ def _undo(node: Expr, value: Expr) -> tuple[Expr, Expr] | None:
     return inner, power(value, exponent.expr() if fixed.op != "constant" else exponent.constant)
 
 
-def _from_distance(value: Expr) -> tuple[dict[Expr, Expr], list[Expr]]:
-    """The nodes of a finish that follow from the distance, and the conditions for that."""
-    node, known, conditions = value, {value: DISTANCE}, []
-    if any(reduction.op == "max" for reduction in reductions([value])):
-        return known, conditions  # Ties are found by equality, which no rounding may disturb.
-    while True:
-        choices = [arg for arg in node.args[1:] if arg.sides]
-        if node.op == "where" and len(choices) == 1:
-            [inner], [limit] = choices, [arg for arg in node.args[1:] if not arg.sides]
-            conditions.append(known[node].ne(limit))
-            step: tuple[Expr, Expr] | None = inner, known[node]
-        else:
-            step = _undo(node, known[node])
-        if step is None:
-            return known, conditions
-        node, known[step[0]] = step
+def _unclamped(value: Expr) -> tuple[Expr, list[Expr]]:
+    """``value`` without the choices that replace it by a fixed number, and those numbers."""
+    choices = value.args[1:] if value.op == "where" else ()
+    fixed = [choice for choice in choices if not choice.sides]
+    if len(fixed) != 1:
+        return value, []
+    inner, limits = _unclamped(*(choice for choice in choices if choice.sides))
+    return inner, fixed + limits
+
+
+def _from_distance(value: Expr) -> dict[Expr, Expr]:
+    """The nodes of a finish that follow from the distance."""
+    node, known = value, {value: DISTANCE}
+    # Ties are found by equality, which no rounding may disturb.
+    if all(reduction.op == "sum" for reduction in reductions([value])):
+        while step := _undo(node, known[node]):
+            node, known[step[0]] = step
+    return known
 
 
 def _is_flat_at_zero(value: Expr) -> bool:
@@ -147,10 +147,13 @@ def _is_flat_at_zero(value: Expr) -> bool:
         node.op in _POLYNOMIAL or not node.sides or (node.op == "div" and not node.args[1].sides)
         for node in walk([value])
     )
+    if value.op == "sum" and value.args[0].op == "mul":
+        return is_smooth or all(arg.op in ("vector", "abs") for arg in value.args[0].args)
     return is_smooth or (value.op == "sum" and _is_size(value))
 
 
 def _exact(formula: Formula, leaf: Expr) -> Expr:
+    is_flat = _is_flat_at_zero(formula.value)
     while formula.fallback:
         formula = formula.fallback
     value, terms = formula.value, []
@@ -158,31 +161,32 @@ def _exact(formula: Formula, leaf: Expr) -> Expr:
         weight = once.expr()
         terms.append(where(is_finite(weight), weight, 0) * each.expr())
     result = GRAD * where(isnan(value), value, add_all(terms))
-    return result if _is_flat_at_zero(value) else where(value.eq(0), 0, result)
+    return result if is_flat else where(value.eq(0), 0, result)
 
 
-def _sources(formula: Formula) -> tuple[dict[Expr, Formula], dict[Expr, Expr], list[Expr]]:
-    """The forward passes to run, the nodes that they make known, and when those can be trusted."""
-    known, conditions = _from_distance(formula.value)
+def _sources(formula: Formula) -> tuple[Expr, dict[Expr, Formula], dict[Expr, Expr], list[Expr]]:
+    """What to differentiate, the forward passes, the nodes they give, and when all that holds."""
+    value, limits = _unclamped(formula.value)
+    known, conditions = _from_distance(value), [DISTANCE.ne(limit) for limit in limits]
     tests = [test for test in formula.trusted if not reductions([substitute(test, known)])]
-    if set(reductions([formula.value])) <= known.keys() and (tests or not formula.trusted):
+    if set(reductions([value])) <= known.keys() and (tests or not formula.trusted):
         inputs = {DISTANCE: formula}
     else:
-        tests, conditions = list(formula.trusted[:1]), []
-        needed = reductions([formula.value, *tests])
+        value, tests, conditions = formula.value, list(formula.trusted[:1]), []
+        needed = reductions([value, *tests])
         known = {node: _pair_leaf(f"reduction{index}") for index, node in enumerate(needed)}
         inputs = {name: Formula(node) for node, name in known.items()}
-    if tests:
+    # The derivative of a plain sum does not read the sum, so its range is of no account.
+    if tests and value.op != "sum":
         conditions.append(substitute(functools.reduce(operator.or_, tests), known))
-    return inputs, known, conditions
+    return value, inputs, known, conditions
 
 
 @cache
 def backward(formula: Formula, side: str, dtype: np.dtype) -> Backward:
     """Derive the backward pass of ``formula``, whose own reductions must not nest."""
-    value, leaf = formula.value, X if side == "x" else Y
-    inputs, known, conditions = _sources(formula)
-    ties = None
+    leaf, ties = X if side == "x" else Y, None
+    value, inputs, known, conditions = _sources(formula)
     for node in reductions([value]):
         if node.op == "max":
             ties = substitute(n_tied(node), known)
@@ -191,7 +195,7 @@ def backward(formula: Formula, side: str, dtype: np.dtype) -> Backward:
     parts = gradient_parts(value, leaf)
     weights = [substitute(once.expr(), known) for once, _ in parts]
     distance, idle = substitute(value, known), GRAD.eq(0)
-    if not _is_flat_at_zero(value):
+    if not _is_flat_at_zero(formula.value):
         conditions.append(abs(distance) > 0)
         # A sum that may have underflowed is no evidence of zero distance.
         if DISTANCE in inputs or not formula.trusted:

@@ -136,7 +136,7 @@ def _choice(condition: Expr, if_true: Product, if_false: Product) -> Product:
 
 
 def sign(node: Expr) -> Expr:
-    return where(node > 0, 1, where(node < 0, -1, node))
+    return where(abs(node) > 0, apply("copysign", 1, node), node)
 
 
 def is_finite(node: Expr) -> Expr:
@@ -233,6 +233,8 @@ def slope(root: Expr, variable: Expr) -> Product:
     """The derivative of ``root`` by a leaf or a reduction. It is 0 at a kink or a jump."""
     plain = _Slopes(variable)
     result = plain.of(root)
+    if not result.constant:
+        return ZERO
     if not all(kink.op == "abs" and sign(*kink.args) in result.over for kink in plain.kinks):
         sided = (_Slopes(variable, direction).of(root) for direction in (1, -1))
         common, right, left = _common_factor(*sided)
@@ -250,7 +252,10 @@ def term_slope(reduction: Expr, variable: Expr) -> Product:
     result = slope(term, variable)
     if not result.constant:
         return ZERO
-    risky, rest = result.split(lambda node: node.per_feature and bool(node.args))
+    divisors = result.under
+    risky, rest = result.split(
+        lambda node: node.per_feature and (bool(node.args) or node in divisors)
+    )
     # These are finite wherever a distance is, and the most used, so they go untested.
     if risky.under or risky.over not in ((), (X - Y,), (sign(X - Y),)):
         value = replace(risky, provided=()).expr()

@@ -4,7 +4,7 @@ There is one node type. Renderers and derivatives are tables over its ``op``:
 
 leaves      ``x``, ``y`` (one feature of each row), ``vector`` (a parameter with a value for each
             feature), ``scalar`` (a parameter with one value), ``constant``
-arithmetic  ``add sub mul div neg abs sqrt minimum maximum round floor fmod``
+arithmetic  ``add sub mul div neg abs copysign sqrt minimum maximum round floor fmod``
 elementary  ``log log1p exp expm1 atan sin cos pow``
 logic       ``lt le eq ne and or not where``
 words       ``and add sub popcount dot2 to_float``, on 32-bit integers

@@ -11,6 +11,7 @@ import numpy as np
 from skdist._cpu.blocks import Block, BlockKernel, Limits, cut_matrix
 from skdist._cpu.dense import DenseKernel
 from skdist._cpu.functions import FunctionKernel, PrecomputedKernel
+from skdist._cpu.gradients import gradients
 from skdist._cpu.search import NearestSearcher, RadiusSearcher
 from skdist._cpu.sparse import SparseKernel, suits_sparse_kernel
 from skdist._metrics.record import FunctionRecipe, Recipe
@@ -72,6 +73,12 @@ class CpuEngine:
         with progress_bar(options.progress, n) as report:
             run_tasks(work, spans(0, n, min(limits.side, limits.pairs)), limits.n_threads, report)
         return out
+
+    def matrix_backward(self, grad: Any, distances: Any, sides: str) -> list[np.ndarray]:
+        return gradients(self.problem, grad, distances, sides, condensed=False)
+
+    def condensed_backward(self, grad: Any, distances: Any) -> np.ndarray:
+        return gradients(self.problem, grad, distances, "x", condensed=True)[0]
 
     def nearest(self, k: int, skip_self: bool) -> tuple[np.ndarray, np.ndarray]:
         return NearestSearcher(self.problem, self.kernel, skip_self).run(k)

@@ -14,19 +14,24 @@ from skdist_kernels.cpu.pair_loop import row_dtype
 from skdist_kernels.cpu.row_loop import row_loop
 from skdist_kernels.cpu.sinks import Layout
 from skdist_kernels.cpu.tile_loop import tile_loop
+from skdist_kernels.derivative import pullback
 from skdist_kernels.expression import cost
 
 BlockMap = Callable[[np.ndarray], np.ndarray]
 
 
-def _whiten(step: Whiten, block: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        centred = np.subtract(block, step.centre, order="C")
-    out = np.empty_like(centred)
+def _multiply(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """``rows @ matrix.T`` in float64."""
+    out = np.empty(rows.shape)
     no_parameters = np.empty((1, 0))
     loop = tile_loop(INNER_PRODUCT, FLOAT64)
-    loop(centred, step.matrix[None], no_parameters, (0, 0, out, Layout.FULL, 0))
+    loop(rows, matrix[None], no_parameters, (0, 0, out, Layout.FULL, 0))
     return out
+
+
+def _whiten(step: Whiten, block: np.ndarray) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return _multiply(np.subtract(block, step.centre, order="C"), step.matrix)
 
 
 def _to_sphere(block: np.ndarray) -> np.ndarray:
@@ -46,6 +51,27 @@ def block_map(step: Step, recipe: Recipe, dtype: np.dtype) -> BlockMap:
             return lambda block: _to_sphere(clean(block, dtype))
         case Binarize():
             return step.apply
+
+
+def pull_back(
+    recipe: Recipe, dtype: np.dtype, block: np.ndarray, gradient: np.ndarray
+) -> np.ndarray:
+    """The gradient by a raw ``block``, from ``gradient`` by its prepared rows."""
+    blocks = [block]
+    for step in recipe.steps[:-1]:
+        blocks.append(block_map(step, recipe, dtype)(blocks[-1]))
+    for step in reversed(recipe.steps):
+        rows = clean(blocks.pop(), dtype)
+        match step:
+            case RowMap(expression):
+                loop, out = row_loop(pullback(expression), dtype), np.empty(gradient.shape, dtype)
+                table = loop.parameters.table(recipe.values, dtype)
+                gradient = loop(rows, table, clean(gradient, dtype), out)
+            case Whiten():
+                gradient = _multiply(clean(gradient, FLOAT64), np.ascontiguousarray(step.matrix.T))
+            case ToSphere():
+                gradient = ToSphere.pull_back(np, rows, gradient)
+    return gradient
 
 
 class Preparation:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from functools import cache
 from typing import Any
 
@@ -14,6 +13,7 @@ from skdist._metrics.parameters import check_weights, weigh
 from skdist._metrics.record import SQUARES, Context, Euclidean, MetricRecord, Params, Recipe
 from skdist._metrics.steps import RowMap, ToSphere
 from skdist._operands import Operand
+from skdist._warnings import warn
 from skdist_kernels.expression import (
     Expr,
     X,
@@ -98,10 +98,9 @@ def _haversine(context: Context) -> Recipe:
 def _warn_of_degrees(operand: Operand, params: Params) -> None:
     limits = np.array([math.pi / 2, 2 * math.pi]) * 1.001
     if any((abs(operand.read(*where).astype(float)) > limits).any() for where in operand.blocks()):
-        warnings.warn(
+        warn(
             f"{operand.name} has a latitude beyond π/2 or a longitude beyond 2π, so it looks like "
             "degrees. haversine takes (latitude, longitude) in radians: use np.radians.",
-            stacklevel=5,
         )
 
 

@@ -43,6 +43,15 @@ class ToSphere:
         parts = [ring * xp.cos(longitude), ring * xp.sin(longitude), xp.sin(latitude)]
         return xp.stack(parts, axis=-1).astype(block.dtype, copy=False)
 
+    @staticmethod
+    def pull_back(xp: Any, block: Any, gradient: Any) -> Any:
+        """The gradient by the angles in ``block``, from that by their unit vectors."""
+        latitude, longitude = (block[..., axis].astype(np.float64) for axis in (0, 1))
+        x, y, z = (gradient[..., axis] for axis in range(3))
+        cos, sin = xp.cos(longitude), xp.sin(longitude)
+        north = xp.cos(latitude) * z - xp.sin(latitude) * (cos * x + sin * y)
+        return xp.stack([north, xp.cos(latitude) * (cos * y - sin * x)], axis=-1)
+
 
 @dataclass(frozen=True)
 class Binarize:

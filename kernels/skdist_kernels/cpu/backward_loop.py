@@ -74,7 +74,7 @@ class BackwardLoop:
         totals: np.ndarray,
         pairs: list[np.ndarray],
     ) -> None:
-        """Add to ``totals``. ``pairs`` holds grad and then the inputs, as (items, x rows, y rows)."""
+        """Add to ``totals``. ``pairs`` holds grad, then the inputs: (items, x rows, y rows)."""
         size = len(self.tiled) * _TILE_SIZE + x.shape[2] + self.panel + CACHE_LINE
         self._kernel((x, y, table, totals, np.empty(size, self.dtype), *pairs))
 
@@ -172,7 +172,9 @@ class _Item:
                 for leaf, coefficient in self.backward.coefficients.items():
                     self.tiles[leaf][cell] = scope.evaluate(coefficient)
                 if self.loop.products and self.is_x:
-                    across.value = across.value + self._guarded(scope, self.norms.load(column, width))
+                    across.value = across.value + self._guarded(
+                        scope, self.norms.load(column, width)
+                    )
                 elif self.loop.products:
                     down = self.sums.load(column, width)
                     self.sums[column] = down + self._guarded(scope, self.norms[row])

@@ -9,7 +9,7 @@ import numpy as np
 
 from skdist_kernels.cpu.compile import INTEGER, Kernel, array, build_kernel
 from skdist_kernels.cpu.ir import CACHE_LINE, Array, Code, Value
-from skdist_kernels.cpu.sinks import Sink, sift_down
+from skdist_kernels.cpu.sinks import Sink, condensed_start, sift_down
 from skdist_kernels.cpu.transpose import features_at_once, transposed
 
 
@@ -96,3 +96,28 @@ def mirror_loop(dtype: np.dtype) -> Kernel:
                         matrix.row(j)[i] = matrix.row(i)[j]
 
     return build_kernel(write, [array(dtype, 3), *[INTEGER] * 4], "mirror")
+
+
+@cache
+def unfold_loop(source_dtype: np.dtype, dtype: np.dtype) -> Kernel:
+    """A kernel of ``(condensed, n, row0, column0, out)`` that copies a block of the triangle.
+
+    ``condensed`` has shape (items, pairs) and any strides. Entries with j <= i are left alone.
+    """
+
+    def write(
+        code: Code, condensed: Array, n: Value, row0: Value, column0: Value, out: Array
+    ) -> None:
+        width = CACHE_LINE // dtype.itemsize
+        is_adjacent = condensed.strides[1].eq(source_dtype.itemsize)
+        with code.loop(0, out.shape[0]) as item, code.loop(0, out.shape[1]) as i:
+            source, target = condensed.item(item), out.item(item).row(i)
+            start = condensed_start(row0 + i, n) + column0
+            first, stop = (row0 + i + 1 - column0).at_least(0), out.shape[2]
+            whole = first + is_adjacent.select((stop - first).at_least(0) & -width, 0)
+            for begin, end, lanes in ((first, whole, width), (whole, stop, 1)):
+                with code.loop(begin, end, lanes) as j:
+                    target[j] = source.row(start + j).load(0, lanes).cast(target.element)
+
+    arguments = [array(source_dtype, 2), *[INTEGER] * 3, array(dtype, 3)]
+    return build_kernel(write, arguments, "unfold")

@@ -145,7 +145,8 @@ def strided_loop(comparison: Comparison) -> Kernel:
         length, a_step, b_step = (axes.data[index] for index in range(3))
         found, position = code.variable(0), code.variable(start)
         with code.repeat_while(lambda: (position.value < stop) & found.value.eq(0)):
-            rest, a_offset, b_offset = map(code.variable, (position.value, 0, 0))
+            rest = code.variable(position.value)
+            a_offset, b_offset = code.variable(0), code.variable(0)
             with code.loop(0, axes.shape[0]) as index:
                 axis = axes.row(index)
                 place, rest.value = rest.value % axis[0], rest.value // axis[0]

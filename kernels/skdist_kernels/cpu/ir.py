@@ -197,7 +197,10 @@ class Pointer:
         """Load up to ``count`` lanes, and touch no memory for the others, which are 0."""
         code = self.code
         numbers = Value(code, ir.Constant(ir.VectorType(I32, width), list(range(width))))
-        mask, zeros = numbers < count.at_most(width).cast(I32), code.constant(0, self.element, width)
+        mask, zeros = (
+            numbers < count.at_most(width).cast(I32),
+            code.constant(0, self.element, width),
+        )
         args = [self._typed(offset, width), I32(size_of(self.element)), mask.raw, zeros.raw]
         name = f"llvm.masked.load.v{width}f{8 * size_of(self.element)}.p0"
         return Value(code, code.external(name, zeros.raw.type, args))

@@ -43,6 +43,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "fmod": operator.mod,
     "pow": elementary.power,
     "round": _llvm("rint"),
+    "copysign": lambda size, sign: size.intrinsic("copysign", sign),
     "minimum": _minimum,
     "maximum": _maximum,
     "eq": Value.eq,

@@ -25,6 +25,11 @@ class Layout(IntEnum):
     """Those with j > i, row after row, in an array of shape (items, 1, pairs)."""
 
 
+def condensed_start(row: Value, n: Value) -> Value:
+    """Where column 0 of ``row`` would stand among the pairs j > i of ``n`` rows."""
+    return row * (n - 1) - ((row * (row + 1)) >> 1) - 1
+
+
 class Sink:
     """Writes the code that takes values. ``i`` and ``j`` count from the start of the block."""
 
@@ -71,9 +76,8 @@ class Store(Sink):
     def row(self, i: Value) -> Pointer:
         """Where column 0 of the block would stand in row ``i``."""
         row = self.row0 + i
-        condensed = row * (self._n - 1) - ((row * (row + 1)) >> 1) - 1
         start = self._out.row(self._condensed.select(0, row))
-        return start + (self._condensed.select(condensed, 0) + self.column0)
+        return start + (self._condensed.select(condensed_start(row, self._n), 0) + self.column0)
 
     def take(self, i: Value, j: Value, value: Value) -> None:
         self.row(i)[j] = value

@@ -20,7 +20,7 @@ _INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _LIBRARY = {
     op: op for op in ("sqrt", "floor", "log", "log1p", "exp", "expm1", "atan", "sin", "cos")
 }
-_LIBRARY |= {"abs": "fabs", "round": "rint"}
+_LIBRARY |= {"abs": "fabs", "round": "rint", "copysign": "copysign"}
 # {f} is the suffix of the C library's float32 functions.
 _OPERATIONS = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in _INFIX.items()},

@@ -1,0 +1,94 @@
+"""A computation and its backward pass as one node of PyTorch's graph."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn, Protocol
+
+import torch
+
+
+class Operation(Protocol):
+    """Both methods get plain tensors, whatever transform is under way, and give new ones."""
+
+    def forward(self, *inputs: Any) -> Any: ...
+
+    def backward(self, sides: str, grad: Any, distances: Any, *inputs: Any) -> tuple[Any, ...]:
+        """The gradients by ``sides``: "x" for the first input, and "y" for the second."""
+
+
+def _one_at_a_time(function: Any, size: int, axes: tuple[Any, ...], arguments: Any) -> list[Any]:
+    """A mapped axis is not simply a batch axis: some functions have none, or learn across it."""
+    return [
+        function.apply(
+            *(
+                argument.select(axis, index) if isinstance(axis, int) else argument
+                for argument, axis in zip(arguments, axes)
+            )
+        )
+        for index in range(size)
+    ]
+
+
+class Distances(torch.autograd.Function):
+    """``apply(operation, x, y)``, where ``y`` is None if there is one input."""
+
+    @staticmethod
+    def forward(operation: Operation, x: Any, y: Any) -> Any:
+        return operation.forward(x) if y is None else operation.forward(x, y)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.operation, *operands = inputs
+        ctx.arrays = [None if torch.is_tensor(each) else each for each in operands]
+        ctx.save_for_backward(
+            output, *(each if torch.is_tensor(each) else None for each in operands)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
+        distances, *tensors = ctx.saved_tensors
+        x, y = (array if tensor is None else tensor for tensor, array in zip(tensors, ctx.arrays))
+        _, needs_x, needs_y = ctx.needs_input_grad
+        sides = "x" * needs_x + "y" * needs_y
+        found = Gradients.apply(ctx.operation, sides, grad, distances, x, y)
+        return None, found[0] if needs_x else None, found[-1] if needs_y else None
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, int]:
+        return torch.stack(_one_at_a_time(Distances, info.batch_size, axes, arguments)), 0
+
+
+class Gradients(torch.autograd.Function):
+    """The backward pass as a node too, so that a second derivative fails and is not just 0."""
+
+    @staticmethod
+    def forward(
+        operation: Operation, sides: str, grad: Any, distances: Any, x: Any, y: Any
+    ) -> tuple[Any, ...]:
+        return operation.backward(sides, grad, distances, *((x,) if y is None else (x, y)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        """Nothing is needed in order to raise."""
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> NoReturn:
+        raise RuntimeError(
+            "skdist has no second derivative of distances. Write the metric with PyTorch's own "
+            "operations where you need one."
+        )
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, int]:
+        found = _one_at_a_time(Gradients, info.batch_size, axes, arguments)
+        return tuple(map(torch.stack, zip(*found))), 0
+
+
+def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function that ``torch.compile`` must not look into."""
+    # The compiler takes seconds to import, and cannot be at work unless it has been.
+    if "torch._dynamo" in sys.modules:
+        function = torch.compiler.disable(function)
+    return function(*arguments)

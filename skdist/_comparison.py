@@ -1,0 +1,103 @@
+"""Whether two host arrays of one shape hold the same values."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from skdist._options import BFLOAT16_BITS, MIB
+from skdist._threads import count_threads, run_tasks
+from skdist_kernels.cpu.equality import Comparison, Number, line_loop, strided_loop
+
+_BYTES_ALONE = MIB // 2
+"""So much is compared before any other thread is woken, and then by each between two looks up."""
+_BYTES_PER_THREAD = 2 * MIB
+_BUFFER_SIZE = 2048
+
+
+def _stored_as(dtype: np.dtype) -> Number | None:
+    """None for what no kernel reads: long doubles and objects."""
+    if dtype == BFLOAT16_BITS or dtype.name == "bfloat16":
+        return Number("E", 2, not dtype.isnative)
+    if dtype.kind not in "biufc" or dtype.char in "gG":
+        return None
+    return Number(dtype.kind, dtype.itemsize, not dtype.isnative)
+
+
+@cache
+def _comparison(a: np.dtype, b: np.dtype, equal_nan: bool) -> Comparison | None:
+    first, second = _stored_as(a), _stored_as(b)
+    return Comparison(first, second, equal_nan) if first and second else None
+
+
+@cache
+def native_line_loop(a: np.dtype, b: np.dtype, equal_nan: bool) -> Any:
+    """The kernel for two lines, if it can take these dtypes as they are."""
+    comparison = _comparison(a, b, equal_nan)
+    if comparison and (comparison.a.storage, comparison.b.storage) == (a, b):
+        return line_loop(comparison)
+    return None
+
+
+def _merged_axes(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Rows (length, stride of a, stride of b), the fastest first, as few as both arrays allow."""
+    axes: list[list[int]] = []
+    long_axes = [axis for axis in zip(a.shape, a.strides, b.strides) if axis[0] > 1]
+    for size, *strides in sorted(long_axes, key=lambda axis: abs(axis[1]) + abs(axis[2])):
+        if axes and strides == [axes[-1][0] * stride for stride in axes[-1][1:]]:
+            axes[-1][0] *= size
+        else:
+            axes.append([size, *strides])
+    return np.array(axes or [[1, 0, 0]], np.int64)
+
+
+def _first_number(array: np.ndarray, number: Number) -> np.ndarray:
+    return array[(0,) * array.ndim + (None,)].view(number.storage)
+
+
+def _by_numpy(a: np.ndarray, b: np.ndarray, equal_nan: bool) -> bool:
+    flags: Any = ["buffered", "external_loop", "refs_ok"]
+    for pieces in np.nditer([a, b], flags, buffersize=_BUFFER_SIZE):
+        left, right = map(widened, pieces)
+        same = left == right
+        if equal_nan:
+            same |= (left != left) & (right != right)
+        if not same.all():
+            return False
+    return True
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    """bfloat16 as float32, which NumPy can compute with; any other array as it is."""
+    if _stored_as(array.dtype) != Number("E", 2):
+        return array
+    wide = array.view(np.uint16).astype(np.uint32, order="C")
+    wide <<= 16
+    return wide.view(np.float32)
+
+
+def are_equal(a: np.ndarray, b: np.ndarray, equal_nan: bool, n_jobs: int | None = None) -> bool:
+    size, comparison = a.size, _comparison(a.dtype, b.dtype, equal_nan)
+    if not size:
+        return True
+    if comparison is None:
+        return _by_numpy(a, b, equal_nan)
+    kernel, itemsize = strided_loop(comparison), max(a.itemsize, b.itemsize)
+    arrays = _first_number(a, comparison.a), _first_number(b, comparison.b), _merged_axes(a, b)
+    step, differences = _BYTES_ALONE // itemsize, []
+
+    def compare(start: int) -> Iterator[int]:
+        if kernel((*arrays, start, min(start + step, size))):
+            differences.append(start)
+        yield 0
+
+    next(compare(0))
+    if size > step and not differences:
+        n_threads = min(count_threads(n_jobs), size * itemsize // _BYTES_PER_THREAD + 1)
+        starts = itertools.takewhile(lambda _: not differences, range(step, size, step))
+        run_tasks(compare, starts, n_threads)
+    return not differences

@@ -1,0 +1,203 @@
+"""Drive the backward loop: each task owns some rows of a gradient, and sums over all others."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skdist._cpu.blocks import Block, BlockKernel, Limits
+from skdist._cpu.direct import DirectRoute
+from skdist._cpu.preparation import Preparation, pull_back
+from skdist._metrics.record import Recipe
+from skdist._operands import Items, Operand, clean, item_groups, length, spans
+from skdist._options import FLOAT32, FLOAT64
+from skdist._problem import Problem
+from skdist._progress import progress_bar
+from skdist._results import allocate
+from skdist._threads import run_tasks
+from skdist_kernels.backward import DISTANCE, backward
+from skdist_kernels.cpu.backward_loop import GROUP, RUN, STRIP, backward_loop
+from skdist_kernels.cpu.block_loops import unfold_loop
+from skdist_kernels.cpu.sinks import Layout
+from skdist_kernels.expression import cost
+
+_PRODUCT_FEATURES = 16
+_WAYS_OUT = "A gradient is dense, even of sparse rows. Pass fewer rows at a time."
+
+
+class _Task(NamedTuple):
+    """Rows of one side. Several ``groups`` of items share them if that operand broadcasts."""
+
+    side: str
+    groups: list[Items]
+    rows: slice
+    target: np.ndarray
+
+
+def _round_up(count: float, multiple: int) -> int:
+    return max(math.ceil(count / multiple), 1) * multiple
+
+
+class _BackwardPass(BlockKernel):
+    """A problem whose items share one recipe, and the arrays with a number for each pair."""
+
+    def __init__(
+        self, problem: Problem, grad: Any, distances: Any, sides: str, condensed: bool
+    ) -> None:
+        super().__init__(problem.dtype)
+        self.problem, self.grad, self.distances = problem, grad, distances
+        self.condensed, self.operands = condensed, {"x": problem.x, "y": problem.y}
+        recipe, dtype = problem.recipe, problem.dtype
+        assert isinstance(recipe, Recipe)
+        self.recipe, self.prepare = recipe, Preparation(recipe, dtype, problem.x.n_features)
+        width = self.prepare.width
+        may_multiply = problem.options.method == "auto" and width >= _PRODUCT_FEATURES
+        self.loops, self.tables = {}, {}
+        for side in "xy" if condensed else sides:
+            derived = backward(recipe.formula, side, dtype)
+            products = may_multiply and derived.squared_gap is not None
+            self.loops[side] = backward_loop(derived, dtype, products)
+            self.tables[side] = derived.parameters.table(recipe.values, dtype)
+        self.routes = {
+            leaf: DirectRoute(Recipe(formula, recipe.values), dtype, width)
+            for loop in self.loops.values()
+            for leaf, formula in loop.backward.inputs.items()
+            if leaf != DISTANCE or distances is None
+        }
+        work = max(cost([loop.backward.term]) for loop in self.loops.values())
+        self.pair_ns = 1 + 0.004 * max(width * dtype.itemsize, 32) * work
+        self.pair_ns += sum(route.pair_ns for route in self.routes.values())
+        self.row_ns = self.prepare.row_ns + 10 + width / 4
+        self.pair_bytes = (2 + len(self.routes)) * dtype.itemsize
+        self.row_bytes = self.prepare.row_bytes + 32 * (max(width, problem.x.n_features) + 16)
+
+    def run(self, results: dict[str, np.ndarray]) -> None:
+        problem, n_items = self.problem, math.prod(self.problem.batch)
+        n_pairs = len(results) * n_items * problem.n_rows * problem.n_columns
+        n_rows = n_items * (problem.n_rows + problem.n_columns)
+        self.limits = Limits.of(self, problem.options, n_pairs, n_rows)
+        tasks = itertools.chain(*(self._tasks(*each) for each in results.items()))
+        with progress_bar(problem.options.progress, n_pairs) as report:
+            run_tasks(self._work, tasks, self.limits.n_threads, report)
+
+    def _tasks(self, side: str, result: np.ndarray) -> Iterator[_Task]:
+        batch, limits = self.problem.batch, self.limits
+        n, m = self.operands[side].n_rows, self._other(side).n_rows
+        own_batch = (1,) * (len(batch) + 2 - result.ndim) + result.shape[:-2]
+        result = result.reshape(*own_batch, *result.shape[-2:])
+        n_items = max(min(limits.pairs // (n * m), limits.side // max(n, m, GROUP)), 1)
+        # A low task would spend its time preparing the other rows.
+        height = min(max(STRIP, 20 * self.row_ns / self.pair_ns), limits.side)
+        n_strips = math.ceil(n / height)
+        if math.prod(own_batch) < limits.n_threads:
+            n_strips = _round_up(n_strips, limits.n_threads)
+        strips = list(spans(0, n, _round_up(n / n_strips, GROUP)))
+        if own_batch == batch:
+            for items, rows in itertools.product(item_groups(batch, n_items), strips):
+                yield _Task(side, [items], rows, result[(*items, rows)])
+            return
+        spread = tuple(size if own == 1 else 1 for size, own in zip(batch, own_batch))
+        for index in np.ndindex(own_batch):
+            groups = [
+                tuple(at if size > 1 else own for at, own, size in zip(items, index, spread))
+                for items in item_groups(spread, n_items)
+            ]
+            for rows in strips:
+                yield _Task(side, groups, rows, result[(*index, rows)])
+
+    def _other(self, side: str) -> Operand:
+        return self.operands["y" if side == "x" else "x"]
+
+    def _work(self, task: _Task) -> Iterator[int]:
+        is_shared = task.target.ndim == 2
+        summed = np.zeros(task.target.shape) if is_shared else task.target
+        for items in task.groups:
+            raw = self.operands[task.side].read(items, task.rows)
+            own, n_items = self.prepare(raw), len(self.grad[items])
+            totals = self.loops[task.side].new_totals(n_items, *own.shape[1:])
+            for side, others in self._others(task):
+                self._add(side, items, task.rows, own, others, totals)
+                yield n_items * length(task.rows) * length(others)
+            with np.errstate(all="ignore"):
+                gradient = pull_back(self.recipe, self.dtype, raw, totals)
+                if not is_shared:
+                    task.target[...] = gradient
+                    return
+                for one in gradient:  # One at a time, so that the order ignores the grouping.
+                    summed += one
+                task.target[...] = summed
+
+    def _others(self, task: _Task) -> Iterator[tuple[str, slice]]:
+        """The spans of rows to sum over, in whole runs, each with the side that the task plays."""
+        most = min(self.limits.side, self.limits.pairs / length(task.rows))
+        step, m = max(int(most) // RUN, 1) * RUN, self._other(task.side).n_rows
+        parts = [(task.side, 0, m)]
+        if self.condensed:
+            before = min(_round_up(task.rows.stop, RUN), m)
+            parts = [("y", 0, before), ("x", task.rows.start // RUN * RUN, m)]
+        for side, start, stop in parts:
+            for span in spans(start, stop, step):
+                yield side, span
+
+    def _add(
+        self, side: str, items: Items, rows: slice, own: np.ndarray, others: slice, totals: Any
+    ) -> None:
+        loop, other = self.loops[side], self.prepare(self._other(side).read(items, others))
+        x, y = (own, other) if side == "x" else (other, own)
+        block = Block(items, rows, others) if side == "x" else Block(items, others, rows)
+        pairs = [self._read(self.grad, block)]
+        for leaf in loop.backward.inputs:
+            if leaf in self.routes:
+                pairs.append(np.empty((max(len(x), len(y)), *pairs[0].shape[1:]), self.dtype))
+                self.routes[leaf].store(x, y, (0, 0, pairs[-1], Layout.FULL, 0))
+            else:
+                pairs.append(self._read(self.distances, block))
+        loop(x, y, self.tables[side], totals, pairs)
+
+    def _read(self, values: np.ndarray, block: Block) -> np.ndarray:
+        """A block of the matrix. A condensed one has zeros on and below the diagonal."""
+        items, rows, columns = block
+        if not self.condensed:
+            return clean(values[(*items, rows, columns)], self.dtype)
+        source, new = values[items], np.empty if rows.stop <= columns.start else np.zeros
+        out = new((len(source), length(rows), length(columns)), self.dtype)
+        place = self.problem.n_rows, rows.start, columns.start
+        unfold_loop(source.dtype, self.dtype)((source, *place, out))
+        return out
+
+
+def _unfoldable(values: Any, dtype: np.dtype) -> Any:
+    if values is None or (values.dtype in (FLOAT32, FLOAT64) and values.flags.aligned):
+        return values
+    # What was broadcast is converted only once.
+    distinct = values[tuple(slice(None if stride else 1) for stride in values.strides)]
+    return np.broadcast_to(clean(distinct, dtype), values.shape)
+
+
+def gradients(
+    problem: Problem, grad: Any, distances: Any, sides: str, condensed: bool
+) -> list[np.ndarray]:
+    """The gradient by each of ``sides``, summed back to the shape of that operand."""
+    operands = {side: getattr(problem, side) for side in sides}
+    results = {side: allocate(operands[side].shape, problem.dtype, _WAYS_OUT) for side in sides}
+    if condensed:
+        grad, distances = (_unfoldable(values, problem.dtype) for values in (grad, distances))
+    if grad.size and problem.x.n_features and not problem.learns_by_item:
+        _BackwardPass(problem, grad, distances, sides, condensed).run(results)
+        return list(results.values())
+    for result in results.values():
+        result.fill(0)
+    if grad.size and problem.x.n_features:
+        with progress_bar(problem.options.progress, math.prod(problem.batch), "item") as report:
+            for index, item in problem.items():
+                given = None if distances is None else distances[index]
+                parts = gradients(item, grad[index], given, sides, condensed)
+                for side, part in zip(sides, parts):
+                    results[side][operands[side].own_index(index)] += part
+                if report is not None:
+                    report(1)
+    return list(results.values())

@@ -1,0 +1,89 @@
+"""Equality of whole arrays."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from skdist._comparison import are_equal, native_line_loop, widened
+from skdist._gate import is_real
+from skdist._options import BFLOAT16_BITS, check_flag
+from skdist._tensors import check_partners, is_tensor, to_array
+
+_FIRST_LOOK = 2**15
+
+
+def _as_array(value: Any, name: str) -> np.ndarray:
+    array = to_array(value, name) if is_tensor(value) else np.asanyarray(value)
+    if array.dtype.kind == "O":
+        holds_numbers = all(isinstance(each, numbers.Number) for each in array.flat)
+    else:
+        holds_numbers = is_real(array.dtype) or array.dtype.kind == "c"
+    if not (holds_numbers or array.dtype == BFLOAT16_BITS):
+        raise TypeError(
+            f"{name} must be a dense array of numbers, got {type(value).__name__} with "
+            f"dtype {array.dtype}."
+        )
+    return array
+
+
+def _equal_masked(a: Any, b: Any, equal_nan: bool) -> bool:
+    """A masked entry is NaN."""
+    hidden = np.ma.getmaskarray(a) | np.ma.getmaskarray(b)
+    a, b = (np.ma.array(widened(np.ma.getdata(each)), mask=np.ma.getmask(each)) for each in (a, b))
+    if hidden.any() and not (
+        equal_nan and all((each != each).filled(True)[hidden].all() for each in (a, b))
+    ):
+        return False
+    return are_equal(a.data[~hidden], b.data[~hidden], equal_nan)
+
+
+def equal(a: Any, b: Any, *, equal_nan: bool = False) -> bool:
+    """Tell whether two arrays have the same shape and the same values.
+
+    Values are compared exactly, whatever the two dtypes, and −0.0 equals 0.0. Arrays are read in
+    place, large ones on several threads, and the search stops at the first difference.
+
+    Parameters
+    ----------
+    a, b : array-like
+        Bool, integer, floating or complex arrays or tensors, with any strides.
+    equal_nan : bool, default=False
+        Whether NaN equals NaN. A masked entry is NaN, and so is a complex number with one.
+
+    Returns
+    -------
+    bool
+        True if no entry differs.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skdist import equal
+    >>> equal([0, 1], [-0.0, 1.0])
+    True
+    >>> equal([2**53 + 1], [2.0**53])
+    False
+    >>> equal([np.nan], [np.nan]), equal([np.nan], [np.nan], equal_nan=True)
+    (False, True)
+    """
+    # Most arrays that differ do so early, and then these few lines are the whole cost.
+    if type(a) is type(b) is np.ndarray and type(equal_nan) is bool:
+        if a.shape != b.shape:
+            return False
+        kernel = native_line_loop(a.dtype, b.dtype, equal_nan)
+        if kernel and a.flags.c_contiguous and b.flags.c_contiguous:
+            if kernel((a.ravel(), b.ravel(), _FIRST_LOOK)):
+                return False
+            if a.size <= _FIRST_LOOK:
+                return True
+    equal_nan = check_flag("equal_nan", equal_nan)
+    check_partners(a, b)
+    a, b = _as_array(a, "a"), _as_array(b, "b")
+    if a.shape != b.shape:
+        return False
+    if hasattr(a, "mask") or hasattr(b, "mask"):
+        return _equal_masked(a, b, equal_nan)
+    return are_equal(np.asarray(a), np.asarray(b), equal_nan)
