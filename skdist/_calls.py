@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from skdist._gate import as_numbers
+from skdist._lazy import refuse_lazy
 from skdist._metrics.record import Params
 from skdist._operands import Operand
 from skdist._options import Options
@@ -133,6 +134,7 @@ class Call:
 
     def pull_back(self, grad: Any, distances: Any, *inputs: Any) -> tuple[Any, ...]:
         """The gradient by each input."""
+        refuse_lazy("A backward pass", "", grad=grad, distances=distances)
         sides = "xy"[: len(inputs)]
         if not any(map(is_tensor, (grad, distances, *inputs))):
             return tuple(self._gradients(sides, grad, distances, inputs))

@@ -9,6 +9,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from skdist._docs import with_shared_docs
+from skdist._lazy import refuse_lazy
 from skdist._matrices import sklearn_matrix
 from skdist._metrics import PRECOMPUTED
 from skdist._operands import length, spans
@@ -104,6 +105,8 @@ def pairwise_distances_chunked(
     [array([5., 4., 5.])]
     """
     options = check_options(dtype, method, device, n_jobs, working_memory, progress)
+    advice = "pairwise_distances gives a lazy array, whose blocks Dask can reduce."
+    refuse_lazy("pairwise_distances_chunked", advice, X=X, Y=Y)
     if reduce_func is not None and not callable(reduce_func):
         raise TypeError(f"reduce_func must be a function or None, got {reduce_func!r}.")
     ensure_all_finite = params.pop("ensure_all_finite", True)  # scikit-learn passes it on too.

@@ -9,6 +9,7 @@ import numpy as np
 
 from skdist._comparison import are_equal, native_line_loop, widened
 from skdist._gate import is_real
+from skdist._lazy import refuse_lazy
 from skdist._options import BFLOAT16_BITS, check_flag
 from skdist._tensors import check_partners, is_tensor, to_array
 
@@ -80,6 +81,7 @@ def equal(a: Any, b: Any, *, equal_nan: bool = False) -> bool:
             if a.size <= _FIRST_LOOK:
                 return True
     equal_nan = check_flag("equal_nan", equal_nan)
+    refuse_lazy("equal", "(a == b).all() compares block by block.", a=a, b=b)
     check_partners(a, b)
     a, b = _as_array(a, "a"), _as_array(b, "b")
     if a.shape != b.shape:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from skdist._lazy import LazyOperand, check_dask_array, is_lazy
 from skdist._operands import DenseOperand, ObjectOperand, Operand
 from skdist._options import BFLOAT16_BITS, FLOAT32, FLOAT64, sklearn_setting
 from skdist._sparse_operand import SparseOperand
@@ -159,11 +160,28 @@ def _as_table(value: Any, name: str, batched: bool) -> Operand:
     return as_operand(array, name, batched=batched)
 
 
+def _as_lazy(value: Any, name: str, batched: bool, any_rows: bool, tables: bool) -> Operand:
+    check_dask_array(value, name)
+    if tables and not is_real(value.dtype):
+        # Each block would decide for itself what kind of column it holds.
+        raise ValueError(
+            f"{name} is a Dask array, so it must hold real numbers, got dtype {value.dtype}. Give "
+            "categories as numeric codes, and list their columns in categorical."
+        )
+    if not any_rows:
+        _as_real(np.empty(0, value.dtype), name)
+    if not (any_rows and value.ndim == 1 and not (batched and is_real(value.dtype))):
+        _check_axes(value.shape, name, batched)
+    return LazyOperand(value, name)
+
+
 def as_operand(
     value: Any, name: str, *, batched: bool, any_rows: bool = False, tables: bool = False
 ) -> Operand:
     if isinstance(value, Operand):
         return value
+    if is_lazy(value):
+        return _as_lazy(value, name, batched, any_rows, tables)
     if is_instance(value, "scipy.sparse", "sparray", "spmatrix"):
         return _as_sparse(value, name)
     if is_tensor(value):

@@ -122,9 +122,9 @@ def pdist(
 
 
 def sklearn_matrix(problem: Problem, engine: Engine, out: Any, rows: slice) -> Any:
-    """Some rows of the matrix, with scikit-learn's zero diagonal."""
+    """Some rows of the matrix, with scikit-learn's zero diagonal; Dask's tasks set their own."""
     result = engine.matrix(out, rows)
-    if problem.y is problem.x and problem.record.zero_diagonal:
+    if problem.y is problem.x and problem.record.zero_diagonal and not problem.is_lazy:
         result.reshape(-1)[rows.start :: problem.n_columns + 1] = 0
     return result
 

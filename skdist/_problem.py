@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from skdist import _gate
+from skdist._lazy import LazyOperand, refuse_lazy
 from skdist._metrics import PRECOMPUTED, find_record
 from skdist._metrics.record import AnyRecipe, Context, MetricRecord, Params
 from skdist._operands import Operand, spans
@@ -28,6 +29,8 @@ class Problem:
     params : the metric's parameters as the caller gave them.
     learns_from : the operands that missing parameters are estimated from.
     may_hold_nan : whether NaN or infinity in the input was let through.
+    metric, ensure_all_finite : as the caller gave them, to pose the problem again elsewhere.
+    references : stands for ``y`` before the metric, where ``y`` is only a block of the references.
     """
 
     record: MetricRecord
@@ -40,6 +43,13 @@ class Problem:
     sklearn: bool
     learns_from: tuple[Operand, ...]
     may_hold_nan: bool = True
+    metric: Any = None
+    ensure_all_finite: Any = False
+    references: Operand | None = None
+
+    @property
+    def is_lazy(self) -> bool:
+        return isinstance(self.x, LazyOperand) or isinstance(self.y, LazyOperand)
 
     @property
     def n_rows(self) -> int:
@@ -58,7 +68,8 @@ class Problem:
     @cached_property
     def recipe(self) -> AnyRecipe:
         boolean = self.x.dtype == self.y.dtype == bool
-        context = Context(self.x.n_features, self.dtype, self.sklearn, boolean, self.y)
+        references = self.references or self.y
+        context = Context(self.x.n_features, self.dtype, self.sklearn, boolean, references)
         return self.record.build(context, **self.learned_params)
 
     @cached_property
@@ -117,6 +128,7 @@ class Engine(Protocol):
 
 
 def _pose(
+    metric: Any,
     record: MetricRecord,
     params: Params,
     x: Operand,
@@ -126,6 +138,7 @@ def _pose(
     sklearn: bool,
 ) -> Problem:
     record.check_names(params)
+    refuse_lazy(f"The metric {record.name!r}", "", **params)
     if not record.takes_any_rows:
         params = {name: as_constant(value, name) for name, value in params.items()}
     dtype = dtype_of_out(out, options.dtype)
@@ -136,7 +149,7 @@ def _pose(
     else:
         learns_from = () if sklearn else (x, y)
     batch = _gate.broadcast_batch(x, y)
-    return Problem(record, params, x, y, batch, dtype, options, sklearn, learns_from)
+    return Problem(record, params, x, y, batch, dtype, options, sklearn, learns_from, metric=metric)
 
 
 def _admit(problem: Problem, operands: list[Operand]) -> None:
@@ -169,7 +182,7 @@ def pose_scipy(
         for name, value in inputs.items()
     ]
     _gate.check_compatible(operands[0], operands[-1])
-    problem = _pose(record, params, operands[0], operands[-1], options, out, sklearn=False)
+    problem = _pose(metric, record, params, operands[0], operands[-1], options, out, sklearn=False)
     _admit(problem, operands)
     return problem
 
@@ -191,12 +204,12 @@ def pose_sklearn(
         )
     record = find_record(metric)
     check_partners(X, Y)
-    inputs = dict(zip(names, [X] if Y is None or Y is X else [X, Y]))
+    inputs = list(zip(names, [X] if Y is None or Y is X else [X, Y]))
     operands = [
         _gate.as_operand(
             value, name, batched=False, any_rows=record.takes_any_rows, tables=record.takes_tables
         )
-        for name, value in inputs.items()
+        for name, value in inputs
     ]
     x, y = operands[0], operands[-1]
     for operand in operands:
@@ -210,20 +223,23 @@ def pose_sklearn(
             "Precomputed metric requires shape (n_queries, n_indexed), square if there is no Y. "
             f"Got {x.shape} for {y.n_rows} indexed."
         )
-    problem = _pose(record, params, x, y, options, out, sklearn=True)
+    problem = _pose(metric, record, params, x, y, options, out, sklearn=True)
     allow_nan = record.allows_nan or ensure_all_finite == "allow-nan"
     if ensure_all_finite:
         for operand in operands:
             _gate.check_finite(operand, problem.dtype, allow_nan, options.n_jobs)
-    problem = replace(problem, may_hold_nan=not ensure_all_finite or allow_nan)
+    may_hold_nan = not ensure_all_finite or allow_nan
+    problem = replace(problem, may_hold_nan=may_hold_nan, ensure_all_finite=ensure_all_finite)
     _admit(problem, operands)
     return problem
 
 
-def warn_of_nan(problem: Problem, distances: Any, first_row: int = 0) -> None:
-    """Warn if a result with one row for each query holds NaN. It is read only if it can."""
-    if not (problem.may_hold_nan or problem.record.nan_cause):
-        return
+def nan_warning(
+    record: MetricRecord, may_hold_nan: bool, distances: Any, first_row: int
+) -> str | None:
+    """What to say if a result with one row for each query holds NaN. It is read only if it can."""
+    if not (may_hold_nan or record.nan_cause):
+        return None
     distances = distances.reshape(len(distances), -1)
     rows: list[int] = []
     for span in spans(0, len(distances), max(MIB // distances.shape[1], 1)):
@@ -231,12 +247,21 @@ def warn_of_nan(problem: Problem, distances: Any, first_row: int = 0) -> None:
         rows += ((lowest != lowest).nonzero()[0][:5] + (first_row + span.start)).tolist()
         if len(rows) >= 5:
             break
-    if rows:
-        causes = [problem.record.nan_cause]
-        if problem.may_hold_nan and not problem.record.allows_nan:
-            causes.append("the input holds NaN or infinity")
-        warn(
-            f"The {problem.record.name} distances hold NaN, because "
-            f"{' or '.join(filter(None, causes))}. The first rows with NaN are {rows[:5]}.",
-            RuntimeWarning,
-        )
+    if not rows:
+        return None
+    causes = [record.nan_cause]
+    if may_hold_nan and not record.allows_nan:
+        causes.append("the input holds NaN or infinity")
+    return (
+        f"The {record.name} distances hold NaN, because {' or '.join(filter(None, causes))}. "
+        f"The first rows with NaN are {rows[:5]}."
+    )
+
+
+def warn_of_nan(problem: Problem, distances: Any, first_row: int = 0) -> None:
+    """A lazy result is left to its tasks."""
+    if problem.is_lazy:
+        return
+    message = nan_warning(problem.record, problem.may_hold_nan, distances, first_row)
+    if message is not None:
+        warn(message, RuntimeWarning)

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skdist._docs import with_shared_docs
 from skdist._gate import as_operand
+from skdist._lazy import refuse_lazy
 from skdist._matrices import sklearn_matrix
 from skdist._metrics import PRECOMPUTED, find_record
 from skdist._metrics.record import Params
@@ -169,6 +170,8 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         return self._solve(pose_sklearn(queries, self._references, self.metric, params, options))
 
     def _as_operand(self, X: Any) -> Operand:
+        advice = "pairwise_distances, kneighbors and radius_neighbors work on Dask arrays."
+        refuse_lazy(type(self).__name__, advice, X=X)
         record = find_record(self.metric)
         return as_operand(
             X, "X", batched=False, any_rows=record.takes_any_rows, tables=record.takes_tables

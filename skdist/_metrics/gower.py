@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from skdist._metrics.estimator import Estimator
 from skdist._metrics.parameters import WEIGHT, as_floats, check_vector, check_weights
 from skdist._metrics.record import Context, MetricRecord, Params, Recipe
 from skdist._metrics.table_coding import encode_tables
@@ -80,27 +81,37 @@ def _by_column(parameter: str, given: Any, operand: Operand, default: float) -> 
     return as_floats(parameter, values)
 
 
-def _measure(operand: Operand) -> np.ndarray:
-    """The range of each column's finite values, and 0 if there are none."""
-    low, high = np.full(operand.n_features, np.inf), np.full(operand.n_features, -np.inf)
-    for place in operand.blocks():
-        block = operand.read(*place)[0].astype(np.float64)
-        block[np.isinf(block)] = np.nan
-        np.fmin(low, np.fmin.reduce(block), out=low)
-        np.fmax(high, np.fmax.reduce(block), out=high)
-    with np.errstate(over="ignore"):
-        return np.maximum(high - low, 0)
+_Ends = tuple[np.ndarray, np.ndarray]
+"""The lowest and highest of each column's finite values, and NaN if there are none."""
 
 
-def _learn(operands: Sequence[Operand], params: Params) -> Params:
-    [references] = operands
+def _ends(block: np.ndarray) -> _Ends:
+    block[np.isinf(block)] = np.nan
+    return np.fmin.reduce(block), np.fmax.reduce(block)
+
+
+def _merge(a: _Ends, b: _Ends) -> _Ends:
+    return np.fmin(a[0], b[0]), np.fmax(a[1], b[1])
+
+
+def _given(params: Params, references: Operand) -> tuple[np.ndarray, np.ndarray]:
+    """Which columns are categorical, and the ranges, with NaN for those yet to be measured."""
     categorical = _categorical_mask(params.get("categorical"), references)
     ranges = _by_column("ranges", params.get("ranges"), references, np.nan)
-    unknown = np.isnan(ranges)
-    check_vector("ranges", np.where(unknown, 0, ranges), references.n_features)
-    if (unknown & ~categorical).any():
-        ranges = np.where(unknown, _measure(references), ranges)
-    learned = {**params, "categorical": categorical, "ranges": np.where(categorical, 0, ranges)}
+    check_vector("ranges", np.where(np.isnan(ranges), 0, ranges), references.n_features)
+    return categorical, np.where(categorical, 0, ranges)
+
+
+def _lacks_ranges(params: Params, references: Operand) -> bool:
+    return bool(np.isnan(_given(params, references)[1]).any())
+
+
+def _complete(params: Params, references: Operand, ends: _Ends | None) -> Params:
+    categorical, ranges = _given(params, references)
+    with np.errstate(over="ignore"):
+        measured = 0 if ends is None else np.fmax(ends[1] - ends[0], 0)
+    ranges = np.where(np.isnan(ranges), measured, ranges)
+    learned = {**params, "categorical": categorical, "ranges": ranges}
     if isinstance(params.get("w"), Mapping):
         learned["w"] = _by_column("w", params["w"], references, 1)
     return learned
@@ -109,7 +120,7 @@ def _learn(operands: Sequence[Operand], params: Params) -> Params:
 def _gower(
     context: Context, *, ranges: Any = None, categorical: Any = None, w: Any = None
 ) -> Recipe:
-    """It is given what :func:`_learn` made of the parameters."""
+    """It is given what :func:`_complete` made of the parameters."""
     too_wide = ranges > float(np.finfo(context.dtype).max)
     if too_wide.any():
         raise ValueError(
@@ -124,7 +135,7 @@ RECORDS = (
     MetricRecord(
         "gower",
         _gower,
-        learn=_learn,
+        learn=Estimator(_lacks_ranges, _ends, _merge, _complete),
         learns_from_both=False,
         encode=encode_tables,
         zero_diagonal=False,

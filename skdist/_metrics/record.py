@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from skdist._metrics.estimator import Estimator
 from skdist._metrics.steps import Step
 from skdist._operands import Operand
 from skdist_kernels.expression import Expr
@@ -26,7 +27,7 @@ class Context:
     ----------
     sklearn : whether scikit-learn's conventions hold, and not SciPy's.
     boolean : whether both operands are of dtype bool.
-    references : the second operand. Only a metric that learns may look at it.
+    references : the second operand. Only a metric with ``samples_references`` may look at it.
     """
 
     n_features: int
@@ -92,6 +93,7 @@ class MetricRecord:
     build : ``build(context, *, parameter=default, ...)`` checks the parameters and gives a recipe.
     learn : ``learn(operands, params)`` gives ``params`` with the missing ones estimated.
     learns_from_both : whether ``cdist`` estimates from both operands, and not the second alone.
+    samples_references : whether ``build`` reads the ``sample_rows`` of ``context.references``.
     admit : ``admit(operand, params)`` raises or warns about values that the metric cannot take.
     encode : ``encode(x, y, dtype, params)`` gives the operands that the recipe is to read.
     zero_diagonal : whether ``pairwise_distances(X)`` sets its diagonal to 0.
@@ -104,8 +106,9 @@ class MetricRecord:
     name: str
     build: Callable[..., AnyRecipe]
     aliases: tuple[str, ...] = ()
-    learn: Callable[[Sequence[Operand], Params], Params] | None = None
+    learn: Estimator | None = None
     learns_from_both: bool = True
+    samples_references: bool = False
     admit: Callable[[Operand, Params], None] | None = None
     encode: Callable[[Operand, Operand, np.dtype, Params], tuple[Operand, Operand]] | None = None
     symmetric: bool = True

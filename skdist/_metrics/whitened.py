@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from skdist._metrics.estimator import Estimator
 from skdist._metrics.minkowski import norm_recipe
 from skdist._metrics.parameters import as_floats, check_vector
 from skdist._metrics.record import Context, MetricRecord, Params, Recipe
@@ -17,55 +19,58 @@ from skdist._operands import UNBATCHED, Operand, sample_rows
 _EPSILON = float(np.finfo(np.float64).eps)
 
 
-def _blocks(operands: Sequence[Operand]) -> Iterator[np.ndarray]:
-    """Their size is fixed, so that an estimate does not depend on ``working_memory``."""
-    for operand in operands:
-        for where in operand.blocks():
-            yield operand.read(*where)[0].astype(np.float64, order="C")
+class _Moments(NamedTuple):
+    """A summary of rows. Measured from ``origin``, one of them, a constant column is exactly 0.
+
+    ``products`` sums the squares of the centred rows, or their outer products.
+    """
+
+    n_rows: int
+    origin: np.ndarray
+    mean: np.ndarray
+    products: np.ndarray
 
 
-def _spread(operands: Sequence[Operand], full: bool) -> np.ndarray:
-    """The covariance matrix of the stacked rows, or its diagonal."""
-    n_rows, n_features = sum(operand.n_rows for operand in operands), operands[0].n_features
-    products = np.zeros((n_features,) * (2 if full else 1))
-    with np.errstate(all="ignore"):
-        # Measured from a row of the data, a constant column is exactly 0.
-        origin = next(_blocks(operands), np.zeros((1, n_features)))[0]
-        mean = sum((block - origin).sum(axis=0) for block in _blocks(operands)) / np.float64(n_rows)
-        for block in _blocks(operands):
-            block = (block - origin) - mean
-            products += block.T @ block if full else np.square(block).sum(axis=0)
-        return products / (n_rows - 1)
+def _moments(block: np.ndarray, full: bool) -> _Moments:
+    shifted = block - block[0]
+    mean = shifted.mean(axis=0)
+    shifted -= mean
+    products = shifted.T @ shifted if full else np.square(shifted).sum(axis=0)
+    return _Moments(len(block), block[0].copy(), mean, products)
 
 
-def _check_estimate(spread: np.ndarray, name: str) -> None:
-    if not np.isfinite(spread).all():
+def _merge(a: _Moments, b: _Moments) -> _Moments:
+    n_rows, gap = a.n_rows + b.n_rows, (b.origin - a.origin) + (b.mean - a.mean)
+    products = np.outer(gap, gap) if a.products.ndim == 2 else np.square(gap)
+    products *= a.n_rows * b.n_rows / n_rows
+    products += a.products
+    products += b.products
+    return _Moments(n_rows, a.origin, a.mean + gap * (b.n_rows / n_rows), products)
+
+
+def _spread(moments: _Moments | None, name: str) -> np.ndarray:
+    """The covariance matrix, or its diagonal."""
+    if moments is None or moments.n_rows < 2 or not np.isfinite(moments.products).all():
         raise ValueError(
             f"{name} cannot be estimated from 1 sample or none, or from data with NaN or "
             f"infinity. Pass {name}."
         )
+    return moments.products / (moments.n_rows - 1)
 
 
-def _learn_variances(operands: Sequence[Operand], params: Params) -> Params:
-    if params.get("V") is not None:
-        return params
-    variances = _spread(operands, full=False)
-    _check_estimate(variances, "V")
-    return {**params, "V": variances}
+def _variances(moments: _Moments | None, n_features: int) -> np.ndarray:
+    return _spread(moments, "V")
 
 
-def _learn_inverse_covariance(operands: Sequence[Operand], params: Params) -> Params:
-    if params.get("VI") is not None:
-        return params
-    n_rows, n_features = sum(operand.n_rows for operand in operands), operands[0].n_features
+def _inverse_covariance(moments: _Moments | None, n_features: int) -> np.ndarray:
+    n_rows = 0 if moments is None else moments.n_rows
     singular = "The covariance matrix is singular, so VI cannot be estimated: "
     if n_rows <= n_features:
         raise ValueError(
             f"{singular}{n_features} features need at least {n_features + 1} rows, got "
             f"{n_rows} sample(s). Pass VI."
         )
-    covariance = _spread(operands, full=True)
-    _check_estimate(covariance, "VI")
+    covariance = _spread(moments, "VI")
     deviations = np.sqrt(covariance.diagonal())
     if not deviations.all():
         raise ValueError(f"{singular}column {deviations.argmin()} is constant. Drop it or pass VI.")
@@ -76,7 +81,19 @@ def _learn_inverse_covariance(operands: Sequence[Operand], params: Params) -> Pa
         raise ValueError(
             f"{singular}some columns are combinations of others. Drop them or pass VI."
         )
-    return {**params, "VI": np.linalg.inv(covariance / units) / units}
+    return np.linalg.inv(covariance / units) / units
+
+
+def _estimator(name: str, estimate: Callable[[Any, int], np.ndarray], full: bool) -> Estimator:
+    def is_needed(params: Params, operand: Operand) -> bool:
+        return params.get(name) is None
+
+    def complete(params: Params, operand: Operand, moments: _Moments | None) -> Params:
+        if not is_needed(params, operand):
+            return params
+        return {**params, name: estimate(moments, operand.n_features)}
+
+    return Estimator(is_needed, partial(_moments, full=full), _merge, complete)
 
 
 def _required(name: str, value: Any, metric: str) -> Any:
@@ -127,7 +144,9 @@ def _mahalanobis(context: Context, *, VI: Any = None) -> Recipe:
     return replace(norm_recipe(context, 2), steps=(Whiten(centre, matrix),))
 
 
+_V = _estimator("V", _variances, full=False)
+_VI = _estimator("VI", _inverse_covariance, full=True)
 RECORDS = (
-    MetricRecord("seuclidean", _seuclidean, ("s", "se"), learn=_learn_variances),
-    MetricRecord("mahalanobis", _mahalanobis, ("mah", "mahal"), learn=_learn_inverse_covariance),
+    MetricRecord("seuclidean", _seuclidean, ("s", "se"), learn=_V),
+    MetricRecord("mahalanobis", _mahalanobis, ("mah", "mahal"), learn=_VI, samples_references=True),
 )
