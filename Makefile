@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test lint bench docs gpu-check
 # Two pip processes must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -24,6 +24,10 @@ bench: $(VENV)/.installed-bench
 
 docs: $(VENV)/.installed-docs
 	$(BIN)/python -m sphinx -W --keep-going -b html doc doc/_build
+
+# Installs nothing: pass a PYTHON that has CuPy. The script lists what else it needs.
+gpu-check:
+	$(PYTHON) tests/gpu_check.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

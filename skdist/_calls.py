@@ -15,6 +15,7 @@ from skdist._operands import Operand
 from skdist._options import Options
 from skdist._plan import plan
 from skdist._problem import Problem, pose_scipy
+from skdist._results import beside
 from skdist._tensors import check_partners, is_tensor, to_array, to_tensor
 
 
@@ -47,19 +48,22 @@ def _fitted(grad: Any, distances: Any, shape: tuple[int, ...]) -> tuple[Any, Any
 
 def matrix_gradients(problem: Problem, grad: Any, distances: Any, sides: str) -> list[Any]:
     shape = (*problem.batch, problem.n_rows, problem.n_columns)
-    return plan(problem).matrix_backward(*_fitted(grad, distances, shape), sides)
+    grad, distances = _fitted(grad, distances, shape)
+    return plan(problem, grad=grad, distances=distances).matrix_backward(grad, distances, sides)
 
 
 def self_gradients(problem: Problem, grad: Any, distances: Any, sides: str) -> list[Any]:
     """For a matrix whose one input gives both the rows and the columns."""
     by_rows, by_columns = matrix_gradients(problem, grad, distances, "xy")
-    by_rows += by_columns
+    with beside(by_rows):
+        by_rows += by_columns
     return [by_rows]
 
 
 def _condensed_gradients(problem: Problem, grad: Any, distances: Any, sides: str) -> list[Any]:
     shape = (*problem.batch, problem.n_rows * (problem.n_rows - 1) // 2)
-    return [plan(problem).condensed_backward(*_fitted(grad, distances, shape))]
+    grad, distances = _fitted(grad, distances, shape)
+    return [plan(problem, grad=grad, distances=distances).condensed_backward(grad, distances)]
 
 
 def paired_gradients(problem: Problem, grad: Any, distances: Any, sides: str) -> list[Any]:

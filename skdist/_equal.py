@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from skdist._comparison import are_equal, native_line_loop, widened
+from skdist._cuda.cards import adopt, card_index
 from skdist._gate import is_real
 from skdist._lazy import refuse_lazy
 from skdist._options import BFLOAT16_BITS, check_flag
@@ -17,7 +18,8 @@ _FIRST_LOOK = 2**15
 
 
 def _as_array(value: Any, name: str) -> np.ndarray:
-    array = to_array(value, name) if is_tensor(value) else np.asanyarray(value)
+    array = to_array(value, name) if is_tensor(value) else value
+    array = np.asanyarray(array) if card_index(array) is None else adopt(array).get()
     if array.dtype.kind == "O":
         holds_numbers = all(isinstance(each, numbers.Number) for each in array.flat)
     else:
@@ -83,6 +85,10 @@ def equal(a: Any, b: Any, *, equal_nan: bool = False) -> bool:
     equal_nan = check_flag("equal_nan", equal_nan)
     refuse_lazy("equal", "(a == b).all() compares block by block.", a=a, b=b)
     check_partners(a, b)
+    if card_index(a) is not None and card_index(b) is not None:
+        from skdist._cuda.equality import equal_on_card
+
+        return equal_on_card(a, b, equal_nan)
     a, b = _as_array(a, "a"), _as_array(b, "b")
     if a.shape != b.shape:
         return False

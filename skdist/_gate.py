@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from skdist._cuda.cards import adopt, card_index
 from skdist._lazy import LazyOperand, check_dask_array, is_lazy
 from skdist._operands import DenseOperand, ObjectOperand, Operand
 from skdist._options import BFLOAT16_BITS, FLOAT32, FLOAT64, sklearn_setting
@@ -103,6 +104,8 @@ def _as_array(value: Any, name: str) -> np.ndarray:
 
 def as_numbers(value: Any, name: str) -> Any:
     """Real numbers of any shape, with NaN for masked ones."""
+    if not is_tensor(value) and card_index(value) is not None:
+        return _as_real(adopt(value), name)
     array = widened_array(value, name) if is_tensor(value) else _as_array(value, name)
     array = _as_real(array, name)
     return np.where(array.mask, np.nan, array.data) if hasattr(array, "mask") else array
@@ -134,6 +137,13 @@ def _as_any_rows(value: Any, name: str, batched: bool) -> Operand:
         return ObjectOperand(array, name)
     _check_axes(array.shape, name, batched)
     return DenseOperand(array, name, list(value.columns) if is_frame(value) else None)
+
+
+def _as_device_operand(array: Any, name: str, batched: bool) -> Operand:
+    from skdist._cuda.operands import DeviceOperand
+
+    _check_axes(array.shape, name, batched)
+    return DeviceOperand(_as_real(array, name), name)
 
 
 def _as_sparse(matrix: Any, name: str) -> Operand:
@@ -189,6 +199,8 @@ def as_operand(
     if isinstance(value, np.ndarray) and value.dtype == BFLOAT16_BITS:
         _check_axes(value.shape, name, batched)
         return BFloat16Operand(value, name)
+    if card_index(value) is not None:
+        return _as_device_operand(adopt(value), name, batched)
     if tables:
         return _as_table(value, name, batched)
     if any_rows:

@@ -26,6 +26,7 @@ from skdist._problem import (
     refuse_precomputed,
     warn_of_nan,
 )
+from skdist._results import beside
 
 
 @with_shared_docs
@@ -125,7 +126,8 @@ def sklearn_matrix(problem: Problem, engine: Engine, out: Any, rows: slice) -> A
     """Some rows of the matrix, with scikit-learn's zero diagonal; Dask's tasks set their own."""
     result = engine.matrix(out, rows)
     if problem.y is problem.x and problem.record.zero_diagonal and not problem.is_lazy:
-        result.reshape(-1)[rows.start :: problem.n_columns + 1] = 0
+        with beside(result):
+            result.reshape(-1)[rows.start :: problem.n_columns + 1] = 0
     return result
 
 

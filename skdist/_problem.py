@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -14,7 +15,8 @@ from skdist._metrics import PRECOMPUTED, find_record
 from skdist._metrics.record import AnyRecipe, Context, MetricRecord, Params
 from skdist._operands import Operand, spans
 from skdist._options import MIB, Options
-from skdist._results import dtype_of_out
+from skdist._progress import progress_bar
+from skdist._results import beside, dtype_of_out, on_host
 from skdist._tensors import as_constant, check_partners
 from skdist._warnings import warn
 from skdist_kernels.lazy import cached_property
@@ -97,6 +99,16 @@ class Problem:
             y = x if self.y is self.x else self.y.item(index)
             learns_from = tuple(x if each is self.x else y for each in self.learns_from)
             yield index, replace(quiet, x=x, y=y, learns_from=learns_from)
+
+    def by_item(self, out: Any, solve: Callable[[Problem, Any], object]) -> None:
+        """Call ``solve`` with each batch item and its part of ``out``."""
+        if not out.size:
+            return
+        with progress_bar(self.options.progress, math.prod(self.batch), "item") as report:
+            for index, item in self.items():
+                solve(item, out[index])
+                if report is not None:
+                    report(1)
 
 
 class Engine(Protocol):
@@ -243,7 +255,8 @@ def nan_warning(
     distances = distances.reshape(len(distances), -1)
     rows: list[int] = []
     for span in spans(0, len(distances), max(MIB // distances.shape[1], 1)):
-        lowest = distances[span].min(axis=1)
+        with beside(distances):
+            lowest = on_host(distances[span].min(axis=1))
         rows += ((lowest != lowest).nonzero()[0][:5] + (first_row + span.start)).tolist()
         if len(rows) >= 5:
             break

@@ -6,14 +6,21 @@ choice is made pair by pair, and the route once a call, so no bit depends on how
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 
 import numpy as np
 
 from skdist._metrics.minkowski import HIGH, LOW
-from skdist._metrics.record import SQUARES, Euclidean
+from skdist._metrics.record import SQUARES, Euclidean, Recipe
+from skdist._operands import Operand, sample_rows
+from skdist._options import MIB
+from skdist._problem import Problem
 from skdist_kernels.expression import X, Y, square, substitute, total, vector
 from skdist_kernels.formula import Formula
+
+# Below these the product form does not repay its norms and its trial on a sample.
+_PRODUCT_FEATURES, _PRODUCT_ROWS, _PRODUCT_TERMS = 24, 128, 2**25
 
 
 @lru_cache(maxsize=32)
@@ -28,6 +35,23 @@ def product_formula(direct: Formula, euclidean: Euclidean) -> Formula:
     trusted = (squares > norms * share + LOW) & (norms <= HIGH)
     value = substitute(euclidean.finish, {SQUARES: squares})
     return Formula(value, (trusted,), direct, any_order=True)
+
+
+def candidate_formula(problem: Problem, recipe: Recipe, width: int) -> Formula | None:
+    """The product form, if it is worth a trial on prepared rows of that width."""
+    n, m = problem.n_rows, problem.n_columns
+    if recipe.euclidean is None or problem.options.method == "direct":
+        return None
+    if width < _PRODUCT_FEATURES or min(n, m) < _PRODUCT_ROWS:
+        return None
+    if math.prod(problem.batch) * n * m * width < _PRODUCT_TERMS:
+        return None
+    return product_formula(recipe.formula, recipe.euclidean)
+
+
+def trial_rows(operand: Operand, shift: float = 0) -> slice:
+    """The sample. It must not depend on ``working_memory``, so wide rows make it smaller."""
+    return sample_rows(operand.n_rows, min(max(MIB // (8 * operand.n_features), 4), 32), shift)
 
 
 def centre_of(sample: np.ndarray) -> np.ndarray:

@@ -77,18 +77,31 @@ def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
         return True
 
 
+def overlap_error() -> ValueError:
+    return ValueError("out shares memory with an input, which it would overwrite.")
+
+
+def check_out_layout(out: Any, shape: tuple[int, ...]) -> None:
+    if out.shape != shape:
+        raise ValueError(f"out must have shape {shape}, got {out.shape}.")
+    if not (out.flags.c_contiguous and getattr(out.flags, "aligned", True)):
+        raise ValueError("out must be C-contiguous and aligned, as np.empty makes it.")
+
+
 def check_out(out: Any, shape: tuple[int, ...], inputs: list[Any]) -> np.ndarray:
     if not isinstance(out, np.ndarray):
         raise TypeError(f"out must be a NumPy array, got {type(out).__name__}.")
-    if out.shape != shape:
-        raise ValueError(f"out must have shape {shape}, got {out.shape}.")
-    if not (out.flags.c_contiguous and out.flags.aligned):
-        raise ValueError("out must be C-contiguous and aligned, as np.empty makes it.")
+    check_out_layout(out, shape)
     if not out.flags.writeable:
         raise ValueError("out is read-only; it must be writeable.")
     if any(isinstance(each, np.ndarray) and _overlap(out, each) for each in inputs):
-        raise ValueError("out shares memory with an input, which it would overwrite.")
+        raise overlap_error()
     return out
+
+
+def beside(result: Any) -> contextlib.AbstractContextManager[Any]:
+    """CuPy works on an array only while the array's card is the current one."""
+    return contextlib.nullcontext() if isinstance(result, np.ndarray) else result.device
 
 
 def on_host(result: Any) -> np.ndarray:

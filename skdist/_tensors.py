@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from skdist._comparison import widened
+from skdist._cuda.cards import adopt, card_index
 from skdist._operands import DenseOperand, Items
 from skdist._options import BFLOAT16_BITS, FLOAT32
+from skdist._results import beside
 
 
 def is_tensor(value: object) -> bool:
@@ -35,14 +37,7 @@ def to_array(tensor: Any, name: str) -> Any:
         tensor = tensor.float()
     if tensor.is_cpu:
         return tensor.numpy(force=True)
-    try:
-        import cupy
-    except ImportError:
-        raise RuntimeError(
-            f"{name} is a CUDA tensor, and those need CuPy. Install skdist's cuda12 or cuda13 "
-            f"extra, or pass {name}.cpu()."
-        ) from None
-    return cupy.from_dlpack(tensor.detach().resolve_neg())
+    return adopt(tensor.detach().resolve_conj().resolve_neg())
 
 
 def widened_array(tensor: Any, name: str) -> Any:
@@ -53,7 +48,10 @@ def widened_array(tensor: Any, name: str) -> Any:
 def to_tensor(array: Any) -> Any:
     import torch
 
-    return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
+    if isinstance(array, np.ndarray):
+        return torch.from_numpy(array)
+    with beside(array):
+        return torch.from_dlpack(array)
 
 
 def as_kind_of(result: Any, *inputs: Any) -> Any:
@@ -62,9 +60,9 @@ def as_kind_of(result: Any, *inputs: Any) -> Any:
 
 
 def as_constant(value: Any, name: str) -> Any:
-    """A metric's parameter, on the host if it is a tensor."""
+    """A metric's parameter, on the host if it is a tensor or on a card."""
     if not is_tensor(value):
-        return value
+        return value if card_index(value) is None else adopt(value).get()
     if value.requires_grad:
         raise ValueError(
             f"{name} requires a gradient, but a metric's parameters are constants. "

@@ -23,7 +23,7 @@ from skdist._operands import ObjectOperand, Operand, sample_rows
 from skdist._options import Options, check_count, check_number, check_options, check_radius
 from skdist._plan import plan
 from skdist._problem import Problem, pose_sklearn, warn_of_nan
-from skdist._results import as_graph, on_host
+from skdist._results import as_graph, beside, on_host
 
 _MODES = ("distance", "knn", "radius", "kernel")
 _FORMAT, _FORMAT_KEY = 1, "_skdist_format"
@@ -246,8 +246,9 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         result = sklearn_matrix(problem, plan(problem), None, slice(0, problem.n_rows))
         warn_of_nan(problem, result)
         if self.mode == "kernel":
-            result *= -self.gamma_
-            np.exp(result, out=result)
+            with beside(result):
+                result *= -self.gamma_
+                np.exp(result, out=result)
         return result
 
     def _knn_graph(self, problem: Problem) -> Any:

@@ -3,6 +3,7 @@
 import platform
 from importlib import metadata
 
+from skdist._cuda.cards import describe_card
 from skdist._threads import count_threads
 from skdist_kernels.cpu.target import current_target
 
@@ -33,6 +34,7 @@ def show_versions() -> None:
         **{package: _version_of(package) for package in _PACKAGES},
         "CPU target": current_target().name,
         "threads": count_threads(None),
+        "GPU": describe_card(),
     }
     for name, fact in facts.items():
         print(f"{name}: {fact}")

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("helpers", "reference")
+pytest.register_assert_rewrite("helpers", "reference", "emulator")
+pytest_plugins = ["cards"]
 
 # A first call compiles, so no example can be held to a deadline.
 settings.register_profile(
@@ -23,3 +24,9 @@ def dtype(request):
 @pytest.fixture(params=["auto", "direct"])
 def method(request):
     return request.param
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-gpu-pool", action="store_true", help="give each CuPy array its own allocation"
+    )

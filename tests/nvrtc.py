@@ -13,11 +13,11 @@ def _checked(result):
     return values[0] if values else None
 
 
-def compile_log(kernel, architecture):
+def compile_log(kernel, architecture, *more_options):
     """Build a cubin, and return what the compiler and the assembler said."""
     # CuPy adds the first two.
     options = [f"-arch={architecture}", "--device-as-default-execution-space", *OPTIONS]
-    options = [option.encode() for option in (*options, "--ptxas-options=-v")]
+    options = [option.encode() for option in (*options, *more_options, "--ptxas-options=-v")]
     program = _checked(nvrtc.nvrtcCreateProgram(kernel.source.encode(), b"kernel.cu", 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

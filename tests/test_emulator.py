@@ -56,9 +56,9 @@ def test_a_fault_is_reported(old, new, report):
 
 def test_the_launcher_checks_its_arguments():
     gpu, kernel = EmulatedGpu(), LOOP.kernel("store")
-    good = gpu.xp.empty((1, 1, 1), np.float64)
+    good, narrow = (gpu.xp.asarray(np.zeros((1, 1, 1), dtype)) for dtype in "df")
     arguments = [good] * 6 + [0] * 4
-    for bad in (good.astype(np.float32), good[0], np.zeros((1, 1, 1))):
+    for bad in (narrow, good[0], np.zeros((1, 1, 1))):
         with pytest.raises(TypeError, match="store takes x"):
             kernel(gpu, 1, bad, *arguments[1:])
     with pytest.raises(TypeError, match="integer"):

@@ -11,17 +11,15 @@ from skdist._cpu.blocks import Block, BlockKernel, Search
 from skdist._cpu.direct import DirectRoute
 from skdist._cpu.screen import Quantiser, screen_for
 from skdist._metrics.record import Recipe
-from skdist._operands import UNBATCHED, Items, Operand, item_groups, length, sample_rows
+from skdist._operands import UNBATCHED, Items, Operand, item_groups, length
 from skdist._options import MIB
 from skdist._problem import Problem
-from skdist._product_form import centre_of, product_formula
+from skdist._product_form import candidate_formula, centre_of, trial_rows
 from skdist_kernels.cpu.block_loops import feed_loop
 from skdist_kernels.cpu.sinks import Layout, SinkType
 from skdist_kernels.cpu.tile_loop import TileLoop, tile_loop
 from skdist_kernels.lazy import cached_property
 
-# Below these the product form does not repay its norms and its trial on a sample.
-_PRODUCT_FEATURES, _PRODUCT_ROWS, _PRODUCT_TERMS = 24, 128, 2**25
 _MOST_RECOMPUTED = 0.03
 _SCREEN_ROWS, _SCREEN_COLUMNS = 24, 1024
 _MOST_CONFIRMED = 0.05
@@ -46,9 +44,7 @@ class DenseKernel(BlockKernel):
         return self.route.prepare(operand.read(items, rows))
 
     def _sample(self, operand: Operand, items: Items, shift: float = 0) -> np.ndarray:
-        """It must not depend on ``working_memory``, so wide rows make it smaller."""
-        count = min(max(MIB // (8 * operand.n_features), 4), 32)
-        return self._rows(operand, items, sample_rows(operand.n_rows, count, shift))
+        return self._rows(operand, items, trial_rows(operand, shift))
 
     def _product_table(self, loop: TileLoop, sample: np.ndarray) -> np.ndarray:
         values = {**self.recipe.values, "centre": centre_of(sample)}
@@ -57,16 +53,11 @@ class DenseKernel(BlockKernel):
     @cached_property
     def _product(self) -> tuple[TileLoop, np.ndarray] | None:
         """The loop and the first item's table, if few pairs of a sample need recomputing."""
-        problem, width = self.problem, self.route.prepare.width
-        n, m = problem.n_rows, problem.n_columns
-        if self.recipe.euclidean is None or problem.options.method == "direct":
+        formula = candidate_formula(self.problem, self.recipe, self.route.prepare.width)
+        if formula is None:
             return None
-        if width < _PRODUCT_FEATURES or min(n, m) < _PRODUCT_ROWS:
-            return None
-        if math.prod(problem.batch) * n * m * width < _PRODUCT_TERMS:
-            return None
-        loop = tile_loop(product_formula(self.recipe.formula, self.recipe.euclidean), self.dtype)
-        first = next(item_groups(problem.batch, 1))
+        loop = tile_loop(formula, self.dtype)
+        first = next(item_groups(self.problem.batch, 1))
         # The shift keeps the pairs (i, i) of a self-distance out of the sample.
         x, y = self._sample(self.x, first, shift=0.5), self._sample(self.y, first)
         table, out = self._product_table(loop, y), np.empty((1, x.shape[1], y.shape[1]), self.dtype)

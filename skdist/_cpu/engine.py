@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,7 @@ class CpuEngine:
         problem = self.problem
         out = self._result(out, (*problem.batch, length(rows), problem.n_columns))
         if problem.learns_by_item:
-            self._by_item(out, lambda engine, part: engine.matrix(part, rows))
+            problem.by_item(out, lambda item, part: CpuEngine(item).matrix(part, rows))
         elif out.size:
             # The cheapest pairs take less time than copying their mirror images would.
             is_costly = self.kernel.pair_ns > _MIRROR_NS_PER_BYTE * out.itemsize
@@ -57,7 +57,7 @@ class CpuEngine:
         n = self.problem.n_rows
         out = self._result(out, (*self.problem.batch, n * (n - 1) // 2))
         if self.problem.learns_by_item:
-            self._by_item(out, CpuEngine.condensed)
+            self.problem.by_item(out, lambda item, part: CpuEngine(item).condensed(part))
         elif out.size:
             self._fill(np.asarray(out)[..., None, :], slice(0, n - 1), Layout.CONDENSED)
         return out
@@ -90,16 +90,6 @@ class CpuEngine:
         if out is None:
             return allocate(shape, self.problem.dtype)
         return check_out(out, shape, [self.problem.x.data, self.problem.y.data])
-
-    def _by_item(self, out: np.ndarray, solve: Callable[[CpuEngine, np.ndarray], object]) -> None:
-        if not out.size:
-            return
-        n_items = math.prod(self.problem.batch)
-        with progress_bar(self.problem.options.progress, n_items, "item") as report:
-            for index, item in self.problem.items():
-                solve(CpuEngine(item), out[index])
-                if report is not None:
-                    report(1)
 
     def _fill(self, out: np.ndarray, rows: slice, layout: Layout) -> None:
         problem, kernel, m = self.problem, self.kernel, self.problem.n_columns

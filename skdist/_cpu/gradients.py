@@ -13,11 +13,12 @@ from skdist._cpu.blocks import Block, BlockKernel, Limits
 from skdist._cpu.direct import DirectRoute
 from skdist._cpu.preparation import Preparation, pull_back
 from skdist._metrics.record import Recipe
-from skdist._operands import Items, Operand, clean, item_groups, length, spans
+from skdist._operands import Items, Operand, clean, length, spans
 from skdist._options import FLOAT32, FLOAT64
 from skdist._problem import Problem
 from skdist._progress import progress_bar
 from skdist._results import allocate
+from skdist._summing import shares_of, summed_gradients
 from skdist._threads import run_tasks
 from skdist_kernels.backward import DISTANCE, backward
 from skdist_kernels.cpu.backward_loop import GROUP, RUN, STRIP, backward_loop
@@ -26,7 +27,6 @@ from skdist_kernels.cpu.sinks import Layout
 from skdist_kernels.expression import cost
 
 _PRODUCT_FEATURES = 16
-_WAYS_OUT = "A gradient is dense, even of sparse rows. Pass fewer rows at a time."
 
 
 class _Task(NamedTuple):
@@ -87,27 +87,16 @@ class _BackwardPass(BlockKernel):
     def _tasks(self, side: str, result: np.ndarray) -> Iterator[_Task]:
         batch, limits = self.problem.batch, self.limits
         n, m = self.operands[side].n_rows, self._other(side).n_rows
-        own_batch = (1,) * (len(batch) + 2 - result.ndim) + result.shape[:-2]
-        result = result.reshape(*own_batch, *result.shape[-2:])
         n_items = max(min(limits.pairs // (n * m), limits.side // max(n, m, GROUP)), 1)
         # A low task would spend its time preparing the other rows.
         height = min(max(STRIP, 20 * self.row_ns / self.pair_ns), limits.side)
         n_strips = math.ceil(n / height)
-        if math.prod(own_batch) < limits.n_threads:
+        if math.prod(result.shape[:-2]) < limits.n_threads:
             n_strips = _round_up(n_strips, limits.n_threads)
         strips = list(spans(0, n, _round_up(n / n_strips, GROUP)))
-        if own_batch == batch:
-            for items, rows in itertools.product(item_groups(batch, n_items), strips):
-                yield _Task(side, [items], rows, result[(*items, rows)])
-            return
-        spread = tuple(size if own == 1 else 1 for size, own in zip(batch, own_batch))
-        for index in np.ndindex(own_batch):
-            groups = [
-                tuple(at if size > 1 else own for at, own, size in zip(items, index, spread))
-                for items in item_groups(spread, n_items)
-            ]
+        for groups, part in shares_of(result, batch, n_items):
             for rows in strips:
-                yield _Task(side, groups, rows, result[(*index, rows)])
+                yield _Task(side, groups, rows, part[..., rows, :])
 
     def _other(self, side: str) -> Operand:
         return self.operands["y" if side == "x" else "x"]
@@ -182,22 +171,10 @@ def gradients(
     problem: Problem, grad: Any, distances: Any, sides: str, condensed: bool
 ) -> list[np.ndarray]:
     """The gradient by each of ``sides``, summed back to the shape of that operand."""
-    operands = {side: getattr(problem, side) for side in sides}
-    results = {side: allocate(operands[side].shape, problem.dtype, _WAYS_OUT) for side in sides}
     if condensed:
         grad, distances = (_unfoldable(values, problem.dtype) for values in (grad, distances))
-    if grad.size and problem.x.n_features and not problem.learns_by_item:
+
+    def fill(problem: Problem, grad: Any, distances: Any, results: dict[str, Any]) -> None:
         _BackwardPass(problem, grad, distances, sides, condensed).run(results)
-        return list(results.values())
-    for result in results.values():
-        result.fill(0)
-    if grad.size and problem.x.n_features:
-        with progress_bar(problem.options.progress, math.prod(problem.batch), "item") as report:
-            for index, item in problem.items():
-                given = None if distances is None else distances[index]
-                parts = gradients(item, grad[index], given, sides, condensed)
-                for side, part in zip(sides, parts):
-                    results[side][operands[side].own_index(index)] += part
-                if report is not None:
-                    report(1)
-    return list(results.values())
+
+    return summed_gradients(problem, grad, distances, sides, allocate, fill)

@@ -98,6 +98,7 @@ class MetricRecord:
     encode : ``encode(x, y, dtype, params)`` gives the operands that the recipe is to read.
     zero_diagonal : whether ``pairwise_distances(X)`` sets its diagonal to 0.
     signed : whether a value can be negative.
+    is_function : whether it is a function of two rows, which has no formula.
     takes_any_rows : whether rows may be anything, and not only numbers.
     takes_tables : whether columns may hold times and categories.
     nan_cause : what makes a result NaN when the input is finite, if anything can.
@@ -117,6 +118,7 @@ class MetricRecord:
     differentiable: bool = True
     allows_nan: bool = False
     non_negative_input: bool = False
+    is_function: bool = False
     takes_any_rows: bool = False
     takes_tables: bool = False
     nan_cause: str | None = None

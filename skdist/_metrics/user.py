@@ -149,6 +149,7 @@ def function_record(function: Callable[..., Any]) -> MetricRecord:
         zero_diagonal=False,
         signed=True,
         differentiable=False,
+        is_function=True,
         takes_any_rows=not hasattr(function, "py_func"),
         nan_cause="the metric's function returned it",
     )

@@ -1,27 +1,58 @@
 """Stand-ins for CuPy and its arrays. As there, host and device arrays do not mix."""
 
+import contextlib
 import weakref
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 # Only what CuPy has under the same name, with the same meaning.
-_FUNCTIONS = {
-    *("abs", "ascontiguousarray", "broadcast_to", "concatenate", "empty", "full", "isfinite"),
-    *("isinf", "isnan", "matmul", "where", "zeros"),
-}
+_FUNCTIONS = {"broadcast_to", "cos", "full", "may_share_memory", "sin", "stack", "where", "zeros"}
 _METHODS = {
-    *("all", "any", "astype", "copy", "fill", "max", "min", "reshape", "sum", "swapaxes"),
-    *("transpose", "view"),
+    "astype",
+    "fill",
+    "max",
+    "min",
+    "nonzero",
+    "reshape",
+    "sum",
+    "swapaxes",
+    "transpose",
+    "view",
 }
-_ATTRIBUTES = {"dtype", "flags", "item", "itemsize", "nbytes", "ndim", "shape", "size", "strides"}
+# These launch nothing, and so need no card to be selected.
+_VIEWS = {
+    "__getitem__",
+    "broadcast_to",
+    "may_share_memory",
+    "reshape",
+    "swapaxes",
+    "transpose",
+    "view",
+}
+_ATTRIBUTES = {
+    "dtype",
+    "flags",
+    "item",
+    "itemsize",
+    "nbytes",
+    "ndim",
+    "shape",
+    "size",
+    "strides",
+    "tolist",
+}
+
+
+class OutOfMemoryError(MemoryError):
+    pass
 
 
 class ArrayModule:
     """Allocates from ``capacity`` bytes, and notes the peak."""
 
-    def __init__(self, capacity):
-        self.capacity, self.used, self.peak = capacity, 0, 0
+    def __init__(self, gpu, capacity):
+        self.gpu, self.capacity, self.used, self.peak = gpu, capacity, 0, 0
         self._owners = set()
 
     def __getattr__(self, name):
@@ -40,10 +71,16 @@ class ArrayModule:
         assert host.dtype.char in "?bBhHiIlLqQefdFD"
         return self._wrap(np.array(host))
 
+    def from_dlpack(self, foreign):
+        return DeviceArray(self, np.from_dlpack(foreign))
+
     def apply(self, function, *args, **keywords):
+        assert self.gpu.is_selected() or function.__name__ in _VIEWS
         keywords = {name: self._unwrap(value) for name, value in keywords.items()}
         with np.errstate(all="ignore"):
             result = function(*self._unwrap(args), **keywords)
+        if isinstance(result, tuple):
+            return tuple(map(self._wrap, result))
         return self._wrap(np.asarray(result)) if hasattr(result, "dtype") else result
 
     def _unwrap(self, value):
@@ -54,10 +91,10 @@ class ArrayModule:
         return value.values if isinstance(value, DeviceArray) else value
 
     def _wrap(self, values):
-        owner = values if values.base is None else values.base
+        owner = values.base if isinstance(values.base, np.ndarray) else values
         if id(owner) not in self._owners:
             if self.used + owner.nbytes > self.capacity:
-                raise MemoryError(f"Out of memory allocating {owner.nbytes} bytes.")
+                raise OutOfMemoryError(f"Out of memory allocating {owner.nbytes} bytes.")
             self.used += owner.nbytes
             self.peak = max(self.peak, self.used)
             self._owners.add(id(owner))
@@ -67,6 +104,15 @@ class ArrayModule:
     def _release(self, identity, size):
         self._owners.remove(identity)
         self.used -= size
+
+
+class _Device(contextlib.ExitStack):
+    def __init__(self, gpu):
+        super().__init__()
+        self.id, self._gpu = gpu.index, gpu
+
+    def __enter__(self):
+        self.enter_context(self._gpu.selected())
 
 
 class DeviceArray(NDArrayOperatorsMixin):
@@ -79,6 +125,9 @@ class DeviceArray(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc, method, *args, **keywords):
         return self.xp.apply(getattr(ufunc, method), *args, **keywords)
 
+    def __array_function__(self, function, types, args, keywords):
+        return getattr(self.xp, function.__name__)(*args, **keywords)
+
     def __getattr__(self, name):
         if name in _ATTRIBUTES:
             return getattr(self.values, name)
@@ -86,6 +135,13 @@ class DeviceArray(NDArrayOperatorsMixin):
             raise AttributeError(name)
         method = getattr(self.values, name)
         return lambda *args, **keywords: self.xp.apply(method, *args, **keywords)
+
+    def __dlpack_device__(self):
+        return 2, self.xp.gpu.index
+
+    @property
+    def device(self):
+        return _Device(self.xp.gpu)
 
     def __len__(self):
         return len(self.values)

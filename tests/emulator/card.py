@@ -11,7 +11,7 @@ import threading
 import numpy as np
 
 from emulator import build
-from emulator.arrays import ArrayModule, DeviceArray
+from emulator.arrays import ArrayModule, DeviceArray, OutOfMemoryError
 from skdist_kernels.cuda.launch import View
 
 ORDERS = ("forward", "reverse", "shuffled")
@@ -94,21 +94,22 @@ class EmulatedGpu:
 
     name = "emulator"
     n_processors = 2
+    out_of_memory = OutOfMemoryError
 
-    def __init__(self, order="shuffled", memory=2**30):
-        self.order, self.xp = order, ArrayModule(memory)
+    def __init__(self, order="shuffled", memory=2**30, index=0):
+        self.order, self.index, self.xp = order, index, ArrayModule(self, memory)
         self.launches, self.bytes_moved = [], 0
         self._local = threading.local()
 
     @contextlib.contextmanager
     def selected(self):
-        before, self._local.is_selected = self._is_selected(), True
+        before, self._local.is_selected = self.is_selected(), True
         try:
             yield
         finally:
             self._local.is_selected = before
 
-    def _is_selected(self):
+    def is_selected(self):
         return getattr(self._local, "is_selected", False)
 
     def holds(self, array):
@@ -118,18 +119,18 @@ class EmulatedGpu:
         return self.xp.capacity - self.xp.used
 
     def launch(self, kernel, n_blocks, arguments):
-        assert self._is_selected()
+        assert self.is_selected()
         self.launches.append((kernel, n_blocks))
         _worker.run(kernel, self.order, n_blocks, arguments)
 
     def upload(self, block):
-        assert self._is_selected()
+        assert self.is_selected()
         assert isinstance(block, np.ndarray)
         self.bytes_moved += block.nbytes
         return self.xp.asarray(np.ascontiguousarray(block))
 
     def download(self, block):
-        assert self._is_selected()
+        assert self.is_selected()
         assert self.holds(block)
         self.bytes_moved += block.nbytes
         # Copying as late as a real card may shows up a buffer that is reused too early.

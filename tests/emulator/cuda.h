@@ -17,7 +17,7 @@ extern Coordinate threadIdx, blockIdx;
 #define BINARY(name) double name(double, double); float name##f(float, float);
 extern "C" {
 UNARY(fabs) UNARY(sqrt) UNARY(rint) UNARY(floor) UNARY(log) UNARY(log1p) UNARY(exp)
-UNARY(expm1) UNARY(atan) UNARY(sin) UNARY(cos) BINARY(pow) BINARY(fmod)
+UNARY(expm1) UNARY(atan) UNARY(sin) UNARY(cos) BINARY(pow) BINARY(fmod) BINARY(copysign)
 double fma(double, double, double);
 float fmaf(float, float, float);
 int __syncthreads_or(int);

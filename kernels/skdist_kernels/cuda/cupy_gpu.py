@@ -26,6 +26,7 @@ class CupyGpu:
     """See :class:`skdist_kernels.cuda.gpu.Gpu`."""
 
     xp = cupy
+    out_of_memory = cupy.cuda.memory.OutOfMemoryError
 
     def __init__(self, index: int) -> None:
         properties = cupy.cuda.runtime.getDeviceProperties(index)
@@ -74,6 +75,8 @@ class CupyGpu:
         return cupy.array(np.ascontiguousarray(block))
 
     def download(self, block: DeviceArray) -> Callable[[], np.ndarray]:
+        if not block.size:
+            return block.get
         block = cupy.ascontiguousarray(block)
         pinned = cupyx.empty_pinned(block.shape, block.dtype)
         # On a stream of its own, the copy overlaps the kernels that are queued next.

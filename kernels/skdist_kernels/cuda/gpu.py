@@ -18,11 +18,13 @@ class Gpu(Protocol):
 
     Attributes
     ----------
-    xp : the array module. Running out of memory in it raises a MemoryError.
+    xp : the array module.
+    out_of_memory : what it raises when the card is full.
     n_processors : the card's streaming multiprocessors.
     """
 
     xp: Any
+    out_of_memory: type[MemoryError]
     name: str
     n_processors: int
 

@@ -20,12 +20,12 @@ _INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _LIBRARY = {
     op: op for op in ("sqrt", "floor", "log", "log1p", "exp", "expm1", "atan", "sin", "cos")
 }
-_LIBRARY |= {"abs": "fabs", "round": "rint", "copysign": "copysign"}
+_LIBRARY |= {"abs": "fabs", "round": "rint"}
 # {f} is the suffix of the C library's float32 functions.
 _OPERATIONS = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in _INFIX.items()},
     **{op: f"{name}{{f}}({{0}})" for op, name in _LIBRARY.items()},
-    **{op: f"{op}{{f}}({{0}}, {{1}})" for op in ("pow", "fmod")},
+    **{op: f"{op}{{f}}({{0}}, {{1}})" for op in ("pow", "fmod", "copysign")},
     **{op: f"{op}({{0}}, {{1}})" for op in ("minimum", "maximum")},
     "neg": "-{0}",
     "not": "!{0}",

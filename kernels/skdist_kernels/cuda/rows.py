@@ -41,29 +41,25 @@ class RowKernel:
         return out
 
 
-def numbers_kernel(
-    roots: Sequence[Expr], parameters: Parameters, dtype: np.dtype, result: np.dtype
-) -> RowKernel:
-    """Gives each row the numbers ``roots``."""
+def totals_kernel(roots: Sequence[Expr], parameters: Parameters, dtype: np.dtype) -> RowKernel:
+    """Gives each row its own reductions, as float64, which holds any of them exactly."""
     scope = Scope(dtype, parameters)
     with scope.block(_MAP_ROW):
         scope.reduce(roots)
         for index, root in enumerate(roots):
             scope.write(f"out[{index}] = {scope.evaluate(root)};")
-    return RowKernel(scope, element_dtype(roots, dtype), result, len(roots))
+    return RowKernel(scope, element_dtype(roots, dtype), np.dtype(np.float64), len(roots))
 
 
 @cache
-def row_kernel(root: Expr, dtype: np.dtype, result: np.dtype) -> RowKernel:
-    """Evaluates ``root`` for each row, giving a new row or one number as ``root`` does."""
-    if not root.per_feature:
-        return numbers_kernel([root], Parameters([root]), dtype, result)
+def row_kernel(root: Expr, dtype: np.dtype) -> RowKernel:
+    """Gives each row a new one, with the value of ``root`` at each feature."""
     scope = Scope(dtype, Parameters([root]))
     with scope.block(_MAP_ROW):
         scope.reduce([root])
         with scope.block("for (Index feature = 0; feature < out.size; ++feature)", AT_FEATURE):
             scope.write(f"out[feature] = {scope.evaluate(root)};")
-    return RowKernel(scope, element_dtype([root], dtype), result, None)
+    return RowKernel(scope, dtype, dtype, None)
 
 
 @cache

@@ -13,7 +13,7 @@ import numpy as np
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.launch import THREADS, Kernel, parts
 from skdist_kernels.cuda.render import LEAVES, PAIR, Scope, cast, results_in
-from skdist_kernels.cuda.rows import element_dtype, numbers_kernel
+from skdist_kernels.cuda.rows import element_dtype, totals_kernel
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Formula
 
@@ -41,6 +41,9 @@ class Block:
     rows: DeviceArray
     totals: DeviceArray
 
+    def __getitem__(self, rows: slice) -> Block:
+        return Block(self.rows[:, rows], self.totals[:, rows] if self.totals.size else self.totals)
+
 
 def _span(formula: Formula, dtype: np.dtype, is_small: bool) -> int:
     """The side of a thread's square of pairs: the largest whose sums fit in its registers."""
@@ -60,7 +63,7 @@ class TileLoop:
         self.formula, self.dtype, self.tile = formula, dtype, _SIDE * span
         self._element = element_dtype([formula.value], dtype)
         self._totals = {
-            side: numbers_kernel(nodes, formula.parameters, dtype, np.dtype(np.float64))
+            side: totals_kernel(nodes, formula.parameters, dtype)
             for side, nodes in formula.contraction.totals.items()
             if nodes
         }
@@ -179,10 +182,10 @@ class TileLoop:
         radius: float,
         skipped: int | None,
         capacity: int,
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[np.ndarray, np.ndarray] | None:
         """The rows and columns, of shape (2, pairs), and the distances within ``radius``.
 
-        They are on the host and in no order. If ``capacity`` is too low, the block runs twice.
+        They are on the host and in no order. None if there are more than ``capacity``.
         """
         count = gpu.xp.zeros((1, 1, 1), np.int64)
         places = gpu.xp.empty((1, 2, capacity), np.int64)
@@ -191,8 +194,7 @@ class TileLoop:
         self._run(gpu, "within", self._count_tiles(x, y), x, y, tables, *own)
         found = gpu.download(count)().item()
         if found > capacity:
-            del own, places, values
-            return self.within(gpu, x, y, tables, radius, skipped, found)
+            return None
         return gpu.download(places[0, :, :found])(), gpu.download(values[0, 0, :found])()
 
 

@@ -22,6 +22,18 @@ struct Candidates {
     }
 };
 
+// Moves one row's candidates to its list. Inlined, this would take registers from the tile.
+__noinline__ void admit(
+    Heap<Real> heap, unsigned* flags, const Real* values, Index first_index, Real& bound
+) {
+    for (int word = 0; word < FLAG_WORDS; ++word)
+        for (unsigned& pending = flags[word]; pending; pending &= pending - 1) {
+            const int column = 32 * word + __ffsll(pending) - 1;
+            heap.offer({values[column], first_index + column});
+            bound = heap.distances[0];
+        }
+}
+
 // `distances` and `indices` are (lists, rows, k) heaps, which start as NaN and the largest index
 // and may be carried from one block of columns to the next. `spare` is (1, blocks, TILE * TILE).
 // The pairs with column - row == skipped are left out.
@@ -32,9 +44,10 @@ KERNEL(BLOCKS_AT_ONCE) nearest(
     __shared__ Real bounds[TILE];
     __shared__ unsigned flags[TILE][FLAG_WORDS];
     const unsigned n_lists = distances.items, list = blockIdx.x % n_lists, row = threadIdx.x;
-    const Index top = Index(blockIdx.x / n_lists) * TILE;
+    // These two are volatile, so that addresses made from them do not crowd out the tile's sums.
+    const volatile Index top = Index(blockIdx.x / n_lists) * TILE;
+    Real* const volatile values = spare.row(0, blockIdx.x).data;
     const bool owns_row = row < TILE && top + row < x.rows;
-    Real* const values = spare.row(0, blockIdx.x).data;
 
     if (owns_row) {
         bounds[row] = distances.row(list, top + row)[0];
@@ -46,13 +59,7 @@ KERNEL(BLOCKS_AT_ONCE) nearest(
         run_tile({x, y, x_totals, y_totals, tables, 0}, top, left, sink);
         __syncthreads();  // Every candidate is flagged.
         if (!owns_row) continue;
-        for (int word = 0; word < FLAG_WORDS; ++word) {
-            for (unsigned& pending = flags[row][word]; pending; pending &= pending - 1) {
-                const int column = 32 * word + __ffsll(pending) - 1;
-                const Heap<Real> heap{distances.row(list, top + row), indices.row(list, top + row)};
-                heap.offer({values[row * TILE + column], column0 + left + column});
-                bounds[row] = heap.distances[0];
-            }
-        }
+        const Heap<Real> heap{distances.row(list, top + row), indices.row(list, top + row)};
+        admit(heap, flags[row], values + row * TILE, column0 + left, bounds[row]);
     }
 }

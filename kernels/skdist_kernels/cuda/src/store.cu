@@ -33,7 +33,7 @@ KERNEL(BLOCKS_AT_ONCE) store(
 
     Store sink{nullptr, out.row_stride, out.column_stride, int(first), condensed};
     if (condensed) {
-        sink.corner = &out.row(place.item, 0)[row * (n - 1) - row * (row + 1) / 2 + column - 1];
+        sink.corner = &out.row(place.item, 0)[condensed_at(n, row, column)];
         sink.row_stride = (n - row - 2) * out.column_stride;
     } else {
         sink.corner = &out.row(place.item, place.top)[place.left];

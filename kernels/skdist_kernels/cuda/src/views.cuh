@@ -36,3 +36,8 @@ inline Index lesser(Index a, Index b) { return a < b ? a : b; }
 inline Index greater(Index a, Index b) { return a > b ? a : b; }
 inline Index parts(Index whole, Index part) { return (whole + part - 1) / part; }
 inline Index thread_in_grid() { return Index(blockIdx.x) * THREADS + threadIdx.x; }
+
+// Where the pair (i, j) of n rows stands in the condensed form, given j > i.
+inline Index condensed_at(Index n, Index i, Index j) {
+    return i * (n - 1) - i * (i + 1) / 2 + j - 1;
+}

@@ -1,0 +1,132 @@
+"""The CUDA back end beside PyTorch on the same card. Needs CuPy and a CUDA build of PyTorch.
+
+Operands and results stay on the card, except in the last row. A time runs until the card is idle.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import skdist
+from benchmarks import accuracy
+from benchmarks.comparison import Comparison, compared
+from benchmarks.data import Data
+from benchmarks.row import Result, Row
+from benchmarks.timing import Call, Effort
+
+SQUARE = Data("float32", 16_384, 16_384, 128)
+CONDENSED = Data("float32", 16_384, 0, 128)
+SEARCH = Data("float32", 10_000, 1_000_000, 128)
+BACKWARD = Data("float32", 4096, 4096, 128)
+
+# An H100 issues 33.5e12 float32 instructions a second, and a direct term takes two.
+DIRECT_FLOOR = 2 * SQUARE.n * SQUARE.m * SQUARE.d / 33.5e12
+
+
+def _on_card(*arrays: np.ndarray) -> list[Any]:
+    import torch
+
+    return [torch.from_numpy(array).cuda() for array in arrays]
+
+
+def _compare(ours: Call, theirs: Call, error: accuracy.Error) -> Comparison:
+    import torch
+
+    def finished(call: Call) -> Call:
+        return lambda: (call(), torch.cuda.synchronize())[0]
+
+    def on_host(result: Any) -> Any:
+        return tuple(map(on_host, result)) if isinstance(result, tuple) else result.cpu().numpy()
+
+    return Comparison(
+        finished(ours), {"PyTorch": finished(theirs)}, lambda result: error(on_host(result))
+    )
+
+
+def matrix(metric: str, **options: Any) -> Comparison:
+    import torch
+    from torch.nn.functional import normalize
+
+    X, Y = SQUARE.operands()
+    x, y = _on_card(X, Y)
+    theirs = {
+        "cityblock": lambda: torch.cdist(x, y, 1),
+        "euclidean": lambda: torch.cdist(x, y),
+        "cosine": lambda: torch.addmm(x.new_ones(()), normalize(x), normalize(y).T, alpha=-1),
+    }
+    error = accuracy.of_matrix(X, Y, metric)
+    return _compare(lambda: skdist.cdist(x, y, metric, **options), theirs[metric], error)
+
+
+def against_floor(metric: str) -> Callable[[Effort], Result]:
+    def measure(effort: Effort) -> Result:
+        result = matrix(metric, method="direct").measure(1.0, effort)
+        return Result(
+            result.ours, {"1.5 H100 floors": 1.5 * DIRECT_FLOOR}, our_error=result.our_error
+        )
+
+    return measure
+
+
+def condensed() -> Comparison:
+    import torch
+
+    X, _ = CONDENSED.operands()
+    (x,) = _on_card(X)
+    error = accuracy.of_condensed(X, "euclidean")
+    return _compare(lambda: skdist.pdist(x), lambda: torch.pdist(x), error)
+
+
+def neighbours(k: int = 10) -> Comparison:
+    import torch
+
+    X, Y = SEARCH.operands()
+    x, y = _on_card(X, Y)
+
+    def search() -> tuple[Any, ...]:
+        found = [torch.cdist(chunk, y).topk(k, largest=False) for chunk in x.split(1024)]
+        return tuple(torch.cat(parts) for parts in zip(*found))
+
+    error = accuracy.of_neighbours(X, Y, k, "euclidean")
+    return _compare(lambda: skdist.kneighbors(x, y, k), search, error)
+
+
+def backward() -> Comparison:
+    import torch
+
+    X, Y = BACKWARD.operands()
+    weights = np.random.default_rng(1).random((len(X), len(Y)), dtype=X.dtype)
+    grad, x, y = _on_card(weights, X, Y)
+    leaves = [operand.clone().requires_grad_() for operand in (x, y)]
+    theirs = torch.cdist(*leaves, 1)
+    distances = theirs.detach()
+    return _compare(
+        lambda: skdist.cdist_backward(grad, x, y, "cityblock", distances=distances),
+        lambda: torch.autograd.grad(theirs, leaves, grad, retain_graph=True),
+        accuracy.of_gradients(weights, X, Y, 1),
+    )
+
+
+def through_the_host() -> Comparison:
+    import torch
+
+    X, Y = SQUARE.operands()
+    return Comparison(
+        lambda: skdist.cdist(X, Y, device="cuda"),
+        {"PyTorch": lambda: torch.cdist(*_on_card(X, Y)).cpu().numpy()},
+        accuracy.of_matrix(X, Y, "euclidean"),
+    )
+
+
+ROWS = [
+    Row(f"cityblock {SQUARE} floor", against_floor("cityblock")),
+    Row(f"direct euclidean {SQUARE} floor", against_floor("euclidean")),
+    compared(f"cityblock {SQUARE}", 20, lambda: matrix("cityblock")),
+    compared(f"euclidean {SQUARE}", 1.0, lambda: matrix("euclidean")),
+    compared(f"cosine {SQUARE}", 1.0, lambda: matrix("cosine")),
+    compared(f"pdist euclidean {CONDENSED}", 10, condensed),
+    compared(f"10 nearest euclidean {SEARCH}", 2, neighbours),
+    compared(f"backward p=1 {BACKWARD}", 5, backward),
+    compared(f"NumPy in and out {SQUARE}", 1.0, through_the_host),
+]

@@ -1,0 +1,145 @@
+"""The CUDA engine. Results are on the card if ``home`` is, and else stream to the host."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from skdist._cuda.blocks import condensed_rows, cut_matrix, within_memory
+from skdist._cuda.delivery import STREAMED_COPIES, allocate_on, delivering, result_on
+from skdist._cuda.gradients import BackwardPass
+from skdist._cuda.route import Route
+from skdist._cuda.search import RadiusSearch, find_nearest
+from skdist._metrics.record import Recipe
+from skdist._operands import UNBATCHED, length, spans
+from skdist._problem import Problem
+from skdist._results import GRAPH_WAYS_OUT
+from skdist._summing import summed_gradients
+from skdist_kernels.cuda.gpu import Gpu
+from skdist_kernels.cuda.rows import paired_kernel
+from skdist_kernels.cuda.tiles import Layout, mirror
+from skdist_kernels.lazy import cached_property
+
+T = TypeVar("T")
+
+
+def _condense(out: np.ndarray, n: int, rows: slice, columns: slice, block: np.ndarray) -> None:
+    """Copy a block's pairs above the diagonal into ``out``, of shape (items, pairs)."""
+    for in_block, in_condensed in condensed_rows(n, rows, columns):
+        out[in_condensed] = block[in_block]
+
+
+class CudaEngine:
+    def __init__(self, problem: Problem, gpu: Gpu, home: Gpu | None) -> None:
+        self.problem, self.gpu, self._home = problem, gpu, home
+
+    def _for(self, item: Problem) -> CudaEngine:
+        return self if item is self.problem else CudaEngine(item, self.gpu, self._home)
+
+    @cached_property
+    def route(self) -> Route:
+        recipe = self.problem.recipe
+        assert isinstance(recipe, Recipe)
+        return Route(self.gpu, self.problem, recipe)
+
+    def matrix(self, out: Any, rows: slice) -> Any:
+        problem = self.problem
+        out = self._result(out, (*problem.batch, length(rows), problem.n_columns))
+        if problem.learns_by_item:
+            problem.by_item(out, lambda item, part: self._for(item).matrix(part, rows))
+        elif out.size:
+            halves = length(rows) == problem.n_rows and problem.is_symmetric
+            self._run(partial(self._fill, out, rows, Layout.UPPER if halves else Layout.FULL))
+        return out
+
+    def condensed(self, out: Any) -> Any:
+        problem, n = self.problem, self.problem.n_rows
+        out = self._result(out, (*problem.batch, n * (n - 1) // 2))
+        if problem.learns_by_item:
+            problem.by_item(out, lambda item, part: self._for(item).condensed(part))
+        elif out.size:
+            self._run(partial(self._fill, out, slice(0, n), Layout.CONDENSED))
+        return out
+
+    def paired(self) -> Any:
+        out = self._result(None, (self.problem.n_rows,))
+        self._run(partial(self._pair_up, out))
+        return out
+
+    def matrix_backward(self, grad: Any, distances: Any, sides: str) -> list[Any]:
+        return self._gradients(grad, distances, sides, condensed=False)
+
+    def condensed_backward(self, grad: Any, distances: Any) -> Any:
+        return self._gradients(grad, distances, "x", condensed=True)[0]
+
+    def _gradients(self, grad: Any, distances: Any, sides: str, condensed: bool) -> list[Any]:
+        def fill(problem: Problem, grad: Any, distances: Any, results: dict[str, Any]) -> None:
+            backward = BackwardPass(self._for(problem).route, grad, distances, condensed)
+            self._run(partial(backward.run, results))
+
+        allocate = partial(allocate_on, self._home)
+        with self.gpu.selected():
+            return summed_gradients(self.problem, grad, distances, sides, allocate, fill)
+
+    def nearest(self, k: int, skip_self: bool) -> tuple[Any, Any]:
+        distances, indices = (
+            allocate_on(self._home, (self.problem.n_rows, k), dtype, GRAPH_WAYS_OUT)
+            for dtype in (self.problem.dtype, np.int64)
+        )
+        self._run(lambda budget: find_nearest(self.route, budget, skip_self, distances, indices))
+        return distances, indices
+
+    def within(self, radius: Any, skip_self: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self._run(lambda budget: RadiusSearch(self.route, budget, radius, skip_self).run())
+
+    def _run(self, job: Callable[[int], T]) -> T:
+        return within_memory(self.gpu, self.problem.options.budget, job)
+
+    def _result(self, out: Any, shape: tuple[int, ...]) -> Any:
+        inputs = [self.problem.x.data, self.problem.y.data]
+        return result_on(self._home, out, shape, self.problem.dtype, inputs)
+
+    def _fill(self, out: Any, rows: slice, layout: Layout, budget: int) -> None:
+        problem, gpu, m = self.problem, self.gpu, self.problem.n_columns
+        limits = self.route.limits(budget, 0 if self._home else STREAMED_COPIES * out.itemsize)
+        upper, pairs = layout != Layout.FULL, None
+        n_pairs = math.prod(problem.batch) * length(rows) * m // (2 if upper else 1)
+        with delivering(gpu, problem.options.progress, n_pairs) as delivery:
+            for items, strip, columns in cut_matrix(limits, problem.batch, rows, m, upper):
+                if pairs is None or pairs.items != items:
+                    pairs = self.route.fastest(items, limits)
+                part, corner = out[items], (strip.start, columns.start)
+                store = partial(
+                    pairs.loop.store, gpu, pairs.x(strip), pairs.y(columns), pairs.tables
+                )
+                on_diagonal = upper and strip == columns
+                if layout != Layout.CONDENSED:
+                    target = part[:, strip.start - rows.start : strip.stop - rows.start, columns]
+                    block = delivery.room(target)
+                    store(block, layout, corner)
+                    if on_diagonal:
+                        mirror(gpu, block)
+                    elif upper:
+                        delivery.send(block.swapaxes(1, 2), part[:, columns, strip])
+                    delivery.send(block, target)
+                elif self._home:
+                    store(part[:, None], layout, corner, m)
+                else:
+                    block = gpu.xp.empty((len(part), length(strip), length(columns)), out.dtype)
+                    store(block, Layout.UPPER, corner)
+                    delivery.hand_over(block, partial(_condense, part, m, strip, columns))
+                del store  # Or its rows would stand beside the next ones.
+                delivery.end_block(len(part) * length(strip) * length(columns) // (1 + on_diagonal))
+
+    def _pair_up(self, out: Any, budget: int) -> None:
+        route, limits = self.route, self.route.limits(budget)
+        kernel = paired_kernel(route.recipe.formula, route.dtype)
+        with delivering(self.gpu, self.problem.options.progress, len(out)) as delivery:
+            for rows in spans(0, len(out), min(limits.rows, limits.columns, limits.pairs)):
+                x, y = (route.prepare(each, UNBATCHED, rows) for each in (route.x, route.y))
+                delivery.send(kernel(self.gpu, x, route.tables, y)[0, :, 0], out[rows])
+                delivery.end_block(length(rows))

@@ -1,0 +1,108 @@
+"""Every kernel compiles with NVRTC. This needs no GPU and no driver."""
+
+import sys
+from importlib import resources
+
+import numpy as np
+import pytest
+
+import skdist
+from registry import ALL_CASES, for_each
+from skdist._metrics import METRICS
+from skdist._metrics.record import Context
+from skdist._product_form import product_formula
+from skdist_kernels.backward import backward
+from skdist_kernels.cuda.convert import typed_kernel
+from skdist_kernels.cuda.equality import equal_kernel
+from skdist_kernels.cuda.gradients import gradient_kernel
+from skdist_kernels.cuda.rows import paired_kernel
+from skdist_kernels.cuda.tiles import plain_kernel, tile_loop
+
+if sys.platform == "darwin":
+    pytest.skip("NVIDIA makes no NVRTC for macOS.", allow_module_level=True)
+
+from nvrtc import compile_log, spilled_bytes
+
+ARCHITECTURES = ("sm_80", "sm_90")
+F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
+_compiled = set()
+
+
+def _formula(metric, dtype=F32, product=False):
+    recipe = METRICS[metric].build(Context(128, dtype))
+    return product_formula(recipe.formula, recipe.euclidean) if product else recipe.formula
+
+
+def _tiled(name, metric, dtype=F32, n_features=128, product=False):
+    return tile_loop(_formula(metric, dtype, product), dtype, 10_000, n_features).kernel(name)
+
+
+def _backward(name, metric, dtype=F32):
+    return gradient_kernel(backward(_formula(metric, dtype), "x", dtype), dtype, 128).kernels[name]
+
+
+MAIN_KERNELS = {
+    "cityblock": _tiled("store", "cityblock"),
+    "euclidean": _tiled("store", "euclidean"),
+    "euclidean float64": _tiled("store", "euclidean", F64),
+    "product": _tiled("store", "euclidean", product=True),
+    "product long rows": _tiled("store", "euclidean", n_features=768, product=True),
+    "product float64": _tiled("store", "euclidean", F64, product=True),
+    "cosine product": _tiled("store", "cosine", product=True),
+    "nearest": _tiled("nearest", "euclidean"),
+    "within": _tiled("within", "euclidean"),
+    "paired": paired_kernel(_formula("euclidean"), F32).kernel,
+    "gradient p=1": _backward("gradient", "cityblock"),
+    "gradient p=2 float64": _backward("gradient", "euclidean", F64),
+    "ties": _backward("ties", "chebyshev"),
+    "convert": typed_kernel("convert", np.dtype(bool), np.dtype(np.int32)),
+    "unfold": typed_kernel("unfold", F64, F32),
+    "equal short floats": equal_kernel("float16", "bfloat16"),
+    "equal mixed": equal_kernel("uint64", "complex64"),
+    **{name: plain_kernel(name, F32) for name in ("merge", "mirror", "probe")},
+}
+
+
+def test_no_source_file_is_left_out():
+    files = (resources.files("skdist_kernels.cuda") / "src").iterdir()
+    names = {file.name for file in files if file.name.endswith(".cu")}
+    assert names == {f"{kernel.name}.cu" for kernel in MAIN_KERNELS.values()}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("name", MAIN_KERNELS)
+def test_main_kernels_spill_no_register(name, architecture):
+    assert spilled_bytes(compile_log(MAIN_KERNELS[name], architecture)) == 0
+
+
+def _assert_compiled(launches):
+    assert launches
+    for kernel, _ in launches:
+        if kernel.source not in _compiled:
+            for architecture in ARCHITECTURES:
+                # Optimising takes most of the time, and only the spills depend on it.
+                compile_log(kernel, architecture, "--Ofast-compile=max")
+            _compiled.add(kernel.source)
+
+
+@for_each(ALL_CASES)
+def test_the_kernels_of_every_metric_compile(emulated, case):
+    # The dtypes take turns, as they differ only in an alias and the suffix of library functions.
+    dtype = (F32, F64)[ALL_CASES.index(case) % 2]
+    XA, XB, params = case.operands(2, 3, 5, dtype)
+    emulated.launch = lambda kernel, n_blocks, _: emulated.launches.append((kernel, n_blocks))
+    skdist.cdist(XA, XB, case.metric, dtype=dtype, device="cuda", **params)
+    _assert_compiled(emulated.launches)
+
+
+def test_every_operation_compiles(emulated, dtype):
+    def term(x, y):
+        unary = (np.sqrt, np.log, np.log1p, np.exp, np.expm1, np.arctan, np.sin, np.cos, np.rint)
+        binary = (np.power, np.fmod, np.minimum, np.maximum, np.logical_xor, np.not_equal)
+        return sum(f(x) for f in (*unary, np.floor)) + sum(f(x, y) for f in binary) * -y
+
+    metric = skdist.Metric(
+        term, reduce="max", finish=lambda top: np.where(top < np.inf, top, np.nan)
+    )
+    skdist.pdist(np.ones((2, 1), dtype), metric, device="cuda")
+    _assert_compiled(emulated.launches)
