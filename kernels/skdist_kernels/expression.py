@@ -7,10 +7,11 @@ leaves      ``x``, ``y`` (one feature of each row), ``vector`` (a parameter with
 arithmetic  ``add sub mul div neg abs copysign sqrt minimum maximum round floor fmod``
 elementary  ``log log1p exp expm1 atan sin cos pow``
 logic       ``lt le eq ne and or not where``
-words       ``and add sub popcount dot2 to_float``, on 32-bit integers
+words       ``and add sub popcount dot2 min2 to_float``, on 32-bit integers
 reductions  ``sum``, ``max``, over the features
 
-``minimum``, ``maximum`` and ``max`` keep NaN. ``round`` goes to the nearest even integer.
+``minimum``, ``maximum`` and ``max`` keep NaN. ``round`` goes to the nearest even integer. ``dot2``
+and ``min2`` read a word as two int16, and add the two products or the two minima.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ from typing import Literal
 
 Kind = Literal["float", "bool", "word"]
 REDUCTIONS = ("sum", "max")
+ROUGH_ENDS, ROUGHEST_POWER = "rough ends", 1000
+LARGEST_MIN2_HALF = 1023
 _LARGEST_MULTIPLIED_POWER = 8
 
 
@@ -173,6 +176,16 @@ def sqrt(term: Term) -> Expr:
 
 def log(term: Term) -> Expr:
     return apply("log", term)
+
+
+def with_rough_ends(node: Expr) -> Expr:
+    """Let a ``log`` or ``pow`` skip its special cases, which take a third of its time.
+
+    The logarithm is then right for positive normal numbers alone. The power, whose exponent must
+    lie between 1 and ``ROUGHEST_POWER``, may give 0 for a result near the bottom of the range, and
+    infinity for one near the top or for NaN.
+    """
+    return Expr(node.op, *node.args, label=ROUGH_ENDS)
 
 
 def square(term: Expr) -> Expr:

@@ -50,7 +50,7 @@ def _centred(weighted: bool) -> Expr:
 def _angle_parts(centred: bool, weighted: bool, keeps_zero: bool) -> tuple[Formula, RowMap, Any]:
     row = _centred(weighted) if centred else X
     row = vector("root_w") * row if weighted else row
-    row = row * (1 / at_least(largest(abs(row)), scalar("low")))  # Keeps the squares in range.
+    row = row * (1 / at_least(largest(abs(row)), scalar("tiny")))  # Keeps the squares in range.
     norm = sqrt(total(square(row)))
     distance = at_most(SQUARES * 0.5, 2)
     if keeps_zero:
@@ -68,7 +68,8 @@ def _angle(context: Context, w: Any, centred: bool) -> Recipe:
     if not context.n_features:  # Rows with no features have no direction.
         return Recipe(Formula(_SQUARED_CHORD * math.nan))
     formula, step, euclidean = _angle_parts(centred, w is not None, context.sklearn and not centred)
-    values: dict[str, Any] = {"total_w": context.n_features, **safe_range(2, context.dtype)}
+    values: dict[str, Any] = safe_range(2, context.dtype)
+    values |= {"total_w": context.n_features, "tiny": np.finfo(context.dtype).tiny}
     if w is not None:
         values |= {"w": w, "root_w": np.sqrt(w), "total_w": w.sum()}
     return Recipe(formula, values, (step,), euclidean)

@@ -15,7 +15,6 @@ from skdist._metrics.steps import RowMap
 from skdist_kernels.expression import (
     X,
     Y,
-    as_expr,
     at_least,
     at_most,
     largest,
@@ -24,29 +23,33 @@ from skdist_kernels.expression import (
     square,
     total,
     where,
+    with_rough_ends,
 )
 from skdist_kernels.formula import BOUND, Formula
 
 # Huge rows are shrunk by a power of two, which is exact, so that their sum cannot overflow.
 _SHRUNK = X * where(largest(abs(X)) > 2.0**100, 2.0**-32, 1)
 _SHARE = _SHRUNK / total(_SHRUNK)
-_SERIES_REACH = 0.25
+_SERIES_REACH = 1 / 3
 
 
 @cache
 def _jensenshannon_formula(dtype: np.dtype) -> Formula:
-    """With t = |x − y| / (x + y), a term is (x + y)/2 · ((1 + t) log(1 + t) + (1 − t) log(1 − t)).
+    """A term is x·log(x/m) + y·log(y/m), where m is the mean of x and y.
 
-    That cancels for small t, where its series t² + t⁴/6 + t⁶/15 + ... takes over.
+    That cancels for small t = (x − y)/(x + y), where the series m·(t² + t⁴/6 + t⁶/15 + ...) takes
+    over. The logarithms of x and y are taken once a row, which leaves one for each pair.
     """
-    size = X + Y
-    t = abs(X - Y) / where(size.eq(0), 1, size)
-    series = as_expr(0)
-    for k in range(5 if dtype == np.float32 else 11, 0, -1):
-        series = (series + 1 / (k * (2 * k - 1))) * square(t)
-    less, more = 1 - t, 1 + t
-    logarithms = more * log(more) + less * log(where(less.eq(0), 1, less))
-    return Formula(sqrt(total(size * where(t < _SERIES_REACH, series, logarithms)) * 0.25))
+    size = at_least(X + Y, float(np.finfo(dtype).tiny))
+    t_squared = square((X - Y) / size)
+    *lower, top = (1 / (2 * k * (2 * k - 1)) for k in range(1, 7 if dtype == np.float32 else 15))
+    series = top * t_squared
+    for coefficient in reversed(lower):
+        series = (series + coefficient) * t_squared
+    log_size = with_rough_ends(log(size))
+    x_part, y_part = (row * (log(2 * where(row.eq(0), 1, row)) - log_size) for row in (X, Y))
+    term = where(t_squared < _SERIES_REACH**2, size * series, x_part + y_part)
+    return Formula(sqrt(total(term) * 0.5))
 
 
 def _jensenshannon(context: Context) -> Recipe:

@@ -14,6 +14,7 @@ from skdist._metrics.record import SQUARES, Context, Euclidean, MetricRecord, Re
 from skdist._metrics.steps import RowMap
 from skdist._options import check_flag, check_number
 from skdist_kernels.expression import (
+    ROUGHEST_POWER,
     Expr,
     X,
     Y,
@@ -29,6 +30,7 @@ from skdist_kernels.expression import (
     total,
     vector,
     where,
+    with_rough_ends,
 )
 from skdist_kernels.formula import BOUND, Formula
 
@@ -47,7 +49,8 @@ def safe_range(p: float, dtype: np.dtype, w: np.ndarray | None = None) -> dict[s
     """The values of the scalars that :func:`guarded` reads."""
     info = np.finfo(dtype)
     used = np.ones(1) if w is None or not w.any() else w[w > 0]
-    low = float(info.tiny / info.eps) * max(float(used.max()), 1.0)
+    # Every feature may lose a whole term at the bottom of the range.
+    low = 2**14 * float(info.tiny / info.eps) * max(float(used.max()), 1.0)
     # Two different numbers, each zero or at least this large, have a term of at least `low`.
     coarse = 4 * (low / min(float(used.min()), 1.0)) ** (1 / p) / float(info.eps)
     return {"low": low, "high": float(info.max) / 4, "coarse": coarse}
@@ -80,7 +83,9 @@ def _root(powers: Expr, p: float | None) -> Expr:
 
 
 @lru_cache(maxsize=128)
-def _formula(p: float | None, squared: bool, weighted: bool, periodic: bool) -> Formula:
+def _formula(
+    p: float | None, squared: bool, weighted: bool, periodic: bool, rough: bool
+) -> Formula:
     """``p`` is None where it is known only at run time."""
     delta = _NEAREST_IMAGE if periodic else X - Y
     if p == 0:
@@ -96,9 +101,8 @@ def _formula(p: float | None, squared: bool, weighted: bool, periodic: bool) -> 
     def finish(powers: Expr) -> Expr:
         return powers if squared else _root(powers, p)
 
-    powers = total(
-        (WEIGHT * delta) * delta if weighted and p == 2 else weigh(raised(delta), weighted)
-    )
+    term = with_rough_ends(raised(delta)) if rough else raised(delta)
+    powers = total((WEIGHT * delta) * delta if weighted and p == 2 else weigh(term, weighted))
     if p == 1 and not weighted:
         return Formula(powers)
     size = vector("root_w") * delta if weighted else delta
@@ -121,7 +125,8 @@ def norm_recipe(
     w = check_weights(w, context.n_features)
     values: dict[str, Any] = {"w": w}
     fixed = p in (0, math.inf) or is_multiplied_out(p)
-    formula = _formula(p if fixed else None, squared, w is not None, boxsize is not None)
+    rough = not fixed and 1 < p <= ROUGHEST_POWER
+    formula = _formula(p if fixed else None, squared, w is not None, boxsize is not None, rough)
     if 0 < p < math.inf:
         values |= {"p": p, "per_p": 1 / p}
     if 0 < p < 1:

@@ -59,7 +59,9 @@ class AlongRows:
         known = self.scope.known
         while pending := [n for n in walk(roots, known.__contains__) if self._is_pending(n)]:
             ready = [n for n in pending if not any(map(self._is_pending, reductions(n.args)))]
-            self._run([reducer_for(node, self.scope.real) for node in ready])
+            for ordered in {is_ordered(node): None for node in ready}:
+                group = [node for node in ready if is_ordered(node) == ordered]
+                self._run([reducer_for(node, self.scope.real) for node in group], ordered)
 
     def each_feature(self, root: Expr, take: Callable[[Value, Value], None]) -> None:
         """Call ``take(feature, values)`` so as to cover the row with the values of ``root``."""
@@ -75,7 +77,7 @@ class AlongRows:
     def _at(self, feature: Value, width: int) -> Scope:
         return self.scope.given({n: row.load(feature, width) for n, row in self.sources.items()})
 
-    def _run(self, reducers: list[Reducer]) -> None:
+    def _run(self, reducers: list[Reducer], ordered: bool) -> None:
         code = self.code
         totals = [code.variable(reducer.identity(code, 1)) for reducer in reducers]
 
@@ -88,7 +90,7 @@ class AlongRows:
             for reducer, run, total in zip(reducers, runs, totals, strict=True):
                 total.value = _merge_lanes(reducer, total.value, run.value)
 
-        dealt = order.n_dealt(self.n_features)
+        dealt = order.n_dealt(self.n_features) if ordered else self.n_features & -order.LANES
         with code.loop(0, dealt, order.SECTION) as start:
             add_runs(start, (start + order.SECTION).at_most(dealt), order.LANES)
         with code.when(dealt < self.n_features):

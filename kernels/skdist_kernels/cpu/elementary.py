@@ -21,6 +21,12 @@ def _format(value: Value) -> np.finfo:
     return np.finfo(np.float32 if value.element == F32 else np.float64)
 
 
+def _economised(series: list[float], low: float, high: float) -> list[float]:
+    """Drop the last term of a series at the least cost on an interval, by Chebyshev's method."""
+    chebyshev = np.polynomial.Polynomial(series).convert((low, high), np.polynomial.Chebyshev)
+    return chebyshev.cutdeg(len(series) - 2).convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
 def _polynomial(value: Value, coefficients: Sequence[float]) -> Value:
     if len(coefficients) > 8:  # Two halves side by side wait half as long.
         even, odd = (_polynomial(value * value, coefficients[first::2]) for first in (0, 1))
@@ -31,29 +37,35 @@ def _polynomial(value: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def _log_parts(value: Value, unit: float) -> tuple[Value, Value]:
-    """Split ``value`` into 2**e * m with m near 1, and give e and ``unit`` * log(m)."""
+def _normal_log_parts(value: Value, unit: float) -> tuple[Value, Value]:
+    """Split a positive normal number into 2**e * m with m near 1; give e and ``unit`` * log(m)."""
     info = _format(value)
-    subnormal = value < float(info.tiny)
-    bits = subnormal.select(value * 2.0**info.nmant, value).bits()
     lowest = value.like(math.sqrt(0.5)).bits()
-    moved = bits + (value.like(1).bits() - lowest)
+    moved = value.bits() + (value.like(1).bits() - lowest)
     mantissa = ((moved & (2**info.nmant - 1)) + lowest).view(value.element)
     # An integer in the low bits of a large float converts without an instruction that AVX2 lacks.
-    large = value.like(2.0**info.nmant)
-    biased = ((moved >> info.nmant) | large.bits()).view(value.element)
-    bias = 2.0**info.nmant + info.maxexp - 1
-    exponent = biased - subnormal.select(value.like(bias + info.nmant), bias)
-
+    biased = ((moved >> info.nmant) | value.like(2.0**info.nmant).bits()).view(value.element)
     ratio = (mantissa - 1) / (mantissa + 1)
-    series = [2 * unit / (2 * k + 1) for k in range(5 if value.element == F32 else 10)]
-    fraction = ratio * _polynomial(ratio * ratio, series)
+    series = [2 * unit / (2 * k + 1) for k in range(4 if value.element == F32 else 10)]
+    if value.element == F32:  # Spreads the error of the term left out over the whole range.
+        series = _economised([*series, 2 * unit / 9], 0, (3 - math.sqrt(8)) ** 2)
+    exponent = biased - (2.0**info.nmant + info.maxexp - 1)
+    return exponent, ratio * _polynomial(ratio * ratio, series)
+
+
+def _log_parts(value: Value, unit: float) -> tuple[Value, Value]:
+    """The same for any number. The second part carries infinity and NaN."""
+    info = _format(value)
+    subnormal = value < float(info.tiny)
+    normal = subnormal.select(value * 2.0**info.nmant, value)
+    exponent, fraction = _normal_log_parts(normal, unit)
+    exponent -= subnormal.select(value.like(info.nmant), 0)
     special = value.eq(0).select(-math.inf, (value < 0).select(math.nan, value))
     return exponent, ((value > 0) & (value < math.inf)).select(fraction, special)
 
 
-def log(value: Value) -> Value:
-    exponent, fraction = _log_parts(value, 1)
+def log(value: Value, rough_ends: bool = False) -> Value:
+    exponent, fraction = (_normal_log_parts if rough_ends else _log_parts)(value, 1)
     return exponent.fma(_LN2, fraction)
 
 
@@ -99,15 +111,24 @@ def expm1(value: Value) -> Value:
     return (abs(value) < _LN2 / 2).select(value * _exp_series(value, 1, first=1), exp(value) - 1)
 
 
-def power(base: Value, exponent: Value) -> Value:
+def power(base: Value, exponent: Value, rough_ends: bool = False) -> Value:
     """``base ** exponent`` for base >= 0 and exponent != 0, as accurate at 1e30 as at 1."""
     base, exponent = base.code.align(base, exponent)
-    binade, fraction = _log_parts(base, 1 / _LN2)
+    binade, fraction = (_normal_log_parts if rough_ends else _log_parts)(base, 1 / _LN2)
     # With its last 12 bits cleared, the exponent times a binade is exact.
     high = (exponent.bits() & -(2**12)).view(base.element)
     large, small = high * binade, exponent.fma(fraction, (exponent - high) * binade)
-    whole, shift = _nearest_exponent(large + small)
-    return _scaled_exp((large - whole) + small, _LN2, shift)
+    if not rough_ends:
+        whole, shift = _nearest_exponent(large + small)
+        return _scaled_exp((large - whole) + small, _LN2, shift)
+    # The low bits of this sum are the biased exponent, which saturates to give 0 and infinity.
+    info = _format(base)
+    lowest = 1.5 * 2.0**info.nmant
+    shifter = lowest + info.maxexp - 1
+    shifted = (large + small) + shifter
+    biased = shifted.at_least(lowest).at_most(lowest + 2 * info.maxexp - 1).bits()
+    rest = (large - (shifted - shifter)) + small
+    return _exp_series(rest, _LN2) * (biased << info.nmant).view(base.element)
 
 
 def atan(value: Value) -> Value:

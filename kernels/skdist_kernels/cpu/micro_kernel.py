@@ -18,16 +18,17 @@ from typing import Any
 
 from skdist_kernels.cpu import order
 from skdist_kernels.cpu.along_rows import is_ordered
-from skdist_kernels.cpu.ir import Pointer, Value
+from skdist_kernels.cpu.ir import BOOL, Pointer, Value
 from skdist_kernels.cpu.packing import Features, Packer
-from skdist_kernels.cpu.render import ByteCounter, Reducer, Scope, reducer_for
+from skdist_kernels.cpu.render import Scope, tile_reducer_for
 from skdist_kernels.cpu.target import Target
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Formula, Parameters
 
 _FEWEST_COLUMNS = 8  # One byte of flags.
 _MOST_ROWS = 12
-_LONG_TERM = 12  # From this many instructions on, a term needs the registers for itself.
+# A term this long needs the registers for itself, and wide rows to hide its latency.
+_LONG_TERM = 12
 
 
 class MicroKernel:
@@ -39,14 +40,9 @@ class MicroKernel:
         parts = formula.contraction
         self.parameters = parameters
         self.deals = not formula.any_order and any(map(is_ordered, parts.joint))
-        self.reducers: list[Reducer] = [
-            ByteCounter(node, reducer_for(node, real).element)
-            if node.args[0].op == "popcount" and not target.counts_words
-            else reducer_for(node, real)
-            for node in parts.joint
-        ]
+        self.reducers = [tile_reducer_for(node, real, target) for node in parts.joint]
         lanes = target.vector_bytes // itemsize
-        self.columns = max(2 * lanes, _FEWEST_COLUMNS)
+        self.columns = max((4 if parts.term_cost >= _LONG_TERM else 2) * lanes, _FEWEST_COLUMNS)
         self.rows = _count_rows(formula, self.columns // lanes, target.registers)
         self.x, self.y = (
             Packer(side, width, lanes, parts.channels[side], parts.totals[side], parameters)
@@ -73,11 +69,9 @@ class MicroKernel:
             for row in range(self.rows)
             for reducer, pointer in zip(self.reducers, sums, strict=True)
         ]
-        for _, reducer, cell in cells:
-            cell[0] = reducer.identity(code, self.columns)
         longest = min((reducer.longest_run for reducer in self.reducers), default=1)
-        start = code.variable(0)
-        with code.repeat_while(lambda: start.value < features.count):
+        start, is_first = code.variable(0), code.variable(code.constant(1, BOOL))
+        with code.repeat_while(lambda: is_first.value | (start.value < features.count)):
             length = (features.count - start.value).at_most(longest)
             if self.deals:
                 dealt_length = order.dealt_run_length(start.value, features.dealt)
@@ -87,9 +81,16 @@ class MicroKernel:
                 scopes = self._scopes(scope, x, y, features, position)
                 for (row, reducer, _), run in zip(cells, runs, strict=True):
                     run.value = reducer.step(run.value, scopes(row))
-            for (_, reducer, cell), run in zip(cells, runs, strict=True):
-                cell[0] = reducer.merge(cell.load(0, self.columns), reducer.close(run.value))
-            start.value = start.value + length
+            with code.branch(is_first.value) as (first, later):
+                with first:
+                    for (_, reducer, cell), run in zip(cells, runs, strict=True):
+                        cell[0] = reducer.close(run.value)
+                with later:
+                    for (_, reducer, cell), run in zip(cells, runs, strict=True):
+                        cell[0] = reducer.merge(
+                            cell.load(0, self.columns), reducer.close(run.value)
+                        )
+            start.value, is_first.value = start.value + length, code.constant(0, BOOL)
 
     def _scopes(self, scope: Scope, x: Pointer, y: Pointer, features: Features, at: Value) -> Any:
         """A function from a row of the tile to its operands, which loads them on first use."""

@@ -4,8 +4,8 @@ The features are dealt out to ``LANES`` running sums, as a vector loop along one
 nature. After ``Reducer.longest_run`` terms each, the sums are added to the total, first lane
 first. What is left over, or all of a short row, forms one last sum::
 
-    features   0 1 2 3 4 5 6 7 8 9 ... 39 | 40 41 42
-    runs       (0 8 16 24 32) (1 9 17 25 33) ... (7 15 23 31 39) (40 41 42)
+    features   0 1 2 3 4 5 6 7 8 9 ... 63 | 64 65 66
+    runs       (0 8 ... 56) (1 9 ... 57) ... (7 15 ... 63) (64 65 66)
 
 A tile has pairs in its lanes, not features. It follows the order by packing run after run.
 """
@@ -16,7 +16,7 @@ from skdist_kernels.cpu.ir import Value
 from skdist_kernels.cpu.render import Reducer
 
 LANES = 8
-SHORTEST_DEALT_ROW = 32
+SHORTEST_DEALT_ROW = 64  # Shorter runs would make a tile spend its time merging them.
 SECTION = LANES * Reducer.longest_run
 
 

@@ -7,9 +7,12 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from skdist_kernels.cpu import elementary
 from skdist_kernels.cpu.ir import F64, I8, I16, I32, Code, Value
-from skdist_kernels.expression import Expr, walk
+from skdist_kernels.cpu.target import Target
+from skdist_kernels.expression import LARGEST_MIN2_HALF, ROUGH_ENDS, Expr, isnan, walk
 
 
 def _maximum(a: Value, b: Value) -> Value:
@@ -29,6 +32,11 @@ def _dot2(a: Value, b: Value) -> Value:
     """The dot product of the two int16 in each word, in the form that LLVM makes pmaddwd of."""
     a, b = (each.view(I16).cast(I32) for each in a.code.align(a, b))
     return _add_neighbours(a * b)
+
+
+def _smaller_halves(a: Value, b: Value) -> Value:
+    a, b = (each.view(I16) for each in a.code.align(a, b))
+    return a.at_most(b)
 
 
 def _llvm(name: str) -> Callable[[Value], Value]:
@@ -54,6 +62,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "where": Value.select,
     "popcount": _llvm("ctpop"),
     "dot2": _dot2,
+    "min2": lambda a, b: _add_neighbours(_smaller_halves(a, b).cast(I32)),
 }
 
 
@@ -81,6 +90,15 @@ class Scope:
         if isinstance(node.label, float):
             return self.code.constant(node.label, self.real)
         args = [self.known[arg] for arg in node.args]
+        if node.op == "add" and node.args[0].op == "mul" and node.args[1].op == "constant":
+            a, b = map(self.evaluate, node.args[0].args)
+            return a.fma(b, args[1])
+        if node.op == "or" and all(arg.args and arg == isnan(arg.args[0]) for arg in node.args):
+            # One comparison, where LLVM would test a broadcast value as a scalar and spread that.
+            a, b = self.code.align(*(self.evaluate(arg.args[0]) for arg in node.args))
+            return Value(self.code, self.code.builder.fcmp_unordered("uno", a.raw, b.raw))
+        if node.label == ROUGH_ENDS:
+            return _OPERATIONS[node.op](*args, rough_ends=True)
         return args[0].cast(self.real) if node.op == "to_float" else _OPERATIONS[node.op](*args)
 
 
@@ -127,7 +145,7 @@ class _Maximum(Reducer):
         return a.bits().at_least(b.bits()).view(a.element)
 
 
-class ByteCounter(Reducer):
+class _ByteCounter(Reducer):
     """Counts bits byte by byte, and adds up the four bytes of a word only once a run."""
 
     longest_run = 255 // 8
@@ -142,6 +160,29 @@ class ByteCounter(Reducer):
         words = running.view(I32)
         halves = (words & 0x00FF00FF) + ((words >> 8) & 0x00FF00FF)
         return (halves & 0xFFFF) + (halves >> 16)
+
+
+class _HalfWordSum(Reducer):
+    """Adds the int16 of ``min2`` as they are, in runs too short for them to overflow."""
+
+    longest_run = np.iinfo(np.int16).max // LARGEST_MIN2_HALF
+
+    def start(self, code: Code, width: int) -> Value:
+        return code.constant(0, I16, 2 * width)
+
+    def step(self, running: Value, scope: Scope) -> Value:
+        return running + _smaller_halves(*map(scope.evaluate, self.term.args))
+
+    def close(self, running: Value) -> Value:
+        words = running.view(I32)
+        return (words << 16).signed_shift(16) + words.signed_shift(16)
+
+
+def tile_reducer_for(node: Expr, real: Any, target: Target) -> Reducer:
+    """A tile's runs are short, so some integer sums can stay in narrower lanes."""
+    if node.args[0].op == "popcount" and not target.counts_words:
+        return _ByteCounter(node, I32)
+    return _HalfWordSum(node, I32) if node.args[0].op == "min2" else reducer_for(node, real)
 
 
 def reducer_for(node: Expr, real: Any) -> Reducer:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from skdist_kernels.cpu.compile import INTEGER, array
-from skdist_kernels.cpu.ir import Array, Code, Pointer, Value
+from skdist_kernels.cpu.ir import Code, Pointer, Value, size_of
 
 
 class Layout(IntEnum):
@@ -65,7 +65,8 @@ class Store(Sink):
 
     def _bind(self, item: Value, *own: Any) -> None:
         out, self._layout, self._n = own
-        self._out: Array = out.item(item)
+        self.origin: Pointer = out.item(item).data
+        self._row_bytes = out.strides[1]
         self._condensed = self._layout.eq(Layout.CONDENSED)
 
     def first_column(self, i: Value) -> Value:
@@ -73,11 +74,15 @@ class Store(Sink):
         first = self._condensed.select(diagonal + 1, diagonal).at_least(0)
         return self._layout.eq(Layout.FULL).select(0, first)
 
-    def row(self, i: Value) -> Pointer:
-        """Where column 0 of the block would stand in row ``i``."""
+    def offset(self, i: Value) -> Value:
+        """Bytes from ``origin`` to where column 0 of the block would stand in row ``i``."""
         row = self.row0 + i
-        start = self._out.row(self._condensed.select(0, row))
-        return start + (self._condensed.select(condensed_start(row, self._n), 0) + self.column0)
+        condensed = condensed_start(row, self._n)
+        size = size_of(self.origin.element)
+        return self._condensed.select(condensed * size, row * self._row_bytes) + self.column0 * size
+
+    def row(self, i: Value) -> Pointer:
+        return self.origin.advance(self.offset(i))
 
     def take(self, i: Value, j: Value, value: Value) -> None:
         self.row(i)[j] = value

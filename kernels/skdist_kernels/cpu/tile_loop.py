@@ -15,8 +15,6 @@ A selection stores nothing, and flags the pairs that may be near enough.
 
 from __future__ import annotations
 
-import functools
-import operator
 from functools import cache
 from typing import Any
 
@@ -39,6 +37,7 @@ from skdist_kernels.formula import BOUND, Formula, Parameters, Screen
 BLOCK_BYTES = 192 * 1024
 """The size of a packed block of y, which should stay in a core's second-level cache."""
 _MOST_BLOCK_COLUMNS = 4096
+_PREFETCH_BYTES = 4 * CACHE_LINE
 _FLAG_WORDS = _MOST_BLOCK_COLUMNS // 64 + 1
 
 
@@ -129,7 +128,9 @@ class _Item:
         self.x_totals, self.y_totals = (each.view(table.element) for each in regions[2::2])
         self.sums = self.tile.allocate(self.scope)
         self.flags = self.code.stack(I64, self.tile.rows * _FLAG_WORDS)
+        # For each row of the strip: a selection's limit, or a matrix's address and first column.
         self.limits = self.code.stack(table.element, self.tile.rows)
+        self.offsets, self.starts = (self.code.stack(I64, self.tile.rows) for _ in range(2))
 
     def write(self, block: Value) -> None:
         code, tile, x, y = self.code, self.tile, self.x, self.y
@@ -154,10 +155,15 @@ class _Item:
         code, tile, sink = self.code, self.tile, self.sink
         height = (self.x.shape[0] - top).at_most(tile.rows)
         skipped = (sink.first_column(top) - first).at_least(0) & -tile.columns
-        if isinstance(sink, Selection):
-            with code.loop(0, height) as row:
+        with code.loop(0, height) as row:
+            if isinstance(sink, Selection):
                 bound = {BOUND: sink.bound(top + row)}
                 self.limits[row] = self.scope.given(bound).evaluate(self.loop.limit)
+            elif isinstance(sink, Store):
+                self.offsets[row], self.starts[row] = (
+                    sink.offset(top + row),
+                    sink.first_column(top + row),
+                )
         x_panel = tile.x.panel(self.x_panels, top, self.features.count)
         with code.loop(skipped, width, tile.columns) as left:
             y_panel = tile.y.panel(self.y_panels, left, self.features.count)
@@ -185,25 +191,35 @@ class _Item:
             known = tile.results(self.sums, row) | {node: at[row] for node, at in of_rows.items()}
             scope = shared.given(known)
             values = scope.evaluate(self.loop.tiled.value).spread(columns)
-            doubts = self._doubts(scope)
+            bits = self._doubts(scope, flags.element)
             if isinstance(sink, Selection):
-                doubts.append(sink.may_take(values, self.limits[row]))
+                bits |= sink.may_take(values, self.limits[row]).view(flags.element)
             elif isinstance(sink, Store):
-                self._write_store(sink, values, top + row, first + left, first + width)
-            if doubts:
-                bits = functools.reduce(operator.or_, doubts).spread(columns).view(flags.element)
+                target = sink.origin.advance(self.offsets[row])
+                self._write_store(values, target, self.starts[row], first + left, first + width)
+            if self.loop.settled:
                 flags[row * (_FLAG_WORDS * 64 // columns)] = bits
 
-    def _doubts(self, scope: Scope) -> list[Value]:
+    def _doubts(self, scope: Scope, mask: Any) -> Value:
+        """A bit for each lane that no test trusts. Later tests run only if they are needed."""
         tests = self.loop.tiled.trusted
-        return [~scope.evaluate(functools.reduce(operator.or_, tests))] if tests else []
+        if not tests:
+            return self.code.constant(0, mask)
+        doubts = self.code.variable(~scope.evaluate(tests[0]).spread(mask.width).view(mask))
+        for test in tests[1:]:
+            with self.code.when(doubts.value.ne(0), likely=False):
+                doubts.value &= ~scope.given({}).evaluate(test).spread(mask.width).view(mask)
+        return doubts.value
 
-    def _write_store(self, sink: Store, values: Value, i: Value, j: Value, stop: Value) -> None:
-        code, row, start = self.code, sink.row(i), sink.first_column(i)
+    def _write_store(
+        self, values: Value, row: Pointer, start: Value, j: Value, stop: Value
+    ) -> None:
+        code = self.code
         whole = (start <= j) & (j + values.width <= stop)
         with code.branch(whole, likely=True) as (then, otherwise):
             with then:
                 row[j] = values
+                (row + j).advance(_PREFETCH_BYTES).prefetch()
             with otherwise:
                 spare = code.stack(values.element, values.width)
                 spare[0] = values
