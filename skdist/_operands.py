@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,7 +151,7 @@ class Operand:
     def extent(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[Any, Any]:
         """The lowest and highest of the values and 0; NaN if there is one, unless skipped."""
         lowest, highest = (np.fmin, np.fmax) if skip_nan else (np.minimum, np.maximum)
-        found = []
+        found: list[list[Any]] = []
 
         def scan(where: tuple[Items, slice]) -> Iterator[int]:
             block = self.read(*where)
@@ -159,10 +160,10 @@ class Operand:
             found.append([end.reduce(block, axis=None, initial=0) for end in (lowest, highest)])
             yield 0
 
-        is_large = math.prod(self.shape) > 4 * MIB
+        is_large = math.prod(self.shape) > MIB
         run_tasks(scan, self.blocks(4 * _SCAN_BYTES), count_threads(n_jobs) if is_large else 1)
-        lows, highs = zip(*found) if len(found) > 1 else ([each] for each in (found or [[0, 0]])[0])
-        return lowest.reduce(lows), highest.reduce(highs)
+        lows, highs = zip(*found or [[0, 0]])
+        return reduce(lowest, lows), reduce(highest, highs)
 
     def own_index(self, items: Items) -> Items:
         own = items[len(items) - len(self.batch) :]

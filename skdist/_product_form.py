@@ -1,5 +1,7 @@
 """The guarded product form: |x|² + |y|² − 2x·y where that does not cancel, and direct elsewhere.
 
+Cityblock has a like form, Σx + Σy − 2·Σ min(x, y), with two operations a term in place of three.
+
 Both rows are first moved to a centre among the references, so that an offset costs nothing. The
 choice is made pair by pair, and the route once a call, so no bit depends on how work is divided.
 """
@@ -12,11 +14,11 @@ from functools import lru_cache
 import numpy as np
 
 from skdist._metrics.minkowski import HIGH, LOW
-from skdist._metrics.record import SQUARES, Euclidean, Recipe
+from skdist._metrics.record import SQUARES, Euclidean, Params, Recipe
 from skdist._operands import Operand, sample_rows
 from skdist._options import MIB
 from skdist._problem import Problem
-from skdist_kernels.expression import X, Y, square, substitute, total, vector
+from skdist_kernels.expression import X, Y, scalar, square, substitute, total, vector, where
 from skdist_kernels.formula import Formula
 
 # Below these the product form does not repay its norms and its trial on a sample.
@@ -37,16 +39,42 @@ def product_formula(direct: Formula, euclidean: Euclidean) -> Formula:
     return Formula(value, (trusted,), direct, any_order=True)
 
 
+CITYBLOCK = Formula(total(abs(X - Y)))
+"""Known by its formula, so that a user's metric that spells it out runs as fast."""
+
+
+def _minimum_formula() -> Formula:
+    x, y = X - vector("centre"), Y - vector("centre")
+    # Times a 1 that the compiler cannot see, the sum moves to the idle multiply-add units.
+    minima = total(where(x < y, x, y) * scalar("one"))
+    value = (total(x) + total(y)) - 2 * minima  # The sums keep any NaN that a minimum drops.
+    sizes = total(abs(x)) + total(abs(y))
+    # Twice the minima come to at most sizes + value, so their error is magnified under 3 times.
+    trusted = (value > sizes * 0.55) & (sizes < scalar("largest") * 0.25)
+    return Formula(value, (trusted,), CITYBLOCK, any_order=True)
+
+
+_MINIMUM_FORM = _minimum_formula()
+
+
+def expanded_values(recipe: Recipe, sample: np.ndarray) -> Params:
+    """What :func:`candidate_formula` reads, given a sample as for :func:`centre_of`."""
+    largest = np.finfo(sample.dtype).max
+    return {**recipe.values, "centre": centre_of(sample), "one": 1, "largest": largest}
+
+
 def candidate_formula(problem: Problem, recipe: Recipe, width: int) -> Formula | None:
-    """The product form, if it is worth a trial on prepared rows of that width."""
+    """The guarded form, if there is one and it is worth a trial on prepared rows of that width."""
     n, m = problem.n_rows, problem.n_columns
-    if recipe.euclidean is None or problem.options.method == "direct":
+    if problem.options.method == "direct":
         return None
     if width < _PRODUCT_FEATURES or min(n, m) < _PRODUCT_ROWS:
         return None
     if math.prod(problem.batch) * n * m * width < _PRODUCT_TERMS:
         return None
-    return product_formula(recipe.formula, recipe.euclidean)
+    if recipe.euclidean is not None:
+        return product_formula(recipe.formula, recipe.euclidean)
+    return _MINIMUM_FORM if recipe.formula == CITYBLOCK else None
 
 
 def trial_rows(operand: Operand, shift: float = 0) -> slice:

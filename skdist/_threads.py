@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import threading
@@ -71,6 +72,11 @@ def run_tasks(
     ``work`` yields the amount that it has done every few milliseconds. There it is stopped if
     another thread has failed or was interrupted. No thread is still at work when this returns.
     """
+    if n_threads == 1:
+        for amount in itertools.chain.from_iterable(map(work, tasks)):
+            if report is not None:
+                report(amount)
+        return
     queue, lock, stop = iter(tasks), threading.Lock(), threading.Event()
 
     def drain() -> None:
@@ -90,8 +96,6 @@ def run_tasks(
             stop.set()
             raise
 
-    if n_threads == 1:
-        return drain()
     helpers = []
     try:
         for _ in range(n_threads - 1):

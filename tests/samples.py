@@ -190,7 +190,7 @@ LAYOUTS = {
 
 # Rows, rows and features that lead to each of the library's routes.
 PAIRS = (7, 9, 5)
-FEW_QUERIES = (3, 53, 40)
+FEW_QUERIES = (3, 53, 75)
 NARROW_TILES = (29, 43, 7)
-WIDE_TILES = (50, 53, 40)
+WIDE_TILES = (50, 53, 75)
 THREADS = (150, 170, 70)

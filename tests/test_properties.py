@@ -17,7 +17,7 @@ def around(*edges):
 
 
 row_counts = around(2, 5, 8, 12, 16, 24, 32, 48, 64, 96)
-widths = around(3, 8, 16, 32, 128)
+widths = around(3, 8, 16, 64, 128)
 dtypes = st.sampled_from([np.float32, np.float64])
 methods = st.sampled_from(["auto", "direct"])
 layouts = st.sampled_from(list(LAYOUTS))
@@ -35,7 +35,7 @@ def test_every_metric_at_the_edges(case, n, m, d, dtype, method, seed):
 
 
 @settings(max_examples=100)
-@given(robust_cases, geometries, row_counts, row_counts, around(2, 32, 256, 1024), dtypes, layouts)
+@given(robust_cases, geometries, row_counts, row_counts, around(2, 64, 256, 1024), dtypes, layouts)
 def test_awkward_data_at_the_edges(case, geometry, n, m, d, dtype, layout):
     XA, XB = awkward(geometry, n, m, d, dtype)
     params = case.params(d)

@@ -100,7 +100,7 @@ def test_a_direct_value_ignores_the_batch_and_the_function(case):
         assert_same_bits(outputs(function, XA, XB, **keywords), [whole])
 
 
-@pytest.mark.parametrize("d", [1, 31, 32, 33, 127, 128, 129, 257, 1023, 1024, 1025, 2049])
+@pytest.mark.parametrize("d", [1, 63, 64, 65, 127, 128, 129, 257, 1023, 1024, 1025, 2049])
 def test_every_route_sums_in_the_same_order(d, dtype):
     XA, XB = normal(13, d, dtype=dtype), normal(35, d, dtype=dtype, seed=1)
     for metric in ("euclidean", "cityblock", "cosine"):

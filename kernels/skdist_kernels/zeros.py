@@ -11,9 +11,20 @@ from skdist_kernels.expression import REDUCTIONS, Expr, walk
 from skdist_kernels.formula import Values
 
 _NUMPY_NAMES = {
-    "sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative", "pow": "power",
-    "lt": "less", "le": "less_equal", "eq": "equal", "ne": "not_equal", "round": "rint",
-    "and": "bitwise_and", "or": "bitwise_or", "not": "invert", "atan": "arctan",
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide",
+    "neg": "negative",
+    "pow": "power",
+    "lt": "less",
+    "le": "less_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+    "round": "rint",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "not": "invert",
+    "atan": "arctan",
     "popcount": "sign",  # They agree at zero, and nowhere else is either zero.
 }
 _ANY_TOTAL = 0.7

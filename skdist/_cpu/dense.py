@@ -14,7 +14,7 @@ from skdist._metrics.record import Recipe
 from skdist._operands import UNBATCHED, Items, Operand, item_groups, length
 from skdist._options import MIB
 from skdist._problem import Problem
-from skdist._product_form import candidate_formula, centre_of, trial_rows
+from skdist._product_form import candidate_formula, expanded_values, trial_rows
 from skdist_kernels.cpu.block_loops import feed_loop
 from skdist_kernels.cpu.sinks import Layout, SinkType
 from skdist_kernels.cpu.tile_loop import TileLoop, tile_loop
@@ -47,8 +47,7 @@ class DenseKernel(BlockKernel):
         return self._rows(operand, items, trial_rows(operand, shift))
 
     def _product_table(self, loop: TileLoop, sample: np.ndarray) -> np.ndarray:
-        values = {**self.recipe.values, "centre": centre_of(sample)}
-        return loop.parameters.table(values, self.dtype)
+        return loop.parameters.table(expanded_values(self.recipe, sample), self.dtype)
 
     @cached_property
     def _product(self) -> tuple[TileLoop, np.ndarray] | None:
@@ -87,7 +86,7 @@ class DenseKernel(BlockKernel):
 
     @cached_property
     def _quantiser(self) -> Quantiser:
-        return Quantiser(self._sample(self.y, UNBATCHED))
+        return Quantiser(self._sample(self.y, UNBATCHED), self.recipe)
 
     def search(self, rows: slice, sink_type: SinkType, n_wanted: int) -> Search:
         x, route, m = self._rows(self.x, UNBATCHED, rows), self.route, self.y.n_rows
@@ -123,11 +122,10 @@ class DenseKernel(BlockKernel):
 
     def _screened_search(self, x: np.ndarray, sink_type: SinkType, n_wanted: int) -> Any:
         """A function that offers prepared columns, and says whether the screen still pays."""
-        if self.recipe.euclidean is None or self.problem.options.method == "direct":
+        screen = screen_for(self.recipe)
+        if screen is None or self.problem.options.method == "direct":
             return None
-        loop = tile_loop(
-            self.route.formula, self.dtype, sink_type, screen_for(self.recipe.euclidean)
-        )
+        loop = tile_loop(self.route.formula, self.dtype, sink_type, screen)
         quantiser = self._quantiser
         table = loop.parameters.table({**self.recipe.values, **quantiser.values}, self.dtype)
         coarse_x = quantiser(x)

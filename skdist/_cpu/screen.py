@@ -1,9 +1,9 @@
-"""Rule pairs out of a euclidean neighbour search in int16, twice as fast as a float product.
+"""Rule pairs out of a euclidean or cityblock search in int16, at twice the speed of floats.
 
 Rows are moved to a centre, scaled, clipped to a box and rounded. Clipping never moves two points
 apart, and rounding moves each coordinate by half a unit at most. So the integer distance, which
-is computed exactly, exceeds the scaled true one by no more than √features. Pairs that pass are
-computed directly, so the screen changes the speed of a search and never its result.
+is computed exactly, exceeds the scaled true one by no more than the length of (1, ..., 1). Pairs
+that pass are computed directly, so the screen changes the speed of a search, never its result.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from skdist._metrics.record import Euclidean
-from skdist._product_form import centre_of
+from skdist._metrics.record import Euclidean, Recipe
+from skdist._product_form import CITYBLOCK, centre_of
 from skdist_kernels.cpu.row_loop import row_loop
 from skdist_kernels.expression import (
+    LARGEST_MIN2_HALF,
     X_WORD,
     Y_WORD,
     Expr,
@@ -28,7 +29,7 @@ from skdist_kernels.expression import (
     vector,
     where,
 )
-from skdist_kernels.formula import Formula, Screen
+from skdist_kernels.formula import BOUND, Formula, Screen
 
 _INT16 = np.dtype(np.int16)
 _EDGE, _ZOOM = scalar("edge"), scalar("zoom")
@@ -37,8 +38,11 @@ _SLACK = 1.01
 _RELATIVE_SLACK = 1 + 1e-4
 
 
-def _dot(a: Expr, b: Expr) -> Expr:
-    return total(apply("dot2", a, b))
+def _expanded(op: str) -> Formula:
+    """The squared euclidean distance from ``dot2``, and the cityblock distance from ``min2``."""
+    pairs = ((X_WORD, X_WORD), (Y_WORD, Y_WORD), (X_WORD, Y_WORD))
+    of_x, of_y, cross = (total(apply(op, *pair)) for pair in pairs)
+    return Formula(apply("to_float", (of_x + of_y) - (cross + cross)))
 
 
 def _quantised() -> Expr:
@@ -49,24 +53,38 @@ def _quantised() -> Expr:
 
 
 _QUANTISED = _quantised()
-_CROSS = _dot(X_WORD, Y_WORD)
-_SQUARES = apply("to_float", (_dot(X_WORD, X_WORD) + _dot(Y_WORD, Y_WORD)) - (_CROSS + _CROSS))
+
+
+def _on_grid(reach: Expr) -> Expr:
+    return (reach * _RELATIVE_SLACK + scalar("underflow")) * _ZOOM + scalar("margin")
+
+
+_CITYBLOCK_SCREEN = Screen(_expanded("min2"), _on_grid(BOUND))
 
 
 @lru_cache(maxsize=32)
-def screen_for(euclidean: Euclidean) -> Screen:
-    reach = (euclidean.reach * _RELATIVE_SLACK + scalar("underflow")) * _ZOOM + scalar("margin")
-    return Screen(Formula(_SQUARES), square(reach))
+def _euclidean_screen(euclidean: Euclidean) -> Screen:
+    return Screen(_expanded("dot2"), square(_on_grid(euclidean.reach)))
+
+
+def screen_for(recipe: Recipe) -> Screen | None:
+    if recipe.euclidean is not None:
+        return _euclidean_screen(recipe.euclidean)
+    return _CITYBLOCK_SCREEN if recipe.formula == CITYBLOCK else None
 
 
 class Quantiser:
     """The grid that suits a sample (1, rows, features) of prepared references."""
 
-    def __init__(self, sample: np.ndarray) -> None:
+    def __init__(self, sample: np.ndarray, recipe: Recipe) -> None:
         dtype, n_features = sample.dtype, sample.shape[2]
         info, centre = np.finfo(dtype), centre_of(sample)[0]
-        # The squared diagonal of the box must fit in an int32.
-        edge = math.isqrt((2**31 - 1) // (4 * n_features))
+        # The integer for two opposite corners of the box must fit in an int32.
+        room = (2**31 - 1) // (4 * n_features)
+        if recipe.euclidean is None:
+            edge, rounding = min(room, LARGEST_MIN2_HALF), float(n_features)
+        else:
+            edge, rounding = math.isqrt(room), math.sqrt(n_features)
         with np.errstate(all="ignore"):
             radii = np.nan_to_num(abs(sample[0] - centre).max(axis=1))
             # A few outliers must not make the grid coarse for all the rest.
@@ -75,7 +93,7 @@ class Quantiser:
             "centre": centre,
             "edge": edge,
             "zoom": zoom if float(info.tiny) < zoom < float(info.max) else 1,
-            "margin": _SLACK * math.sqrt(n_features) + 1,
+            "margin": _SLACK * rounding + 1,
             # A squared distance below the dtype's range says nothing of the distance itself.
             "underflow": math.sqrt(info.tiny),
         }

@@ -13,7 +13,7 @@ import numpy as np
 from skdist._cpu.blocks import SHORTEST_THREADED_NS
 from skdist._cpu.direct import DirectRoute
 from skdist._metrics import find_record
-from skdist._metrics.record import Context, Recipe
+from skdist._metrics.record import Context, MetricRecord, Recipe
 from skdist._operands import DenseOperand
 from skdist._options import FLOAT32, FLOAT64
 from skdist_kernels.cpu.sinks import Layout
@@ -22,46 +22,60 @@ DEFAULT_OPTIONS = (None, "auto", "auto", None, None, False)
 _FULL, _CONDENSED = int(Layout.FULL), int(Layout.CONDENSED)
 
 
+class _ShortRoute(DirectRoute):
+    """A route, with all that can be decided before the rows are known."""
+
+    def __init__(self, record: MetricRecord, recipe: Recipe, given: np.dtype, width: int) -> None:
+        super().__init__(recipe, _result_dtype(given), width)
+        has_checks = record.admit is not None or record.non_negative_input
+        self.check_values = record.check_values if has_checks else None
+        self.reads_as_given = not recipe.steps and given == self.dtype
+
+
+def _result_dtype(given: np.dtype) -> np.dtype:
+    return FLOAT32 if given == FLOAT32 else FLOAT64
+
+
 @lru_cache(maxsize=256, typed=True)
-def _find(metric: str, dtype: np.dtype, n_features: int, **params: Any) -> Any:
+def _find(metric: str, given: np.dtype, n_features: int, **params: Any) -> _ShortRoute | None:
     record = find_record(metric)
-    if dtype not in (FLOAT32, FLOAT64) or record.learn is not None:
+    converts_exactly = given in (FLOAT32, FLOAT64) or (given.kind in "biu" and given.itemsize < 8)
+    if record.learn or not (converts_exactly or (given.kind in "iu" and not record.encode)):
         return None
     record.check_names(params)
-    recipe = record.build(Context(n_features, dtype), **params)
-    if not isinstance(recipe, Recipe):
-        return None
-    checks = record.admit is not None or record.non_negative_input
-    return DirectRoute(recipe, dtype, n_features), record.check_values if checks else None
+    context = Context(n_features, _result_dtype(given), boolean=given.kind == "b")
+    recipe = record.build(context, **params)
+    return _ShortRoute(record, recipe, given, n_features) if isinstance(recipe, Recipe) else None
 
 
 def short_call(XA: Any, XB: Any, metric: Any, params: dict[str, Any]) -> np.ndarray | None:
     """``cdist``, or ``pdist`` if ``XB`` is None; None if the call must go the general way."""
-    if type(XA) is not np.ndarray or XA.ndim != 2 or type(metric) is not str:
+    if type(XA) is not np.ndarray or type(metric) is not str:
         return None
-    n, n_features = XA.shape
-    dtype = XA.dtype
+    try:
+        n, n_features = XA.shape
+        route = _find(metric, XA.dtype, n_features, **params)
+    except (TypeError, ValueError):
+        return None
     if XB is None:
         m, n_pairs = n, n * (n - 1) // 2
-    elif type(XB) is np.ndarray and XB.dtype == dtype and XB.shape[1:] == (n_features,):
+    elif type(XB) is np.ndarray and XB.dtype == XA.dtype and XB.shape[1:] == (n_features,):
         m = len(XB)
         n_pairs = n * m
     else:
         return None
-    try:
-        route, admit = _find(metric, dtype, n_features, **params)
-    except (TypeError, ValueError):
+    if route is None or n_pairs * route.pair_ns + (n + m) * route.row_ns > SHORTEST_THREADED_NS:
         return None
-    if n_pairs * route.pair_ns + (n + m) * route.row_ns > SHORTEST_THREADED_NS:
-        return None
-    if admit is not None:
+    if route.check_values:
         for name, array in ({"X": XA} if XB is None else {"XA": XA, "XB": XB}).items():
-            admit(DenseOperand(array, name), params)
-    x = route.prepare(XA[None])
+            route.check_values(DenseOperand(array, name), params)
+    as_given = route.reads_as_given
+    x = XA[None] if as_given and XA.flags.carray else route.prepare(XA[None])
     if XB is None:
-        out = np.empty(n_pairs, dtype)
+        out = np.empty(n_pairs, route.dtype)
         route.store(x, x, (0, 0, out[None, None], _CONDENSED, n))
     else:
-        out = np.empty((n, m), dtype)
-        route.store(x, route.prepare(XB[None]), (0, 0, out[None], _FULL, 0))
+        y = XB[None] if as_given and XB.flags.carray else route.prepare(XB[None])
+        out = np.empty((n, m), route.dtype)
+        route.store(x, y, (0, 0, out[None], _FULL, 0))
     return out

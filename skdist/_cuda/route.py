@@ -54,7 +54,8 @@ class Route:
     def _product(self) -> tuple[Formula, DeviceArray] | None:
         """The product form and the first item's tables, if few pairs of a sample are in doubt."""
         gpu, formula = self.gpu, candidate_formula(self.problem, self.recipe, self.prepare.width)
-        if formula is None:
+        # Here an absolute value is free, so cityblock's form would save nothing.
+        if formula is None or self.recipe.euclidean is None:
             return None
         first = next(item_groups(self.problem.batch, 1))
         # The shift keeps the pairs (i, i) of a self-distance out of the sample.
