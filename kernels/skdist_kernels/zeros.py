@@ -31,9 +31,9 @@ _ANY_TOTAL = 0.7
 """Stands for what a term reads of its whole row, such as a norm or a mean."""
 
 
-def _at_zero(root: Expr, values: Values, dtype: np.dtype) -> Any:
+def _at_zero(terms: list[Expr], values: Values, dtype: np.dtype) -> list[Any]:
     known: dict[Expr, Any] = {}
-    for node in walk([root], lambda node: node.op in REDUCTIONS):
+    for node in walk(terms, lambda node: node.op in REDUCTIONS):
         if node.op in REDUCTIONS:
             known[node] = dtype.type(_ANY_TOTAL)
         elif node.op in ("x", "y"):
@@ -44,7 +44,7 @@ def _at_zero(root: Expr, values: Values, dtype: np.dtype) -> Any:
         else:
             label = node.label
             known[node] = np.asarray(values[label] if isinstance(label, str) else label, dtype)
-    return known[root]
+    return [known[term] for term in terms]
 
 
 def vanishes_at_zero(roots: Iterable[Expr], values: Values, dtype: np.dtype) -> bool:
@@ -56,4 +56,4 @@ def vanishes_at_zero(roots: Iterable[Expr], values: Values, dtype: np.dtype) -> 
     terms = [node.args[0] for node in walk(roots) if node.op in REDUCTIONS]
     terms += [root for root in roots if root.per_feature]
     with np.errstate(all="ignore"):
-        return not any(_at_zero(term, values, dtype).any() for term in terms)
+        return not any(value.any() for value in _at_zero(terms, values, dtype))

@@ -11,12 +11,12 @@ import numpy as np
 from skdist._cpu.blocks import Block, BlockKernel, Search, even_step
 from skdist._metrics.record import Recipe
 from skdist._metrics.steps import Binarize, RowMap
-from skdist._operands import Entries, Operand, clean, entry_spans, length, spans
+from skdist._operands import Entries, Operand, clean, entry_spans, spans
 from skdist._problem import Problem
 from skdist._sparse_operand import SparseOperand
 from skdist._threads import count_threads
 from skdist_kernels.cpu.pair_loop import row_dtype
-from skdist_kernels.cpu.sinks import SinkType, Store
+from skdist_kernels.cpu.sinks import Layout, SinkType, Store
 from skdist_kernels.cpu.sparse_loop import MOST_ROWS, Index, build_index, sparse_loop
 from skdist_kernels.cpu.sparse_rows import Rows, SparseFormula
 from skdist_kernels.zeros import vanishes_at_zero
@@ -76,6 +76,7 @@ class SparseKernel(BlockKernel):
         most = min(max(share // _ENTRY_BYTES, _FEWEST_ENTRIES), _MOST_ENTRIES)
         self._most_entries = most if n_bits is None else most // 8
         self._x_starts, self._y_starts = self.x.row_starts, self.y.row_starts
+        self._step = even_step(max(self.y.n_rows, 1), MOST_ROWS)
         self._kept: dict[tuple[int, int], tuple[Rows, Index]] = {}
         self._room, self._lock = budget // 4, threading.Lock()
 
@@ -83,7 +84,9 @@ class SparseKernel(BlockKernel):
         term_ns = 1 + self.sparse.parts.term_cost / 2
         # Any pair may need a merge, and a block of nothing else must still end within a second.
         self.pair_ns = 1 + term_ns * in_x * in_y / self.width + (in_x + in_y) / 32
-        self.row_ns, self.row_bytes, self.pair_bytes = 50 + in_x + in_y, 256, 0
+        keeps_all = int(self._y_starts[-1]) * _ENTRY_BYTES < 2 * self._room
+        self.row_ns = 20 if keeps_all else 50 + 10 * max(in_x, in_y)
+        self.row_bytes, self.pair_bytes = 64 + 8 * self.sparse.n_facts, 0
 
     def _prepare(self, operand: Operand, rows: slice) -> Rows:
         entries = operand.entries(rows)
@@ -94,8 +97,9 @@ class SparseKernel(BlockKernel):
 
     def _panels(self, columns: slice) -> Iterator[tuple[int, Rows, Index]]:
         """The references, prepared and indexed. The first are kept for the next rows to use."""
-        for run in entry_spans(self._y_starts, columns, self._most_entries):
-            for span in spans(run.start, run.stop, even_step(length(run), MOST_ROWS)):
+        for run in spans(columns.start - columns.start % self._step, columns.stop, self._step):
+            run = slice(max(run.start, columns.start), run.stop)
+            for span in entry_spans(self._y_starts, run, self._most_entries):
                 panel = self._kept.get((span.start, span.stop))
                 if panel is None:
                     rows = self._prepare(self.y, span)
@@ -125,7 +129,11 @@ class SparseKernel(BlockKernel):
         return offer
 
     def store(self, block: Block, sink: tuple[Any, ...]) -> None:
-        self.search(block.rows, Store, 0)(block.columns, sink)
+        first = block.columns.start
+        if sink[3] != Layout.FULL and first == block.rows.start:
+            # The sink skips what is left of the diagonal, so all strips can share one index.
+            first -= first % self._step
+        self.search(block.rows, Store, 0)(slice(first, block.columns.stop), sink)
 
     def paired(self, rows: slice) -> np.ndarray:
         parts = [

@@ -7,7 +7,7 @@
         for each of its entries, and each entry of y in that column: step the pair's tallies
         finish all pairs from their tallies and the facts of their rows, and flag the doubtful
         settle those by merging their two rows
-        hand the row of values to the sink
+        offer the row of values to the sink, unless they went straight into a matrix
 
 The index is ``(buckets, records, factor, shift)``. Column c is in the bucket
 ``c * factor >> shift``, so that its size follows the entries however wide the rows are. A record
@@ -25,7 +25,7 @@ import numpy as np
 
 from skdist_kernels.cpu.along_rows import scalar_scope
 from skdist_kernels.cpu.compile import INTEGER, Kernel, array, build_kernel
-from skdist_kernels.cpu.ir import F64, I8, Code, Pointer, Value
+from skdist_kernels.cpu.ir import CACHE_LINE, I8, Code, Pointer, Value
 from skdist_kernels.cpu.render import Scope
 from skdist_kernels.cpu.sinks import Selection, Sink, SinkType, Store
 from skdist_kernels.cpu.sparse_rows import (
@@ -100,17 +100,21 @@ class _Writer:
         self.table, self.scratch = table.data, scratch.data
         self.values, self.flags = values.data, flags.data
         self.n_columns = self.y[0].shape[0] - 1
-        lines = (cells.row(line) for line in range(_count_cells(sparse)))
-        self.cells = {each: [next(lines) for _ in range(each.n_cells)] for each in sparse.tallies}
+        self.cells, self.n_cells = cells.data.aligned(), _count_cells(sparse)
+        places = iter(range(self.n_cells))
+        self.places = {each: [next(places) for _ in range(each.n_cells)] for each in sparse.tallies}
 
     def write(self) -> None:
         with self.code.loop(0, self.x[0].shape[0] - 1) as i:
             first = self.sink.first_column(self.top + i)
             with self.code.when(first < self.n_columns):
                 self._step(i, first)
-                with self.code.when(self._finish(i, first).ne(0)):
-                    self._settle(i, first)
-                self._deliver(self.top + i, first)
+                sink = self.sink
+                values = sink.row(self.top + i) if isinstance(sink, Store) else self.values
+                with self.code.when(self._finish(i, first, values).ne(0)):
+                    self._settle(i, first, values)
+                if isinstance(sink, Selection):
+                    self._offer(sink, self.top + i)
 
     def _facts(self, tally: Tally, side: str, index: Value, width: int = 1) -> list[Value]:
         facts = (self.x if side == "x" else self.y)[3]
@@ -147,17 +151,18 @@ class _Writer:
                 # The key of another column in this bucket gives a row far out of range.
                 j, y = record[0] - column * MOST_ROWS, (record + 1).view(x.element)[0]
                 with code.when((j >= first) & (j < MOST_ROWS), likely=True):
+                    cells = self.cells + j * self.n_cells
                     for tally, alone, facts in zip(tallies, x_alone, of_x, strict=True):
                         stepped = tally.step(
-                            [line[j] for line in self.cells[tally]],
+                            [cells[cell] for cell in self.places[tally]],
                             tally.joint(term_at(scope, tally, x, y)),
                             (alone, term_alone(scope, tally, "y", y)),
                             (facts, self._facts(tally, "y", j)),
                         )
-                        for line, value in zip(self.cells[tally], stepped, strict=True):
-                            line[j] = value
+                        for cell, value in zip(self.places[tally], stepped, strict=True):
+                            cells[cell] = value
 
-    def _finish(self, i: Value, first: Value) -> Value:
+    def _finish(self, i: Value, first: Value, values: Pointer) -> Value:
         """Fill ``values`` and ``flags``, clear the cells, and give all the flags or-ed."""
         code, formula = self.code, self.sparse.formula
         outer = scalar_scope(self.sparse.parameters, self.table)
@@ -166,15 +171,15 @@ class _Writer:
         flagged = code.variable(code.constant(0, I8))
         with code.loop(first & -LANES, self.n_columns, LANES) as j:
             known, tests = self._totals(outer, "y", j, LANES), []
+            all_cells = self.cells.load(j * self.n_cells, self.n_cells * LANES)
+            self.cells[j * self.n_cells] = all_cells.like(0)
             for tally, facts in zip(self.sparse.tallies, of_x, strict=True):
-                cells = [line.load(j, LANES) for line in self.cells[tally]]
+                cells = [all_cells.shuffle(range(k, all_cells.width, self.n_cells)) for k in self.places[tally]]
                 value, trusted = tally.finish(cells, facts, self._facts(tally, "y", j, LANES))
                 known[tally.node] = value.cast(outer.element(tally.node))
                 tests.append(trusted)
-                for line in self.cells[tally]:
-                    line[j] = code.constant(0, F64, LANES)
             scope = outer.given(known)
-            self.values[j] = scope.evaluate(formula.value).spread(LANES)
+            self._put(values, j, first, scope.evaluate(formula.value).spread(LANES))
             tests += map(scope.evaluate, formula.trusted[:1])
             if tests:
                 doubts = (~functools.reduce(operator.and_, tests)).spread(LANES).view(I8)
@@ -182,7 +187,7 @@ class _Writer:
                 flagged.value = flagged.value | doubts
         return flagged.value
 
-    def _settle(self, i: Value, first: Value) -> None:
+    def _settle(self, i: Value, first: Value, values: Pointer) -> None:
         code = self.code
         with code.loop(first & -LANES, self.n_columns, LANES) as left:
             flags = self.flags[left // LANES].cast(left.element, signed=False)
@@ -192,24 +197,32 @@ class _Writer:
                 code.when((flags >> (j - left) & 1).ne(0)),
             ):
                 pair = Row.of(self.x, i), Row.of(self.y, j)
-                self.values[j] = self.sparse.merged_value(
+                values[j] = self.sparse.merged_value(
                     self.table, self.width, self.scratch, *pair
                 )
 
-    def _deliver(self, i: Value, first: Value) -> None:
-        code, sink = self.code, self.sink
-        if isinstance(sink, Store):
-            (sink.row(i) + first).copy_from(self.values + first, self.n_columns - first)
-        elif isinstance(sink, Selection):
-            with code.loop(0, self.n_columns, LANES) as left:
-                near = sink.may_take(self.values.load(left, LANES), sink.bound(i)).view(I8)
-                stop = near.eq(0).select(0, (left + LANES).at_most(self.n_columns))
-                with code.loop(left, stop) as j:
-                    sink.take(i, j, self.values[j])
+    def _put(self, values: Pointer, j: Value, first: Value, lanes: Value) -> None:
+        code, stop = self.code, self.n_columns
+        with code.branch((first <= j) & (j + LANES <= stop), likely=True) as (then, otherwise):
+            with then:
+                values[j] = lanes
+            with otherwise:
+                spare = code.stack(lanes.element, LANES)
+                spare[0] = lanes
+                with code.loop(first.at_least(j), stop.at_most(j + LANES)) as column:
+                    values[column] = spare[column - j]
+
+    def _offer(self, sink: Selection, i: Value) -> None:
+        with self.code.loop(0, self.n_columns, LANES) as left:
+            near = sink.may_take(self.values.load(left, LANES), sink.bound(i)).view(I8)
+            stop = near.eq(0).select(0, (left + LANES).at_most(self.n_columns))
+            with self.code.loop(left, stop) as j:
+                sink.take(i, j, self.values[j])
 
 
 def _count_cells(sparse: SparseFormula) -> int:
-    return sum(tally.n_cells for tally in sparse.tallies)
+    """For each pair. They lie side by side, so that a step touches one cache line."""
+    return max(sum(tally.n_cells for tally in sparse.tallies), 1)
 
 
 class SparseLoop:
@@ -217,7 +230,7 @@ class SparseLoop:
 
     def __init__(self, sparse: SparseFormula, sink_type: SinkType) -> None:
         self.sparse = sparse
-        buffers = [array(np.float64, 2), array(sparse.dtype, 1), array(np.uint8, 1)]
+        buffers = [array(np.float64, 1), array(sparse.dtype, 1), array(np.uint8, 1)]
         arguments = [*buffers, *shared_arguments(sparse), INTEGER, *sparse.row_arguments() * 2]
         arguments += [*_INDEX_ARGUMENTS, *sink_type.arguments(sparse.dtype)]
         self._kernel = build_kernel(
@@ -231,7 +244,7 @@ class SparseLoop:
     ) -> None:
         """Run ``x``, which starts at row ``top`` of the sink's block, against ``y``."""
         sparse, padded = self.sparse, y.facts.shape[1]
-        cells = np.zeros((_count_cells(sparse), padded))
+        cells = np.zeros(_count_cells(sparse) * padded + CACHE_LINE // 8)
         buffers = cells, np.empty(padded, sparse.dtype), np.empty(padded // LANES, np.uint8)
         self._kernel((*buffers, table, width, sparse.scratch(x, y), top, *x, *y, *index, *sink))
 
