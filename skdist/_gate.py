@@ -14,8 +14,10 @@ from skdist._lazy import LazyOperand, check_dask_array, is_lazy
 from skdist._operands import DenseOperand, ObjectOperand, Operand
 from skdist._options import BFLOAT16_BITS, FLOAT32, FLOAT64, sklearn_setting
 from skdist._sparse_operand import SparseOperand
-from skdist._tables import TableOperand, is_table, table_of_array, table_of_frame
+from skdist._tables import TableOperand, is_missing, is_table, table_of_array, table_of_frame
 from skdist._tensors import BFloat16Operand, is_tensor, to_array, widened_array
+
+_OTHER_DATA = "For other data use metric='gower' or a function of two rows."
 
 
 def is_instance(value: object, module: str, *names: str) -> bool:
@@ -32,10 +34,6 @@ def is_real(dtype: np.dtype) -> bool:
     return dtype.kind in "biuf" or dtype.name == "bfloat16"
 
 
-def _is_missing(value: object) -> bool:
-    return value is None or value is getattr(sys.modules.get("pandas"), "NA", None)
-
-
 def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
     """Integers stay integers where they can, since hamming compares them exactly."""
     if all(isinstance(value, numbers.Integral) for value in array.flat):
@@ -44,10 +42,12 @@ def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
             return exact
 
     def convert(value: Any) -> float:
-        if _is_missing(value):
+        if is_missing(value):
             return math.nan
         if isinstance(value, str | bytes):
-            raise ValueError(f"{name} must hold real numbers, got the string {value!r}.")
+            raise ValueError(
+                f"{name} must hold real numbers, got the string {value!r}. {_OTHER_DATA}"
+            )
         if isinstance(value, complex):
             raise ValueError(f"Complex data not supported: {name} holds the complex {value!r}.")
         try:
@@ -65,10 +65,7 @@ def _as_real(array: np.ndarray, name: str) -> np.ndarray:
         return _from_objects(np.ma.filled(array, math.nan), name)
     if array.dtype.kind == "c":
         raise ValueError(f"Complex data not supported: {name} has dtype {array.dtype}.")
-    raise ValueError(
-        f"{name} must hold real numbers, got dtype {array.dtype}. For other data use "
-        "metric='gower' or a function of two rows."
-    )
+    raise ValueError(f"{name} must hold real numbers, got dtype {array.dtype}. {_OTHER_DATA}")
 
 
 def _column_values(column: Any) -> np.ndarray:

@@ -15,10 +15,20 @@ from skdist._options import Options, check_count, check_options, check_radius
 from skdist._plan import plan
 from skdist._problem import Problem, pose_sklearn, warn_of_nan
 from skdist._results import as_graph
+from skdist._sparse_operand import SparseOperand
 from skdist._tensors import as_kind_of
 
 
+def _refuse_graph(problem: Problem) -> None:
+    if problem.record is PRECOMPUTED and isinstance(problem.x, SparseOperand):
+        raise TypeError(
+            f"{problem.x.name} is a sparse matrix of precomputed distances, whose absent entries "
+            "would all count as neighbours at distance 0. Pass a dense matrix."
+        )
+
+
 def find_nearest(problem: Problem, k: int, skip_self: bool) -> tuple[Any, Any]:
+    _refuse_graph(problem)
     available = problem.n_columns - skip_self
     if k > available:
         others = " other than itself" if skip_self else ""
@@ -29,6 +39,7 @@ def find_nearest(problem: Problem, k: int, skip_self: bool) -> tuple[Any, Any]:
 
 
 def find_within(problem: Problem, radius: Any, skip_self: bool) -> Any:
+    _refuse_graph(problem)
     # The largest number of the result's dtype that NumPy would call <= radius.
     with np.errstate(over="ignore"):
         bound = problem.dtype.type(radius)

@@ -14,16 +14,18 @@ _SCAN_ENTRIES = 2**16
 
 
 def _own_csr(matrix: Any, name: str) -> Any:
-    """A CSR array that may share the caller's buffers, but not the flags that SciPy caches."""
+    """CSR that may share the caller's buffers, but not the flags that SciPy caches."""
     from scipy import sparse
 
+    is_array = isinstance(matrix, sparse.sparray)
     try:
         if matrix.format in ("csr", "csc"):
             container = sparse.csr_array if matrix.format == "csr" else sparse.csc_array
             matrix = container((matrix.data, matrix.indices, matrix.indptr), shape=matrix.shape)
             # Compiled code, here and in SciPy, trusts the indices.
             matrix.check_format(full_check=True)
-        return sparse.csr_array(matrix)
+        # A function of two rows may rely on what * means for the caller's class.
+        return (sparse.csr_array if is_array else sparse.csr_matrix)(matrix)
     except ValueError as error:
         raise ValueError(f"{name} is not a valid sparse matrix: {error}.") from None
 
@@ -66,6 +68,11 @@ class SparseOperand(Operand):
     @property
     def row_starts(self) -> np.ndarray:
         return self.data.indptr
+
+    @cached_property
+    def n_entries(self) -> int:
+        """The values that are not zero, however they are stored."""
+        return sum(map(len, self.values())) - 1
 
     def _scan(self) -> Iterator[slice]:
         return entry_spans(self.row_starts, slice(0, self.n_rows), _SCAN_ENTRIES)

@@ -23,7 +23,7 @@ _KINDS = {"i": NUMBER, "u": NUMBER, "f": NUMBER, "M": TIME, "m": DURATION}
 _MARK = "skdist_table"
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     if value is None or value is getattr(sys.modules.get("pandas"), "NA", None):
         return True
     return (value != value) is True or (isinstance(value, np.generic) and value != value)
@@ -32,10 +32,11 @@ def _is_missing(value: Any) -> bool:
 def _categories(values: list[Any], name: str) -> Column:
     codes: dict[Any, int] = {}
     try:
-        coded = [-1 if _is_missing(each) else codes.setdefault(each, len(codes)) for each in values]
+        coded = [-1 if is_missing(each) else codes.setdefault(each, len(codes)) for each in values]
     except TypeError as error:
         raise TypeError(
-            f"{name} must hold numbers, times or values that can be categories: {error}."
+            f"{name} holds an {error}. Under gower each cell of an argument must be a string, "
+            "a number, a time or another hashable value."
         ) from None
     return _coded(np.array(coded, np.int64), list(codes))
 
@@ -55,33 +56,35 @@ def as_categories(column: Column) -> Column:
     return _coded(np.where(values == values, codes, -1), categories)
 
 
-def _in_utc(moment: Any) -> Any:
-    if getattr(moment, "tzinfo", None) is None:
-        return moment
-    return moment.astimezone(datetime.UTC).replace(tzinfo=None)
+def kind_of(value: Any) -> str:
+    if isinstance(value, datetime.date | np.datetime64):
+        return TIME
+    if isinstance(value, datetime.timedelta | np.timedelta64 | datetime.time):
+        return DURATION
+    return NUMBER if isinstance(value, numbers.Real | decimal.Decimal | np.bool_) else CATEGORY
 
 
-def _since_midnight(time: datetime.time) -> datetime.timedelta:
-    return datetime.datetime.combine(datetime.date.min, time, None) - datetime.datetime.min
-
-
-_MEASURES: list[tuple[Any, Any, str]] = [
-    (datetime.date | np.datetime64, _in_utc, "M8[us]"),
-    (datetime.timedelta | np.timedelta64, lambda duration: duration, "m8[us]"),
-    (datetime.time, _since_midnight, "m8[us]"),
-    (numbers.Real | decimal.Decimal, float, "f8"),
-]
+def _as_measure(value: Any) -> Any:
+    """A value that NumPy converts without loss."""
+    if hasattr(value, "asm8"):  # The times of pandas have nanoseconds.
+        return value.asm8
+    if isinstance(value, datetime.time):
+        return datetime.datetime.combine(datetime.date.min, value, None) - datetime.datetime.min
+    if getattr(value, "tzinfo", None) is not None:
+        return value.astimezone(datetime.UTC).replace(tzinfo=None)
+    return value
 
 
 def as_measures(column: Column) -> Column:
     """A column of categories as numbers or times, if all of them are of one such kind."""
-    categories = column["categories"]
-    for classes, convert, dtype in _MEASURES:
-        if all(isinstance(each, classes) for each in categories):
-            # The code -1 picks the last.
-            values = np.array([*map(convert, categories), None], dtype)[column["values"]]
-            return {"kind": _KINDS[values.dtype.kind], "values": values}
-    return column
+    kinds = set(map(kind_of, column["categories"]))
+    if len(kinds) != 1 or CATEGORY in kinds:
+        return column
+    [kind] = kinds
+    dtype = {NUMBER: "f8", TIME: "M8", DURATION: "m8"}[kind]
+    # The code -1 picks the last.
+    values = np.array([*map(_as_measure, column["categories"]), None], dtype)[column["values"]]
+    return {"kind": kind, "values": values}
 
 
 def _from_objects(values: list[Any], name: str) -> Column:

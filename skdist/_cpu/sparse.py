@@ -19,6 +19,7 @@ from skdist_kernels.cpu.pair_loop import row_dtype
 from skdist_kernels.cpu.sinks import Layout, SinkType, Store
 from skdist_kernels.cpu.sparse_loop import MOST_ROWS, Index, build_index, sparse_loop
 from skdist_kernels.cpu.sparse_rows import Rows, SparseFormula
+from skdist_kernels.expression import Expr
 from skdist_kernels.zeros import vanishes_at_zero
 
 _ENTRY_BYTES = 96
@@ -28,16 +29,18 @@ _FEWEST_ENTRIES, _MOST_ENTRIES = 2**12, 2**19
 _DENSE_SHARE, _DENSE_WIDTH = 1 / 50, 2**14
 
 
-def _maps(recipe: Recipe) -> tuple[Any, ...]:
+def _maps(recipe: Recipe) -> tuple[Expr, ...]:
     return tuple(step.expression for step in recipe.steps if isinstance(step, RowMap))
 
 
 def _mean_entries(operand: Operand) -> float:
-    return int(operand.row_starts[-1]) / max(operand.n_rows, 1)
+    if isinstance(operand, SparseOperand):
+        return operand.n_entries / max(operand.n_rows, 1)
+    return operand.n_features
 
 
 def suits_sparse_kernel(problem: Problem, recipe: Recipe) -> bool:
-    x, y = problem.encoded
+    x, y = problem.x, problem.y
     if not (isinstance(x, SparseOperand) or isinstance(y, SparseOperand)) or problem.batch:
         return False
     width = x.n_features
@@ -80,7 +83,7 @@ class SparseKernel(BlockKernel):
         self._kept: dict[tuple[int, int], tuple[Rows, Index]] = {}
         self._room, self._lock = budget // 4, threading.Lock()
 
-        in_x, in_y = _mean_entries(self.x), _mean_entries(self.y)
+        in_x, in_y = _mean_entries(problem.x), _mean_entries(problem.y)
         term_ns = 1 + self.sparse.parts.term_cost / 2
         # Any pair may need a merge, and a block of nothing else must still end within a second.
         self.pair_ns = 1 + term_ns * in_x * in_y / self.width + (in_x + in_y) / 32

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from skdist._metrics.record import Params
-from skdist._operands import Operand, clean
+from skdist._operands import Entries, Operand, clean
 
 
 def _survives(operand: Operand, dtype: np.dtype) -> bool:
@@ -27,13 +27,24 @@ class _Coded(Operand):
         self._source, self._values, self.dtype = source, values, dtype
 
     def read(self, items: tuple, rows: slice) -> np.ndarray:
-        block = self._source.read(items, rows)
+        return self._code(self._source.read(items, rows))
+
+    def entries(self, rows: slice) -> Entries:
+        entries = self._source.entries(rows)
+        return entries._replace(values=self._code(entries.values))
+
+    @property
+    def row_starts(self) -> np.ndarray:
+        return self._source.row_starts
+
+    def _code(self, block: np.ndarray) -> np.ndarray:
         known = block == block
         ranks = np.searchsorted(self._values, block[known].astype(self._values.dtype))
         # Counting up through the bit patterns gives far more distinct floats than integers do.
         first = np.array(np.finfo(self.dtype).tiny).view(f"i{self.dtype.itemsize}")
         coded = np.full(block.shape, np.nan, self.dtype)
         coded[known] = (ranks.astype(first.dtype) + first).view(self.dtype)
+        coded[block == 0] = 0  # So that sparse rows stay sparse.
         return coded
 
 

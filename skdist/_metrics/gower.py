@@ -68,10 +68,16 @@ def _in_seconds(value: Any) -> Any:
     return value.total_seconds() if isinstance(value, datetime.timedelta) else value
 
 
+def _has_names(given: Any) -> bool:
+    """Whether it is a dict, or a pandas Series with labels, such as ``frame.std()`` gives."""
+    is_series = hasattr(given, "keys") and not all(map(is_integer, given.keys()))
+    return is_series or isinstance(given, Mapping)
+
+
 def _by_column(parameter: str, given: Any, operand: Operand, default: float) -> np.ndarray:
     """One number for each column, from as many or from a dict that has some."""
     values = [default] * operand.n_features
-    if isinstance(given, Mapping):
+    if _has_names(given):
         for key, value in given.items():
             values[_position(parameter, key, operand)] = _in_seconds(value)
     elif isinstance(given, list | tuple):
@@ -112,7 +118,7 @@ def _complete(params: Params, references: Operand, ends: _Ends | None) -> Params
         measured = 0 if ends is None else np.fmax(ends[1] - ends[0], 0)
     ranges = np.where(np.isnan(ranges), measured, ranges)
     learned = {**params, "categorical": categorical, "ranges": ranges}
-    if isinstance(params.get("w"), Mapping):
+    if _has_names(params.get("w")):
         learned["w"] = _by_column("w", params["w"], references, 1)
     return learned
 

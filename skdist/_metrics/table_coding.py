@@ -39,13 +39,13 @@ def _is_empty(column: Column) -> bool:
     return not (values >= 0 if column["kind"] == CATEGORY else values == values).any()
 
 
-def _holds(column: Column) -> str:
-    """What the values are, whether or not they are categories."""
-    if column["kind"] != CATEGORY:
-        return column["kind"]
-    if all(isinstance(each, bool | np.bool_) for each in column["categories"]):
-        return NUMBER
-    return _tables.as_measures({**column, "values": column["values"][:0]})["kind"]
+def _can_meet(own: Column, reference: Column) -> bool:
+    """Numbers and times can meet categories that are themselves numbers or times."""
+    if own["kind"] == reference["kind"]:
+        return True
+    if reference["kind"] == CATEGORY:
+        return own["kind"] in map(_tables.kind_of, reference["categories"])
+    return set(map(_tables.kind_of, own.get("categories", ()))) == {reference["kind"]}
 
 
 def _category_reader(own: Column, reference: Column) -> _Reader:
@@ -70,10 +70,10 @@ def _match(own: Column, reference: Column, origin: Any, where: str) -> tuple[Col
     """``own``, and the way to read it in the terms of ``reference``."""
     if _is_empty(own) or _is_empty(reference):
         return own, lambda column: np.full(len(column["values"]), np.nan)
-    if own["kind"] != reference["kind"] and _holds(own) != _holds(reference):
+    if not _can_meet(own, reference):
         raise ValueError(
-            f"{where} holds {_holds(own)}, but that of the reference rows holds "
-            f"{_holds(reference)}. Give both one type."
+            f"{where} holds {own['kind']}, but that of the reference rows holds "
+            f"{reference['kind']}. Give both one type."
         )
     if reference["kind"] == CATEGORY:
         return own, _category_reader(own, reference)
@@ -86,8 +86,13 @@ def _code(operand: Operand, references: list[Column], origins: list[Any]) -> Ope
     table = operand.table if isinstance(operand, TableOperand) else None
     labels = operand.columns or range(operand.n_features)
     matches = [
-        _match(table[k] if table else _NUMBERS, *terms, f"Column {label!r} of {operand.name}")
-        for k, (label, *terms) in enumerate(zip(labels, references, origins, strict=True))
+        _match(
+            table[k] if table else _NUMBERS,
+            references[k],
+            origins[k],
+            f"Column {label!r} of {operand.name}",
+        )
+        for k, label in enumerate(labels)
     ]
     columns, readers = map(list, zip(*matches, strict=True))
     return _Coded(operand, columns if table else None, readers)

@@ -174,7 +174,10 @@ class _Writer:
             all_cells = self.cells.load(j * self.n_cells, self.n_cells * LANES)
             self.cells[j * self.n_cells] = all_cells.like(0)
             for tally, facts in zip(self.sparse.tallies, of_x, strict=True):
-                cells = [all_cells.shuffle(range(k, all_cells.width, self.n_cells)) for k in self.places[tally]]
+                cells = [
+                    all_cells.shuffle(range(k, all_cells.width, self.n_cells))
+                    for k in self.places[tally]
+                ]
                 value, trusted = tally.finish(cells, facts, self._facts(tally, "y", j, LANES))
                 known[tally.node] = value.cast(outer.element(tally.node))
                 tests.append(trusted)
@@ -197,9 +200,7 @@ class _Writer:
                 code.when((flags >> (j - left) & 1).ne(0)),
             ):
                 pair = Row.of(self.x, i), Row.of(self.y, j)
-                values[j] = self.sparse.merged_value(
-                    self.table, self.width, self.scratch, *pair
-                )
+                values[j] = self.sparse.merged_value(self.table, self.width, self.scratch, *pair)
 
     def _put(self, values: Pointer, j: Value, first: Value, lanes: Value) -> None:
         code, stop = self.code, self.n_columns

@@ -122,7 +122,7 @@ class SparseFormula:
             np.empty(len(values) + n_rows, values.dtype),
             np.zeros((self.n_facts, n_rows + -n_rows % LANES)),
         )
-        columns = np.require(columns, np.int64, "CA")
+        columns = np.require(columns, np.int64, ["C", "A"])
         _prepare_loop(self)((columns, values, table, width, self.scratch(rows), *rows))
         return rows
 
