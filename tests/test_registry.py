@@ -32,6 +32,7 @@ def test_every_metric_has_a_reference_and_every_reference_a_metric():
 def test_record_matches_its_reference(name):
     record = METRICS[name]
     assert record.name == name
+    assert record.definition
     assert set(record.parameters) == set(reference.parameter_names(name))
     # Categorical columns need a frame of their own, not a sample value.
     assert set(record.parameters) <= {*SAMPLED_PARAMETERS, "categorical"}

@@ -106,12 +106,24 @@ def _warn_of_degrees(operand: Operand, params: Params) -> None:
 
 
 RECORDS = (
-    MetricRecord("cosine", _cosine, ("cos",)),
-    MetricRecord("correlation", _correlation, ("co",), nan_cause="a constant row has no variance"),
-    MetricRecord("haversine", _haversine, admit=_warn_of_degrees),
+    MetricRecord("cosine", _cosine, ("cos",), definition="1 − x·y / (‖x‖ ‖y‖)"),
+    MetricRecord(
+        "correlation",
+        _correlation,
+        ("co",),
+        definition="cosine of x − mean(x) and y − mean(y)",
+        nan_cause="a constant row has no variance",
+    ),
+    MetricRecord(
+        "haversine",
+        _haversine,
+        definition="the great-circle angle between x and y",
+        admit=_warn_of_degrees,
+    ),
     MetricRecord(
         "neg_inner_product",
         lambda context: Recipe(_NEGATED_PRODUCT),
+        definition="−x·y",
         zero_diagonal=False,
         signed=True,
         nan_cause="products overflowed",

@@ -70,15 +70,28 @@ _KL_TERM = X * where(X.eq(0), 0, log(X) - log(Y))
 _KL_DIVERGENCE = Recipe(Formula(at_least(total(_KL_TERM), 0)), steps=(RowMap(_SHARE),))
 
 
-def _record(name: str, build: Any, *aliases: str, symmetric: bool = True) -> MetricRecord:
+def _record(
+    name: str, definition: str, build: Any, *aliases: str, symmetric: bool = True
+) -> MetricRecord:
     cause = "a row of zeros is not a distribution"
     return MetricRecord(
-        name, build, aliases, symmetric=symmetric, non_negative_input=True, nan_cause=cause
+        name,
+        build,
+        aliases,
+        definition,
+        symmetric=symmetric,
+        non_negative_input=True,
+        nan_cause=cause,
     )
 
 
 RECORDS = (
-    _record("jensenshannon", _jensenshannon, "js"),
-    _record("hellinger", _hellinger),
-    _record("kl_divergence", lambda context: _KL_DIVERGENCE, symmetric=False),
+    _record("jensenshannon", "√(½ KL(x, m) + ½ KL(y, m)), m = (x + y) / 2", _jensenshannon, "js"),
+    _record("hellinger", "√(½ Σ (√x − √y)²)", _hellinger),
+    _record(
+        "kl_divergence",
+        "KL(x, y) = Σ x log(x / y)",
+        lambda context: _KL_DIVERGENCE,
+        symmetric=False,
+    ),
 )

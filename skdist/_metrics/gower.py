@@ -141,6 +141,7 @@ RECORDS = (
     MetricRecord(
         "gower",
         _gower,
+        definition="mean of min(|x − y| / range, 1), or of x ≠ y for categories",
         learn=Estimator(_lacks_ranges, _ends, _merge, _complete),
         learns_from_both=False,
         encode=encode_tables,

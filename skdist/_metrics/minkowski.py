@@ -163,9 +163,13 @@ def _minkowski(context: Context, *, p: Any = 2, w: Any = None, boxsize: Any = No
 
 
 RECORDS = (
-    MetricRecord("euclidean", _euclidean, ("l2", "e", "eu", "euclid")),
-    MetricRecord("sqeuclidean", _sqeuclidean, ("sqe", "sqeuclid")),
-    MetricRecord("cityblock", _cityblock, ("manhattan", "l1", "c", "cb", "cblock")),
-    MetricRecord("chebyshev", _chebyshev, ("ch", "cheb", "cheby", "chebychev")),
-    MetricRecord("minkowski", _minkowski, ("m", "mi", "pnorm")),
+    MetricRecord("euclidean", _euclidean, ("l2", "e", "eu", "euclid"), definition="√Σ (x − y)²"),
+    MetricRecord("sqeuclidean", _sqeuclidean, ("sqe", "sqeuclid"), definition="Σ (x − y)²"),
+    MetricRecord(
+        "cityblock", _cityblock, ("manhattan", "l1", "c", "cb", "cblock"), definition="Σ |x − y|"
+    ),
+    MetricRecord(
+        "chebyshev", _chebyshev, ("ch", "cheb", "cheby", "chebychev"), definition="max |x − y|"
+    ),
+    MetricRecord("minkowski", _minkowski, ("m", "mi", "pnorm"), definition="(Σ |x − y|^p)^(1/p)"),
 )

@@ -54,6 +54,7 @@ RECORDS = (
     MetricRecord(
         "nan_euclidean",
         _nan_euclidean,
+        definition="√(n · mean (x − y)²), over the features that both have",
         allows_nan=True,
         zero_diagonal=False,
         nan_cause="every feature is missing in one row or the other",

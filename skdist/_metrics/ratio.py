@@ -38,6 +38,11 @@ def _canberra(context: Context, *, w: Any = None) -> Recipe:
 
 
 RECORDS = (
-    MetricRecord("braycurtis", _braycurtis, nan_cause="two rows are both zero"),
-    MetricRecord("canberra", _canberra),
+    MetricRecord(
+        "braycurtis",
+        _braycurtis,
+        definition="Σ |x − y| / Σ |x + y|",
+        nan_cause="two rows are both zero",
+    ),
+    MetricRecord("canberra", _canberra, definition="Σ (|x − y| / (|x| + |y|))"),
 )

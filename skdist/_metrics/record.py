@@ -91,6 +91,7 @@ class MetricRecord:
     Attributes
     ----------
     build : ``build(context, *, parameter=default, ...)`` checks the parameters and gives a recipe.
+    definition : the formula for rows x and y, as the manual's table prints it.
     learn : ``learn(operands, params)`` gives ``params`` with the missing ones estimated.
     learns_from_both : whether ``cdist`` estimates from both operands, and not the second alone.
     samples_references : whether ``build`` reads the ``sample_rows`` of ``context.references``.
@@ -107,6 +108,7 @@ class MetricRecord:
     name: str
     build: Callable[..., AnyRecipe]
     aliases: tuple[str, ...] = ()
+    definition: str = ""
     learn: Estimator | None = None
     learns_from_both: bool = True
     samples_references: bool = False

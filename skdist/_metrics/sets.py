@@ -96,13 +96,19 @@ def _yule(counts: _Counts) -> Expr:
 
 
 def _record(
-    name: str, finish: _Finish, *aliases: str, nan_cause: str | None = None
+    name: str, definition: str, finish: _Finish, *aliases: str, nan_cause: str | None = None
 ) -> MetricRecord:
     def build(context: Context, *, w: Any = None, n_bits: Any = None) -> Recipe:
         return _set_recipe(finish, context, w, n_bits)
 
     return MetricRecord(
-        name, build, aliases, admit=_check_packed, differentiable=False, nan_cause=nan_cause
+        name,
+        build,
+        aliases,
+        definition,
+        admit=_check_packed,
+        differentiable=False,
+        nan_cause=nan_cause,
     )
 
 
@@ -112,14 +118,34 @@ RECORDS = (
         "hamming",
         _hamming,
         ("h", "ha", "hamm", "matching"),
+        definition="the share of features where x ≠ y",
         admit=_check_packed,
         encode=encode_exactly,
         differentiable=False,
     ),
-    _record("jaccard", lambda n: _ratio_or_zero(n.differ, n.both + n.differ), "j", "ja", "jacc"),
-    _record("dice", lambda n: n.differ / (2 * n.both + n.differ), nan_cause=_EMPTY),
-    _record("rogerstanimoto", lambda n: 2 * n.differ / (_SIZE + n.differ)),
-    _record("russellrao", lambda n: (n.differ + n.neither) / _SIZE),
-    _record("sokalsneath", lambda n: 2 * n.differ / (n.both + 2 * n.differ), nan_cause=_EMPTY),
-    _record("yule", _yule),
+    _record(
+        "jaccard",
+        "(b + c) / (a + b + c)",
+        lambda n: _ratio_or_zero(n.differ, n.both + n.differ),
+        "j",
+        "ja",
+        "jacc",
+    ),
+    _record(
+        "dice",
+        "(b + c) / (2a + b + c)",
+        lambda n: n.differ / (2 * n.both + n.differ),
+        nan_cause=_EMPTY,
+    ),
+    _record(
+        "rogerstanimoto", "2(b + c) / (n + b + c)", lambda n: 2 * n.differ / (_SIZE + n.differ)
+    ),
+    _record("russellrao", "(n − a) / n", lambda n: (n.differ + n.neither) / _SIZE),
+    _record(
+        "sokalsneath",
+        "2(b + c) / (a + 2(b + c))",
+        lambda n: 2 * n.differ / (n.both + 2 * n.differ),
+        nan_cause=_EMPTY,
+    ),
+    _record("yule", "2bc / (ad + bc)", _yule),
 )

@@ -147,6 +147,13 @@ def _mahalanobis(context: Context, *, VI: Any = None) -> Recipe:
 _V = _estimator("V", _variances, full=False)
 _VI = _estimator("VI", _inverse_covariance, full=True)
 RECORDS = (
-    MetricRecord("seuclidean", _seuclidean, ("s", "se"), learn=_V),
-    MetricRecord("mahalanobis", _mahalanobis, ("mah", "mahal"), learn=_VI, samples_references=True),
+    MetricRecord("seuclidean", _seuclidean, ("s", "se"), definition="√Σ (x − y)² / V", learn=_V),
+    MetricRecord(
+        "mahalanobis",
+        _mahalanobis,
+        ("mah", "mahal"),
+        definition="√((x − y)ᵀ VI (x − y))",
+        learn=_VI,
+        samples_references=True,
+    ),
 )
