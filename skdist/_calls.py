@@ -11,12 +11,16 @@ import numpy as np
 from skdist._gate import as_numbers
 from skdist._lazy import refuse_lazy
 from skdist._metrics.record import Params
-from skdist._operands import Operand
-from skdist._options import Options
+from skdist._operands import UNBATCHED, DenseOperand, Operand
+from skdist._options import FLOAT32, FLOAT64, Options
 from skdist._plan import plan
 from skdist._problem import Problem, pose_scipy
 from skdist._results import beside
+from skdist._sparse_operand import SparseOperand
 from skdist._tensors import check_partners, is_tensor, to_array, to_tensor
+
+_STEEPEST_FLOAT32 = 40
+"""Past this, even the last bit of a float32 distance would spoil the gradient."""
 
 
 def _check_differentiable(problem: Problem, advice: str = "") -> None:
@@ -70,12 +74,17 @@ def paired_gradients(problem: Problem, grad: Any, distances: Any, sides: str) ->
     """Each pair becomes a batch item with one row on each side, under the same recipe."""
 
     def as_items(operand: Operand) -> Operand:
+        if isinstance(operand, SparseOperand):  # No larger than its partner, which is a tensor.
+            return DenseOperand(
+                operand.read(UNBATCHED, slice(0, operand.n_rows))[0][:, None], operand.name
+            )
         return type(operand)(operand.data[:, None], operand.name)
 
     record = replace(problem.record, learn=None, build=lambda *_, **__: problem.recipe)
     x, y = as_items(problem.x), as_items(problem.y)
     batched = replace(problem, record=record, x=x, y=y, batch=x.batch)
-    found = matrix_gradients(batched, grad[:, None, None], distances[:, None, None], sides)
+    given = None if distances is None else distances[:, None, None]
+    found = matrix_gradients(batched, grad[:, None, None], given, sides)
     return [gradient[:, 0] for gradient in found]
 
 
@@ -118,6 +127,8 @@ class Call:
             raise ValueError(f"out must have dtype float32 or float64, got {out.dtype}.")
         array = to_array(out, "out") if is_tensor(out) else out
         self.solve(self.pose(*inputs, out=array), array)
+        if is_tensor(out):
+            torch.autograd.graph.increment_version(out)
         return out
 
     def _pose_tracked(self, *inputs: Any, out: Any) -> Problem:
@@ -134,7 +145,13 @@ class Call:
     def _gradients(self, sides: str, grad: Any, distances: Any, inputs: Any) -> list[Any]:
         problem = self.pose(*inputs, out=None)
         _check_differentiable(problem)
-        return self.gradients(problem, grad, distances, sides)
+        if (
+            problem.dtype == FLOAT64
+            or problem.record.steepness(problem.params) <= _STEEPEST_FLOAT32
+        ):
+            return self.gradients(problem, grad, distances, sides)
+        found = self.gradients(replace(problem, dtype=FLOAT64), grad, None, sides)
+        return [gradient.astype(FLOAT32) for gradient in found]
 
     def pull_back(self, grad: Any, distances: Any, *inputs: Any) -> tuple[Any, ...]:
         """The gradient by each input."""

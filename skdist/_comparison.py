@@ -11,7 +11,7 @@ import numpy as np
 
 from skdist._options import BFLOAT16_BITS, MIB
 from skdist._threads import count_threads, run_tasks
-from skdist_kernels.cpu.equality import Comparison, Number, line_loop, strided_loop
+from skdist_kernels.cpu.equality import Comparison, Number, first_look_loop, strided_loop
 
 _BYTES_ALONE = MIB // 2
 """So much is compared before any other thread is woken, and then by each between two looks up."""
@@ -35,11 +35,11 @@ def _comparison(a: np.dtype, b: np.dtype, equal_nan: bool) -> Comparison | None:
 
 
 @cache
-def native_line_loop(a: np.dtype, b: np.dtype, equal_nan: bool) -> Any:
-    """The kernel for two lines, if it can take these dtypes as they are."""
+def first_look(a: np.dtype, b: np.dtype, ndim: int, equal_nan: bool) -> Any:
+    """The kernel that settles most comparisons, if it can take these dtypes as they are."""
     comparison = _comparison(a, b, equal_nan)
     if comparison and (comparison.a.storage, comparison.b.storage) == (a, b):
-        return line_loop(comparison)
+        return first_look_loop(comparison, ndim)
     return None
 
 

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from skdist._comparison import are_equal, native_line_loop, widened
+from skdist._comparison import are_equal, first_look, widened
 from skdist._cuda.cards import adopt, card_index
 from skdist._gate import is_real
 from skdist._lazy import refuse_lazy
 from skdist._options import BFLOAT16_BITS, check_flag
 from skdist._tensors import check_partners, is_tensor, to_array
+from skdist_kernels.cpu.equality import EQUAL, UNDECIDED
 
-_FIRST_LOOK = 2**15
+_ARRAY = np.ndarray  # Looking it up in the module would add a twentieth to the shortest call.
 
 
 def _as_array(value: Any, name: str) -> np.ndarray:
@@ -73,15 +74,10 @@ def equal(a: Any, b: Any, *, equal_nan: bool = False) -> bool:
     (False, True)
     """
     # Most arrays that differ do so early, and then these few lines are the whole cost.
-    if type(a) is type(b) is np.ndarray and type(equal_nan) is bool:
-        if a.shape != b.shape:
-            return False
-        kernel = native_line_loop(a.dtype, b.dtype, equal_nan)
-        if kernel and a.flags.c_contiguous and b.flags.c_contiguous:
-            if kernel((a.ravel(), b.ravel(), _FIRST_LOOK)):
-                return False
-            if a.size <= _FIRST_LOOK:
-                return True
+    if type(a) is type(b) is _ARRAY and type(equal_nan) is bool and (ndim := a.ndim) == b.ndim:
+        kernel = first_look(a.dtype, b.dtype, ndim, equal_nan)
+        if kernel and (verdict := kernel((a, b))) != UNDECIDED:
+            return verdict == EQUAL
     equal_nan = check_flag("equal_nan", equal_nan)
     refuse_lazy("equal", "(a == b).all() compares block by block.", a=a, b=b)
     check_partners(a, b)

@@ -188,9 +188,27 @@ def test_close_points_far_from_the_origin_keep_their_gradient():
     assert skdist.cdist_backward(grad, X, X)[0][0].tolist() == [-1, 0]
 
 
-def test_a_large_power_stays_in_range():
+def test_a_large_power_stays_in_range_and_accurate():
+    XA, XB = awkward("close_clusters", 200, 200, 3, np.float32)
+    grad, D = np.eye(200), skdist.cdist(XA, XB, "minkowski", p=200)
+    by_XA, _ = skdist.cdist_backward(grad, XA, XB, "minkowski", p=200, distances=D)
+    assert by_XA.dtype == np.float32
+    assert_minkowski_promise(by_XA, grad, XA, XB, 200)
     by_x, _ = one_pair([50.0, 40.0], [0.0, 0.0], "minkowski", p=200)
     np.testing.assert_allclose(by_x, [1, 0.8**199], rtol=1e-12)
+
+
+def test_a_weighted_slope_out_of_range_does_no_harm():
+    by_x, _ = one_pair([3e200, 4e200], [0, 0], "euclidean", w=[1e120, 1e120])
+    np.testing.assert_allclose(by_x, [0.6e60, 0.8e60], rtol=1e-13)
+
+
+@pytest.mark.parametrize("metric", ["cosine", "correlation", "kl_divergence"])
+def test_a_gradient_out_of_range_is_not_nan(metric):
+    XA, XB = abs(normal(8, 5)) * 1e-309, abs(normal(9, 5, seed=1))
+    by_XA, _ = skdist.cdist_backward(1, XA, XB, metric)
+    assert np.isinf(by_XA).any()
+    assert not np.isnan(by_XA).any()
 
 
 @for_each([case for case in SMOOTH_CASES if case.metric != "neg_inner_product"])
@@ -235,6 +253,14 @@ def test_singular_points(metric, params, x, y, by_x):
     assert one_pair(x, y, metric, **params)[0] == by_x
 
 
+@pytest.mark.parametrize("first", [1e-30, 0])
+def test_jensenshannon_is_steep_at_a_tiny_entry_and_singular_at_zero(first):
+    x, y = np.array([first, 0.5, 0.5]), np.array([0.4, 0.3, 0.3])
+    slopes = np.log(np.where(x > 0, 2 * x / (x + y), 1)) / 4
+    slopes /= skdist.cdist([x], [y], "jensenshannon").item()
+    np.testing.assert_allclose(one_pair(x, y, "jensenshannon")[0], slopes - slopes @ x, atol=1e-12)
+
+
 def test_a_join_with_one_slope_is_no_kink():
     def huber(x, y):
         return np.where(abs(x - y) < 1, (x - y) ** 2 / 2, abs(x - y) - 0.5)
@@ -242,12 +268,14 @@ def test_a_join_with_one_slope_is_no_kink():
     assert one_pair([1, -1, 0], [0, 0, 0], skdist.Metric(huber)) == [[1, -1, 0], [-1, 1, 0]]
 
 
-@pytest.mark.parametrize("metric", ["euclidean", "cityblock", "chebyshev", "cosine"])
-def test_nan_reaches_its_own_row_and_spares_the_others(metric):
-    XA, XB = normal(8, 40), normal(9, 40, seed=1)
-    clean, _ = skdist.cdist_backward(np.ones((8, 9)), XA, XB, metric)
+@for_each(
+    [case for case in SMOOTH_CASES if case.metric not in ("nan_euclidean", "neg_inner_product")]
+)
+def test_nan_reaches_its_own_row_and_spares_the_others(case):
+    XA, XB, params = interior(case, 8, 9, 19)
+    clean, _ = skdist.cdist_backward(1, XA, XB, case.metric, **params)
     XA[0, 1] = np.nan
-    by_XA, by_XB = skdist.cdist_backward(np.ones((8, 9)), XA, XB, metric)
+    by_XA, by_XB = skdist.cdist_backward(1, XA, XB, case.metric, **params)
     assert np.isnan(by_XA[0, 1])
     assert np.isnan(by_XB[:, 1]).all()
     assert_close([by_XA[1:]], [clean[1:]])

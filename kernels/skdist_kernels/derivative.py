@@ -247,19 +247,22 @@ def slope(root: Expr, variable: Expr) -> Product:
 
 
 def term_slope(reduction: Expr, variable: Expr) -> Product:
-    """What one feature adds to the derivative of ``reduction``; 0 where that is infinite."""
+    """What one feature adds to the derivative of ``reduction``; 0 where that is infinite.
+
+    NaN in a row is passed on.
+    """
     [term] = reduction.args
     result = slope(term, variable)
     if not result.constant:
         return ZERO
-    divisors = result.under
-    risky, rest = result.split(
-        lambda node: node.per_feature and (bool(node.args) or node in divisors)
-    )
+    bare = {X, Y} - set(result.under)
+    risky, rest = result.split(lambda node: node.per_feature and node not in bare)
     # These are finite wherever a distance is, and the most used, so they go untested.
-    if risky.under or risky.over not in ((), (X - Y,), (sign(X - Y),)):
+    unweighted = tuple(node for node in risky.over if node.op != "vector")
+    if risky.under or not (unweighted in ((), (sign(X - Y),)) or risky.over == (X - Y,)):
         value = replace(risky, provided=()).expr()
-        risky = replace(risky, over=(where(is_finite(value), value, 0),), under=())
+        zero_or_nan = add_all([leaf * 0 for leaf in (X, Y) if leaf.sides <= value.sides])
+        risky = replace(risky, over=(where(is_finite(value), value, zero_or_nan),), under=())
     result = risky * rest
     if reduction.op == "max":
         return result.given(term.eq(reduction)) / n_tied(reduction)
@@ -303,4 +306,5 @@ def add_all(terms: list[Expr]) -> Expr:
 def pullback(prepared: Expr) -> Expr:
     """The gradient by ``X``, where ``Y`` is the gradient by the row ``prepared`` from ``X``."""
     parts = gradient_parts(total(prepared * Y), X)
-    return add_all([once.expr() * each.expr() for once, each in parts])
+    # With the row's size taken out of the sum, a gradient past the range is infinite and not NaN.
+    return sum((once * each for once, each in parts), ZERO).expr()

@@ -47,7 +47,10 @@ def _jensenshannon_formula(dtype: np.dtype) -> Formula:
     for coefficient in reversed(lower):
         series = (series + coefficient) * t_squared
     log_size = with_rough_ends(log(size))
-    x_part, y_part = (row * (log(2 * where(row.eq(0), 1, row)) - log_size) for row in (X, Y))
+    # At 0 the root stands in for the logarithm: it is finite, and its slope is infinite too.
+    x_part, y_part = (
+        row * (where(row.eq(0), sqrt(row), log(2 * row)) - log_size) for row in (X, Y)
+    )
     term = where(t_squared < _SERIES_REACH**2, size * series, x_part + y_part)
     return Formula(sqrt(total(term) * 0.5))
 

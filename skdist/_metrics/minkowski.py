@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from skdist._metrics.parameters import WEIGHT, as_floats, check_vector, check_weights, weigh
-from skdist._metrics.record import SQUARES, Context, Euclidean, MetricRecord, Recipe
+from skdist._metrics.record import SQUARES, Context, Euclidean, MetricRecord, Params, Recipe
 from skdist._metrics.steps import RowMap
 from skdist._options import check_flag, check_number
 from skdist_kernels.expression import (
@@ -162,6 +162,11 @@ def _minkowski(context: Context, *, p: Any = 2, w: Any = None, boxsize: Any = No
     return norm_recipe(context, check_number("p", p), w, boxsize)
 
 
+def _steepness(params: Params) -> float:
+    p = float(params.get("p", 2))
+    return p if p < math.inf else 1
+
+
 RECORDS = (
     MetricRecord("euclidean", _euclidean, ("l2", "e", "eu", "euclid"), definition="√Σ (x − y)²"),
     MetricRecord("sqeuclidean", _sqeuclidean, ("sqe", "sqeuclid"), definition="Σ (x − y)²"),
@@ -171,5 +176,11 @@ RECORDS = (
     MetricRecord(
         "chebyshev", _chebyshev, ("ch", "cheb", "cheby", "chebychev"), definition="max |x − y|"
     ),
-    MetricRecord("minkowski", _minkowski, ("m", "mi", "pnorm"), definition="(Σ |x − y|^p)^(1/p)"),
+    MetricRecord(
+        "minkowski",
+        _minkowski,
+        ("m", "mi", "pnorm"),
+        definition="(Σ |x − y|^p)^(1/p)",
+        steepness=_steepness,
+    ),
 )

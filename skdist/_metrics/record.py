@@ -97,6 +97,7 @@ class MetricRecord:
     samples_references : whether ``build`` reads the ``sample_rows`` of ``context.references``.
     admit : ``admit(operand, params)`` raises or warns about values that the metric cannot take.
     encode : ``encode(x, y, dtype, params)`` gives the operands that the recipe is to read.
+    steepness : ``steepness(params)`` is how many times a gradient magnifies rounding errors.
     zero_diagonal : whether ``pairwise_distances(X)`` sets its diagonal to 0.
     signed : whether a value can be negative.
     is_function : whether it is a function of two rows, which has no formula.
@@ -114,6 +115,7 @@ class MetricRecord:
     samples_references: bool = False
     admit: Callable[[Operand, Params], None] | None = None
     encode: Callable[[Operand, Operand, np.dtype, Params], tuple[Operand, Operand]] | None = None
+    steepness: Callable[[Params], float] = lambda params: 1
     symmetric: bool = True
     zero_diagonal: bool = True
     signed: bool = False

@@ -10,8 +10,10 @@ import numpy as np
 from llvmlite import ir
 
 from skdist_kernels.cpu.compile import INTEGER, Kernel, array, build_kernel
-from skdist_kernels.cpu.ir import F32, F64, I8, I32, I64, Array, Code, Pointer, Value
+from skdist_kernels.cpu.ir import BOOL, F32, F64, I8, I32, I64, Array, Code, Pointer, Value
 
+DIFFERENT, EQUAL, UNDECIDED = range(3)
+_FIRST_LOOK = 2**15
 _VECTOR_BYTES = 128
 _STEPS_BETWEEN_TESTS = 8
 
@@ -113,7 +115,7 @@ class Comparison:
 
             with code.repeat_while(goes_on):
                 end = (done.value + lanes * _STEPS_BETWEEN_TESTS).at_most(stop)
-                seen = code.variable(code.constant(0, ir.IntType(1), lanes))
+                seen = code.variable(code.constant(0, BOOL, lanes))
                 with code.loop(done.value, end, lanes) as index:
                     at = a.advance(index * a_step), b.advance(index * b_step)
                     seen.value = seen.value | self._differ(*at, lanes)
@@ -122,15 +124,26 @@ class Comparison:
 
 
 @cache
-def line_loop(comparison: Comparison) -> Kernel:
-    """A kernel of ``(a, b, count)``: whether two 1-D arrays differ in their first numbers."""
+def first_look_loop(comparison: Comparison, ndim: int) -> Kernel:
+    """A kernel of ``(a, b)`` that gives ``DIFFERENT``, ``EQUAL`` or, for more work, ``UNDECIDED``.
 
-    def write(code: Code, a: Array, b: Array, count: Value) -> Value:
-        count = count.at_most(a.shape[0])
-        return comparison.line_differs(a.data, a.strides[0], b.data, b.strides[0], count)
+    It compares the shapes, and the first numbers if both arrays are C-contiguous.
+    """
 
-    arguments = [array(comparison.a.storage, 1), array(comparison.b.storage, 1), INTEGER]
-    return build_kernel(write, arguments, "equal lines", comparison)
+    def write(code: Code, a: Array, b: Array) -> Value:
+        size, same_shape, in_line = code.constant(1), *[code.constant(1, BOOL)] * 2
+        for axis in reversed(range(ndim)):
+            same_shape &= a.shape[axis].eq(b.shape[axis])
+            for each, number in ((a, comparison.a), (b, comparison.b)):
+                in_line &= each.strides[axis].eq(size * number.size) | each.shape[axis].eq(1)
+            size *= a.shape[axis]
+        count = (same_shape & in_line).select(size.at_most(_FIRST_LOOK), 0)
+        a_step, b_step = code.constant(comparison.a.size), code.constant(comparison.b.size)
+        differs = comparison.line_differs(a.data, a_step, b.data, b_step, count).ne(0)
+        return (differs | ~same_shape).select(DIFFERENT, count.eq(size).select(EQUAL, UNDECIDED))
+
+    arguments = [array(comparison.a.storage, ndim), array(comparison.b.storage, ndim)]
+    return build_kernel(write, arguments, "equal at first look", comparison)
 
 
 @cache
