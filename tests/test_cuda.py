@@ -1,16 +1,18 @@
 """The contract's promises on a card, through the public functions."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.sparse
 from scipy.spatial.distance import squareform
 
 import skdist
 from cards import get, put
 from helpers import assert_graph, assert_same_bits, rejected, sorted_neighbors
 from reference import assert_accurate, distances
-from registry import ALL_CASES, for_each, plain_cases
+from registry import ALL_CASES, PLAIN_CASES, for_each, plain_cases
 from samples import GEOMETRIES, awkward, normal
 from skdist import _product_form
 
@@ -24,7 +26,11 @@ def small_products(monkeypatch):
     monkeypatch.setattr(_product_form, "_PRODUCT_TERMS", 0)
 
 
-@for_each(ALL_CASES)
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [(case, "float32") for case in ALL_CASES] + [(case, "float64") for case in PLAIN_CASES],
+    ids=str,
+)
 def test_every_metric_is_accurate(gpu, case, dtype):
     XA, XB, params = case.operands(19, 35, 37, dtype)
     result = skdist.cdist(put(gpu, XA), XB, case.metric, dtype=dtype, **params)
@@ -205,6 +211,18 @@ def test_any_dtype_gives_the_result_of_its_clean_copy(gpu, stored):
     for metric in ("cityblock", "jaccard"):
         result = skdist.cdist(put(gpu, X), X[:4], metric, dtype=np.float64)
         assert_accurate(get(gpu, result), X, X[:4], metric)
+
+
+def test_sparse_rows_are_made_dense_by_the_block(gpu):
+    X = normal(140, 5).clip(0)
+    assert_same_bits(skdist.pdist(scipy.sparse.coo_array(X), **TINY), skdist.pdist(X, **CUDA))
+
+
+def test_threads_share_a_card(gpu):
+    inputs = [normal(20 + n, 3, seed=n) for n in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        for X, result in zip(inputs, pool.map(lambda X: skdist.pdist(X, **CUDA), inputs)):
+            assert_accurate(result, X)
 
 
 def test_subnormals_survive(gpu):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import skdist
-from registry import ALL_CASES, for_each
+from registry import ALL_CASES, PLAIN_CASES, for_each
 from skdist._metrics import METRICS
 from skdist._metrics.record import Context
 from skdist._product_form import product_formula
@@ -48,12 +48,13 @@ MAIN_KERNELS = {
     "product": _tiled("store", "euclidean", product=True),
     "product long rows": _tiled("store", "euclidean", n_features=768, product=True),
     "product float64": _tiled("store", "euclidean", F64, product=True),
-    "cosine product": _tiled("store", "cosine", product=True),
     "nearest": _tiled("nearest", "euclidean"),
+    "gradient p=1": _backward("gradient", "cityblock"),
+}
+OTHER_KERNELS = {
+    "cosine product": _tiled("store", "cosine", product=True),
     "within": _tiled("within", "euclidean"),
     "paired": paired_kernel(_formula("euclidean"), F32).kernel,
-    "gradient p=1": _backward("gradient", "cityblock"),
-    "gradient p=2 float64": _backward("gradient", "euclidean", F64),
     "ties": _backward("ties", "chebyshev"),
     "convert": typed_kernel("convert", np.dtype(bool), np.dtype(np.int32)),
     "unfold": typed_kernel("unfold", F64, F32),
@@ -66,7 +67,7 @@ MAIN_KERNELS = {
 def test_no_source_file_is_left_out():
     files = (resources.files("skdist_kernels.cuda") / "src").iterdir()
     names = {file.name for file in files if file.name.endswith(".cu")}
-    assert names == {f"{kernel.name}.cu" for kernel in MAIN_KERNELS.values()}
+    assert names == {f"{kernel.name}.cu" for kernel in (MAIN_KERNELS | OTHER_KERNELS).values()}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -85,6 +86,11 @@ def _assert_compiled(launches):
             _compiled.add(kernel.source)
 
 
+@pytest.mark.parametrize("name", OTHER_KERNELS)
+def test_other_kernels_compile(name):
+    _assert_compiled([(OTHER_KERNELS[name], 1)])
+
+
 @for_each(ALL_CASES)
 def test_the_kernels_of_every_metric_compile(emulated, case):
     # The dtypes take turns, as they differ only in an alias and the suffix of library functions.
@@ -92,6 +98,11 @@ def test_the_kernels_of_every_metric_compile(emulated, case):
     XA, XB, params = case.operands(2, 3, 5, dtype)
     emulated.launch = lambda kernel, n_blocks, _: emulated.launches.append((kernel, n_blocks))
     skdist.cdist(XA, XB, case.metric, dtype=dtype, device="cuda", **params)
+    if case in PLAIN_CASES and METRICS[case.metric].differentiable:
+        skdist.cdist_backward(1, XA, XB, case.metric, dtype=dtype, device="cuda", **params)
+        # The sides take turns too, as their kernels differ only in the term.
+        sides = [launch for launch in emulated.launches if launch[0].name == "gradient"]
+        emulated.launches.remove(sides[PLAIN_CASES.index(case) % 2])
     _assert_compiled(emulated.launches)
 
 

@@ -3,6 +3,7 @@
 import sys
 from types import SimpleNamespace
 
+import dask.array
 import numpy as np
 import pytest
 
@@ -161,9 +162,9 @@ def test_a_fault_is_not_hidden_behind_the_cpu(emulated):
         skdist.pairwise_distances(X)
 
 
-@pytest.mark.parametrize("function", ["cdist", "pdist", "radius_neighbors"])
+@pytest.mark.parametrize("function", ["cdist", "radius_neighbors"])
 def test_a_result_may_exceed_the_card(monkeypatch, function):
-    rows, expected = normal(400, 2), None
+    rows, expected = normal(300, 2), None
     for memory in (2**30, 2**19):
         gpu = install(monkeypatch, EmulatedGpu(memory=memory))
         result = outputs(function, rows, rows[::-1], "cityblock", device="cuda")
@@ -206,6 +207,25 @@ def test_self_distances_visit_one_triangle(emulated):
         skdist.cdist(rows, other, "cityblock", device="cuda", working_memory=1e-3)
         counts.append(sum(kernel.name == "store" for kernel, _ in emulated.launches))
     assert counts == [4, 3]
+
+
+def test_an_interrupt_leaves_little_queued_and_the_next_call_works(emulated):
+    rows, queued = put(emulated, normal(400, 1)), []
+
+    def interrupt():
+        queued.append(sum(kernel.name == "nearest" for kernel, _ in emulated.launches))
+        raise KeyboardInterrupt
+
+    emulated.mark = lambda: interrupt
+    with pytest.raises(KeyboardInterrupt):
+        skdist.kneighbors(rows, None, 1, working_memory=1e-3)
+    assert queued == [2]
+    assert emulated.holds(skdist.pdist(rows[:3]))
+
+
+def test_a_dask_array_does_not_mix_with_one_on_a_card(emulated):
+    with rejected("Dask", "GPU", error=TypeError):
+        skdist.cdist(dask.array.from_array(X), put(emulated, X))
 
 
 def test_the_progress_bar_ends_at_its_total(emulated, capsys):

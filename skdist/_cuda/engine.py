@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from skdist._cuda.blocks import condensed_rows, cut_matrix, within_memory
-from skdist._cuda.delivery import STREAMED_COPIES, allocate_on, delivering, result_on
+from skdist._cuda.delivery import STREAMED_COPIES, Delivery, allocate_on, delivering, result_on
 from skdist._cuda.gradients import BackwardPass
-from skdist._cuda.route import Route
+from skdist._cuda.route import Pairs, Route
 from skdist._cuda.search import RadiusSearch, find_nearest
 from skdist._metrics.record import Recipe
 from skdist._operands import UNBATCHED, length, spans
 from skdist._problem import Problem
 from skdist._results import GRAPH_WAYS_OUT
 from skdist._summing import summed_gradients
-from skdist_kernels.cuda.gpu import Gpu
+from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.rows import paired_kernel
 from skdist_kernels.cuda.tiles import Layout, mirror
 from skdist_kernels.lazy import cached_property
@@ -104,36 +104,48 @@ class CudaEngine:
         return result_on(self._home, out, shape, self.problem.dtype, inputs)
 
     def _fill(self, out: Any, rows: slice, layout: Layout, budget: int) -> None:
-        problem, gpu, m = self.problem, self.gpu, self.problem.n_columns
+        problem, m = self.problem, self.problem.n_columns
         limits = self.route.limits(budget, 0 if self._home else STREAMED_COPIES * out.itemsize)
         upper, pairs = layout != Layout.FULL, None
         n_pairs = math.prod(problem.batch) * length(rows) * m // (2 if upper else 1)
-        with delivering(gpu, problem.options.progress, n_pairs) as delivery:
+        with delivering(self.gpu, problem.options.progress, n_pairs) as delivery:
             for items, strip, columns in cut_matrix(limits, problem.batch, rows, m, upper):
                 if pairs is None or pairs.items != items:
                     pairs = self.route.fastest(items, limits)
-                part, corner = out[items], (strip.start, columns.start)
-                store = partial(
-                    pairs.loop.store, gpu, pairs.x(strip), pairs.y(columns), pairs.tables
-                )
-                on_diagonal = upper and strip == columns
-                if layout != Layout.CONDENSED:
+                part = out[items]
+                if layout == Layout.CONDENSED:
+                    self._condensed_block(delivery, pairs, part, strip, columns)
+                else:
                     target = part[:, strip.start - rows.start : strip.stop - rows.start, columns]
                     block = delivery.room(target)
-                    store(block, layout, corner)
-                    if on_diagonal:
-                        mirror(gpu, block)
-                    elif upper:
-                        delivery.send(block.swapaxes(1, 2), part[:, columns, strip])
+                    pairs.store(strip, columns, block, layout)
+                    if upper:
+                        self._reflect(delivery, block, part, strip, columns)
                     delivery.send(block, target)
-                elif self._home:
-                    store(part[:, None], layout, corner, m)
-                else:
-                    block = gpu.xp.empty((len(part), length(strip), length(columns)), out.dtype)
-                    store(block, Layout.UPPER, corner)
-                    delivery.hand_over(block, partial(_condense, part, m, strip, columns))
-                del store  # Or its rows would stand beside the next ones.
-                delivery.end_block(len(part) * length(strip) * length(columns) // (1 + on_diagonal))
+                share = 2 if upper and strip == columns else 1
+                delivery.end_block(len(part) * length(strip) * length(columns) // share)
+
+    def _condensed_block(
+        self, delivery: Delivery, pairs: Pairs, part: Any, rows: slice, columns: slice
+    ) -> None:
+        if self._home:
+            pairs.store(rows, columns, part[:, None], Layout.CONDENSED)
+            return
+        block = self.gpu.xp.empty((len(part), length(rows), length(columns)), part.dtype)
+        pairs.store(rows, columns, block, Layout.UPPER)
+        delivery.hand_over(block, partial(_condense, part, self.problem.n_rows, rows, columns))
+
+    def _reflect(
+        self, delivery: Delivery, block: DeviceArray, part: Any, rows: slice, columns: slice
+    ) -> None:
+        """See to the mirror image of a block of the upper triangle of ``part``."""
+        if self._home:
+            if rows.stop == self.problem.n_rows:  # The last block, so the triangle is whole.
+                mirror(self.gpu, part)
+        elif rows == columns:
+            mirror(self.gpu, block)
+        else:
+            delivery.send(block.swapaxes(1, 2), part[:, columns, rows])
 
     def _pair_up(self, out: Any, budget: int) -> None:
         route, limits = self.route, self.route.limits(budget)

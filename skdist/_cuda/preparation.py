@@ -55,7 +55,9 @@ def block_map(gpu: Gpu, step: Step, recipe: Recipe, dtype: np.dtype) -> BlockMap
             return lambda block: kernel(gpu, block, tables)
         case Whiten():
             multiply, centre = product_with(gpu, step.matrix), gpu.upload(step.centre)
-            return lambda block: as_numbers(gpu, multiply(block - centre), dtype)
+            return lambda block: as_numbers(
+                gpu, multiply(as_numbers(gpu, block, FLOAT64) - centre), dtype
+            )
         case ToSphere():
             return lambda block: ToSphere.apply(gpu.xp, block)
     raise TypeError(f"{step} must be the first step of a recipe.")

@@ -13,7 +13,7 @@ from skdist._operands import Items, Operand, item_groups
 from skdist._problem import Problem
 from skdist._product_form import candidate_formula, centre_of, trial_rows
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.tiles import Block, TileLoop, tile_loop
+from skdist_kernels.cuda.tiles import Block, Layout, TileLoop, tile_loop
 from skdist_kernels.expression import where
 from skdist_kernels.formula import Formula
 from skdist_kernels.lazy import cached_property
@@ -109,3 +109,8 @@ class Pairs:
         if self._keeps_y:
             return self._block("y", operand, slice(0, operand.n_rows))[columns]
         return self._block("y", operand, columns)
+
+    def store(self, rows: slice, columns: slice, out: DeviceArray, layout: Layout) -> None:
+        route, corner = self._route, (rows.start, columns.start)
+        blocks = self.x(rows), self.y(columns)
+        self.loop.store(route.gpu, *blocks, self.tables, out, layout, corner, route.x.n_rows)

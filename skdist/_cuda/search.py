@@ -17,7 +17,7 @@ from skdist_kernels.cuda.tiles import LARGEST_TILE, NeighbourLists
 _BLOCKS_PER_PROCESSOR = 4
 _TILES_PER_LIST = 2  # Every pair of a list's first tile passes its bound.
 _TALLEST = 2**16
-_HIT_BYTES, _MOST_HITS = 96, 2**22  # As found, in pinned memory, joined and sorted.
+_HIT_BYTES, _MOST_HITS = 96, 2**20  # As found, in pinned memory, joined and sorted.
 
 
 def _skipped(skip_self: bool, rows: slice, columns: slice) -> int | None:
