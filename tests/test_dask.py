@@ -20,7 +20,7 @@ from scipy import sparse
 import skdist
 from helpers import assert_same_bits, outputs, rejected, run_python
 from registry import PLAIN_CASES, for_each
-from samples import normal, rows
+from samples import PAIRS, normal, rows
 
 # Blocks of one row and of none, and enough of them for a tree of two levels.
 QUERY_BLOCKS, REFERENCE_BLOCKS = (11, 0, 1, 18), (7, 1, 0, 13, 2, 9, 8)
@@ -98,9 +98,9 @@ def test_results_are_lazy_and_equal_the_local_ones(function, lazy):
 
 @for_each(PLAIN_CASES)
 def test_every_metric(case):
-    first, second, params = case.operands(30, 40, 5)
+    first, second, params = case.operands(*PAIRS)
     expected = skdist.cdist(first, second, case.metric, **params)
-    lazy = shard(first, (12, 18)), shard(second, (25, 15))
+    lazy = shard(first, (3, 4)), shard(second, (7, 2))
     assert_same_bits(skdist.cdist(*lazy, case.metric, **params).compute(), expected)
 
 
@@ -161,6 +161,17 @@ def test_estimates_are_those_of_one_machine(metric):
     expected = skdist.cdist(queries, data, metric, method="direct")
     assert_same_bits(computed([matrix, mixed]), [expected, expected])
     assert_same_bits(computed(nearest), skdist.kneighbors(data[:4000], metric=metric))
+
+
+def test_a_wide_covariance_does_not_depend_on_the_threads_of_blas():
+    # A worker's BLAS has one thread, and this process's has one for each core.
+    data = normal(400, 333)
+    expected = skdist.kneighbors(data, metric="mahalanobis")
+    found = skdist.kneighbors(shard(data, (250, 150)), metric="mahalanobis")
+    assert_same_bits(computed(found), expected)
+    VI = np.linalg.inv(np.cov(data.T))
+    gaps = data - data[expected[1][:, 0]]
+    np.testing.assert_allclose(expected[0][:, 0] ** 2, (gaps @ VI * gaps).sum(axis=1), rtol=1e-11)
 
 
 @pytest.mark.parametrize("function", ["kneighbors", "radius_neighbors"])

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from skdist._metrics.cholesky import inverse, upper_factor
 from skdist._metrics.estimator import Estimator
 from skdist._metrics.minkowski import norm_recipe
 from skdist._metrics.parameters import as_floats, check_vector
@@ -81,7 +82,7 @@ def _inverse_covariance(moments: _Moments | None, n_features: int) -> np.ndarray
         raise ValueError(
             f"{singular}some columns are combinations of others. Drop them or pass VI."
         )
-    return np.linalg.inv(covariance / units) / units
+    return inverse(covariance / units) / units
 
 
 def _estimator(name: str, estimate: Callable[[Any, int], np.ndarray], full: bool) -> Estimator:
@@ -124,7 +125,7 @@ def _factor(VI: Any, n_features: int) -> np.ndarray:
         raise ValueError("VI must be finite, but it holds NaN or infinity.")
     matrix = (matrix + matrix.T) / 2
     try:
-        return np.ascontiguousarray(np.linalg.cholesky(matrix).T)
+        return upper_factor(matrix)
     except np.linalg.LinAlgError:
         spectrum, axes = np.linalg.eigh(matrix)
     # The slack admits a pseudo-inverse that was computed in float32.
