@@ -17,7 +17,7 @@ def is_lazy(value: object) -> bool:
     if "dask" not in sys.modules or type(value) is np.ndarray:
         return False
     if isinstance(value, list | tuple):
-        return bool(value) and is_lazy(value[0])
+        return any(map(is_lazy, {type(each): each for each in value}.values()))
     # An xarray object has the method even when its values are in memory.
     has_method = hasattr(type(value), "__dask_graph__")
     return has_method and sys.modules["dask"].is_dask_collection(value)

@@ -369,7 +369,7 @@ LAZY = da.from_array(X, 12)
 MISTAKES = {
     "compute_chunk_sizes": lambda: skdist.cdist(LAZY[LAZY[:, 0] > 0], Y),
     "DataFrame.*to_dask_array": lambda: skdist.cdist(dd.from_pandas(pd.DataFrame(X), 2), Y),
-    "list.*stack": lambda: skdist.cdist([LAZY[0], LAZY[1]], Y),
+    "list.*stack": lambda: skdist.cdist([X[0], LAZY[1]], Y),
     r"pdist.*X.compute\(\).*cdist\(X, X\)": lambda: skdist.pdist(LAZY),
     r"chunked.*Y.compute\(\)": lambda: skdist.pairwise_distances_chunked(X, LAZY),
     r"Transformer.*X.compute\(\)": lambda: skdist.PairwiseDistanceTransformer().fit(LAZY),

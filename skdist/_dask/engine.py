@@ -51,8 +51,7 @@ class DaskEngine:
         if problem.options.progress:
             warn(
                 "progress=True shows nothing for Dask arrays. Use distributed.progress, or "
-                "dask.diagnostics.ProgressBar without a cluster.",
-                UserWarning,
+                "dask.diagnostics.ProgressBar without a cluster."
             )
 
     @cached_property
