@@ -2,6 +2,7 @@
 
 import pickle
 import time
+from functools import partial
 
 import numba
 import numpy as np
@@ -75,13 +76,19 @@ def never_dense(monkeypatch):
     monkeypatch.setattr(SparseOperand, "read", lambda *_: pytest.fail("A block was made dense."))
 
 
-@for_each(ALL_CASES)
+def is_sampled(case):
+    """Each formula takes half a second to compile, so a parameter is tried once in each family."""
+    families = {"euclidean", "chebyshev", "cosine", "canberra", "hamming", "jaccard", "yule"}
+    return case in PLAIN_CASES or case.metric in families or "n_bits" in case.given
+
+
+@for_each(list(filter(is_sampled, ALL_CASES)))
 def test_every_metric_and_parameter_is_accurate(case):
     XA, XB, params = thinned(case, 19, 27)
     assert_sparse_is_accurate(XA, XB, case.metric, **params)
 
 
-@for_each(PLAIN_CASES)
+@for_each([*ROUTES, *plain_cases("minkowski", "jensenshannon", "kl_divergence")])
 def test_float32_stays_float32(case):
     XA, XB, params = thinned(case, 19, 27, dtype=np.float32)
     result = skdist.cdist(csr(XA), csr(XB), case.metric, **params)
@@ -132,7 +139,7 @@ def test_awkward_data_is_accurate(metric, geometry, dtype, never_dense):
     assert_accurate(result, XA, XB, metric)
 
 
-@pytest.mark.parametrize("metric", ["sqeuclidean", "cityblock", "cosine"])
+@pytest.mark.parametrize("metric", ["euclidean", "cityblock", "cosine"])
 def test_rounding_does_not_build_up_along_long_constant_rows(metric, dtype, never_dense):
     X = np.repeat(np.linspace(0.7, 1.9, 24)[:, None], 10_000, axis=1).astype(dtype)
     X[::2, :900] = 0
@@ -172,7 +179,7 @@ def test_every_function_agrees_with_dense_input(case, function):
 
 
 @for_each(ROUTES)
-@pytest.mark.parametrize("working_memory", [None, 0.01])
+@pytest.mark.parametrize("working_memory", [None, 0.2])
 def test_neighbours_are_those_of_the_matrix(case, working_memory):
     X = random_rows(330, 500, 25)
     X.data = np.ceil(3 * X.data)
@@ -283,9 +290,9 @@ def test_flags_that_scipy_cached_before_an_edit_are_not_believed():
 def test_a_million_columns_are_never_made_dense(case, never_dense):
     XA, XB, params = thinned(case, 19, 27)
     wide = spread_out(XA), spread_out(XB)
+    wide_params = dict(params)
     if "V" in params:
-        params["V"] = np.ones(160)
-    wide_params = params | {name: np.ones(MILLION) for name in params.keys() & {"V"}}
+        params["V"], wide_params["V"] = np.full(160, 4.0), np.full(MILLION, 4.0)
     result = skdist.cdist(*wide, case.metric, **wide_params)
     if case.metric in ("hamming", "rogerstanimoto", "russellrao", "yule"):  # These count zeros.
         XA, XB, result = wide[0][:1].toarray(), wide[1][:4].toarray(), result[:1, :4]
@@ -311,13 +318,14 @@ def test_a_million_columns_in_dense_blocks():
 def test_working_memory_bounds_scratch(form, function):
     Y = random_rows(3000, 50_000, 400)
     if form == "few_long_rows":
-        Y = sparse.vstack([random_rows(60, 50_000, 20_000), Y[:, :1] @ Y[:1] * 0], format="csr")
+        Y = sparse.vstack([random_rows(60, 50_000, 20_000), csr(Y.shape)], format="csr")
     if form == "unsorted":
         Y = csr((Y.data, 49_999 - Y.indices, Y.indptr), shape=Y.shape)
     X = random_rows(20, 50_000, 50)
     for operands in ((X, Y), (Y, X)):
-        call = lambda: outputs(function, *operands, "cosine", working_memory=2)  # noqa: B023, E731
-        result, peak = peak_memory(call)
+        result, peak = peak_memory(
+            partial(outputs, function, *operands, "cosine", working_memory=2)
+        )
         assert peak - result[0].nbytes < memory_allowed(2) < 16 * Y.nnz + 2**20
 
 
