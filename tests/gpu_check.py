@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "gpu"]
+TESTS = [f"tests/test_cuda{part}.py" for part in ("", "_gradients", "_equal")]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *TESTS]
 PROBE = "import skdist; skdist.cdist([[0.0]], [[1.0]], device='cuda'); skdist.show_versions()"
 
 
@@ -29,13 +30,13 @@ class Step:
 def _sanitized(tool):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     # Without its pool, CuPy gives each array an allocation whose bounds can be checked.
-    tests = [*PYTEST, "tests/test_cuda.py", "-k", "tile_edges", "--no-gpu-pool"]
+    tests = [*PYTEST, "-k", "tile_edges", "--no-gpu-pool"]
     return Step(f"compute-sanitizer {tool}", 60, [*sanitizer, *tests])
 
 
 STEPS = [
     Step("find the card", 30, [sys.executable, "-c", PROBE], is_shown=True),
-    Step("gpu tests", 190, [*PYTEST, *map(str, sorted(ROOT.glob("tests/test_cuda*.py")))]),
+    Step("gpu tests", 190, PYTEST),
     _sanitized("memcheck"),
     _sanitized("racecheck"),
     Step("speed", 130, [sys.executable, "-m", "benchmarks", "gpu", "--repeat", "3"], is_shown=True),

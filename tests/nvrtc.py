@@ -1,10 +1,16 @@
 """Compile a kernel as the library does, with no GPU and no driver."""
 
 import re
+import sys
 
-from cuda.bindings import nvrtc
+import pytest
 
 from skdist_kernels.cuda.compile import OPTIONS
+
+if sys.platform == "darwin":
+    pytest.skip("NVIDIA makes no NVRTC for macOS.", allow_module_level=True)
+
+from cuda.bindings import nvrtc
 
 
 def _checked(result):

@@ -1,12 +1,12 @@
 """Every kernel compiles with NVRTC. This needs no GPU and no driver."""
 
-import sys
 from importlib import resources
 
 import numpy as np
 import pytest
 
 import skdist
+from nvrtc import compile_log, spilled_bytes
 from registry import ALL_CASES, PLAIN_CASES, for_each
 from skdist._metrics import METRICS
 from skdist._metrics.record import Context
@@ -17,11 +17,6 @@ from skdist_kernels.cuda.equality import equal_kernel
 from skdist_kernels.cuda.gradients import gradient_kernel
 from skdist_kernels.cuda.rows import paired_kernel
 from skdist_kernels.cuda.tiles import plain_kernel, tile_loop
-
-if sys.platform == "darwin":
-    pytest.skip("NVIDIA makes no NVRTC for macOS.", allow_module_level=True)
-
-from nvrtc import compile_log, spilled_bytes
 
 ARCHITECTURES = ("sm_80", "sm_90")
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
