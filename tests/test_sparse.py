@@ -147,7 +147,8 @@ def test_rounding_does_not_build_up_along_long_constant_rows(metric, dtype, neve
 
 
 def test_integers_are_exact(never_dense):
-    x, y = 2**27 + 1, 2**27 + 2**25 + 4
+    # The squares are rounded, and cancel too little for accuracy alone to call for a merge.
+    x, y = 2**27 + 1, 2**27 + 5 * 2**23 + 3
     XA, XB = spread_out(np.array([[x, 0], [3, 1]])), spread_out(np.array([[y, 1], [10, 0]]))
     assert skdist.cdist(XA, XB, "sqeuclidean").diagonal().tolist() == [(x - y) ** 2 + 1, 50]
     assert skdist.cdist(XA[1:].astype(np.uint8), XB[1:].astype(np.uint8), "cityblock") == 8
