@@ -33,19 +33,19 @@ class Table:
         peer = result.best_peer
         self._print(
             name,
-            _format_figure(result.ours, result.unit),
+            format_figure(result.ours, result.unit),
             peer,
-            _format_figure(result.peers[peer], result.unit),
+            format_figure(result.peers[peer], result.unit),
             f"{result.ratio:.2f}x",
             f"{result.target:.1f}x",
             "" if result.met else "SHORT",
-            _format_error(result.our_error),
-            _format_error(result.peer_errors.get(peer)),
-            _format_figure(result.yardstick, "s"),
+            format_error(result.our_error),
+            format_error(result.peer_errors.get(peer)),
+            format_figure(result.yardstick, "s"),
         )
 
 
-def _format_figure(value: float | None, unit: str) -> str:
+def format_figure(value: float | None, unit: str) -> str:
     if value is None:
         return ""
     if unit == "s" and value < 1:
@@ -53,7 +53,7 @@ def _format_figure(value: float | None, unit: str) -> str:
     return f"{value:.{2 if value < 10 else 1}f} {unit}"
 
 
-def _format_error(error: float | None) -> str:
+def format_error(error: float | None) -> str:
     return "" if error is None else f"{error:.0e}" if error else "0"
 
 

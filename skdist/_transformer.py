@@ -64,7 +64,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         The number of fitted rows, which is the number of output columns.
     n_features_in_ : int
         The number of features seen in ``fit``.
-    feature_names_in_ : ndarray of shape (n_features_in_,)
+    feature_names_in_ : ndarray of shape (``n_features_in_``,)
         Their names, if ``X`` was a DataFrame whose column names are all strings.
 
     Examples
@@ -156,7 +156,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
 
         Returns
         -------
-        array or CSR matrix of shape (n_queries, n_samples_fit_)
+        array or CSR matrix of shape (n_queries, ``n_samples_fit_``)
             What ``mode`` asks for.
         """
         check_is_fitted(self)

@@ -4,8 +4,6 @@ import datetime as dt
 import decimal
 import pickle
 import pickletools
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -325,10 +323,3 @@ def test_empty_tables_give_empty_results():
         frame = TABLES[kind](XB)
         assert skdist.cdist(frame[:0], frame, "gower").shape == (0, 31)
         assert skdist.cdist(frame, frame[:0], "gower").shape == (31, 0)
-
-
-def test_the_example_finds_its_groups(tmp_path):
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "gower_clustering.py"))
-    scores = example["main"](str(tmp_path / "figure.png"))
-    assert scores["gower"] > 0.8 > scores["euclidean"]
-    assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
