@@ -15,6 +15,7 @@ from reference import assert_accurate, distances
 from registry import ALL_CASES, PLAIN_CASES, for_each, plain_cases
 from samples import GEOMETRIES, awkward, normal
 from skdist import _product_form
+from skdist._cuda import route
 
 CUDA = {"device": "cuda"}
 TINY = {"device": "cuda", "working_memory": 1e-3}  # Blocks of one tile.
@@ -83,6 +84,15 @@ def test_awkward_data_is_accurate(gpu, geometry, dtype):
     XA, XB = awkward(geometry, 20, 21, 12, dtype)
     for metric in ("euclidean", "cosine"):
         assert_accurate(skdist.cdist(XA, XB, metric, **CUDA), XA, XB, metric)
+
+
+@pytest.mark.usefixtures("small_products")
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_awkward_data_is_accurate_in_the_product_form(gpu, monkeypatch, geometry, dtype):
+    monkeypatch.setattr(_product_form, "_PRODUCT_ROWS", 0)
+    monkeypatch.setattr(route, "_MOST_RECOMPUTED", 1)
+    XA, XB = awkward(geometry, 20, 21, 32, dtype)
+    assert_accurate(skdist.cdist(XA, XB, **CUDA), XA, XB)
 
 
 def test_long_rows_are_summed_in_runs(gpu):
