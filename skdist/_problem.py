@@ -70,9 +70,9 @@ class Problem:
     @cached_property
     def recipe(self) -> AnyRecipe:
         boolean = self.x.dtype == self.y.dtype == bool
-        references = self.references or self.y
+        references = (self.references or self.y) if self.record.learn else None
         context = Context(self.x.n_features, self.dtype, self.sklearn, boolean, references)
-        return self.record.build(context, **self.learned_params)
+        return self.record.bind(context, self.learned_params)
 
     @cached_property
     def encoded(self) -> tuple[Operand, Operand]:

@@ -9,6 +9,7 @@ from reference import assert_accurate
 from samples import GEOMETRIES, awkward, normal
 from skdist import _product_form
 from skdist._cpu import dense
+from skdist._cpu.short_calls import short_call
 from skdist_kernels.cpu.tile_loop import TileLoop
 
 GUARDED = ["euclidean", "sqeuclidean", "cityblock", "cosine"]
@@ -145,3 +146,11 @@ def test_a_screen_that_cannot_tell_pairs_apart_is_dropped(tile_runs):
     Y[np.random.default_rng(0).random(len(Y)) < 0.5] += 1e9
     skdist.kneighbors(Y[:40], Y, 3, n_jobs=1, working_memory=4)
     assert (tile_runs[0][0], tile_runs[-1][0]) == ("screen", "direct")
+
+
+@pytest.mark.parametrize("metric", GUARDED)
+def test_the_short_path_ends_before_the_guarded_form_begins(metric):
+    """Or the bits of a call would depend on whether it names an option."""
+    n = _product_form._PRODUCT_ROWS
+    X = normal(n, _product_form._PRODUCT_TERMS // n**2, dtype=np.float32)
+    assert short_call(X, None, metric, {}) is None

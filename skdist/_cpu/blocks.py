@@ -15,7 +15,7 @@ from skdist._threads import count_threads
 from skdist_kernels.cpu.block_loops import feed_loop
 from skdist_kernels.cpu.sinks import Layout, SinkType, Store
 
-SHORTEST_THREADED_NS = 250_000
+SHORTEST_THREADED_NS = 500_000
 """Below this, waking another thread takes longer than it saves."""
 _LONGEST_BLOCK_NS = 30_000_000  # Ctrl-C is noticed between blocks.
 _BLOCKS_PER_THREAD = 4
@@ -83,6 +83,11 @@ def even_step(count: int, most: float, multiple: int = 1) -> int:
     return math.ceil(step / multiple) * multiple if step > 4 * multiple else step
 
 
+def _efficient_side(kernel: BlockKernel) -> float:
+    """The rows that a block needs before getting its columns ready takes just 1% of its time."""
+    return 100 * kernel.row_ns / kernel.pair_ns
+
+
 @dataclass(frozen=True)
 class Limits:
     """How many threads a job takes, and how large each of their blocks may be."""
@@ -109,8 +114,11 @@ class Limits:
         if kernel.pair_bytes:
             pairs = min(pairs, min(budget // 2, _CACHED_BYTES) / kernel.pair_bytes)
         if n_threads > 1:
-            n_blocks = min(n_threads * _BLOCKS_PER_THREAD, duration / SHORTEST_THREADED_NS)
-            pairs = min(pairs, n_pairs / (n_threads * math.ceil(n_blocks / n_threads)))
+            # Several blocks a thread even out the load, unless they are too brief or too small.
+            brief = duration / (4 * SHORTEST_THREADED_NS)
+            small = n_pairs / _efficient_side(kernel) ** 2
+            rounds = math.ceil(min(_BLOCKS_PER_THREAD, min(brief, small) / n_threads))
+            pairs = min(pairs, n_pairs / (n_threads * max(rounds, 1)))
         side = min(side, int(_LONGEST_BLOCK_NS / kernel.row_ns))
         return cls(n_threads, budget, max(side, _TILE_SIDE), max(math.ceil(pairs), _TILE_SIDE**2))
 
@@ -126,10 +134,10 @@ def cut_matrix(
             yield Block(items, rows, slice(0, m))
         return
     # Whole rows write the result best, but a low block spends its time getting columns ready.
-    lowest = min(100 * kernel.row_ns / kernel.pair_ns, math.sqrt(limits.pairs))
+    lowest = min(_efficient_side(kernel), math.sqrt(limits.pairs))
     height = min(max(limits.pairs / min(m, limits.side), lowest), limits.side)
     n_strips = math.ceil(n / height)
-    if n_strips > 1:
+    if n_strips > 1 or (n >= m and m <= limits.side):
         n_strips += -n_strips % limits.n_threads
     height = math.ceil(n / n_strips)
     width = min(1.1 * limits.pairs / height, limits.side)

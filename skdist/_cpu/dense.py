@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from skdist._cpu.blocks import Block, BlockKernel, Search
-from skdist._cpu.direct import DirectRoute
+from skdist._cpu.direct import direct_route
 from skdist._cpu.screen import Quantiser, screen_for
 from skdist._metrics.record import Recipe
 from skdist._operands import UNBATCHED, Items, Operand, item_groups, length
@@ -31,7 +31,7 @@ class DenseKernel(BlockKernel):
         super().__init__(problem.dtype)
         self.problem, self.recipe = problem, recipe
         self.x, self.y = problem.encoded
-        self.route = route = DirectRoute(recipe, self.dtype, self.x.n_features)
+        self.route = route = direct_route(recipe, self.dtype, self.x.n_features)
         self.pair_ns, self.row_ns, self.pair_bytes = route.pair_ns, route.row_ns, 0
         channels = max(map(len, recipe.formula.contraction.channels.values()))
         self.row_bytes = route.prepare.row_bytes + (channels + 1) * route.row_bytes + 32

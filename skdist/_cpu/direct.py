@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,9 @@ class DirectRoute:
         instructions = self.row_bytes * parts.term_cost + dtype.itemsize * parts.finish_cost
         self.pair_ns = _NS_PER_INSTRUCTION_BYTE * instructions + dtype.itemsize / 10
         self.row_ns = self.prepare.row_ns + 2 + self.row_bytes / 16
-        self._few_rows = 3 if self.prepare.width >= SHORTEST_DEALT_ROW else 0
+        # The pair loop reads a short row one feature at a time.
+        width = self.prepare.width
+        self._few_rows = 3 if width >= SHORTEST_DEALT_ROW else 1 if width <= 6 else 0
 
     @cached_property
     def pair_loop(self) -> Any:
@@ -47,3 +50,15 @@ class DirectRoute:
             self.pair_loop((x, y, self.table, 0, *sink))
         else:
             self.tile_loop(x, y, self.table, sink)
+
+
+_routes: weakref.WeakKeyDictionary[Recipe, tuple[Any, DirectRoute]] = weakref.WeakKeyDictionary()
+
+
+def direct_route(recipe: Recipe, dtype: np.dtype, n_features: int) -> DirectRoute:
+    """The route that this recipe had last time, if it still fits."""
+    shape, route = _routes.get(recipe, (None, None))
+    if route is None or shape != (dtype, n_features):
+        route = DirectRoute(recipe, dtype, n_features)
+        _routes[recipe] = (dtype, n_features), route
+    return route

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ class Euclidean:
     rooted: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Recipe:
     """A metric with its parameters: run ``steps`` on each row, then ``formula`` on each pair."""
 
@@ -143,6 +144,18 @@ class MetricRecord:
             )
         if self.admit is not None:
             self.admit(operand, params)
+
+    @cached_property
+    def _remembered_build(self) -> Callable[..., AnyRecipe]:
+        return lru_cache(maxsize=16, typed=True)(self.build)
+
+    def bind(self, context: Context, params: Params) -> AnyRecipe:
+        """The recipe. Small calls would spend a third of their time building it anew."""
+        if self.learn is None and all(
+            type(value) in (int, float, bool) for value in params.values()
+        ):
+            return self._remembered_build(context, **params)
+        return self.build(context, **params)
 
     def check_names(self, params: Params) -> None:
         unknown = [name for name in params if name not in self.parameters]

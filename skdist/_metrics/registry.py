@@ -55,13 +55,30 @@ def _exchanged_record(record: MetricRecord) -> MetricRecord:
     return record if record.symmetric or record is PRECOMPUTED else replace(record, build=build)
 
 
+def _scipy_function_record(function: Any, namesake: MetricRecord) -> MetricRecord:
+    """SciPy gives its own functions estimated parameters, and floats in place of integers."""
+
+    @functools.wraps(function)
+    def on_floats(*rows: Any, **params: Any) -> Any:
+        widens = namesake.differentiable
+        return function(
+            *(row.astype(float) if widens and row.dtype.kind in "biu" else row for row in rows),
+            **params,
+        )
+
+    return replace(function_record(on_floats), learn=namesake.learn)
+
+
 def find_record(metric: Any) -> MetricRecord:
     if isinstance(metric, Exchanged):
         return _exchanged_record(find_record(metric.metric))
     if isinstance(metric, Metric):
         return traced_record(metric)
     if callable(metric):
-        return function_record(metric)
+        namesake = METRICS.get(getattr(metric, "__name__", ""))
+        if namesake is None or getattr(metric, "__module__", None) != "scipy.spatial.distance":
+            return function_record(metric)
+        return _scipy_function_record(metric, namesake)
     if not isinstance(metric, str):
         raise TypeError(
             f"metric must be a name, a skdist.Metric or a function of two rows, got {metric!r}."

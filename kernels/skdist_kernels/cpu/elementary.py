@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ def _format(value: Value) -> np.finfo:
 
 def _economised(series: list[float], low: float, high: float) -> list[float]:
     """Drop the last term of a series at the least cost on an interval, by Chebyshev's method."""
-    chebyshev = np.polynomial.Polynomial(series).convert((low, high), np.polynomial.Chebyshev)
+    chebyshev: Any = np.polynomial.Polynomial(series).convert((low, high), np.polynomial.Chebyshev)
     return chebyshev.cutdeg(len(series) - 2).convert(kind=np.polynomial.Polynomial).coef.tolist()
 
 

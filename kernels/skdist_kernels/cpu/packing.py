@@ -6,6 +6,7 @@ order of their runs. The last panel repeats the last row, so the micro-kernel me
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,25 @@ class Features:
 
 
 @dataclass(frozen=True)
+class Rows:
+    """The rows being packed. An index past the end gives the last one."""
+
+    start: Pointer
+    row_bytes: Value
+    count: Value
+
+    def __getitem__(self, index: Value) -> Pointer:
+        return self.start.advance(index.at_most(self.count - 1) * self.row_bytes)
+
+
+def _outline(write: Callable[..., None], rows: Rows, features: Features, target: Pointer) -> None:
+    def body(code: Code, target: Pointer, *fields: Any) -> None:
+        write(code, Rows(*fields[:3]), Features(*fields[3:]), target)
+
+    target.code.outline(body, target, *vars(rows).values(), *vars(features).values())
+
+
+@dataclass(frozen=True)
 class Packer:
     """Packs one side. Its totals go to an array [panel, total, row], in slots of the real type."""
 
@@ -63,52 +83,35 @@ class Packer:
         """One total for the rows of the panel that starts at ``first_row``."""
         return (totals + (first_row * len(self.totals) + index * self.width)).view(element)
 
-    def pack(
-        self,
-        rows: Pointer,
-        row_bytes: Value,
-        n_rows: Value,
-        features: Features,
-        panels: Pointer,
-        totals: Pointer,
-    ) -> None:
-        given = (features.count, features.dealt, features.table, features.packed_vectors)
-        rows.code.outline(self._write, rows, row_bytes, n_rows, panels, totals, *given)
+    def pack(self, rows: Rows, features: Features, panels: Pointer) -> None:
+        """Copy ``rows`` into ``panels``."""
 
-    def _write(
-        self,
-        code: Code,
-        rows: Pointer,
-        row_bytes: Value,
-        n_rows: Value,
-        panels: Pointer,
-        totals: Pointer,
-        *given: Any,
-    ) -> None:
-        features = Features(*given)
-        with code.loop(0, n_rows, self.width) as first:
-
-            def row(lane: Value | int) -> Pointer:
-                return rows.advance((first + lane).at_most(n_rows - 1) * row_bytes)
-
-            panel = self.panel(panels, first, features.count)
-            if self.totals:
-                with code.loop(0, self.width) as lane:
-                    self._write_totals(row(lane), features, totals, first, lane)
+        def write(code: Code, rows: Rows, features: Features, panels: Pointer) -> None:
             group = self.width if self.width % self.lanes else self.lanes
-            with code.loop(0, self.width, group) as lane:
-                self._write_transpose([row(lane + r) for r in range(group)], features, panel + lane)
-            if any(node.args for node in self.channels):
-                self._write_channels(panel, features)
+            with code.loop(0, rows.count, self.width) as first:
+                panel = self.panel(panels, first, features.count)
+                with code.loop(0, self.width, group) as lane:
+                    some = [rows[first + lane + row] for row in range(group)]
+                    self._write_transpose(some, features, panel + lane)
+                if any(node.args for node in self.channels):
+                    self._write_channels(panel, features)
 
-    def _write_totals(
-        self, row: Pointer, features: Features, totals: Pointer, first: Value, lane: Value
-    ) -> None:
-        along = AlongRows.of(self.parameters, features.table, features.count, **{self.side: row})
-        along.reduce(self.totals)
-        for index, node in enumerate(self.totals):
-            value = along.evaluate(node)
-            self.total(totals, first, index, value.element)[lane] = value
+        _outline(write, rows, features, panels)
+
+    def add_up(self, rows: Rows, features: Features, totals: Pointer) -> None:
+        """Compute the totals of ``rows``."""
+
+        def write(code: Code, rows: Rows, features: Features, totals: Pointer) -> None:
+            with code.loop(0, rows.count, self.width) as first, code.loop(0, self.width) as lane:
+                row = {self.side: rows[first + lane]}
+                along = AlongRows.of(self.parameters, features.table, features.count, **row)
+                along.reduce(self.totals)
+                for index, node in enumerate(self.totals):
+                    value = along.evaluate(node)
+                    self.total(totals, first, index, value.element)[lane] = value
+
+        if self.totals:
+            _outline(write, rows, features, totals)
 
     def _write_transpose(self, rows: list[Pointer], features: Features, panel: Pointer) -> None:
         code, at_once = panel.code, features_at_once(panel)

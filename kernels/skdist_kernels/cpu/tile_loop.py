@@ -15,7 +15,8 @@ A selection stores nothing, and flags the pairs that may be near enough.
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,12 @@ from skdist_kernels.cpu.along_rows import outlined_pair_value, scalar_scope
 from skdist_kernels.cpu.compile import INTEGER, array, build_kernel
 from skdist_kernels.cpu.ir import CACHE_LINE, I64, Array, Code, Pointer, Value, type_of
 from skdist_kernels.cpu.micro_kernel import MicroKernel
-from skdist_kernels.cpu.packing import Features, Packer
+from skdist_kernels.cpu.packing import Features, Packer, Rows
 from skdist_kernels.cpu.pair_loop import row_dtype
 from skdist_kernels.cpu.render import Scope
 from skdist_kernels.cpu.sinks import Nearest, Selection, Sink, Store
 from skdist_kernels.cpu.target import current_target
-from skdist_kernels.expression import Expr
+from skdist_kernels.expression import Expr, reductions
 from skdist_kernels.formula import BOUND, Formula, Parameters, Screen
 
 BLOCK_BYTES = 192 * 1024
@@ -65,6 +66,7 @@ class TileLoop:
         arguments = [*rows, array(dtype, 2), array(np.uint8, 1), INTEGER, *sink.arguments(dtype)]
         identity = (sink.__name__, formula.digest, self.tiled.digest, self.limit.digest)
         self._kernel = build_kernel(self._write, arguments, "tiles", *identity)
+        self._layout = lru_cache(maxsize=64)(self._find_layout)
 
     def __call__(
         self,
@@ -76,11 +78,15 @@ class TileLoop:
     ) -> int:
         """Run blocks of shape (items, rows, features), and count the pairs that were flagged."""
         tiled_x, tiled_y = screened or (x, y)
-        n_features, columns = tiled_x.shape[2], self.tile.columns
-        panels = BLOCK_BYTES // (self.tile.y.stride * self.itemsize * n_features or 1)
-        block = min(max(panels, 1) * columns, _MOST_BLOCK_COLUMNS, _round_up(y.shape[1], columns))
-        size = sum(self._scratch_sizes(x.shape[1], block, n_features)) + CACHE_LINE
+        block, size = self._layout(x.shape[1], y.shape[1], tiled_x.shape[2])
         return self._kernel((tiled_x, tiled_y, x, y, table, np.empty(size, np.uint8), block, *sink))
+
+    def _find_layout(self, n: int, m: int, n_features: int) -> tuple[int, int]:
+        """The columns in a packed block, and the bytes of scratch."""
+        columns = self.tile.columns
+        panels = BLOCK_BYTES // (self.tile.y.stride * self.itemsize * n_features or 1)
+        block = min(max(panels, 1) * columns, _MOST_BLOCK_COLUMNS, _round_up(m, columns))
+        return block, sum(self._scratch_sizes(n, block, n_features)) + CACHE_LINE
 
     def _scratch_sizes(self, n_rows: Any, block: Any, n_features: Any) -> list[Any]:
         """Bytes for the vector parameters, and for the panels and totals of x and of y."""
@@ -126,6 +132,9 @@ class _Item:
         self.features = Features(count, dealt, table, regions[0].view(table.element))
         self.x_panels, self.y_panels = (each.view(self.x.data.element) for each in regions[1::2])
         self.x_totals, self.y_totals = (each.view(table.element) for each in regions[2::2])
+        # Totals that only the later tests read are left until a pair fails the first.
+        always = reductions([loop.tiled.value, *loop.tiled.trusted[:1]])
+        self.needs_totals = any(len(node.sides) < 2 for node in always)
         self.sums = self.tile.allocate(self.scope)
         self.flags = self.code.stack(I64, self.tile.rows * _FLAG_WORDS)
         # For each row of the strip: a selection's limit, or a matrix's address and first column.
@@ -136,7 +145,9 @@ class _Item:
         code, tile, x, y = self.code, self.tile, self.x, self.y
         if self.loop.parameters.vectors:
             self.features.pack_vectors(self.loop.parameters)
-        tile.x.pack(x.data, x.strides[0], x.shape[0], self.features, self.x_panels, self.x_totals)
+        self.x_rows = Rows(x.data, x.strides[0], x.shape[0])
+        tile.x.pack(self.x_rows, self.features, self.x_panels)
+        self.x_added = code.variable(0)
         start = code.variable(self.sink.first_column(code.constant(0)))
         with code.repeat_while(lambda: start.value < y.shape[0]):
             first, width = start.value, block
@@ -144,8 +155,11 @@ class _Item:
                 # Bounds tighten between blocks, and fastest at first.
                 width = _round_up(self.sink.n_met(first) // 2 + 1, tile.columns).at_most(block)
             width = width.at_most(y.shape[0] - first)
-            packed = (self.features, self.y_panels, self.y_totals)
-            tile.y.pack(y.row(first), y.strides[0], width, *packed)
+            self.y_rows = Rows(y.row(first), y.strides[0], width)
+            tile.y.pack(self.y_rows, self.features, self.y_panels)
+            self.y_added = code.variable(0)
+            if self.needs_totals:
+                self._write_totals()
             with code.loop(0, x.shape[0], tile.rows) as top:
                 self._write_strip(top, first, width)
             start.value = first + width
@@ -173,34 +187,48 @@ class _Item:
             with code.loop(0, height) as row:
                 self._write_settle(self.loop.settled, top, row, first, width)
 
-    def _totals(self, packer: Packer, totals: Pointer, first: Value) -> dict[Expr, Pointer]:
-        return {
-            node: packer.total(totals, first, index, self.scope.element(node))
-            for index, node in enumerate(packer.totals)
-        }
+    def _write_totals(self) -> None:
+        """Compute the totals of x and of the block of y, unless that has been done."""
+        for packer, rows, totals, added in (
+            (self.tile.x, self.x_rows, self.x_totals, self.x_added),
+            (self.tile.y, self.y_rows, self.y_totals, self.y_added),
+        ):
+            with self.code.when(added.value.eq(0), likely=False):
+                packer.add_up(rows, self.features, totals)
+                added.value = self.code.constant(1)
+
+    def _totals(self, top: Value, row: Value, left: Value) -> dict[Expr, Value]:
+        """The totals for one row of a tile."""
+
+        def at(packer: Packer, totals: Pointer, first: Value) -> Iterator[tuple[Expr, Pointer]]:
+            for index, node in enumerate(packer.totals):
+                yield node, packer.total(totals, first, index, self.scope.element(node))
+
+        of_x, of_y = at(self.tile.x, self.x_totals, top), at(self.tile.y, self.y_totals, left)
+        of_row = {node: totals[row] for node, totals in of_x}
+        return of_row | {node: totals.load(0, self.tile.columns) for node, totals in of_y}
 
     def _write_finish(
         self, top: Value, height: Value, first: Value, left: Value, width: Value
     ) -> None:
         code, tile, sink, columns = self.code, self.tile, self.sink, self.tile.columns
-        of_rows = self._totals(tile.x, self.x_totals, top)
-        of_columns = self._totals(tile.y, self.y_totals, left)
-        shared = self.scope.given({node: at.load(0, columns) for node, at in of_columns.items()})
         flags = self.flags.view(ir.IntType(columns)) + left // columns
         with code.loop(0, height) as row:
-            known = tile.results(self.sums, row) | {node: at[row] for node, at in of_rows.items()}
-            scope = shared.given(known)
+            totals = partial(self._totals, top, row, left)
+            known = tile.results(self.sums, row)
+            scope = self.scope.given(known | totals() if self.needs_totals else known)
             values = scope.evaluate(self.loop.tiled.value).spread(columns)
-            bits = self._doubts(scope, flags.element)
+            bits = self.code.constant(0, flags.element)
             if isinstance(sink, Selection):
-                bits |= sink.may_take(values, self.limits[row]).view(flags.element)
+                bits = sink.may_take(values, self.limits[row]).view(flags.element)
             elif isinstance(sink, Store):
                 target = sink.origin.advance(self.offsets[row])
                 self._write_store(values, target, self.starts[row], first + left, first + width)
             if self.loop.settled:
+                bits |= self._doubts(scope, totals, flags.element)
                 flags[row * (_FLAG_WORDS * 64 // columns)] = bits
 
-    def _doubts(self, scope: Scope, mask: Any) -> Value:
+    def _doubts(self, scope: Scope, totals: Callable[[], dict[Expr, Value]], mask: Any) -> Value:
         """A bit for each lane that no test trusts. Later tests run only if they are needed."""
         tests = self.loop.tiled.trusted
         if not tests:
@@ -208,7 +236,8 @@ class _Item:
         doubts = self.code.variable(~scope.evaluate(tests[0]).spread(mask.width).view(mask))
         for test in tests[1:]:
             with self.code.when(doubts.value.ne(0), likely=False):
-                doubts.value &= ~scope.given({}).evaluate(test).spread(mask.width).view(mask)
+                self._write_totals()
+                doubts.value &= ~scope.given(totals()).evaluate(test).spread(mask.width).view(mask)
         return doubts.value
 
     def _write_store(
