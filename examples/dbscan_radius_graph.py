@@ -41,7 +41,8 @@ def main(path: str = "dbscan_radius_graph.png", n_rows: int = 100_000, km: float
     print(f"{summary}, in place of a matrix of {dense / 1e9:.0f} GB")
 
     figure = Figure(figsize=(9, 4.8), layout="constrained")
-    axes = figure.add_subplot(projection="mollweide", title=summary, xticks=[], yticks=[])
+    axes = figure.add_subplot(projection="mollweide")
+    axes.set(title=summary, xticks=[], yticks=[])
     (x, y, z), noise = places.T, labels < 0
     angles = np.array([np.arctan2(y, x), np.arctan2(z, np.hypot(x, y))])
     axes.scatter(*angles[:, noise], color="lightgrey", s=1, linewidths=0)
