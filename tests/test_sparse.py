@@ -67,7 +67,9 @@ def spread_out(X, width=MILLION):
 
 
 def random_rows(n, d, per_row, seed=0):
-    return sparse.random_array((n, d), density=per_row / d, format="csr", rng=seed)
+    return sparse.random_array(
+        (n, d), density=per_row / d, format="csr", random_state=np.random.default_rng(seed)
+    )
 
 
 @pytest.fixture
