@@ -24,6 +24,7 @@ from skdist._options import Options, check_count, check_number, check_options, c
 from skdist._plan import plan
 from skdist._problem import Problem, pose_sklearn, warn_of_nan
 from skdist._results import as_graph, beside, on_host
+from skdist._tensors import as_kind_of
 
 _MODES = ("distance", "knn", "radius", "kernel")
 _FORMAT, _FORMAT_KEY = 1, "_skdist_format"
@@ -144,7 +145,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         array or CSR matrix of shape (n_samples, n_samples)
             What ``mode`` asks for.
         """
-        return self._solve(self._fit(X))
+        return self._solve(self._fit(X), X)
 
     def transform(self, X: Any) -> Any:
         """Give the distances from ``X`` to the fitted rows.
@@ -167,7 +168,8 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         if not hasattr(X, "columns"):
             self._check_features(X, queries, reset=False)
         params = self.effective_metric_params_
-        return self._solve(pose_sklearn(queries, self._references, self.metric, params, options))
+        problem = pose_sklearn(queries, self._references, self.metric, params, options)
+        return self._solve(problem, X)
 
     def _as_operand(self, X: Any) -> Operand:
         advice = "pairwise_distances, kneighbors and radius_neighbors work on Dask arrays."
@@ -236,7 +238,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
                 return 1 / median
         return 1.0
 
-    def _solve(self, problem: Problem) -> Any:
+    def _solve(self, problem: Problem, X: Any) -> Any:
         if self.mode == "radius":
             return find_within(problem, self.radius, skip_self=False)
         if self.mode == "knn":
@@ -249,7 +251,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
             with beside(result):
                 result *= -self.gamma_
                 np.exp(result, out=result)
-        return result
+        return as_kind_of(result, X)
 
     def _knn_graph(self, problem: Problem) -> Any:
         k, n_fit = self.n_neighbors + 1, problem.n_columns

@@ -67,7 +67,7 @@ def test_every_gradient_matches_finite_differences(case):
     assert_close(given, expected)
 
 
-@for_each(SMOOTH_PLAIN_CASES)
+@for_each(plain_cases("chebyshev", "correlation", "haversine", "mahalanobis", "jensenshannon"))
 def test_float32_gradients_across_tile_edges(case):
     XA, XB, params = interior(case, 199, 131, 3, np.float32)
     grad = normal(199, 131, dtype=np.float32)

@@ -191,6 +191,8 @@ def test_tensors_give_tensors_with_the_bits_of_numpy():
         lambda a, b: [skdist.cdist(a, b), skdist.cdist(A, b), skdist.pdist(a)],
         lambda a, b: [skdist.pairwise_distances(a, b), skdist.cdist(a > 0, b > 0, "jaccard")],
         lambda a, b: [*skdist.kneighbors(a, b, 2), *skdist.pairwise_distances_argmin_min(a, b)],
+        lambda a, b: [skdist.PairwiseDistanceTransformer().fit(b).transform(a)],
+        lambda a, b: list(skdist.pairwise_distances_chunked(a, b, working_memory=1e-4)),
         lambda a, b: [*skdist.cdist_backward(a @ b.T * 0 + 1, a, b), skdist.pdist_backward(1, a)],
     ]
     for call in calls:

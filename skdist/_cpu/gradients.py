@@ -24,7 +24,6 @@ from skdist_kernels.backward import DISTANCE, backward
 from skdist_kernels.cpu.backward_loop import GROUP, RUN, STRIP, backward_loop
 from skdist_kernels.cpu.block_loops import unfold_loop
 from skdist_kernels.cpu.sinks import Layout
-from skdist_kernels.expression import cost
 
 _PRODUCT_FEATURES = 16
 
@@ -68,7 +67,7 @@ class _BackwardPass(BlockKernel):
             for leaf, formula in loop.backward.inputs.items()
             if leaf != DISTANCE or distances is None
         }
-        work = max(cost([loop.backward.term]) for loop in self.loops.values())
+        work = max(loop.term_cost for loop in self.loops.values())
         self.pair_ns = 1 + 0.004 * max(width * dtype.itemsize, 32) * work
         self.pair_ns += sum(route.pair_ns for route in self.routes.values())
         self.row_ns = self.prepare.row_ns + 10 + width / 4

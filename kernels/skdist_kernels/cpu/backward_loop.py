@@ -44,6 +44,7 @@ _PAIRS_AT_ONCE = 8
 _PADDING = 16  # With it, the lines of a tile spread over all the sets of the cache.
 _TILE_SIZE = (STRIP + _PADDING) * (RUN + _PADDING)
 _ROWS_AHEAD = 6
+_LONG_TERM = 12
 _FARTHEST = 2
 """How many times farther an other row may be from the mean than from an own row."""
 
@@ -55,6 +56,7 @@ class BackwardLoop:
         self.backward, self.dtype, self.products = backward, dtype, products
         self.lanes = current_target().vector_bytes // dtype.itemsize
         self.panel = 2 * self.lanes if products else self.lanes
+        self.term_cost = cost([backward.term])
         self.tiled = [*backward.coefficients, *([TIES] if backward.ties else [])]
         pairs = [array(dtype, 3)] * (1 + len(backward.inputs))
         arguments = [*[array(dtype, 3)] * 2, array(dtype, 2), array(np.float64, 3), array(dtype, 1)]
@@ -247,7 +249,7 @@ class _Item:
     def _write_direct(self, top: Value, start: Value, length: Value, left: Value) -> None:
         code, term, width = self.code, self.backward.term, self.loop.lanes
         # A long term needs the registers for itself, and has enough work to hide its latency.
-        height = GROUP if cost([term]) < 12 else 2
+        height = GROUP if self.loop.term_cost < _LONG_TERM else 2
         vectors = vector_pointers(self.backward.parameters, self.table, self.n_features)
         with (
             code.loop(left, (left + self.loop.panel).at_most(self.n_features), width) as feature,
