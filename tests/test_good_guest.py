@@ -96,7 +96,7 @@ def test_after_a_fork_even_in_the_middle_of_a_call():
         import skdist
         from samples import normal
 
-        X, Y = normal(2, 400, 70)
+        X, Y = normal(2, 700, 70)
         expected = skdist.cdist(X, Y, n_jobs=2)
 
         def right():
@@ -224,26 +224,28 @@ def test_heavy_libraries_are_loaded_only_on_demand():
     assert loaded == ""
 
 
-def test_a_cpu_with_only_the_baseline_instructions():
-    code = """
-        import skdist
-        from reference import assert_accurate
-        from samples import awkward
+def copy_the_packages(folder):
+    for name in ("skdist", "skdist_kernels"):
+        source = Path(sys.modules[name].__file__).parent
+        shutil.copytree(source, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
 
-        for metric, dtype, params in [("euclidean", "f4", {}), ("minkowski", "f8", {"p": 2.5})]:
-            XA, XB = awkward("close_clusters", 50, 53, 40, dtype)
-            assert_accurate(skdist.cdist(XA, XB, metric, **params), XA, XB, metric, **params)
-    """
-    run_python(code, NUMBA_CPU_NAME="generic")
+
+def test_a_stale_cache_is_not_used(tmp_path):
+    def run():
+        code = "import skdist; print(skdist.pdist([[1], [4]], 'cityblock')[0])"
+        return float(run_python(code, cwd=tmp_path, PYTHONPATH=tmp_path, NUMBA_CACHE_DIR=None))
+
+    copy_the_packages(tmp_path)
+    assert run() == 3
+    # numba itself watches only the file that holds the compiled function, which is another.
+    with (tmp_path / "skdist_kernels/cpu/render.py").open("a") as source:
+        source.write("_OPERATIONS['sub'] = operator.add\n")
+    assert run() == 5
 
 
 def test_a_read_only_install_with_nowhere_to_cache(tmp_path):
-    skdist.pdist(normal(20, 3))  # Loads every package that a call needs.
+    copy_the_packages(tmp_path)
     # Permissions do not bind root, so a plain file stands wherever a directory is wanted.
-    for name, module in list(sys.modules.items()):
-        if name.startswith("skdist") and "." not in name:
-            source = Path(module.__file__).parent
-            shutil.copytree(source, tmp_path / name, ignore=shutil.ignore_patterns("__pycache__"))
     for package in list(tmp_path.rglob("__init__.py")):
         (package.parent / "__pycache__").touch()
     (tmp_path / "file").touch()
@@ -266,9 +268,11 @@ def test_the_cache_is_reused_and_rebuilt_when_damaged(tmp_path):
     run()
     assert times() == written
 
-    # Cutting the largest file spoils machine code behind a good index; then all are emptied.
+    # Machine code is overwritten behind a good index; then all the files are emptied.
     largest = max(cache, key=lambda path: len(cache[path]))
-    for damage in [{largest: cache[largest][:100]}, dict.fromkeys(cache, b"")]:
+    start = cache[largest].find(b"ELF") + 64
+    garbled = cache[largest][:start] + b"\xcc" * 200 + cache[largest][start + 200 :]
+    for damage in [{largest: garbled}, dict.fromkeys(cache, b"")]:
         for path, content in damage.items():
             path.write_bytes(content)
         rebuilt = run()

@@ -6,6 +6,7 @@ import numba
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial import distance
 
 import skdist
 from helpers import FUNCTIONS, assert_same_bits, make_transformer, outputs, rejected
@@ -212,3 +213,9 @@ def test_an_error_in_a_function_reaches_the_caller(decorate):
 def test_an_unsuitable_compiled_function_gets_no_compiler_traceback(function):
     with rejected("metric"):
         skdist.pdist(normal(3, 2), function)
+
+
+@pytest.mark.parametrize("name", ["chebyshev", "seuclidean", "mahalanobis"])
+def test_scipys_own_functions_get_floats_and_estimated_parameters(name):
+    X = np.random.default_rng(0).integers(0, 200, (12, 3), dtype=np.uint8)
+    assert_allclose(skdist.pdist(X, getattr(distance, name)), distance.pdist(X, name), rtol=1e-12)

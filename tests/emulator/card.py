@@ -12,7 +12,7 @@ import numpy as np
 
 from emulator import build
 from emulator.arrays import ArrayModule, DeviceArray, OutOfMemoryError
-from skdist_kernels.cuda.launch import View
+from skdist_kernels.cuda.gpu import View
 
 ORDERS = ("forward", "reverse", "shuffled")
 

@@ -13,8 +13,8 @@ import cupyx
 import numpy as np
 
 from skdist_kernels.cuda.compile import OPTIONS, cached_binary
-from skdist_kernels.cuda.gpu import DeviceArray
-from skdist_kernels.cuda.launch import THREADS, Argument, Kernel, View
+from skdist_kernels.cuda.gpu import Argument, DeviceArray, Program, View
+from skdist_kernels.cuda.launch import THREADS
 
 
 def _build(source: str) -> bytes:
@@ -54,7 +54,7 @@ class CupyGpu:
         limit = pool.get_limit()
         return min(free, limit - pool.used_bytes()) if limit else free
 
-    def launch(self, kernel: Kernel, n_blocks: int, arguments: Sequence[Argument]) -> None:
+    def launch(self, kernel: Program, n_blocks: int, arguments: Sequence[Argument]) -> None:
         # CuPy passes a NumPy array of one element by value.
         values = tuple(
             argument.packed(argument.array.data.ptr) if isinstance(argument, View) else argument
@@ -62,7 +62,7 @@ class CupyGpu:
         )
         self._function(kernel)((n_blocks,), (THREADS,), values)
 
-    def _function(self, kernel: Kernel) -> Any:
+    def _function(self, kernel: Program) -> Any:
         with self._lock:
             if kernel.source not in self._functions:
                 module = cupy.cuda.Module()

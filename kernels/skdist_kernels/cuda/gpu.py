@@ -4,13 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from skdist_kernels.cuda.launch import Argument, Kernel
-
 DeviceArray = Any
+_VIEW = np.dtype([("data", np.uint64), ("shape", np.int64, 3), ("strides", np.int64, 3)])
+
+
+@dataclass(frozen=True)
+class View:
+    """An array argument."""
+
+    array: DeviceArray
+    is_written: bool
+
+    def packed(self, address: int) -> np.ndarray:
+        """The struct of views.cuh, for the array's first element at ``address``."""
+        shape, itemsize = self.array.shape, self.array.dtype.itemsize
+        steps = zip(shape, self.array.strides, strict=True)
+        strides = [stride // itemsize if length > 1 else 0 for length, stride in steps]
+        return np.array([(address, shape, strides)], _VIEW)
+
+
+Argument = View | np.generic
+
+
+class Program(Protocol):
+    """Source text, and the name of the kernel in it."""
+
+    name: str
+    source: str
 
 
 class Gpu(Protocol):
@@ -37,7 +62,7 @@ class Gpu(Protocol):
     def free_bytes(self) -> int:
         """The memory that ``xp`` can still allocate."""
 
-    def launch(self, kernel: Kernel, n_blocks: int, arguments: Sequence[Argument]) -> None:
+    def launch(self, kernel: Program, n_blocks: int, arguments: Sequence[Argument]) -> None:
         """Queue a kernel, with arguments that calling it has checked."""
 
     def upload(self, block: np.ndarray) -> DeviceArray:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from skdist_kernels.cuda.gpu import DeviceArray, Gpu
+from skdist_kernels.cuda.gpu import Argument, Gpu, View
 
 THREADS = 256
 _MOST_BLOCKS = 2**31 - 1
@@ -28,30 +26,11 @@ _C_TYPES = {
     "complex128": "Complex<double>",
 }
 _FIXED_TYPES = {"Index": np.dtype(np.int64), "double": np.dtype(np.float64)}
-_VIEW = np.dtype([("data", np.uint64), ("shape", np.int64, 3), ("strides", np.int64, 3)])
 
 
 def parts(whole: int, part: int) -> int:
     """How many parts of a given size cover ``whole``."""
     return -(-whole // part)
-
-
-@dataclass(frozen=True)
-class View:
-    """An array argument."""
-
-    array: DeviceArray
-    is_written: bool
-
-    def packed(self, address: int) -> np.ndarray:
-        """The struct of views.cuh, for the array's first element at ``address``."""
-        shape, itemsize = self.array.shape, self.array.dtype.itemsize
-        steps = zip(shape, self.array.strides, strict=True)
-        strides = [stride // itemsize if length > 1 else 0 for length, stride in steps]
-        return np.array([(address, shape, strides)], _VIEW)
-
-
-Argument = View | np.generic
 
 
 def _expand(file_name: str, rendered: str, seen: set[str]) -> str:
