@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from skdist._calls import (
@@ -126,8 +127,10 @@ def sklearn_matrix(problem: Problem, engine: Engine, out: Any, rows: slice) -> A
     """Some rows of the matrix, with scikit-learn's zero diagonal; Dask's tasks set their own."""
     result = engine.matrix(out, rows)
     if problem.y is problem.x and problem.record.zero_diagonal and not problem.is_lazy:
+        # An np.matrix, given as ``out``, would stay 2D.
+        plain = np.asarray(result) if isinstance(result, np.ndarray) else result
         with beside(result):
-            result.reshape(-1)[rows.start :: problem.n_columns + 1] = 0
+            plain.reshape(-1)[rows.start :: problem.n_columns + 1] = 0
     return result
 
 

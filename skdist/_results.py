@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from skdist._options import FLOAT32, FLOAT64, MIB, sklearn_setting
+from skdist._tables import TableOperand, is_table
 
 MATRIX_WAYS_OUT = (
     "Pass a np.memmap as out=, reduce it piece by piece with pairwise_distances_chunked, "
@@ -77,6 +79,16 @@ def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
         return True
 
 
+def _arrays_in(data: Any) -> Iterator[np.ndarray]:
+    """The host arrays that hold the values of dense, sparse or tabular data."""
+    if isinstance(data, np.ndarray):
+        yield data
+    elif hasattr(data, "indptr"):
+        yield data.data
+    elif is_table(data):
+        yield from (column["values"] for column in TableOperand(data, "").table)
+
+
 def overlap_error() -> ValueError:
     return ValueError("out shares memory with an input, which it would overwrite.")
 
@@ -91,10 +103,12 @@ def check_out_layout(out: Any, shape: tuple[int, ...]) -> None:
 def check_out(out: Any, shape: tuple[int, ...], inputs: list[Any]) -> np.ndarray:
     if not isinstance(out, np.ndarray):
         raise TypeError(f"out must be a NumPy array, got {type(out).__name__}.")
+    if hasattr(out, "mask"):
+        raise TypeError("out must not be a masked array, whose mask would hide the result.")
     check_out_layout(out, shape)
     if not out.flags.writeable:
         raise ValueError("out is read-only; it must be writeable.")
-    if any(isinstance(each, np.ndarray) and _overlap(out, each) for each in inputs):
+    if any(_overlap(out, array) for data in inputs for array in _arrays_in(data)):
         raise overlap_error()
     return out
 

@@ -3,8 +3,10 @@
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from scipy.spatial import distance as scipy_distance
 
 import skdist
@@ -187,3 +189,20 @@ def test_scipy_style_returns_nan_quietly():
         warnings.simplefilter("error")
         assert np.isnan(skdist.pdist([[0, 0], [1, 2]], "cosine")).all()
         assert np.isnan(skdist.pdist([[np.inf, 0], [np.inf, 2]])).all()
+
+
+def test_a_matrix_as_out_gets_the_values_and_a_masked_array_is_refused():
+    out = np.empty((2, 2)).view(np.matrix)
+    assert_array_equal(skdist.pairwise_distances([[0], [3]], out=out), [[0, 3], [3, 0]])
+    with pytest.raises(TypeError, match="masked"):
+        skdist.pairwise_distances([[0], [3]], out=np.ma.masked_all((2, 2)))
+
+
+def test_out_may_not_overlap_sparse_values_or_a_column_of_a_table():
+    X = sparse.csr_array(normal(3, 3))
+    with pytest.raises(ValueError, match="shares memory"):
+        skdist.cdist(X, X, out=X.data.reshape(3, 3))
+    column = np.arange(3.0)
+    frame = pd.DataFrame({"size": column, "kind": list("abc")}, copy=False)
+    with pytest.raises(ValueError, match="shares memory"):
+        skdist.pdist(frame, "gower", out=column)
