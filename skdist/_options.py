@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import os
 import re
@@ -60,7 +61,10 @@ def check_number(name: str, value: Any, *, positive: bool = False) -> float:
         value = value.item()
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be {wanted}, got {value!r}.")
-    number = float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        number = -math.inf if value < 0 else math.inf
     if not (number > 0 if positive else number >= 0):
         raise ValueError(f"{name} must be {wanted}, got {value}.")
     return number
@@ -68,8 +72,11 @@ def check_number(name: str, value: Any, *, positive: bool = False) -> float:
 
 def check_radius(radius: Any, signed: bool) -> Any:
     """``radius`` itself, since a NumPy scalar compares in its own precision."""
+    if isinstance(radius, np.ndarray):
+        radius = radius[()]
     may_be_negative = signed and isinstance(radius, numbers.Real)
-    check_number("radius", abs(radius) if may_be_negative else radius)
+    if check_number("radius", abs(radius) if may_be_negative else radius) == math.inf:
+        return math.inf if radius > 0 else -math.inf
     return radius
 
 

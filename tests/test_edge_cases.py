@@ -206,3 +206,32 @@ def test_out_may_not_overlap_sparse_values_or_a_column_of_a_table():
     frame = pd.DataFrame({"size": column, "kind": list("abc")}, copy=False)
     with pytest.raises(ValueError, match="shares memory"):
         skdist.pdist(frame, "gower", out=column)
+
+
+def test_any_power_gives_its_limit(dtype):
+    X, origin = np.array([[3, 4], [1, 0], [0, 0]], dtype), np.zeros((1, 2), dtype)
+    for p in (1e39, 1.7e308, 10**400):
+        assert_array_equal(skdist.cdist(X, origin, "minkowski", p=p).ravel(), [4, 1, 0])
+    for p in (1e-50, 5e-324):
+        assert_array_equal(skdist.cdist(X, origin, "minkowski", p=p).ravel(), [np.inf, 1, 0])
+
+
+def test_a_radius_may_be_a_huge_integer_or_an_array_with_no_axes():
+    assert skdist.radius_neighbors([[0], [1e300]], radius=10**400, metric="cityblock").nnz == 2
+    graph = skdist.radius_neighbors([[1]], [[1], [3]], np.array(-2.0), metric="neg_inner_product")
+    assert graph.indices.tolist() == [1]
+
+
+@pytest.mark.parametrize("scale", [1e21, 1e25])
+def test_weights_below_the_range_of_float32_still_count(scale):
+    X = (normal(6, 3) * [1, scale, scale]).astype(np.float32)
+    expected = scipy_distance.pdist(X.astype(np.float64), "seuclidean")
+    assert_allclose(skdist.pdist(X, "seuclidean"), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])
+def test_canberra_at_the_top_of_the_range(container, dtype):
+    top = np.finfo(dtype).max
+    X, Y = np.array([[top / 2, 1], [-top, 0]], dtype), np.array([[top, 3]], dtype)
+    found = skdist.cdist(container(X), container(Y), "canberra")
+    assert_allclose(found.ravel(), [1 / 3 + 1 / 2, 2], rtol=2 * np.finfo(dtype).eps)

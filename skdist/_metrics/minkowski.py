@@ -49,6 +49,8 @@ def safe_range(p: float, dtype: np.dtype, w: np.ndarray | None = None) -> dict[s
     """The values of the scalars that :func:`guarded` reads."""
     info = np.finfo(dtype)
     used = np.ones(1) if w is None or not w.any() else w[w > 0]
+    if used.min() < float(info.tiny):  # The weight itself has underflowed, though not its root.
+        return {"low": math.inf, "high": 0, "coarse": math.inf}
     # Every feature may lose a whole term at the bottom of the range.
     low = 2**14 * float(info.tiny / info.eps) * max(float(used.max()), 1.0)
     # Two different numbers, each zero or at least this large, have a term of at least `low`.
@@ -159,7 +161,11 @@ def _chebyshev(context: Context, *, w: Any = None, boxsize: Any = None) -> Recip
 
 
 def _minkowski(context: Context, *, p: Any = 2, w: Any = None, boxsize: Any = None) -> Recipe:
-    return norm_recipe(context, check_number("p", p), w, boxsize)
+    p = check_number("p", p)
+    if 0 < p < math.inf:
+        # No result changes beyond these, while p or 1 / p would overflow.
+        p = min(max(p, 1e-30), 1e30)
+    return norm_recipe(context, p, w, boxsize)
 
 
 def _steepness(params: Params) -> float:

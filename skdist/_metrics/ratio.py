@@ -8,7 +8,7 @@ from typing import Any
 
 from skdist._metrics.parameters import check_weights, weigh
 from skdist._metrics.record import Context, MetricRecord, Recipe
-from skdist_kernels.expression import Expr, X, Y, total, where
+from skdist_kernels.expression import Expr, X, Y, largest, total, where
 from skdist_kernels.formula import Formula
 
 
@@ -25,8 +25,13 @@ def _braycurtis_formula(weighted: bool) -> Formula:
 
 @cache
 def _canberra_formula(weighted: bool) -> Formula:
-    size = abs(X) + abs(Y)
-    return Formula(total(weigh(abs(X - Y) / where(size.eq(0), 1, size), weighted)))
+    def ratios(x: Expr, y: Expr) -> Expr:
+        size = abs(x) + abs(y)
+        return total(weigh(abs(x - y) / where(size.eq(0), 1, size), weighted))
+
+    finite = largest(abs(X)) + largest(abs(Y)) < math.inf
+    shrink = where(abs(X) + abs(Y) < math.inf, 1, 0.5)
+    return Formula(ratios(X, Y), (finite,), Formula(ratios(X * shrink, Y * shrink)))
 
 
 def _braycurtis(context: Context, *, w: Any = None) -> Recipe:
