@@ -93,8 +93,9 @@ def _from_frame(frame: Any, name: str) -> np.ndarray:
 def _as_array(value: Any, name: str) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return np.asarray(value) if isinstance(value, np.matrix) else value
+    has_masks = isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value))
     try:
-        return np.asarray(value)
+        return np.ma.stack(value) if has_masks else np.asarray(value)
     except ValueError as error:
         raise ValueError(f"The rows of {name} must all have one length: {error}") from None
 

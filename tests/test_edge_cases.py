@@ -235,3 +235,10 @@ def test_canberra_at_the_top_of_the_range(container, dtype):
     X, Y = np.array([[top / 2, 1], [-top, 0]], dtype), np.array([[top, 3]], dtype)
     found = skdist.cdist(container(X), container(Y), "canberra")
     assert_allclose(found.ravel(), [1 / 3 + 1 / 2, 2], rtol=2 * np.finfo(dtype).eps)
+
+
+def test_masks_count_in_a_list_of_rows_and_in_a_parameter():
+    row = np.ma.array([0.0, 9.0], mask=[False, True])
+    assert_array_equal(skdist.cdist([row, [0, 4]], [[3, 0]]).ravel(), [np.nan, 5])
+    with pytest.raises(ValueError, match="nan at index 1"):
+        skdist.cdist([[0, 4]], [[3, 0]], w=row)

@@ -14,9 +14,9 @@ WEIGHT = vector("w")
 def as_floats(name: str, value: Any) -> np.ndarray:
     """A float64 copy, so that the caller may change their array afterwards."""
     try:
-        array = np.asarray(value)
+        array = np.asanyarray(value)
         if array.dtype.kind not in "cSUMm":
-            return array.astype(np.float64)
+            return np.asarray(np.ma.filled(array.astype(np.float64), np.nan))
     except (TypeError, ValueError):
         pass
     raise TypeError(f"{name} must hold real numbers, got {value!r:.80}.")
