@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skdist._docs import with_shared_docs
-from skdist._gate import as_operand
+from skdist._gate import as_operand, is_instance
 from skdist._lazy import refuse_lazy
 from skdist._matrices import sklearn_matrix
 from skdist._metrics import PRECOMPUTED, find_record
@@ -29,6 +29,11 @@ from skdist._tensors import as_kind_of
 _MODES = ("distance", "knn", "radius", "kernel")
 _FORMAT, _FORMAT_KEY = 1, "_skdist_format"
 _MEDIAN_ROWS = 1000
+
+
+def _is_mutable_data(value: Any) -> bool:
+    is_pandas = is_instance(value, "pandas", "Series", "DataFrame")
+    return is_pandas or isinstance(value, np.ndarray | list | dict | set)
 
 
 @with_shared_docs
@@ -164,19 +169,20 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         options = self._check_settings()
         if hasattr(X, "columns"):  # Wrong names explain more than what they lead to.
             self._check_features(X, None, reset=False)
-        queries = self._as_operand(X)
+        queries = self._as_operand(X, self._metric)
         if not hasattr(X, "columns"):
             self._check_features(X, queries, reset=False)
+        references = self._as_operand(self._references, self._metric, "Y")
+        references.columns = self._columns  # scikit-learn checks only names that are strings.
         params = self.effective_metric_params_
-        problem = pose_sklearn(queries, self._references, self.metric, params, options)
-        return self._solve(problem, X)
+        return self._solve(pose_sklearn(queries, references, self._metric, params, options), X)
 
-    def _as_operand(self, X: Any) -> Operand:
+    def _as_operand(self, X: Any, metric: Any, name: str = "X") -> Operand:
         advice = "pairwise_distances, kneighbors and radius_neighbors work on Dask arrays."
         refuse_lazy(type(self).__name__, advice, X=X)
-        record = find_record(self.metric)
+        record = find_record(metric)
         return as_operand(
-            X, "X", batched=False, any_rows=record.takes_any_rows, tables=record.takes_tables
+            X, name, batched=False, any_rows=record.takes_any_rows, tables=record.takes_tables
         )
 
     def _check_features(self, X: Any, operand: Operand | None, reset: bool) -> None:
@@ -185,6 +191,9 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
                 X if operand is None or hasattr(X, "columns") else np.broadcast_to(0, operand.shape)
             )
             validate_data(self, described, reset=reset, skip_check_array=True)
+        elif reset:
+            for name in ("n_features_in_", "feature_names_in_"):
+                vars(self).pop(name, None)
 
     def _check_settings(self) -> Options:
         if not isinstance(self.mode, str) or self.mode not in _MODES:
@@ -203,7 +212,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         options, params = self._check_settings(), dict(self.metric_params or {})
         if find_record(self.metric).name == "minkowski":
             params.setdefault("p", self.p)
-        operand = self._as_operand(X)
+        operand = self._as_operand(X, self.metric)
         problem = pose_sklearn(operand, None, self.metric, params, options)
         _ = plan(problem), problem.recipe
         gamma = self._learn_gamma(problem) if self.mode == "kernel" else None
@@ -211,8 +220,10 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         # Nothing is set before all has gone well, so that a failed refit leaves the old fit whole.
         self._check_features(X, operand, reset=True)
         self._references, self.n_samples_fit_ = references, operand.n_rows
+        # The parameters mean something only to this metric, whatever set_params does later.
+        self._metric, self._columns = self.metric, operand.columns
         self.effective_metric_params_ = {
-            name: value.copy() if isinstance(value, np.ndarray | list) else value
+            name: value.copy() if _is_mutable_data(value) else value
             for name, value in problem.learned_params.items()
         }
         if gamma is not None:
@@ -240,7 +251,8 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
 
     def _solve(self, problem: Problem, X: Any) -> Any:
         if self.mode == "radius":
-            return find_within(problem, self.radius, skip_self=False)
+            radius = check_radius(self.radius, problem.record.signed)
+            return find_within(problem, radius, skip_self=False)
         if self.mode == "knn":
             return self._knn_graph(problem)
         if self.mode == "kernel":
@@ -254,7 +266,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         return as_kind_of(result, X)
 
     def _knn_graph(self, problem: Problem) -> Any:
-        k, n_fit = self.n_neighbors + 1, problem.n_columns
+        k, n_fit = int(self.n_neighbors) + 1, problem.n_columns
         if k > n_fit:
             raise ValueError(
                 f"n_neighbors={self.n_neighbors} needs at least {k} fitted rows, since a row's "
@@ -293,6 +305,8 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
             raise ValueError(
                 "This transformer was saved by a newer skdist. Upgrade skdist to load it."
             )
+        if "_references" in state:  # The first pickles had neither.
+            state = {"_metric": state["metric"], "_columns": None, **state}
         super().__setstate__(state)
 
 

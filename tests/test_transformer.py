@@ -239,3 +239,28 @@ def test_a_bad_setting_is_refused_in_fit(keywords, words):
 def test_more_neighbors_than_references():
     with rejected("n_neighbors", r"\b40\b", error=ValueError):
         make_transformer(mode="knn", n_neighbors=40).fit_transform(TRAIN)
+
+
+def test_n_neighbors_may_be_a_narrow_numpy_integer():
+    model = skdist.PairwiseDistanceTransformer(mode="knn", n_neighbors=np.int8(127))
+    assert model.fit_transform(normal(130, 2)).nnz == 130 * 128
+
+
+def test_columns_named_by_integers_must_keep_their_order():
+    frame = pd.DataFrame(TRAIN)
+    with pytest.raises(ValueError, match="another order"):
+        skdist.PairwiseDistanceTransformer().fit(frame).transform(frame[[3, 2, 1, 0]])
+
+
+def test_a_fit_outlasts_changes_to_the_metric_and_to_its_parameters():
+    w = pd.Series([1.0, 2, 3, 4])
+    model = skdist.PairwiseDistanceTransformer(metric_params={"w": w}).fit(TRAIN)
+    before = model.transform(TEST)
+    w[:] = 5.0
+    assert_same_bits(model.set_params(metric="minkowski", p=1).transform(TEST), before)
+    assert_same_bits(model.set_params(metric="hellinger").transform(TEST), before)
+
+
+def test_a_refit_on_strings_forgets_the_features():
+    model = skdist.PairwiseDistanceTransformer(lambda a, b: abs(len(a) - len(b)))
+    assert not hasattr(model.fit(TRAIN).fit(["a", "bb"]), "n_features_in_")
