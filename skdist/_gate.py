@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import sys
@@ -100,6 +101,13 @@ def _as_array(value: Any, name: str) -> np.ndarray:
         raise ValueError(f"The rows of {name} must all have one length: {error}") from None
 
 
+def _as_written(value: Any, name: str) -> np.ndarray:
+    """Beside strings, NumPy would make strings of the numbers too."""
+    array = _as_array(value, name)
+    is_changed = array.dtype.kind in "SU" and not isinstance(value, np.ndarray)
+    return np.array(value, object) if is_changed else array
+
+
 def as_numbers(value: Any, name: str) -> Any:
     """Real numbers of any shape, with NaN for masked ones."""
     if not is_tensor(value) and card_index(value) is not None:
@@ -127,8 +135,11 @@ def _check_axes(shape: tuple[int, ...], name: str, batched: bool) -> None:
 
 def _as_any_rows(value: Any, name: str, batched: bool) -> Operand:
     """For a Python function, which may compare anything."""
+    if is_frame(value):
+        with contextlib.suppress(TypeError, ValueError):  # Not all is numbers.
+            return DenseOperand(_from_frame(value, name), name, list(value.columns))
     try:
-        array = _as_array(value, name)
+        array = _as_written(value, name)
     except ValueError:
         array = np.fromiter(value, object)
     if array.ndim == 1 and not (batched and is_real(array.dtype)):
@@ -160,9 +171,7 @@ def _as_table(value: Any, name: str, batched: bool) -> Operand:
         if not all(str(dtype).lower().startswith("float") for dtype in value.dtypes):
             return table_of_frame(value, name)
         return as_operand(value, name, batched=batched)
-    array = _as_array(value, name)
-    if array.dtype.kind in "SU" and not isinstance(value, np.ndarray):
-        array = np.array(value, object)  # NumPy made strings of the numbers too.
+    array = _as_written(value, name)
     if array.dtype.kind in "OSUTMm" and array.ndim == 2 and array.shape[1]:
         return table_of_array(array, name)
     return as_operand(array, name, batched=batched)
@@ -208,6 +217,19 @@ def as_operand(
     array = _as_array(value, name)
     _check_axes(array.shape, name, batched)
     return DenseOperand(_as_real(array, name), name)
+
+
+def as_alike(operands: list[Operand]) -> list[Operand]:
+    """Beside sequences of several lengths, those that happen to have one length are objects too."""
+    firsts = (first for each in operands if type(each) is ObjectOperand for first in each.data[:1])
+    if not any(isinstance(first, list | tuple | np.ndarray) for first in firsts):
+        return operands
+    return [
+        ObjectOperand(np.fromiter(each.copy_of_data(), object), each.name)
+        if type(each) is DenseOperand and not each.batch
+        else each
+        for each in operands
+    ]
 
 
 def check_compatible(x: Operand, y: Operand) -> None:

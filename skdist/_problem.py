@@ -193,6 +193,7 @@ def pose_scipy(
         )
         for name, value in inputs.items()
     ]
+    operands = _gate.as_alike(operands)
     _gate.check_compatible(operands[0], operands[-1])
     problem = _pose(metric, record, params, operands[0], operands[-1], options, out, sklearn=False)
     _admit(problem, operands)
@@ -223,6 +224,7 @@ def pose_sklearn(
         )
         for name, value in inputs
     ]
+    operands = _gate.as_alike(operands)
     x, y = operands[0], operands[-1]
     for operand in operands:
         _gate.check_not_empty(operand)

@@ -4,6 +4,7 @@ import pickle
 
 import numba
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.spatial import distance
@@ -219,3 +220,29 @@ def test_an_unsuitable_compiled_function_gets_no_compiler_traceback(function):
 def test_scipys_own_functions_get_floats_and_estimated_parameters(name):
     X = np.random.default_rng(0).integers(0, 200, (12, 3), dtype=np.uint8)
     assert_allclose(skdist.pdist(X, getattr(distance, name)), distance.pdist(X, name), rtol=1e-12)
+
+
+def length_gap(a, b):
+    return abs(len(a) - len(b))
+
+
+def test_sequences_of_several_lengths_meet_those_of_one_length():
+    ragged, even = [[1], [1, 2, 3]], [[4, 5]]
+    assert_array_equal(skdist.cdist(ragged, even, length_gap), [[1], [1]])
+    model = skdist.PairwiseDistanceTransformer(length_gap)
+    assert_array_equal(model.fit(ragged).transform(even), [[1, 1]])
+    assert_array_equal(model.fit(even).transform(ragged), [[1], [1]])
+
+
+def test_a_function_sees_numbers_beside_strings_as_numbers():
+    def mixed(a, b):
+        return (a[0] != b[0]) + abs(a[1] - b[1])
+
+    assert_array_equal(skdist.pdist([["a", 1], ["b", 4]], mixed), [4])
+
+
+def test_a_function_sees_a_missing_value_of_a_frame_as_nan():
+    frame = pd.DataFrame({"a": pd.array([1, None], "Int8"), "b": [1.0, 4.0]})
+    assert_array_equal(skdist.pdist(frame, lambda a, b: np.nansum(abs(a - b))), [3])
+    with pytest.raises(ValueError, match="contains NaN"):
+        skdist.pairwise_distances(frame, metric=length_gap)
