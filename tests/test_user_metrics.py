@@ -246,3 +246,17 @@ def test_a_function_sees_a_missing_value_of_a_frame_as_nan():
     assert_array_equal(skdist.pdist(frame, lambda a, b: np.nansum(abs(a - b))), [3])
     with pytest.raises(ValueError, match="contains NaN"):
         skdist.pairwise_distances(frame, metric=length_gap)
+
+
+@each_kind
+@pytest.mark.parametrize(("given", "top"), [("u1", 255), ("i1", 127), (">u4", 9), ("f2", 60_000)])
+def test_narrow_rows_neither_wrap_nor_overflow(kind, given, top):
+    X = np.array([[0 if "u" in given else -top], [top]], given)
+    gap = top - float(X[0, 0])
+    assert_array_equal(skdist.cdist(X, X, KINDS[kind]), [[1, 1], [gap + 1, 1]])
+
+
+@pytest.mark.parametrize(("declared", "given"), [("f8", "i8"), ("f8", "f4"), ("u1", "u1")])
+def test_a_declared_signature_gets_the_rows_that_it_asks_for(declared, given):
+    first = numba.njit(f"f8({declared}[:], {declared}[:])")(lambda x, y: x[0] + y[0])
+    assert_array_equal(skdist.pdist(np.array([[3], [10]], given), first), [13])

@@ -13,6 +13,7 @@ import numpy as np
 from skdist._cpu.blocks import Block, BlockKernel
 from skdist._metrics.record import FunctionRecipe
 from skdist._operands import UNBATCHED, Items, Operand, clean, length
+from skdist._options import FLOAT32, FLOAT64
 from skdist._problem import Problem
 from skdist._sparse_operand import SparseOperand
 
@@ -43,6 +44,17 @@ def _compiled_fill() -> Callable[..., None]:
     return numba.njit(nogil=True)(_fill)
 
 
+def _roomy(dtype: np.dtype) -> np.dtype:
+    """A dtype in which differences do not wrap. Integers stay integers, to serve as indices."""
+    if dtype.kind in "iu":
+        return np.dtype(np.int64) if dtype.itemsize < 8 else dtype.newbyteorder("=")
+    return FLOAT32 if dtype.name in ("float16", "bfloat16") else dtype
+
+
+def _as_stored(operand: Operand, widened: np.dtype) -> np.dtype:
+    return operand.dtype.newbyteorder("=") if widened.kind in "iu" else widened
+
+
 class FunctionKernel(BlockKernel):
     """Calls a Python function, or a numba-compiled one without the GIL."""
 
@@ -51,7 +63,8 @@ class FunctionKernel(BlockKernel):
         self.x, self.y, self.name = problem.x, problem.y, problem.record.name
         self.holds_gil = problem.record.takes_any_rows
         self._keeps_sparse = self.holds_gil and problem.sklearn
-        self.row_bytes = 16 * self.x.n_features
+        self.row_bytes = 24 * self.x.n_features
+        self._refusals: dict[tuple[np.dtype, np.dtype], str] = {}
         function, params, self._exchanged = recipe.function, recipe.params, recipe.exchanged
         if self.holds_gil:
             self.pair_ns, self._fill, self._extra = 5000, _fill, ()
@@ -80,24 +93,31 @@ class FunctionKernel(BlockKernel):
 
     def _rows(self, operand: Operand, items: Items, rows: slice) -> Any:
         if self._keeps_sparse and isinstance(operand, SparseOperand):
-            return [operand.sparse_rows(rows)]
+            return [
+                [row.astype(_roomy(row.dtype), copy=False) for row in operand.sparse_rows(rows)]
+            ]
         block = operand.read_for_function(items, rows)
-        if self.holds_gil:
-            return block
-        is_native = block.dtype.kind in "biu" and block.dtype.isnative
-        return block if is_native else np.ascontiguousarray(clean(block, self.dtype))
+        if self.holds_gil or block.dtype.kind in "biu":
+            return block.astype(_roomy(block.dtype), copy=False)
+        return np.ascontiguousarray(clean(block, self.dtype))
 
     def _run(self, x: Any, y: Any, out: np.ndarray, lead: int, paired: bool) -> None:
-        try:
-            self._fill(self._function, x, y, out, lead, paired, self._exchanged, self._extra)
-        except numba.TypingError as error:
-            if self.holds_gil:
-                raise
-            cause = next(iter(str(error).splitlines()[1:]), "")
-            raise TypeError(
-                f"numba cannot compile the metric {self.name!r} as a function from two rows of "
-                f"{x.dtype} to one number. {cause}"
-            ) from None
+        rest = (out, lead, paired, self._exchanged, self._extra)
+        if self.holds_gil:
+            return self._fill(self._function, x, y, *rest)
+        # A function with a declared signature may take only float64, or only the caller's dtypes.
+        given = (_as_stored(self.x, x.dtype), _as_stored(self.y, y.dtype))
+        for dtypes in dict.fromkeys([(x.dtype, y.dtype), given, (FLOAT64, FLOAT64)]):
+            if dtypes not in self._refusals:
+                rows = (each.astype(dtype, copy=False) for each, dtype in zip((x, y), dtypes))
+                try:
+                    return self._fill(self._function, *rows, *rest)
+                except numba.TypingError as error:
+                    self._refusals[dtypes] = next(iter(str(error).splitlines()[1:]), "")
+        raise TypeError(
+            f"numba cannot compile the metric {self.name!r} as a function from two rows of "
+            f"{x.dtype} to one number. {self._refusals[x.dtype, y.dtype]}"
+        )
 
     def values(self, block: Block, above_diagonal: bool) -> np.ndarray:
         x, y = (
