@@ -193,7 +193,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
             validate_data(self, described, reset=reset, skip_check_array=True)
         elif reset:
             for name in ("n_features_in_", "feature_names_in_"):
-                vars(self).pop(name, None)
+                self.__dict__.pop(name, None)
 
     def _check_settings(self) -> Options:
         if not isinstance(self.mode, str) or self.mode not in _MODES:

@@ -66,6 +66,7 @@ class FunctionKernel(BlockKernel):
         self.row_bytes = 24 * self.x.n_features
         self._refusals: dict[tuple[np.dtype, np.dtype], str] = {}
         function, params, self._exchanged = recipe.function, recipe.params, recipe.exchanged
+        self._fill: Callable[..., None]
         if self.holds_gil:
             self.pair_ns, self._fill, self._extra = 5000, _fill, ()
             self._function = lambda x, y: self._as_number(function(x, y, **params))
