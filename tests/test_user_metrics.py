@@ -260,3 +260,9 @@ def test_narrow_rows_neither_wrap_nor_overflow(kind, given, top):
 def test_a_declared_signature_gets_the_rows_that_it_asks_for(declared, given):
     first = numba.njit(f"f8({declared}[:], {declared}[:])")(lambda x, y: x[0] + y[0])
     assert_array_equal(skdist.pdist(np.array([[3], [10]], given), first), [13])
+
+
+@each_kind
+def test_dtype_sets_the_arithmetic_of_a_users_metric(kind):
+    X = np.array([[2**24], [-1]], np.float32)
+    assert_array_equal(skdist.pdist(X, KINDS[kind], dtype=np.float64), [2**24 + 2])

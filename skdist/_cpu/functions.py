@@ -13,7 +13,7 @@ import numpy as np
 from skdist._cpu.blocks import Block, BlockKernel
 from skdist._metrics.record import FunctionRecipe
 from skdist._operands import UNBATCHED, Items, Operand, clean, length
-from skdist._options import FLOAT32, FLOAT64
+from skdist._options import FLOAT64
 from skdist._problem import Problem
 from skdist._sparse_operand import SparseOperand
 
@@ -44,11 +44,12 @@ def _compiled_fill() -> Callable[..., None]:
     return numba.njit(nogil=True)(_fill)
 
 
-def _roomy(dtype: np.dtype) -> np.dtype:
+def _roomy(dtype: np.dtype, result: np.dtype) -> np.dtype:
     """A dtype in which differences do not wrap. Integers stay integers, to serve as indices."""
     if dtype.kind in "iu":
         return np.dtype(np.int64) if dtype.itemsize < 8 else dtype.newbyteorder("=")
-    return FLOAT32 if dtype.name in ("float16", "bfloat16") else dtype
+    is_float = dtype.kind == "f" or dtype.name == "bfloat16"
+    return result if is_float and dtype.itemsize < result.itemsize else dtype
 
 
 def _as_stored(operand: Operand, widened: np.dtype) -> np.dtype:
@@ -94,12 +95,11 @@ class FunctionKernel(BlockKernel):
 
     def _rows(self, operand: Operand, items: Items, rows: slice) -> Any:
         if self._keeps_sparse and isinstance(operand, SparseOperand):
-            return [
-                [row.astype(_roomy(row.dtype), copy=False) for row in operand.sparse_rows(rows)]
-            ]
+            dtype = _roomy(operand.dtype, self.dtype)
+            return [[row.astype(dtype, copy=False) for row in operand.sparse_rows(rows)]]
         block = operand.read_for_function(items, rows)
         if self.holds_gil or block.dtype.kind in "biu":
-            return block.astype(_roomy(block.dtype), copy=False)
+            return block.astype(_roomy(block.dtype, self.dtype), copy=False)
         return np.ascontiguousarray(clean(block, self.dtype))
 
     def _run(self, x: Any, y: Any, out: np.ndarray, lead: int, paired: bool) -> None:
