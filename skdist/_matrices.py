@@ -72,7 +72,11 @@ def cdist(
     array([5., 3.])
     """
     given = (dtype, method, device, n_jobs, working_memory, progress)
-    if out is dtype is None and XB is not None and given == DEFAULT_OPTIONS:
+    if (
+        out is dtype is n_jobs is working_memory is None
+        and XB is not None
+        and given == DEFAULT_OPTIONS
+    ):
         result = short_call(XA, XB, metric, params)
         if result is not None:
             return result
@@ -116,7 +120,7 @@ def pdist(
     array([7., 3., 4.])
     """
     given = (dtype, method, device, n_jobs, working_memory, progress)
-    if out is dtype is None and given == DEFAULT_OPTIONS:
+    if out is dtype is n_jobs is working_memory is None and given == DEFAULT_OPTIONS:
         result = short_call(X, None, metric, params)
         if result is not None:
             return result

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 from skdist._docs import with_shared_docs
 from skdist._metrics import PRECOMPUTED, Exchanged, find_record
 from skdist._metrics.record import Params
-from skdist._options import Options, check_count, check_options, check_radius
+from skdist._options import Options, check_count, check_options, check_radius, is_integer
 from skdist._plan import plan
 from skdist._problem import Problem, pose_sklearn, warn_of_nan
 from skdist._results import as_graph
@@ -150,7 +150,7 @@ def radius_neighbors(
 def _argmin(
     X: Any, Y: Any, axis: Any, metric: Any, metric_kwargs: Any, params: Params, options: Options
 ) -> tuple[Problem, Any, Any]:
-    if axis not in (0, 1):
+    if not is_integer(axis) or axis not in (0, 1):
         raise ValueError(f"axis must be 0 or 1, got {axis!r}.")
     if Y is None:
         raise TypeError("Y must hold the references, got None. For X alone, use kneighbors.")

@@ -305,8 +305,6 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
             raise ValueError(
                 "This transformer was saved by a newer skdist. Upgrade skdist to load it."
             )
-        if "_references" in state:  # The first pickles had neither.
-            state = {"_metric": state["metric"], "_columns": None, **state}
         super().__setstate__(state)
 
 

@@ -242,3 +242,12 @@ def test_masks_count_in_a_list_of_rows_and_in_a_parameter():
     assert_array_equal(skdist.cdist([row, [0, 4]], [[3, 0]]).ravel(), [np.nan, 5])
     with pytest.raises(ValueError, match="nan at index 1"):
         skdist.cdist([[0, 4]], [[3, 0]], w=row)
+
+
+@pytest.mark.parametrize("scale", [2.0**-200, 2.0**200])
+@for_each(plain_cases("cosine", "correlation", "braycurtis", "hamming", "jaccard", "yule"))
+def test_only_the_ratios_of_the_weights_matter(case, scale):
+    XA, XB, _ = case.operands(*PAIRS, np.float32)
+    w = np.arange(1.0, XA.shape[1] + 1)
+    expected = skdist.cdist(XA, XB, case.metric, w=w)
+    assert_array_equal(skdist.cdist(XA, XB, case.metric, w=w * scale), expected)

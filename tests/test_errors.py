@@ -51,6 +51,7 @@ def test_a_parameter_of_another_metric_is_unknown():
         ("dtype", np.float16, ["float16", "float32", "float64"]),
         ("dtype", "real", ["real", "float32", "float64"]),
         ("n_jobs", 0, ["0"]),
+        ("n_jobs", np.array([1, 2]), ["1, 2"]),
         ("n_jobs", 1.5, [r"1\.5|float"]),
         ("working_memory", 0, ["0", "positive"]),
         ("working_memory", -3, ["-3", "positive"]),
@@ -129,7 +130,7 @@ def test_a_bad_p(p, got):
 def test_a_parameter_of_the_wrong_length_or_sign(case, name):
     XA, XB, params = case.operands(4, 4, 7)
     with rejected(rf"\b{name}\b", r"\b7\b", r"\b5\b", error=ValueError):
-        skdist.cdist(XA, XB, case.metric, **case.params(5))
+        skdist.cdist(XA, XB, case.metric, **params | {name: case.params(5)[name]})
     with rejected(rf"\b{name}\b", "negative|positive", error=ValueError):
         skdist.cdist(XA, XB, case.metric, **params | {name: -params[name]})
 

@@ -10,6 +10,7 @@ from helpers import run_python
 # peer: {a regular expression for the start of a test's name: why it fails}
 DIFFERENCES = {
     "scipy": {
+        r"test_[cp]dist_calling_conventions\[jensenshannon": "a negative entry is an error",
         r"test_gh_17703": "dice takes any non-zero count as true",
     },
     "sklearn": {

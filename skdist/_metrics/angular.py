@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from skdist._metrics.minkowski import safe_range
-from skdist._metrics.parameters import check_weights, weigh
+from skdist._metrics.parameters import check_relative_weights, weigh
 from skdist._metrics.record import SQUARES, Context, Euclidean, MetricRecord, Params, Recipe
 from skdist._metrics.steps import RowMap, ToSphere
 from skdist._operands import Operand
@@ -64,7 +64,7 @@ def _angle_parts(centred: bool, weighted: bool, keeps_zero: bool) -> tuple[Formu
 
 
 def _angle(context: Context, w: Any, centred: bool) -> Recipe:
-    w = check_weights(w, context.n_features)
+    w = check_relative_weights(w, context.n_features)
     if not context.n_features:  # Rows with no features have no direction.
         return Recipe(Formula(_SQUARED_CHORD * math.nan))
     formula, step, euclidean = _angle_parts(centred, w is not None, context.sklearn and not centred)

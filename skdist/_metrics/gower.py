@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from skdist._metrics.estimator import Estimator
-from skdist._metrics.parameters import WEIGHT, as_floats, check_vector, check_weights
+from skdist._metrics.parameters import WEIGHT, as_floats, check_relative_weights, check_vector
 from skdist._metrics.record import Context, MetricRecord, Params, Recipe
 from skdist._metrics.table_coding import encode_tables
 from skdist._operands import Operand
@@ -133,7 +133,7 @@ def _gower(
             f"The range of column {too_wide.argmax()} is too large for {context.dtype}. "
             "Scale that column down."
         )
-    values = {"ranges": ranges, "w": check_weights(w, context.n_features)}
+    values = {"ranges": ranges, "w": check_relative_weights(w, context.n_features)}
     return Recipe(_formula(w is not None), values)
 
 

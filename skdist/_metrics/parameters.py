@@ -41,5 +41,11 @@ def check_weights(w: Any, n_features: int) -> np.ndarray | None:
     return None if w is None else check_vector("w", w, n_features)
 
 
+def check_relative_weights(w: Any, n_features: int) -> np.ndarray | None:
+    """For a metric that sees only their ratios: scaled, exactly, so that float32 can hold them."""
+    w = check_weights(w, n_features)
+    return None if w is None else np.ldexp(w, -np.frexp(w.max(initial=0))[1])
+
+
 def weigh(term: Expr, weighted: bool) -> Expr:
     return WEIGHT * term if weighted else term

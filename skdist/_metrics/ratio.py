@@ -6,7 +6,7 @@ import math
 from functools import cache
 from typing import Any
 
-from skdist._metrics.parameters import check_weights, weigh
+from skdist._metrics.parameters import check_relative_weights, check_weights, weigh
 from skdist._metrics.record import Context, MetricRecord, Recipe
 from skdist_kernels.expression import Expr, X, Y, largest, total, where
 from skdist_kernels.formula import Formula
@@ -35,7 +35,8 @@ def _canberra_formula(weighted: bool) -> Formula:
 
 
 def _braycurtis(context: Context, *, w: Any = None) -> Recipe:
-    return Recipe(_braycurtis_formula(w is not None), {"w": check_weights(w, context.n_features)})
+    w = check_relative_weights(w, context.n_features)
+    return Recipe(_braycurtis_formula(w is not None), {"w": w})
 
 
 def _canberra(context: Context, *, w: Any = None) -> Recipe:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skdist._metrics.exact_values import encode_exactly
-from skdist._metrics.parameters import WEIGHT, check_weights, weigh
+from skdist._metrics.parameters import WEIGHT, check_relative_weights, weigh
 from skdist._metrics.record import Context, MetricRecord, Params, Recipe
 from skdist._metrics.steps import Binarize
 from skdist._operands import Operand
@@ -47,7 +47,7 @@ def _formula(finish: _Finish, weighted: bool) -> Formula:
 
 
 def _weight_values(w: Any, n_features: int) -> dict[str, Any]:
-    w = check_weights(w, n_features)
+    w = check_relative_weights(w, n_features)
     return {"w": w, "total_w": n_features if w is None else w.sum()}
 
 
