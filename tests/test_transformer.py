@@ -33,6 +33,12 @@ def test_check_estimator(mode):
     estimator_checks.check_estimator(skdist.PairwiseDistanceTransformer(mode=mode), on_skip=None)
 
 
+@pytest.mark.filterwarnings("ignore:The .* distances hold NaN")
+@pytest.mark.parametrize("metric", ["nan_euclidean", "hellinger", "seuclidean"])
+def test_check_estimator_where_the_metric_changes_the_tags_or_the_fit(metric):
+    estimator_checks.check_estimator(skdist.PairwiseDistanceTransformer(metric), on_skip=None)
+
+
 @each_mode
 @pytest.mark.filterwarnings("ignore:X (has|does not have valid) feature names")
 @pytest.mark.parametrize(

@@ -129,7 +129,8 @@ __forceinline__ void close_runs(Cells& totals, Cells& runs) {
 }
 
 // The joint reductions of the tile at (top, left). Every thread of the block must call it.
-__forceinline__ void contract(const Pairs& pairs, Index top, Index left, Cells& totals) {
+// It is static because a host's sanitizer puts no guard around the pages of an inline function.
+static __forceinline__ void contract(const Pairs& pairs, Index top, Index left, Cells& totals) {
     __shared__ Page<XSide> x_pages[2];
     __shared__ Page<YSide> y_pages[2];
     const Table<Real> table = pairs.table();
