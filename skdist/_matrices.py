@@ -15,7 +15,7 @@ from skdist._calls import (
     pdist_call,
     self_gradients,
 )
-from skdist._cpu.short_calls import DEFAULT_OPTIONS, short_call
+from skdist._cpu.short_calls import short_call
 from skdist._docs import with_shared_docs
 from skdist._metrics import find_record
 from skdist._options import check_options
@@ -71,16 +71,13 @@ def cdist(
     >>> cdist([[0, 0], [1.7e9, 0]], [[3, 4], [1.7e9 + 3, 0]]).diagonal()
     array([5., 3.])
     """
-    given = (dtype, method, device, n_jobs, working_memory, progress)
-    if (
-        out is dtype is n_jobs is working_memory is None
-        and XB is not None
-        and given == DEFAULT_OPTIONS
-    ):
+    is_plain = out is dtype is n_jobs is working_memory is None and progress is False
+    if is_plain and method == device == "auto" and XB is not None:
         result = short_call(XA, XB, metric, params)
         if result is not None:
             return result
-    return cdist_call(metric, params, check_options(*given))(XA, XB, out=out)
+    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
+    return cdist_call(metric, params, options)(XA, XB, out=out)
 
 
 @with_shared_docs
@@ -119,12 +116,13 @@ def pdist(
     >>> pdist([[0, 0], [3, 4], [3, 0]], "cityblock")
     array([7., 3., 4.])
     """
-    given = (dtype, method, device, n_jobs, working_memory, progress)
-    if out is dtype is n_jobs is working_memory is None and given == DEFAULT_OPTIONS:
+    is_plain = out is dtype is n_jobs is working_memory is None and progress is False
+    if is_plain and method == device == "auto":
         result = short_call(X, None, metric, params)
         if result is not None:
             return result
-    return pdist_call(metric, params, check_options(*given))(X, out=out)
+    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
+    return pdist_call(metric, params, options)(X, out=out)
 
 
 def sklearn_matrix(problem: Problem, engine: Engine, out: Any, rows: slice) -> Any:

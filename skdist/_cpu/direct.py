@@ -47,7 +47,7 @@ class DirectRoute:
 
     def store(self, x: np.ndarray, y: np.ndarray, sink: tuple[Any, ...]) -> None:
         if self.is_thin(x.shape[1], y.shape[1]):
-            self.pair_loop((x, y, self.table, 0, *sink))
+            self.pair_loop((x, y, self.table, 0) + sink)
         else:
             self.tile_loop(x, y, self.table, sink)
 

@@ -18,7 +18,6 @@ from skdist._operands import DenseOperand
 from skdist._options import FLOAT32, FLOAT64
 from skdist_kernels.cpu.sinks import Layout
 
-DEFAULT_OPTIONS = (None, "auto", "auto", None, None, False)
 _FULL, _CONDENSED = int(Layout.FULL), int(Layout.CONDENSED)
 
 
