@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from skdist._arrays import is_real
 from skdist._comparison import are_equal, first_look, widened
 from skdist._cuda.cards import adopt, card_index
-from skdist._gate import is_real
 from skdist._lazy import refuse_lazy
 from skdist._options import BFLOAT16_BITS, check_flag
 from skdist._tensors import check_partners, is_tensor, to_array

@@ -4,69 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import math
-import numbers
-import sys
 from typing import Any
 
 import numpy as np
 
+from skdist._arrays import as_array, as_real, as_written, is_frame, is_instance, is_real
 from skdist._cuda.cards import adopt, card_index
 from skdist._lazy import LazyOperand, check_dask_array, is_lazy
 from skdist._operands import DenseOperand, ObjectOperand, Operand
 from skdist._options import BFLOAT16_BITS, FLOAT32, FLOAT64, sklearn_setting
 from skdist._sparse_operand import SparseOperand
-from skdist._tables import TableOperand, is_missing, is_table, table_of_array, table_of_frame
+from skdist._tables import TableOperand, is_table, table_of_array, table_of_frame
 from skdist._tensors import BFloat16Operand, is_tensor, to_array, widened_array
-
-_OTHER_DATA = "For other data use metric='gower' or a function of two rows."
-
-
-def is_instance(value: object, module: str, *names: str) -> bool:
-    """Test for classes of an optional package without importing it."""
-    loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, n, ()) for n in names))
-
-
-def is_frame(value: object) -> bool:
-    return is_instance(value, "pandas", "DataFrame") or is_instance(value, "polars", "DataFrame")
-
-
-def is_real(dtype: np.dtype) -> bool:
-    return dtype.kind in "biuf" or dtype.name == "bfloat16"
-
-
-def _from_objects(array: np.ndarray, name: str) -> np.ndarray:
-    """Integers stay integers where they can, since hamming compares them exactly."""
-    if all(isinstance(value, numbers.Integral) for value in array.flat):
-        exact = np.array(array.tolist()).reshape(array.shape)
-        if exact.dtype.kind in "biu":
-            return exact
-
-    def convert(value: Any) -> float:
-        if is_missing(value):
-            return math.nan
-        if isinstance(value, str | bytes):
-            raise ValueError(
-                f"{name} must hold real numbers, got the string {value!r}. {_OTHER_DATA}"
-            )
-        if isinstance(value, complex):
-            raise ValueError(f"Complex data not supported: {name} holds the complex {value!r}.")
-        try:
-            return float(value)
-        except (TypeError, OverflowError) as error:
-            raise TypeError(f"{name} must hold real numbers: {error}.") from None
-
-    return np.fromiter(map(convert, array.flat), FLOAT64, array.size).reshape(array.shape)
-
-
-def _as_real(array: np.ndarray, name: str) -> np.ndarray:
-    if is_real(array.dtype):
-        return array
-    if array.dtype.kind == "O":
-        return _from_objects(np.ma.filled(array, math.nan), name)
-    if array.dtype.kind == "c":
-        raise ValueError(f"Complex data not supported: {name} has dtype {array.dtype}.")
-    raise ValueError(f"{name} must hold real numbers, got dtype {array.dtype}. {_OTHER_DATA}")
 
 
 def _column_values(column: Any) -> np.ndarray:
@@ -85,35 +34,18 @@ def _from_frame(frame: Any, name: str) -> np.ndarray:
         return frame.to_numpy()  # One block, which needs no copy.
     is_polars = hasattr(type(frame), "get_columns")
     series = frame.get_columns() if is_polars else [column for _, column in frame.items()]
-    columns = [_as_real(_column_values(each), f"Column {each.name!r} of {name}") for each in series]
+    columns = [as_real(_column_values(each), f"Column {each.name!r} of {name}") for each in series]
     narrow = all(column.dtype.kind == "f" for column in columns)
     common = np.result_type(*{column.dtype for column in columns})
     return np.stack(columns, axis=1, dtype=common if narrow or common.kind != "f" else FLOAT64)
 
 
-def _as_array(value: Any, name: str) -> np.ndarray:
-    if isinstance(value, np.ndarray):
-        return np.asarray(value) if isinstance(value, np.matrix) else value
-    has_masks = isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value))
-    try:
-        return np.ma.stack(value) if has_masks else np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"The rows of {name} must all have one length: {error}") from None
-
-
-def _as_written(value: Any, name: str) -> np.ndarray:
-    """Beside strings, NumPy would make strings of the numbers too."""
-    array = _as_array(value, name)
-    is_changed = array.dtype.kind in "SU" and not isinstance(value, np.ndarray)
-    return np.array(value, object) if is_changed else array
-
-
 def as_numbers(value: Any, name: str) -> Any:
     """Real numbers of any shape, with NaN for masked ones."""
     if not is_tensor(value) and card_index(value) is not None:
-        return _as_real(adopt(value), name)
-    array = widened_array(value, name) if is_tensor(value) else _as_array(value, name)
-    array = _as_real(array, name)
+        return as_real(adopt(value), name)
+    array = widened_array(value, name) if is_tensor(value) else as_array(value, name)
+    array = as_real(array, name)
     return np.where(array.mask, np.nan, array.data) if hasattr(array, "mask") else array
 
 
@@ -139,7 +71,7 @@ def _as_any_rows(value: Any, name: str, batched: bool) -> Operand:
         with contextlib.suppress(TypeError, ValueError):  # Not all is numbers.
             return DenseOperand(_from_frame(value, name), name, list(value.columns))
     try:
-        array = _as_written(value, name)
+        array = as_written(value, name)
     except ValueError:
         array = np.fromiter(value, object)
     if array.ndim == 1 and not (batched and is_real(array.dtype)):
@@ -152,14 +84,14 @@ def _as_device_operand(array: Any, name: str, batched: bool) -> Operand:
     from skdist._cuda.operands import DeviceOperand
 
     _check_axes(array.shape, name, batched)
-    return DeviceOperand(_as_real(array, name), name)
+    return DeviceOperand(as_real(array, name), name)
 
 
 def _as_sparse(matrix: Any, name: str) -> Operand:
     _check_axes(matrix.shape, name, batched=len(matrix.shape) > 2)
     if len(matrix.shape) > 2:
         raise ValueError(f"{name} is sparse, so it must be 2D, got shape {matrix.shape}.")
-    _as_real(np.empty(0, matrix.dtype), name)
+    as_real(np.empty(0, matrix.dtype), name)
     return SparseOperand(matrix, name)
 
 
@@ -171,7 +103,7 @@ def _as_table(value: Any, name: str, batched: bool) -> Operand:
         if not all(str(dtype).lower().startswith("float") for dtype in value.dtypes):
             return table_of_frame(value, name)
         return as_operand(value, name, batched=batched)
-    array = _as_written(value, name)
+    array = as_written(value, name)
     if array.dtype.kind in "OSUTMm" and array.ndim == 2 and array.shape[1]:
         return table_of_array(array, name)
     return as_operand(array, name, batched=batched)
@@ -186,7 +118,7 @@ def _as_lazy(value: Any, name: str, batched: bool, any_rows: bool, tables: bool)
             "categories as numeric codes, and list their columns in categorical."
         )
     if not any_rows:
-        _as_real(np.empty(0, value.dtype), name)
+        as_real(np.empty(0, value.dtype), name)
     if not (any_rows and value.ndim == 1 and not (batched and is_real(value.dtype))):
         _check_axes(value.shape, name, batched)
     return LazyOperand(value, name)
@@ -214,9 +146,9 @@ def as_operand(
         return _as_any_rows(value, name, batched)
     if is_frame(value):
         return DenseOperand(_from_frame(value, name), name, list(value.columns))
-    array = _as_array(value, name)
+    array = as_array(value, name)
     _check_axes(array.shape, name, batched)
-    return DenseOperand(_as_real(array, name), name)
+    return DenseOperand(as_real(array, name), name)
 
 
 def as_alike(operands: list[Operand]) -> list[Operand]:

@@ -13,10 +13,11 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skdist._docs import with_shared_docs
-from skdist._gate import as_operand, is_instance
+from skdist._gate import as_operand
 from skdist._lazy import refuse_lazy
 from skdist._matrices import sklearn_matrix
 from skdist._metrics import PRECOMPUTED, find_record
+from skdist._metrics.parameters import own_copy
 from skdist._metrics.record import Params
 from skdist._neighbors import find_nearest, find_within
 from skdist._operands import ObjectOperand, Operand, sample_rows
@@ -29,11 +30,6 @@ from skdist._tensors import as_kind_of
 _MODES = ("distance", "knn", "radius", "kernel")
 _FORMAT, _FORMAT_KEY = 1, "_skdist_format"
 _MEDIAN_ROWS = 1000
-
-
-def _is_mutable_data(value: Any) -> bool:
-    is_pandas = is_instance(value, "pandas", "Series", "DataFrame")
-    return is_pandas or isinstance(value, np.ndarray | list | dict | set)
 
 
 @with_shared_docs
@@ -222,10 +218,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         self._references, self.n_samples_fit_ = references, operand.n_rows
         # The parameters mean something only to this metric, whatever set_params does later.
         self._metric, self._columns = self.metric, operand.columns
-        self.effective_metric_params_ = {
-            name: value.copy() if _is_mutable_data(value) else value
-            for name, value in problem.learned_params.items()
-        }
+        self.effective_metric_params_ = own_copy(problem.learned_params)
         if gamma is not None:
             self.gamma_ = gamma
         elif hasattr(self, "gamma_"):

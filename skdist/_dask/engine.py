@@ -17,6 +17,7 @@ from skdist._dask.graph import Graph, Key, check_task_count
 from skdist._dask.layout import Sizes
 from skdist._lazy import LazyOperand, no_dask_form
 from skdist._metrics import PRECOMPUTED
+from skdist._metrics.parameters import own_copy
 from skdist._operands import Operand
 from skdist._options import sklearn_setting
 from skdist._problem import Engine, Problem
@@ -32,7 +33,7 @@ def _make_job(problem: Problem, plan: Callable[[Problem], Engine]) -> tasks.Job:
     return tasks.Job(
         plan,
         problem.metric,
-        tasks.own_copy(problem.params),
+        own_copy(problem.params),
         # Dask already runs a task on each core.
         replace(options, dtype=problem.dtype, n_jobs=options.n_jobs or 1, progress=False),
         (problem.x.name, problem.y.name),

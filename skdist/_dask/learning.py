@@ -12,6 +12,7 @@ from skdist._dask.graph import Graph, Key
 from skdist._gate import as_operand
 from skdist._lazy import LazyOperand
 from skdist._metrics.estimator import Estimator, block_height
+from skdist._metrics.parameters import own_copy
 from skdist._operands import DenseOperand, Operand, length, sample_rows, spans
 from skdist._problem import Problem
 
@@ -54,7 +55,7 @@ def add_job(graph: Graph, problem: Problem, job: tasks.Job) -> Key:
     """The key of the job, complete with what it learns."""
     estimator, operands = _needed_estimator(problem), problem.learns_from
     if estimator is None or not any(isinstance(each, LazyOperand) for each in operands):
-        job = replace(job, params=tasks.own_copy(problem.learned_params))
+        job = replace(job, params=own_copy(problem.learned_params))
         key = graph.add("job", (0,), tasks.constant, value=job)
     else:
         parts = [_add_summary(graph, estimator, each, i) for i, each in enumerate(operands)]

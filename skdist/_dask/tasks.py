@@ -67,14 +67,6 @@ class Job:
             sys.modules.get("distributed", warnings).warn(message, RuntimeWarning)
 
 
-def own_copy(params: Params) -> Params:
-    """The caller may change an array between the call and the computation."""
-    return {
-        name: value.copy() if isinstance(value, np.ndarray | list | dict) else value
-        for name, value in params.items()
-    }
-
-
 def constant(*, value: Any) -> Any:
     return value
 

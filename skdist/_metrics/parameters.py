@@ -1,4 +1,4 @@
-"""Checks for the parameters that have a value for each feature."""
+"""Checks and copies of a metric's parameters."""
 
 from __future__ import annotations
 
@@ -6,9 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from skdist._arrays import is_instance
+from skdist._metrics.record import Params
 from skdist_kernels.expression import Expr, vector
 
 WEIGHT = vector("w")
+
+
+def _is_mutable_data(value: Any) -> bool:
+    is_pandas = is_instance(value, "pandas", "Series", "DataFrame")
+    return is_pandas or isinstance(value, np.ndarray | list | dict | set)
+
+
+def own_copy(params: Params) -> Params:
+    """For use after the call has returned, when the caller may have changed their arrays."""
+    return {name: each.copy() if _is_mutable_data(each) else each for name, each in params.items()}
 
 
 def as_floats(name: str, value: Any) -> np.ndarray:
