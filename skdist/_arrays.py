@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import sys
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -63,14 +64,34 @@ def as_real(array: np.ndarray, name: str) -> np.ndarray:
     raise ValueError(f"{name} must hold real numbers, got dtype {array.dtype}. {_OTHER_DATA}")
 
 
+def _advice_for(value: Any, name: str) -> str:
+    if is_instance(value, "polars", "LazyFrame"):
+        return f"Pass {name}.collect()."
+    if is_instance(value, "scipy.sparse", "sparray", "spmatrix"):
+        return f"It must be dense here, so pass {name}.toarray()."
+    if isinstance(value, Mapping):
+        return f"For a dict of columns, pass pandas.DataFrame({name})."
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return f"Pass list({name})."
+    return "Pass an array or a list."
+
+
 def as_array(value: Any, name: str) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return np.asarray(value) if isinstance(value, np.matrix) else value
     has_masks = isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value))
     try:
-        return np.ma.stack(value) if has_masks else np.asarray(value)
+        array = np.ma.stack(value) if has_masks else np.asarray(value)
     except ValueError as error:
         raise ValueError(f"The rows of {name} must all have one length: {error}") from None
+    # NumPy wraps whatever it cannot read in an array with no axes.
+    if not array.ndim and array.dtype.kind in "OSU" and not isinstance(value, numbers.Number):
+        got = "None" if value is None else f"a {type(value).__name__}"
+        raise TypeError(
+            f"{name} is {got}, which NumPy cannot read as an array of numbers. "
+            + _advice_for(value, name)
+        )
+    return array
 
 
 def as_written(value: Any, name: str) -> np.ndarray:

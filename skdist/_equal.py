@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from skdist._arrays import is_real
+from skdist._arrays import as_array, is_real
 from skdist._comparison import are_equal, first_look, widened
 from skdist._cuda.cards import adopt, card_index
 from skdist._lazy import refuse_lazy
@@ -20,7 +20,7 @@ _ARRAY = np.ndarray  # Looking it up in the module would add a twentieth to the 
 
 def _as_array(value: Any, name: str) -> np.ndarray:
     array = to_array(value, name) if is_tensor(value) else value
-    array = np.asanyarray(array) if card_index(array) is None else adopt(array).get()
+    array = as_array(array, name) if card_index(array) is None else adopt(array).get()
     if array.dtype.kind == "O":
         holds_numbers = all(isinstance(each, numbers.Number) for each in array.flat)
     else:

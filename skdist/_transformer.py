@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from skdist._arrays import is_frame
 from skdist._docs import with_shared_docs
 from skdist._gate import as_operand
 from skdist._lazy import refuse_lazy
@@ -163,10 +164,10 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         """
         check_is_fitted(self)
         options = self._check_settings()
-        if hasattr(X, "columns"):  # Wrong names explain more than what they lead to.
+        if is_frame(X):  # Wrong names explain more than what they lead to.
             self._check_features(X, None, reset=False)
         queries = self._as_operand(X, self._metric)
-        if not hasattr(X, "columns"):
+        if not is_frame(X):
             self._check_features(X, queries, reset=False)
         references = self._as_operand(self._references, self._metric, "Y")
         references.columns = self._columns  # scikit-learn checks only names that are strings.

@@ -125,3 +125,8 @@ def test_array_likes():
 def test_other_things_are_rejected(value):
     with rejected(r"\bb\b", "numbers", error=TypeError):
         skdist.equal([1], value)
+
+
+def test_a_ragged_list_is_named():
+    with rejected("rows of b", "one length", error=ValueError):
+        skdist.equal([[1], [2]], [[1], [2, 3]])

@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 
 import skdist
@@ -82,6 +83,27 @@ def test_a_bad_option(function, option, value, words):
 def test_a_bad_operand(function, bad, words):
     with rejected(r"\bXA?\b", *words):
         outputs(function, bad, Y)
+
+
+@pytest.mark.parametrize(
+    ("bad", "words"),
+    [
+        (pl.LazyFrame(X), ["LazyFrame", r"\.collect\(\)"]),
+        ((row for row in X), ["generator", r"list\("]),
+        ({(1, 2), (3, 4)}, ["set", r"list\("]),
+        ({"a": [1, 2]}, ["dict", "DataFrame"]),
+        ("rows.csv", ["str", "array or a list"]),
+        (None, ["None", "array or a list"]),
+    ],
+    ids=["lazy_frame", "generator", "set", "dict", "string", "none"],
+)
+def test_what_numpy_cannot_read_is_named_with_its_remedy(bad, words):
+    for metric in ("euclidean", "gower", lambda x, y: 0):
+        for function in FUNCTIONS:
+            with rejected(r"\bXA? is", *words, error=TypeError):
+                outputs(function, bad, Y, metric)
+    with rejected("grad is", *words, error=TypeError):
+        skdist.pdist_backward(bad, X)
 
 
 @pytest.mark.parametrize("function", [f for f in FUNCTIONS if f not in ("pdist", "transformer")])
