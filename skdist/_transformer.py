@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skdist._arrays import is_frame
 from skdist._docs import with_shared_docs
-from skdist._gate import as_operand
+from skdist._gate import as_operand, check_finite
 from skdist._lazy import refuse_lazy
 from skdist._matrices import sklearn_matrix
 from skdist._metrics import PRECOMPUTED, find_record
@@ -22,7 +22,7 @@ from skdist._metrics.parameters import own_copy
 from skdist._metrics.record import Params
 from skdist._neighbors import find_nearest, find_within
 from skdist._operands import ObjectOperand, Operand, sample_rows
-from skdist._options import Options, check_count, check_number, check_options, check_radius
+from skdist._options import FLOAT64, Options, check_count, check_number, check_options, check_radius
 from skdist._plan import plan
 from skdist._problem import Problem, pose_sklearn, warn_of_nan
 from skdist._results import as_graph, beside, on_host
@@ -31,6 +31,12 @@ from skdist._tensors import as_kind_of
 _MODES = ("distance", "knn", "radius", "kernel")
 _FORMAT, _FORMAT_KEY = 1, "_skdist_format"
 _MEDIAN_ROWS = 1000
+
+
+def _check_values_before_width(operand: Operand, metric: Any, n_fit: int) -> None:
+    """In a precomputed matrix with both faults, scikit-learn expects to hear of NaN first."""
+    if find_record(metric) is PRECOMPUTED and operand.n_features != n_fit:
+        check_finite(operand, FLOAT64, allow_nan=False, n_jobs=1)
 
 
 @with_shared_docs
@@ -167,6 +173,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         if is_frame(X):  # Wrong names explain more than what they lead to.
             self._check_features(X, None, reset=False)
         queries = self._as_operand(X, self._metric)
+        _check_values_before_width(queries, self._metric, self.n_samples_fit_)
         if not is_frame(X):
             self._check_features(X, queries, reset=False)
         references = self._as_operand(self._references, self._metric, "Y")
@@ -210,6 +217,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         if find_record(self.metric).name == "minkowski":
             params.setdefault("p", self.p)
         operand = self._as_operand(X, self.metric)
+        _check_values_before_width(operand, self.metric, operand.n_rows)
         problem = pose_sklearn(operand, None, self.metric, params, options)
         _ = plan(problem), problem.recipe
         gamma = self._learn_gamma(problem) if self.mode == "kernel" else None

@@ -34,7 +34,7 @@ def test_check_estimator(mode):
 
 
 @pytest.mark.filterwarnings("ignore:The .* distances hold NaN")
-@pytest.mark.parametrize("metric", ["nan_euclidean", "hellinger", "seuclidean"])
+@pytest.mark.parametrize("metric", ["nan_euclidean", "hellinger", "seuclidean", "precomputed"])
 def test_check_estimator_where_the_metric_changes_the_tags_or_the_fit(metric):
     estimator_checks.check_estimator(skdist.PairwiseDistanceTransformer(metric), on_skip=None)
 
