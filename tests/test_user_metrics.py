@@ -90,6 +90,15 @@ def test_a_metric_made_of_lambdas_pickles():
     assert_array_equal(transformer.transform(X[:3]), excess_matrix(X[:3], X))
 
 
+def test_a_parameter_that_the_term_ignores_is_still_a_parameter():
+    metric = skdist.Metric(lambda x, y, c: np.maximum(x - y, 0), finish=lambda total: total + 1)
+    metric, X = pickle.loads(pickle.dumps(metric)), whole_numbers(4, 5)
+    for c in (2, np.arange(5)):
+        assert_array_equal(skdist.cdist(X, X, metric, c=c), excess_matrix(X, X))
+    with rejected("'d'", "parameters are c", error=TypeError):
+        skdist.cdist(X, X, metric, c=2, d=2)
+
+
 def test_a_traced_maximum_keeps_nan():
     term, reduce, finish = FORMULAS["negative_maximum"]
     X = normal(29, 7)

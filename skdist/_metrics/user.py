@@ -15,7 +15,7 @@ from skdist._metrics.record import (
     unknown_parameter,
 )
 from skdist_kernels.expression import Expr, X, Y, apply, scalar, substitute, vector, walk
-from skdist_kernels.formula import Formula, Parameters
+from skdist_kernels.formula import Formula
 from skdist_kernels.tracing import trace
 
 _FORMAT = 1
@@ -88,7 +88,8 @@ class Metric:
         )
         value = apply(reduce, traced)
         self._value = value if finish is None else trace(finish, value)
-        self._name = name
+        # The formula alone would not show a parameter that the term ignores.
+        self._name, self._parameters = name, extra
 
     def __repr__(self) -> str:
         return f"Metric({self._name or self._value})"
@@ -103,7 +104,12 @@ class Metric:
         """Plain data: the nodes in order, each naming its arguments by position."""
         places = {node: place for place, node in enumerate(walk([self._value]))}
         nodes = [(n.op, n.kind, n.label, [places[arg] for arg in n.args]) for n in places]
-        return {"format": _FORMAT, "name": self._name, "nodes": nodes}
+        return {
+            "format": _FORMAT,
+            "name": self._name,
+            "parameters": self._parameters,
+            "nodes": nodes,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > _FORMAT:
@@ -111,11 +117,11 @@ class Metric:
         nodes: list[Expr] = []
         for op, kind, label, places in state["nodes"]:
             nodes.append(Expr(op, *(nodes[place] for place in places), kind=kind, label=label))
-        self._value, self._name = nodes[-1], state["name"]
+        self._value, self._name, self._parameters = nodes[-1], state["name"], state["parameters"]
 
 
 def traced_record(metric: Metric) -> MetricRecord:
-    name, names = repr(metric), [str(node.label) for node in Parameters([metric._value]).scalars]
+    name, names = repr(metric), metric._parameters
 
     def build(context: Context, /, **params: Any) -> Recipe:
         for given in params.keys() - set(names):
