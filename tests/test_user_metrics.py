@@ -225,6 +225,27 @@ def test_an_unsuitable_compiled_function_gets_no_compiler_traceback(function):
         skdist.pdist(normal(3, 2), function)
 
 
+@pytest.mark.filterwarnings("ignore::numba.NumbaPendingDeprecationWarning")
+@pytest.mark.parametrize(
+    "w",
+    [
+        [],
+        [1.0, 2],
+        [[1], [2]],
+        ([],),
+        {"a": 1},
+        2**70,
+        np.ones(2, "f2"),
+        np.ma.ones(2),
+        pd.Series(),
+    ],
+    ids=["empty", "mixed", "nested", "tuple", "dict", "huge", "half", "masked", "series"],
+)
+def test_a_parameter_that_numba_cannot_take_is_named(w):
+    with rejected("metric", "cannot take w=", "NumPy array", error=TypeError):
+        skdist.pdist(normal(3, 2), numba.njit(lambda x, y, w: 0.0), w=w)
+
+
 @pytest.mark.parametrize("name", ["chebyshev", "seuclidean", "mahalanobis"])
 def test_scipys_own_functions_get_floats_and_estimated_parameters(name):
     X = np.random.default_rng(0).integers(0, 200, (12, 3), dtype=np.uint8)

@@ -44,6 +44,22 @@ def _compiled_fill() -> Callable[..., None]:
     return numba.njit(nogil=True)(_fill)
 
 
+@cache
+def _compiled_probe() -> Callable[[Any], None]:
+    return numba.njit(lambda value: None)
+
+
+def _check_typeable(metric: str, name: str, value: Any) -> None:
+    """Only a call tells: ``numba.typeof`` passes much that numba then fails to unbox."""
+    try:
+        _compiled_probe()(value)
+    except (TypeError, ValueError, OverflowError, NotImplementedError, numba.NumbaError):
+        raise TypeError(
+            f"The metric {metric!r} is compiled by numba, which cannot take {name}={value!r:.80}. "
+            "Pass a number, a NumPy array of numbers, or a tuple of those."
+        ) from None
+
+
 def _roomy(dtype: np.dtype, result: np.dtype) -> np.dtype:
     """A dtype in which differences do not wrap. Integers stay integers, to serve as indices."""
     if dtype.kind in "iu":
@@ -83,7 +99,10 @@ class FunctionKernel(BlockKernel):
                 f"The metric {self.name!r} cannot take its parameters: {error}."
             ) from None
         bound.apply_defaults()
-        return tuple(bound.arguments.values())[2:]
+        extra = dict(list(bound.arguments.items())[2:])
+        for name, value in extra.items():
+            _check_typeable(self.name, name, value)
+        return tuple(extra.values())
 
     def _as_number(self, value: Any) -> float:
         try:
