@@ -286,6 +286,26 @@ def test_narrow_rows_neither_wrap_nor_overflow(kind, given, top):
     assert_array_equal(skdist.cdist(X, X, KINDS[kind]), [[1, 1], [gap + 1, 1]])
 
 
+@pytest.mark.parametrize("kind", ["compiled", "python"])
+@pytest.mark.parametrize(
+    ("given", "low", "high"),
+    [("u8", 2**62, 2**62 + 3), ("u8", 0, 2**64 - 1), ("i8", -(2**63), 2**63 - 1)],
+)
+def test_64_bit_rows_do_not_wrap(kind, given, low, high):
+    X = np.array([[low], [high]], given)
+    assert_array_equal(skdist.cdist(X, X, KINDS[kind]), [[1, 1], [float(high - low + 1), 1]])
+    assert skdist.cdist(X[1:], X[:1], KINDS[kind]) == float(high - low + 1)
+
+
+def test_a_function_can_work_on_the_bits_of_64_bit_hashes():
+    def differing_bits(x, y):
+        return x[0] ^ y[0]
+
+    X = np.uint64([[2**64 - 1], [2**64 - 6]])
+    assert skdist.pdist(X, numba.njit(differing_bits)) == 5
+    assert skdist.pdist(X.astype(object), differing_bits) == 5
+
+
 @pytest.mark.parametrize(("declared", "given"), [("f8", "i8"), ("f8", "f4"), ("u1", "u1")])
 def test_a_declared_signature_gets_the_rows_that_it_asks_for(declared, given):
     first = numba.njit(f"f8({declared}[:], {declared}[:])")(lambda x, y: x[0] + y[0])

@@ -17,6 +17,8 @@ from skdist._options import FLOAT64
 from skdist._problem import Problem
 from skdist._sparse_operand import SparseOperand
 
+_INT64 = np.dtype(np.int64)
+
 
 class PrecomputedKernel(BlockKernel):
     def __init__(self, problem: Problem) -> None:
@@ -60,16 +62,13 @@ def _check_typeable(metric: str, name: str, value: Any) -> None:
         ) from None
 
 
-def _roomy(dtype: np.dtype, result: np.dtype) -> np.dtype:
-    """A dtype in which differences do not wrap. Integers stay integers, to serve as indices."""
-    if dtype.kind in "iu":
-        return np.dtype(np.int64) if dtype.itemsize < 8 else dtype.newbyteorder("=")
-    is_float = dtype.kind == "f" or dtype.name == "bfloat16"
-    return result if is_float and dtype.itemsize < result.itemsize else dtype
-
-
-def _as_stored(operand: Operand, widened: np.dtype) -> np.dtype:
-    return operand.dtype.newbyteorder("=") if widened.kind in "iu" else widened
+def _dtype_for_integers(x: Operand, y: Operand) -> np.dtype:
+    """One in which no difference wraps. Integers stay integers if they can, to serve as indices."""
+    integers = [each for each in dict.fromkeys([x, y]) if each.dtype.kind in "iu"]
+    if all(each.dtype.itemsize < 8 for each in integers):
+        return _INT64
+    ends = [int(end) for each in integers for end in each.extent()]
+    return _INT64 if max(ends) - min(ends) < 2**63 else FLOAT64
 
 
 class FunctionKernel(BlockKernel):
@@ -81,6 +80,7 @@ class FunctionKernel(BlockKernel):
         self.holds_gil = problem.record.takes_any_rows
         self._keeps_sparse = self.holds_gil and problem.sklearn
         self.row_bytes = 24 * self.x.n_features
+        self._integers = _dtype_for_integers(self.x, self.y)
         self._refusals: dict[tuple[np.dtype, np.dtype], str] = {}
         function, params, self._exchanged = recipe.function, recipe.params, recipe.exchanged
         self._fill: Callable[..., None]
@@ -112,22 +112,31 @@ class FunctionKernel(BlockKernel):
                 f"The metric {self.name!r} must return one real number, got {value!r:.80}."
             ) from None
 
+    def _roomy(self, dtype: np.dtype) -> np.dtype:
+        """A dtype in which differences neither wrap nor overflow early."""
+        if dtype.kind in "iu":
+            return self._integers
+        is_float = dtype.kind == "f" or dtype.name == "bfloat16"
+        return self.dtype if is_float and dtype.itemsize < self.dtype.itemsize else dtype
+
     def _rows(self, operand: Operand, items: Items, rows: slice) -> Any:
         if self._keeps_sparse and isinstance(operand, SparseOperand):
-            dtype = _roomy(operand.dtype, self.dtype)
+            dtype = self._roomy(operand.dtype)
             return [[row.astype(dtype, copy=False) for row in operand.sparse_rows(rows)]]
         block = operand.read_for_function(items, rows)
-        if self.holds_gil or block.dtype.kind in "biu":
-            return block.astype(_roomy(block.dtype, self.dtype), copy=False)
+        if self.holds_gil:
+            return block.astype(self._roomy(block.dtype), copy=False)
+        if block.dtype.kind in "biu":
+            return block.astype(block.dtype.newbyteorder("="), copy=False)
         return np.ascontiguousarray(clean(block, self.dtype))
 
     def _run(self, x: Any, y: Any, out: np.ndarray, lead: int, paired: bool) -> None:
         rest = (out, lead, paired, self._exchanged, self._extra)
         if self.holds_gil:
             return self._fill(self._function, x, y, *rest)
-        # A function with a declared signature may take only float64, or only the caller's dtypes.
-        given = (_as_stored(self.x, x.dtype), _as_stored(self.y, y.dtype))
-        for dtypes in dict.fromkeys([(x.dtype, y.dtype), given, (FLOAT64, FLOAT64)]):
+        # A declared signature, or work on bits, may need the caller's dtypes, or float64.
+        roomy = self._roomy(x.dtype), self._roomy(y.dtype)
+        for dtypes in dict.fromkeys([roomy, (x.dtype, y.dtype), (FLOAT64, FLOAT64)]):
             if dtypes not in self._refusals:
                 rows = (each.astype(dtype, copy=False) for each, dtype in zip((x, y), dtypes))
                 try:
@@ -136,7 +145,7 @@ class FunctionKernel(BlockKernel):
                     self._refusals[dtypes] = next(iter(str(error).splitlines()[1:]), "")
         raise TypeError(
             f"numba cannot compile the metric {self.name!r} as a function from two rows of "
-            f"{x.dtype} to one number. {self._refusals[x.dtype, y.dtype]}"
+            f"{roomy[0]} to one number. {self._refusals[roomy]}"
         )
 
     def values(self, block: Block, above_diagonal: bool) -> np.ndarray:
