@@ -251,3 +251,15 @@ def test_only_the_ratios_of_the_weights_matter(case, scale):
     w = np.arange(1.0, XA.shape[1] + 1)
     expected = skdist.cdist(XA, XB, case.metric, w=w)
     assert_array_equal(skdist.cdist(XA, XB, case.metric, w=w * scale), expected)
+
+
+@pytest.mark.parametrize("metric", [*COUNTS_AND_SETS, "gower"])
+def test_scikit_learn_style_refuses_weights_that_are_all_zero(metric):
+    X = rows(metric, 4, 3)
+    for function in SKLEARN_STYLE:
+        with rejected("w is all zeros", "positive weight", error=ValueError):
+            outputs(function, X, X, metric, w=[0, 0, 0])
+
+
+def test_weights_that_are_all_zero_give_nan_in_scipy_style():
+    assert np.isnan(skdist.pdist([[1, 2], [1, 3]], "hamming", w=[0, 0])).all()

@@ -133,8 +133,8 @@ def _gower(
             f"The range of column {too_wide.argmax()} is too large for {context.dtype}. "
             "Scale that column down."
         )
-    values = {"ranges": ranges, "w": check_relative_weights(w, context.n_features)}
-    return Recipe(_formula(w is not None), values)
+    w = check_relative_weights(w, context.n_features, context.sklearn)
+    return Recipe(_formula(w is not None), {"ranges": ranges, "w": w})
 
 
 RECORDS = (

@@ -53,10 +53,20 @@ def check_weights(w: Any, n_features: int) -> np.ndarray | None:
     return None if w is None else check_vector("w", w, n_features)
 
 
-def check_relative_weights(w: Any, n_features: int) -> np.ndarray | None:
-    """For a metric that sees only their ratios: scaled, exactly, so that float32 can hold them."""
+def check_relative_weights(w: Any, n_features: int, sklearn: bool = False) -> np.ndarray | None:
+    """For a metric that sees only their ratios: scaled, exactly, so that float32 can hold them.
+
+    Under SciPy's conventions weights that are all zero pass, and the result is what SciPy's is.
+    """
     w = check_weights(w, n_features)
-    return None if w is None else np.ldexp(w, -np.frexp(w.max(initial=0))[1])
+    if w is None:
+        return None
+    if sklearn and not w.any():
+        raise ValueError(
+            "w is all zeros, but this metric divides by a weighted sum. Give at least one feature "
+            "a positive weight."
+        )
+    return np.ldexp(w, -np.frexp(w.max(initial=0))[1])
 
 
 def weigh(term: Expr, weighted: bool) -> Expr:

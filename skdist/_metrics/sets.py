@@ -46,8 +46,8 @@ def _formula(finish: _Finish, weighted: bool) -> Formula:
     return Formula(finish(_Counts(both, in_x - both, in_y - both, _SIZE - (in_x + in_y - both))))
 
 
-def _weight_values(w: Any, n_features: int) -> dict[str, Any]:
-    w = check_relative_weights(w, n_features)
+def _weight_values(w: Any, n_features: int, sklearn: bool) -> dict[str, Any]:
+    w = check_relative_weights(w, n_features, sklearn)
     return {"w": w, "total_w": n_features if w is None else w.sum()}
 
 
@@ -59,7 +59,7 @@ def _set_recipe(finish: _Finish, context: Context, w: Any, n_bits: Any) -> Recip
                 f"n_bits={n_bits} needs rows of {(n_bits + 7) // 8} bytes from np.packbits, "
                 f"got {context.n_features}."
             )
-    values = _weight_values(w, context.n_features if n_bits is None else n_bits)
+    values = _weight_values(w, context.n_features if n_bits is None else n_bits, context.sklearn)
     return Recipe(_formula(finish, w is not None), values, (Binarize(n_bits, w is None),))
 
 
@@ -83,7 +83,8 @@ def _hamming_formula(weighted: bool) -> Formula:
 def _hamming(context: Context, *, w: Any = None, n_bits: Any = None) -> Recipe:
     if n_bits is not None or (context.boolean and w is None):
         return _set_recipe(_share_differing, context, w, n_bits)
-    return Recipe(_hamming_formula(w is not None), _weight_values(w, context.n_features))
+    values = _weight_values(w, context.n_features, context.sklearn)
+    return Recipe(_hamming_formula(w is not None), values)
 
 
 def _ratio_or_zero(above: Expr, below: Expr) -> Expr:
