@@ -39,6 +39,33 @@ def _check_values_before_width(operand: Operand, metric: Any, n_fit: int) -> Non
         check_finite(operand, FLOAT64, allow_nan=False, n_jobs=1)
 
 
+def _inverse_median(distances: np.ndarray) -> float:
+    distances = abs(distances[np.isfinite(distances)]).astype(FLOAT64)
+    # Where most rows are duplicates, the scale is that of the pairs that differ.
+    for candidates in (distances, distances[distances > 0]):
+        # np.median would add the middle two, which can overflow.
+        if len(candidates) and (median := float(np.quantile(candidates, 0.5))) > 0:
+            if 1 / median == math.inf:
+                raise ValueError(
+                    f"gamma cannot be learned: 1 over the median distance, {median:.3g}, is beyond "
+                    "the range of float64. Scale the data up."
+                )
+            return 1 / median
+    return 1.0
+
+
+def _to_kernel(distances: Any, gamma: float) -> None:
+    """Turn distances into exp(-gamma * distances), in place."""
+    info = np.finfo(distances.dtype)
+    with beside(distances), np.errstate(over="ignore", under="ignore"):
+        # Rounded to infinity or 0, gamma would give NaN for a distance of 0 or infinity.
+        if not float(info.tiny) <= gamma <= float(info.max):
+            gamma, exponent = math.frexp(gamma)
+            np.ldexp(distances, np.int32(exponent), out=distances)
+        distances *= -gamma
+        np.exp(distances, out=distances)
+
+
 @with_shared_docs
 class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Turn rows into their distances to the rows seen in ``fit``.
@@ -243,13 +270,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         )
         quiet = replace(problem.options, progress=False)
         sampled = pose_sklearn(sample, None, self.metric, problem.learned_params, quiet)
-        distances = abs(on_host(plan(sampled).condensed(None)))
-        distances = distances[np.isfinite(distances)]
-        # Where most rows are duplicates, the scale is that of the pairs that differ.
-        for candidates in (distances, distances[distances > 0]):
-            if len(candidates) and (median := float(np.median(candidates))) > 0:
-                return 1 / median
-        return 1.0
+        return _inverse_median(on_host(plan(sampled).condensed(None)))
 
     def _solve(self, problem: Problem, X: Any) -> Any:
         if self.mode == "radius":
@@ -262,9 +283,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         result = sklearn_matrix(problem, plan(problem), None, slice(0, problem.n_rows))
         warn_of_nan(problem, result)
         if self.mode == "kernel":
-            with beside(result):
-                result *= -self.gamma_
-                np.exp(result, out=result)
+            _to_kernel(result, self.gamma_)
         return as_kind_of(result, X)
 
     def _knn_graph(self, problem: Problem) -> Any:

@@ -153,6 +153,29 @@ def test_kernel_mode_learns_gamma_from_the_median_distance():
     assert transformer.gamma is None
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "scale", [np.float32(2.0**-140), np.float32(2.0**125), np.float64(2.0**1021)], ids=str
+)
+def test_kernel_mode_at_the_ends_of_the_range(scale):
+    X = np.array([[0], [0], [7], [7]], scale.dtype)
+    result = make_transformer("cityblock", "kernel").fit_transform(X * scale)
+    exact = np.exp(-abs(np.float64(X - X.T)) / 7)
+    assert_allclose(result, exact, rtol=0, atol=reference.TOLERANCE[scale.dtype])
+
+
+@pytest.mark.filterwarnings("error")
+def test_kernel_mode_with_a_gamma_beyond_float32():
+    X = np.float32([[-3e38], [0], [3e38]])
+    kernel = make_transformer("cityblock", "kernel", gamma=1e300).fit_transform(X)
+    assert_array_equal(kernel, np.eye(3))
+
+
+def test_a_gamma_beyond_float64_is_not_learned():
+    with rejected("gamma", "median", "float64", "scale", error=ValueError):
+        make_transformer("cityblock", "kernel").fit([[0], [1e-320]])
+
+
 @pytest.mark.parametrize("n", [1, 6])
 def test_kernel_mode_stays_finite_when_there_is_no_distance_to_learn_from(n):
     assert_array_equal(make_transformer(mode="kernel").fit_transform(np.ones((n, 2))), 1)
