@@ -263,3 +263,10 @@ def test_scikit_learn_style_refuses_weights_that_are_all_zero(metric):
 
 def test_weights_that_are_all_zero_give_nan_in_scipy_style():
     assert np.isnan(skdist.pdist([[1, 2], [1, 3]], "hamming", w=[0, 0])).all()
+
+
+@pytest.mark.parametrize("metric", ["seuclidean", "mahalanobis"])
+def test_the_scale_of_a_column_does_not_matter_once_it_is_whitened(metric):
+    X = normal(9, 3)
+    scaled = X * [2.0**-500, 1, 2.0**500]
+    assert_allclose(skdist.pdist(scaled, metric), scipy_distance.pdist(X, metric), rtol=1e-13)

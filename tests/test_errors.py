@@ -176,6 +176,35 @@ def test_a_singular_covariance(data):
         skdist.PairwiseDistanceTransformer("mahalanobis").fit(data)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("metric", ["seuclidean", "mahalanobis"])
+@pytest.mark.parametrize(
+    ("scale", "size"), [(5e307, "large"), (1e170, "large"), (1e-157, "small"), (1e-170, "small")]
+)
+def test_a_variance_beyond_float64(metric, scale, size):
+    data = normal(9, 2) * [1, scale]
+    with rejected(f"variance of column 1 is too {size}", "scale", error=ValueError):
+        skdist.pdist(data, metric)
+    # Each operand is constant by itself.
+    with rejected(f"variance of column 0 is too {size}", error=ValueError):
+        skdist.cdist([[0], [0]], [[scale], [scale]], metric)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_inverse_variance_beyond_float64():
+    with rejected("V is too small", "column 1", error=ValueError):
+        skdist.pdist(X[:, :2], "seuclidean", V=[1, 1e-320])
+    with rejected("VI", "too small", error=ValueError):
+        skdist.pdist(X[:, :2] @ [[1, 1], [0, 1e-4]] * 1e-152, "mahalanobis")
+
+
+@pytest.mark.parametrize("metric", ["seuclidean", "mahalanobis"])
+def test_nothing_is_estimated_from_nan_or_infinity(metric):
+    for value in (np.nan, np.inf):
+        with rejected("NaN or infinity", error=ValueError):
+            skdist.cdist(X, np.where(Y > 1, value, Y), metric)
+
+
 @pytest.mark.parametrize("function", [f for f in SKLEARN_STYLE if f != "transformer"])
 @pytest.mark.parametrize(("metric", "name"), [("seuclidean", "V"), ("mahalanobis", "VI")])
 def test_scikit_learn_style_does_not_estimate_from_two_operands(function, metric, name):

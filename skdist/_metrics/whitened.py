@@ -17,19 +17,26 @@ from skdist._metrics.record import Context, MetricRecord, Params, Recipe
 from skdist._metrics.steps import Whiten
 from skdist._operands import UNBATCHED, Operand, sample_rows
 
-_EPSILON = float(np.finfo(np.float64).eps)
+_EPSILON, _TINY = float(np.finfo(np.float64).eps), float(np.finfo(np.float64).tiny)
 
 
 class _Moments(NamedTuple):
     """A summary of rows. Measured from ``origin``, one of them, a constant column is exactly 0.
 
-    ``products`` sums the squares of the centred rows, or their outer products.
+    ``products`` sums the squares of the centred rows, or their outer products. These can
+    overflow or vanish, so they do not tell whether the rows are ``finite``, or a column ``varies``.
     """
 
     n_rows: int
     origin: np.ndarray
     mean: np.ndarray
     products: np.ndarray
+    finite: bool
+    varies: np.ndarray
+
+
+def _diagonal(products: np.ndarray) -> np.ndarray:
+    return products.diagonal() if products.ndim == 2 else products
 
 
 def _moments(block: np.ndarray, full: bool) -> _Moments:
@@ -37,7 +44,10 @@ def _moments(block: np.ndarray, full: bool) -> _Moments:
     mean = shifted.mean(axis=0)
     shifted -= mean
     products = shifted.T @ shifted if full else np.square(shifted).sum(axis=0)
-    return _Moments(len(block), block[0].copy(), mean, products)
+    varies = _diagonal(products) != 0
+    varies[~varies] = shifted[:, ~varies].any(axis=0)
+    finite = bool(np.isfinite(mean).all() or np.isfinite(block).all())
+    return _Moments(len(block), block[0].copy(), mean, products, finite, varies)
 
 
 def _merge(a: _Moments, b: _Moments) -> _Moments:
@@ -46,17 +56,29 @@ def _merge(a: _Moments, b: _Moments) -> _Moments:
     products *= a.n_rows * b.n_rows / n_rows
     products += a.products
     products += b.products
-    return _Moments(n_rows, a.origin, a.mean + gap * (b.n_rows / n_rows), products)
+    mean, varies = a.mean + gap * (b.n_rows / n_rows), a.varies | b.varies | (gap != 0)
+    return _Moments(n_rows, a.origin, mean, products, a.finite and b.finite, varies)
+
+
+def _check_range(name: str, beyond: np.ndarray, size: str) -> None:
+    if beyond.any():
+        raise ValueError(
+            f"{name} cannot be estimated: the variance of column {beyond.argmax()} is too {size} "
+            "for float64. Scale that column towards 1, which does not change the distances."
+        )
 
 
 def _spread(moments: _Moments | None, name: str) -> np.ndarray:
     """The covariance matrix, or its diagonal."""
-    if moments is None or moments.n_rows < 2 or not np.isfinite(moments.products).all():
+    if moments is None or moments.n_rows < 2 or not moments.finite:
         raise ValueError(
             f"{name} cannot be estimated from 1 sample or none, or from data with NaN or "
             f"infinity. Pass {name}."
         )
-    return moments.products / (moments.n_rows - 1)
+    spread = moments.products / (moments.n_rows - 1)
+    _check_range(name, ~np.isfinite(_diagonal(spread)), "large")
+    _check_range(name, moments.varies & (_diagonal(spread) < _TINY), "small")
+    return spread
 
 
 def _variances(moments: _Moments | None, n_features: int) -> np.ndarray:
@@ -82,7 +104,10 @@ def _inverse_covariance(moments: _Moments | None, n_features: int) -> np.ndarray
         raise ValueError(
             f"{singular}some columns are combinations of others. Drop them or pass VI."
         )
-    return inverse(covariance / units) / units
+    with np.errstate(over="ignore"):
+        VI = inverse(covariance / units) / units
+    _check_range("VI", np.isinf(VI.diagonal()), "small")
+    return VI
 
 
 def _estimator(name: str, estimate: Callable[[Any, int], np.ndarray], full: bool) -> Estimator:
@@ -113,7 +138,14 @@ def _seuclidean(context: Context, *, V: Any = None) -> Recipe:
             f"V must be positive, but column {variances.argmin()} has variance 0. "
             "Drop that constant column, or pass another V."
         )
-    return norm_recipe(context, 2, 1 / variances)
+    with np.errstate(over="ignore"):
+        weights = 1 / variances
+    if np.isinf(weights).any():
+        raise ValueError(
+            f"V is too small to divide by in float64: column {variances.argmin()} has variance "
+            f"{variances.min()}. Scale that column up."
+        )
+    return norm_recipe(context, 2, weights)
 
 
 def _factor(VI: Any, n_features: int) -> np.ndarray:
@@ -123,7 +155,7 @@ def _factor(VI: Any, n_features: int) -> np.ndarray:
         raise ValueError(f"VI must have shape {(n_features, n_features)}, got {matrix.shape}.")
     if not np.isfinite(matrix).all():
         raise ValueError("VI must be finite, but it holds NaN or infinity.")
-    matrix = (matrix + matrix.T) / 2
+    matrix = matrix / 2 + matrix.T / 2  # The sum could overflow.
     try:
         return upper_factor(matrix)
     except np.linalg.LinAlgError:
