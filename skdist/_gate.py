@@ -10,34 +10,19 @@ import numpy as np
 
 from skdist._arrays import as_array, as_real, as_written, is_frame, is_instance, is_real
 from skdist._cuda.cards import adopt, card_index
+from skdist._frames import frame_operand
 from skdist._lazy import LazyOperand, check_dask_array, is_lazy
+from skdist._mixed_operands import (
+    FrameOperand,
+    MaskedIntegerOperand,
+    has_large_integers,
+    indexable_data,
+)
 from skdist._operands import DenseOperand, ObjectOperand, Operand
 from skdist._options import BFLOAT16_BITS, FLOAT32, FLOAT64, sklearn_setting
 from skdist._sparse_operand import SparseOperand
 from skdist._tables import TableOperand, is_table, table_of_array, table_of_frame
 from skdist._tensors import BFloat16Operand, is_tensor, to_array, widened_array
-
-
-def _column_values(column: Any) -> np.ndarray:
-    """A column's own values, where a nullable one would otherwise widen to float64 or object."""
-    plain = getattr(column.dtype, "numpy_dtype", None)
-    if plain is None or not is_real(plain):
-        return np.asarray(column.to_numpy())
-    if not column.hasnans:
-        return column.to_numpy(plain)
-    return column.to_numpy(plain if plain.kind == "f" else FLOAT64, na_value=math.nan)
-
-
-def _from_frame(frame: Any, name: str) -> np.ndarray:
-    dtypes = set(frame.dtypes)
-    if len(dtypes) <= 1 and all(isinstance(each, np.dtype) and is_real(each) for each in dtypes):
-        return frame.to_numpy()  # One block, which needs no copy.
-    is_polars = hasattr(type(frame), "get_columns")
-    series = frame.get_columns() if is_polars else [column for _, column in frame.items()]
-    columns = [as_real(_column_values(each), f"Column {each.name!r} of {name}") for each in series]
-    narrow = all(column.dtype.kind == "f" for column in columns)
-    common = np.result_type(*{column.dtype for column in columns})
-    return np.stack(columns, axis=1, dtype=common if narrow or common.kind != "f" else FLOAT64)
 
 
 def as_numbers(value: Any, name: str) -> Any:
@@ -69,7 +54,7 @@ def _as_any_rows(value: Any, name: str, batched: bool) -> Operand:
     """For a Python function, which may compare anything."""
     if is_frame(value):
         with contextlib.suppress(TypeError, ValueError):  # Not all is numbers.
-            return DenseOperand(_from_frame(value, name), name, list(value.columns))
+            return frame_operand(value, name)
     try:
         array = as_written(value, name)
     except ValueError:
@@ -142,12 +127,16 @@ def as_operand(
         return _as_device_operand(adopt(value), name, batched)
     if tables:
         return _as_table(value, name, batched)
+    if is_table(value):
+        return FrameOperand(value, name)
     if any_rows:
         return _as_any_rows(value, name, batched)
     if is_frame(value):
-        return DenseOperand(_from_frame(value, name), name, list(value.columns))
+        return frame_operand(value, name)
     array = as_array(value, name)
     _check_axes(array.shape, name, batched)
+    if hasattr(array, "mask") and has_large_integers(array):
+        return MaskedIntegerOperand(array, name)
     return DenseOperand(as_real(array, name), name)
 
 
@@ -157,8 +146,8 @@ def as_alike(operands: list[Operand]) -> list[Operand]:
     if not any(isinstance(first, list | tuple | np.ndarray) for first in firsts):
         return operands
     return [
-        ObjectOperand(np.fromiter(each.copy_of_data(), object), each.name)
-        if type(each) is DenseOperand and not each.batch
+        ObjectOperand(np.fromiter(indexable_data(each).copy(), object), each.name)
+        if type(each) in (DenseOperand, FrameOperand) and not each.batch
         else each
         for each in operands
     ]

@@ -133,18 +133,31 @@ def _from_polars(series: Any, name: str) -> Column:
     return from_array(series.to_numpy(), name)
 
 
+def is_polars(frame: Any) -> bool:
+    return hasattr(type(frame), "get_columns")
+
+
+def series_of(frame: Any) -> list[Any]:
+    return frame.get_columns() if is_polars(frame) else [each for _, each in frame.items()]
+
+
 def table_of_frame(frame: Any, name: str) -> TableOperand:
-    if hasattr(type(frame), "get_columns"):
-        series, convert = frame.get_columns(), _from_polars
-    else:
-        series, convert = [each for _, each in frame.items()], _from_pandas
-    columns = [convert(each, f"Column {each.name!r} of {name}") for each in series]
+    convert = _from_polars if is_polars(frame) else _from_pandas
+    columns = [convert(each, f"Column {each.name!r} of {name}") for each in series_of(frame)]
     return TableOperand({_MARK: columns, "names": list(frame.columns)}, name)
 
 
 def table_of_array(array: np.ndarray, name: str) -> TableOperand:
     columns = [from_array(each, f"Column {k} of {name}") for k, each in enumerate(array.T)]
     return TableOperand({_MARK: columns, "names": None}, name)
+
+
+def table_of_numbers(arrays: list[np.ndarray], names: list[Any] | None) -> dict[str, Any]:
+    return {_MARK: [{"kind": NUMBER, "values": array} for array in arrays], "names": names}
+
+
+def arrays_of(table: dict[str, Any]) -> list[np.ndarray]:
+    return [column["values"] for column in table[_MARK]]
 
 
 def is_table(value: object) -> bool:

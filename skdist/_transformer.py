@@ -20,6 +20,7 @@ from skdist._matrices import sklearn_matrix
 from skdist._metrics import PRECOMPUTED, find_record
 from skdist._metrics.parameters import own_copy
 from skdist._metrics.record import Params
+from skdist._mixed_operands import indexable_data
 from skdist._neighbors import find_nearest, find_within
 from skdist._operands import ObjectOperand, Operand, sample_rows
 from skdist._options import FLOAT64, Options, check_count, check_number, check_options, check_radius
@@ -265,9 +266,8 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         if self.gamma is not None:
             return float(self.gamma)
         rows = sample_rows(problem.n_rows, _MEDIAN_ROWS)
-        sample = (
-            problem.x.data[rows, rows] if problem.record is PRECOMPUTED else problem.x.data_of(rows)
-        )
+        x, is_matrix = problem.x, problem.record is PRECOMPUTED
+        sample = indexable_data(x)[rows, rows] if is_matrix else x.data_of(rows)
         quiet = replace(problem.options, progress=False)
         sampled = pose_sklearn(sample, None, self.metric, problem.learned_params, quiet)
         return _inverse_median(on_host(plan(sampled).condensed(None)))

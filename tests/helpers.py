@@ -1,6 +1,7 @@
 """Assertions and ways of calling the library that several test modules share."""
 
 import os
+import pickle
 import re
 import subprocess
 import sys
@@ -103,6 +104,14 @@ def rejected(*patterns, error=(ValueError, TypeError)):
     with pytest.raises(error) as caught:
         yield
     assert_mentions(caught.value, *patterns)
+
+
+class PublicUnpickler(pickle.Unpickler):
+    """Refuses the private names of skdist, which a later release may move."""
+
+    def find_class(self, module, name):
+        assert not module.startswith("skdist") or (module == "skdist" and name in skdist.__all__)
+        return super().find_class(module, name)
 
 
 def peak_memory(call):

@@ -4,6 +4,8 @@ The inputs are well above the bound, so a whole copy of one fails a test.
 """
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 import sklearn
 
@@ -64,8 +66,11 @@ def test_a_memory_mapped_operand_is_converted_in_blocks(mapped, function, metric
         LAYOUTS["misaligned"],
         lambda X: X.astype(np.int8),
         lambda X: np.ma.masked_greater(X, 3),
+        lambda X: pd.DataFrame(X).astype({0: np.int64}),
+        lambda X: pd.DataFrame(dict(enumerate(X.T)), copy=False),
+        pl.DataFrame,
     ],
-    ids=["fortran", "byte_swapped", "misaligned", "int8", "masked"],
+    ids=["fortran", "byte_swapped", "misaligned", "int8", "masked", "mixed", "columns", "polars"],
 )
 def test_no_clean_copy_is_made_whole(mapped, convert):
     assert scratch("cdist", mapped[:5], convert(np.array(mapped))) <= ALLOWED

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import skdist
-from helpers import rejected
+from helpers import PublicUnpickler, rejected
 from skdist._transformer import _FORMAT, _FORMAT_KEY
 
 STORED = Path(__file__).parent / "stored"
@@ -29,14 +29,6 @@ CASES = {
     "sparse": ({"metric": "cityblock"}, sparse.csr_matrix(NUMBERS.clip(0))),
     "table": ({"metric": "gower"}, TABLE),
 }
-
-
-class PublicUnpickler(pickle.Unpickler):
-    """Refuses the private names of skdist, which a later release may move."""
-
-    def find_class(self, module, name):
-        assert not module.startswith("skdist") or (module == "skdist" and name in skdist.__all__)
-        return super().find_class(module, name)
 
 
 def fit(name):

@@ -17,6 +17,7 @@ from dask.highlevelgraph import HighLevelGraph
 from skdist._dask.layout import Sizes, slices
 from skdist._dask.tasks import constant
 from skdist._lazy import LazyOperand
+from skdist._mixed_operands import indexable_data
 from skdist._operands import Operand, spans
 from skdist._results import check_fits
 
@@ -56,9 +57,10 @@ class Graph:
             self._sources[array.name] = array
             return lambda *index: (array.name, *index, *[0] * len(whole))
         step, cuts = f"rows_{next(self._counter)}", [slices(sizes) for sizes in chunks]
+        data = indexable_data(operand) if len(chunks) > 1 else None
         for index in np.ndindex(*map(len, chunks)):
             where = tuple(axis[i] for axis, i in zip(cuts, index, strict=True))
-            block = operand.data_of(*where) if len(where) == 1 else operand.data[where]
+            block = operand.data_of(*where) if data is None else data[where]
             # The caller may change their rows between this call and the computation.
             self.add(step, index, constant, value=copy.deepcopy(block))
         return lambda *index: (self._name(step), *index)

@@ -5,10 +5,28 @@ from __future__ import annotations
 import numpy as np
 
 from skdist._metrics.record import Params
-from skdist._operands import Entries, Operand, clean
+from skdist._mixed_operands import OBJECT, MixedOperand
+from skdist._operands import Entries, Items, Operand, clean
+
+
+class _Unrounded(Operand):
+    """An operand whose values are read as Python's numbers."""
+
+    def __init__(self, source: MixedOperand) -> None:
+        super().__init__(np.broadcast_to(np.zeros((), OBJECT), source.shape), source.name)
+        self._source = source
+
+    def read(self, items: Items, rows: slice) -> np.ndarray:
+        return self._source.read_as(OBJECT, items, rows)
+
+
+def _unrounded(operand: Operand) -> Operand:
+    return _Unrounded(operand) if isinstance(operand, MixedOperand) and operand.rounds else operand
 
 
 def _survives(operand: Operand, dtype: np.dtype) -> bool:
+    if operand.dtype == OBJECT:
+        return False
     if operand.dtype.kind in "iu":
         lowest, highest = operand.extent()
         return max(-int(lowest), int(highest)) <= 2 ** (np.finfo(dtype).nmant + 1)
@@ -23,8 +41,8 @@ class _Coded(Operand):
     """An operand whose values are replaced, as they are read, by their rank among ``values``."""
 
     def __init__(self, source: Operand, values: np.ndarray, dtype: np.dtype) -> None:
-        super().__init__(source.data, source.name)
-        self._source, self._values, self.dtype = source, values, dtype
+        super().__init__(np.broadcast_to(np.zeros((), dtype), source.shape), source.name)
+        self._source, self._values = source, values
 
     def read(self, items: tuple, rows: slice) -> np.ndarray:
         return self._code(self._source.read(items, rows))
@@ -52,10 +70,11 @@ def encode_exactly(
     x: Operand, y: Operand, dtype: np.dtype, params: Params
 ) -> tuple[Operand, Operand]:
     """The operands themselves if no two values would round to one, and else their ranks."""
+    x, y = (_unrounded(x),) * 2 if y is x else (_unrounded(x), _unrounded(y))
     if _survives(x, dtype) and (y is x or _survives(y, dtype)):
         return x, y
     # Only Python compares a large integer with a float, or with another kind of integer, exactly.
-    common = np.result_type(x.dtype, y.dtype) if x.dtype.kind == y.dtype.kind else np.dtype(object)
+    common = np.result_type(x.dtype, y.dtype) if x.dtype.kind == y.dtype.kind else OBJECT
     blocks = (block for operand in (x, y) for block in operand.values())
     parts = [np.unique(block[block == block]).astype(common) for block in blocks]
     values = np.unique(np.concatenate(parts))
