@@ -234,6 +234,7 @@ def test_the_nan_warning_comes_from_the_tasks_and_names_global_rows():
     # One block of references gives nothing but NaN, which the merge then drops.
     nearest = skdist.kneighbors(X, shard(references, REFERENCE_BLOCKS), metric="correlation")
     with warnings.catch_warnings(action="error"):
+        warnings.filterwarnings("ignore", "Running on a single-machine")  # From older Dask.
         nearest[0].compute(scheduler="sync")
 
 

@@ -38,6 +38,12 @@ def radius_pair(radius):
     )
 
 
+def precomputed_mds():
+    if "init" not in manifold.MDS().get_params():
+        return manifold.MDS(dissimilarity="precomputed", n_init=1)  # Before scikit-learn 1.8.
+    return manifold.MDS(metric="precomputed", init="classical_mds", n_init=1)
+
+
 def pipelines(transformers, estimator):
     return [Pipeline([("graph", step), ("model", clone(estimator))]) for step in transformers]
 
@@ -165,7 +171,7 @@ def test_linkage(rule):
             {"mode": "knn", "n_neighbors": 31},
             manifold.TSNE(perplexity=10, metric="precomputed", init="random", max_iter=300),
         ),
-        ({}, manifold.MDS(metric="precomputed", init="classical_mds", n_init=1)),
+        ({}, precomputed_mds()),
     ],
     ids=["TSNE", "MDS"],
 )

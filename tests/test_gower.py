@@ -277,7 +277,13 @@ def test_a_pickle_loads_without_pandas_or_polars(tmp_path):
     (tmp_path / "model").write_bytes(stored)
     code = f"""
         import datetime, pickle, sys
-        sys.modules["pandas"] = sys.modules["polars"] = None
+
+        class Uninstalled:
+            def find_spec(name, path, target=None):
+                if name in ("pandas", "polars"):
+                    raise ModuleNotFoundError(name)
+
+        sys.meta_path.insert(0, Uninstalled)
         model = pickle.load(open("model", "rb"))
         print(model.transform({TABLES["rows"](XA[:2])!r}).tolist())
     """
