@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import pickletools
 import re
 import subprocess
 import sys
@@ -114,6 +115,12 @@ class PublicUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+def pickled_names(stored, *prefixes):
+    """Return the strings in a pickle that start with one of the prefixes."""
+    texts = (text for _, text, _ in pickletools.genops(stored) if isinstance(text, str))
+    return [text for text in texts if text.startswith(prefixes)]
+
+
 def peak_memory(call):
     """Return the result of ``call()`` and the most bytes that it held at once."""
     call()  # The compiler's memory is not scratch.
@@ -122,6 +129,13 @@ def peak_memory(call):
         return call(), tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def scratch(function, X, Y, metric="euclidean", **keywords):
+    """Return the most bytes that one of FUNCTIONS held beyond its results."""
+    keywords.setdefault("working_memory", 1)
+    results, peak = peak_memory(lambda: outputs(function, X, Y, metric, **keywords))
+    return peak - sum(result.nbytes for result in results)
 
 
 def memory_allowed(working_memory):

@@ -10,7 +10,12 @@ from helpers import assert_same_bits
 from reference import TOLERANCE
 from registry import for_each
 from samples import Case, awkward, normal
-from test_gradients import SMOOTH_PLAIN_CASES, assert_close, interior, reference_gradients
+from test_gradients import (
+    SMOOTH_PLAIN_CASES,
+    assert_close,
+    reference_gradients,
+    worked_example,
+)
 
 CUDA = {"device": "cuda"}
 TINY = {"device": "cuda", "working_memory": 1e-3}
@@ -18,9 +23,7 @@ TINY = {"device": "cuda", "working_memory": 1e-3}
 
 @for_each([*SMOOTH_PLAIN_CASES, Case("euclidean", ("boxsize",)), Case("cosine", ("w",))])
 def test_every_gradient_matches_finite_differences(gpu, case):
-    XA, XB, params = interior(case, 13, 11, 19)
-    grad = normal(13, 11)
-    expected = reference_gradients(grad, XA, XB, case.metric, **params)
+    grad, XA, XB, params, expected = worked_example(case)
     held = [put(gpu, each) for each in (grad, XA, XB)]
     assert_close(get(gpu, skdist.cdist_backward(*held, case.metric, **params)), expected)
     distances = skdist.cdist(XA, XB, case.metric, **CUDA, **params)

@@ -298,8 +298,9 @@ def test_a_python_function_travels_and_may_compare_anything():
     assert_same_bits(result.compute(), lengths[:, None] - lengths)
 
 
-def test_a_lazy_result_keeps_the_arguments_of_its_own_call():
-    lazy, references, w = shard(X, QUERY_BLOCKS), Y.copy(), np.ones(5)
+@pytest.mark.parametrize("container", [np.array, pd.Series])
+def test_a_lazy_result_keeps_the_arguments_of_its_own_call(container):
+    lazy, references, w = shard(X, QUERY_BLOCKS), Y.copy(), container(np.ones(5))
     results = [skdist.cdist(lazy, references, w=w)]
     w *= 4
     references *= 2

@@ -3,7 +3,6 @@
 import datetime as dt
 import decimal
 import pickle
-import pickletools
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,15 @@ from sklearn.base import clone
 from sklearn.utils.estimator_checks import check_estimator
 
 import skdist
-from helpers import FUNCTIONS, assert_same_bits, make_transformer, outputs, rejected, run_python
+from helpers import (
+    FUNCTIONS,
+    assert_same_bits,
+    make_transformer,
+    outputs,
+    pickled_names,
+    rejected,
+    run_python,
+)
 from reference import assert_accurate
 
 START = dt.datetime(2024, 3, 1)
@@ -272,8 +279,7 @@ def test_fit_copies_the_table():
 def test_a_pickle_loads_without_pandas_or_polars(tmp_path):
     for kind in TABLES:
         stored = pickle.dumps(make_transformer("gower").fit(TABLES[kind](XB)))
-        strings = {text for _, text, _ in pickletools.genops(stored) if isinstance(text, str)}
-        assert not [text for text in strings if text.startswith(("pandas", "polars", "skdist._"))]
+        assert not pickled_names(stored, "pandas", "polars", "skdist._")
     (tmp_path / "model").write_bytes(stored)
     code = f"""
         import datetime, pickle, sys

@@ -45,6 +45,13 @@ def reference_gradients(grad, XA, XB, metric, **params):
     return differences(lambda A, B: reference.distances(A, B, metric, **params), grad, XA, XB)
 
 
+def worked_example(case):
+    """Return the arguments of a small backward pass, and its gradients by finite differences."""
+    XA, XB, params = interior(case, 13, 11, 19)
+    grad = normal(13, 11)
+    return grad, XA, XB, params, reference_gradients(grad, XA, XB, case.metric, **params)
+
+
 def assert_close(actual, expected, dtype=np.float64):
     for got, wanted in zip(actual, expected, strict=True):
         assert (got.dtype, got.shape) == (dtype, wanted.shape)
@@ -58,9 +65,7 @@ def one_pair(x, y, metric, **params):
 
 @for_each(SMOOTH_CASES)
 def test_every_gradient_matches_finite_differences(case):
-    XA, XB, params = interior(case, 13, 11, 19)
-    grad = normal(13, 11)
-    expected = reference_gradients(grad, XA, XB, case.metric, **params)
+    grad, XA, XB, params, expected = worked_example(case)
     assert_close(skdist.cdist_backward(grad, XA, XB, case.metric, **params), expected)
     distances = skdist.cdist(XA, XB, case.metric, **params)
     given = skdist.cdist_backward(grad, XA, XB, case.metric, distances=distances, **params)

@@ -18,6 +18,7 @@ from helpers import (
     peak_memory,
     rejected,
     run_python,
+    scratch,
 )
 from reference import assert_accurate
 from registry import PLAIN_CASES, for_each
@@ -25,12 +26,6 @@ from samples import LAYOUTS, normal
 
 ALLOWED = memory_allowed(1)
 A_SIZE = r"\d\s*([KMGTPE]i?B|bytes)"
-
-
-def scratch(function, X, Y, metric="euclidean", **keywords):
-    keywords.setdefault("working_memory", 1)
-    results, peak = peak_memory(lambda: outputs(function, X, Y, metric, **keywords))
-    return peak - sum(result.nbytes for result in results)
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@
 
 import pickle
 import time
-from functools import partial
 
 import numba
 import numpy as np
@@ -21,6 +20,7 @@ from helpers import (
     peak_memory,
     rejected,
     run_python,
+    scratch,
     sorted_neighbors,
 )
 from reference import assert_accurate
@@ -326,10 +326,8 @@ def test_working_memory_bounds_scratch(form, function):
         Y = csr((Y.data, 49_999 - Y.indices, Y.indptr), shape=Y.shape)
     X = random_rows(20, 50_000, 50)
     for operands in ((X, Y), (Y, X)):
-        result, peak = peak_memory(
-            partial(outputs, function, *operands, "cosine", working_memory=2)
-        )
-        assert peak - result[0].nbytes < memory_allowed(2) < 16 * Y.nnz + 2**20
+        used = scratch(function, *operands, "cosine", working_memory=2)
+        assert used < memory_allowed(2) < 16 * Y.nnz + 2**20
 
 
 @pytest.mark.parametrize("metric", ["cityblock", "chebyshev", "kl_divergence"])

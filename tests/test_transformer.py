@@ -1,7 +1,6 @@
 """``PairwiseDistanceTransformer``: its modes, what it learns, and the estimator protocol."""
 
 import pickle
-import pickletools
 
 import numpy as np
 import pandas as pd
@@ -15,7 +14,14 @@ from sklearn.utils import estimator_checks, get_tags
 
 import reference
 import skdist
-from helpers import assert_graph, assert_same_bits, make_transformer, rejected, sorted_neighbors
+from helpers import (
+    assert_graph,
+    assert_same_bits,
+    make_transformer,
+    pickled_names,
+    rejected,
+    sorted_neighbors,
+)
 from reference import MISSING_DATA_METRICS, assert_accurate
 from registry import ALL_CASES, PLAIN_CASES, for_each
 from samples import normal, rows
@@ -215,10 +221,7 @@ def test_a_pickle_holds_plain_data(mode):
     transformer = make_transformer("cosine", mode).fit(train)
     expected = dense(transformer.transform(train[:60]))
     stored = pickle.dumps(transformer)
-    strings = {text for _, text, _ in pickletools.genops(stored) if isinstance(text, str)}
-    assert not [
-        text for text in strings if text.startswith(("numba", "llvmlite", "skdist_kernels"))
-    ]
+    assert not pickled_names(stored, "numba", "llvmlite", "skdist_kernels")
     assert len(stored) < 1.1 * train.nbytes
     assert_same_bits(dense(pickle.loads(stored).transform(train[:60])), expected)
 
