@@ -79,9 +79,8 @@ class BackwardPass:
                 delivery.end_block(n_items * length(rows) * length(others))
             gradient = prepare.pull_back(stages, totals)
             if summed is not None:
-                for item in range(
-                    n_items
-                ):  # One at a time, so that the order ignores the grouping.
+                # One at a time, so that the order ignores the grouping.
+                for item in range(n_items):
                     summed += gradient[item]
         whole = as_numbers(gpu, gradient if summed is None else summed, self.dtype)
         delivery.send(whole if summed is None else whole[0], target)

@@ -55,9 +55,11 @@ def block_map(gpu: Gpu, step: Step, recipe: Recipe, dtype: np.dtype) -> BlockMap
             return lambda block: kernel(gpu, block, tables)
         case Whiten():
             multiply, centre = product_with(gpu, step.matrix), gpu.upload(step.centre)
-            return lambda block: as_numbers(
-                gpu, multiply(as_numbers(gpu, block, FLOAT64) - centre), dtype
-            )
+
+            def whiten(block: DeviceArray) -> DeviceArray:
+                return as_numbers(gpu, multiply(as_numbers(gpu, block, FLOAT64) - centre), dtype)
+
+            return whiten
         case ToSphere():
             return lambda block: ToSphere.apply(gpu.xp, block)
     raise TypeError(f"{step} must be the first step of a recipe.")
@@ -88,9 +90,8 @@ class Preparation:
         is_ready = isinstance(operand, DeviceOperand) and operand.dtype == self.dtype
         # Read, converted, made contiguous and pinned.
         moving = operand.n_features * operand.dtype.itemsize + 3 * self.width * self.dtype.itemsize
-        return (0 if is_ready and not self._binarize else moving) + 24 * self.width * len(
-            self._maps
-        )
+        mapping = 24 * self.width * len(self._maps)
+        return mapping if is_ready and not self._binarize else moving + mapping
 
     def _first(self, operand: Operand, items: Items, rows: slice) -> DeviceArray:
         gpu, step = self._gpu, self._binarize

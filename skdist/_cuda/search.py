@@ -43,10 +43,8 @@ def find_nearest(route: Route, budget: int, skip_self: bool, distances: Any, ind
             )
             lists = NeighbourLists(gpu, max(n_lists, 1), length(rows), k, route.dtype)
             for columns in spans(0, m, width):
-                blocks, skipped = (
-                    (pairs.x(rows), pairs.y(columns)),
-                    _skipped(skip_self, rows, columns),
-                )
+                blocks = pairs.x(rows), pairs.y(columns)
+                skipped = _skipped(skip_self, rows, columns)
                 pairs.loop.nearest(gpu, *blocks, pairs.tables, lists, columns.start, skipped)
                 del blocks
                 if columns.stop == m:
