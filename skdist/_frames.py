@@ -30,6 +30,8 @@ def _pandas_values(series: Any) -> np.ndarray:
 
 
 def _polars_values(series: Any) -> np.ndarray:
+    if str(series.dtype) in ("Int128", "UInt128"):  # NumPy has no such dtype.
+        return np.array(series.to_list(), object)
     if series.dtype.is_integer() and series.null_count():
         return np.ma.array(series.fill_null(0).to_numpy(), mask=series.is_null().to_numpy())
     return series.to_numpy()

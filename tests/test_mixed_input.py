@@ -79,6 +79,7 @@ LARGE_INTEGERS = {
     "beside_floats": column_beside("int64", 7.0),
     "beside_unsigned": column_beside("int64", np.uint64(7)),
     "polars": lambda values: pl.DataFrame({"a": values, "b": [7.0] * 3}),
+    "polars_128": lambda values: pl.DataFrame({"a": values, "b": [7] * 3}).cast(pl.Int128),
 }
 
 
