@@ -27,7 +27,7 @@ def is_frame(value: object) -> bool:
 
 
 def is_real(dtype: np.dtype) -> bool:
-    return dtype.kind in "biuf" or dtype.name == "bfloat16"
+    return dtype.kind in "biuf" or dtype.type.__name__ == "bfloat16"
 
 
 def _from_objects(array: np.ndarray, name: str) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
@@ -84,6 +85,11 @@ class Gradients(torch.autograd.Function):
     def vmap(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, int]:
         found = _one_at_a_time(Gradients, info.batch_size, axes, arguments)
         return tuple(map(torch.stack, zip(*found))), 0
+
+
+# PyTorch would work these out again in every call, for a tenth of a small one's time.
+for _node in (Distances, Gradients):
+    _node.forward.__signature__ = inspect.signature(_node.forward)  # type: ignore[union-attr]
 
 
 def untraced(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from skdist._gate import as_numbers
 from skdist._lazy import refuse_lazy
 from skdist._metrics.record import Params
+from skdist._mixed_operands import FrameOperand
 from skdist._operands import UNBATCHED, DenseOperand, Operand
 from skdist._options import FLOAT32, FLOAT64, Options
 from skdist._plan import plan
@@ -74,7 +75,7 @@ def paired_gradients(problem: Problem, grad: Any, distances: Any, sides: str) ->
     """Each pair becomes a batch item with one row on each side, under the same recipe."""
 
     def as_items(operand: Operand) -> Operand:
-        if isinstance(operand, SparseOperand):  # No larger than its partner, which is a tensor.
+        if isinstance(operand, SparseOperand | FrameOperand):  # No larger than its tensor partner.
             return DenseOperand(
                 operand.read(UNBATCHED, slice(0, operand.n_rows))[0][:, None], operand.name
             )

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from skdist._options import BFLOAT16_BITS, MIB
-from skdist._threads import count_threads, run_tasks
+from skdist._options import BFLOAT16_BITS
+from skdist._scans import is_found
 from skdist_kernels.cpu.equality import Comparison, Number, first_look_loop, strided_loop
 
-_BYTES_ALONE = MIB // 2
-"""So much is compared before any other thread is woken, and then by each between two looks up."""
-_BYTES_PER_THREAD = 2 * MIB
 _BUFFER_SIZE = 2048
 
 
+@cache
 def _stored_as(dtype: np.dtype) -> Number | None:
     """None for what no kernel reads: long doubles and objects."""
     if dtype == BFLOAT16_BITS or dtype.name == "bfloat16":
@@ -86,18 +82,6 @@ def are_equal(a: np.ndarray, b: np.ndarray, equal_nan: bool, n_jobs: int | None 
         return True
     if comparison is None:
         return _by_numpy(a, b, equal_nan)
-    kernel, itemsize = strided_loop(comparison), max(a.itemsize, b.itemsize)
+    kernel = strided_loop(comparison)
     arrays = _first_number(a, comparison.a), _first_number(b, comparison.b), _merged_axes(a, b)
-    step, differences = _BYTES_ALONE // itemsize, []
-
-    def compare(start: int) -> Iterator[int]:
-        if kernel((*arrays, start, min(start + step, size))):
-            differences.append(start)
-        yield 0
-
-    next(compare(0))
-    if size > step and not differences:
-        n_threads = min(count_threads(n_jobs), size * itemsize // _BYTES_PER_THREAD + 1)
-        starts = itertools.takewhile(lambda _: not differences, range(step, size, step))
-        run_tasks(compare, starts, n_threads)
-    return not differences
+    return not is_found(lambda *part: kernel(arrays + part), size, a.itemsize + b.itemsize, n_jobs)

@@ -112,6 +112,8 @@ def _as_lazy(value: Any, name: str, batched: bool, any_rows: bool, tables: bool)
 def as_operand(
     value: Any, name: str, *, batched: bool, any_rows: bool = False, tables: bool = False
 ) -> Operand:
+    if type(value) is np.ndarray and value.ndim == 2 and value.dtype.kind in "biuf":
+        return DenseOperand(value, name)  # The usual case, which every test below would pass.
     if isinstance(value, Operand):
         return value
     if is_lazy(value):

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from skdist._docs import with_shared_docs
 from skdist._metrics import PRECOMPUTED, Exchanged, find_record
 from skdist._metrics.record import Params
+from skdist._mixed_operands import indexable_data
 from skdist._options import Options, check_count, check_options, check_radius, is_integer
 from skdist._plan import plan
 from skdist._problem import Problem, pose_sklearn, warn_of_nan
@@ -162,7 +163,7 @@ def _argmin(
     if axis == 1:
         problem = pose_sklearn(X, Y, metric, params, options)
     elif find_record(metric) is PRECOMPUTED:
-        matrix = pose_sklearn(X, Y, metric, params, options).x.data
+        matrix = indexable_data(pose_sklearn(X, Y, metric, params, options).x)
         problem = pose_sklearn(matrix.T, matrix, metric, params, options)
     else:
         problem = pose_sklearn(Y, X, Exchanged(metric), params, options, names=("Y", "X"))

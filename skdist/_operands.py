@@ -10,13 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skdist._comparison import are_equal
-from skdist._options import MIB
+from skdist._options import FLOAT32, MIB
+from skdist._scans import all_finite
 from skdist._threads import count_threads, run_tasks
+from skdist_kernels.cpu.block_loops import transpose_loop
 
 Items = tuple[Any, ...]
 """An index into the batch axes that leaves one axis: integers and one slice, or ``(None,)``."""
 UNBATCHED: Items = (None,)
 _SCAN_BYTES = MIB // 2
+_FEWEST_TRANSPOSED = 2**12
 
 
 def spans(start: int, stop: int, step: int) -> Iterator[slice]:
@@ -71,6 +74,13 @@ def is_clean(block: np.ndarray, dtype: np.dtype) -> bool:
 def clean(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if is_clean(block, dtype):
         return block
+    if block.size >= _FEWEST_TRANSPOSED and 2 <= block.ndim <= 3:
+        # A DataFrame's columns lie side by side, and NumPy transposes one value at a time.
+        columns = block.swapaxes(-1, -2)
+        if is_clean(columns, dtype):
+            out = np.empty(block.shape, dtype)
+            transpose_loop(dtype)((columns, out))
+            return out
     with np.errstate(over="ignore", under="ignore"):
         return block.astype(dtype, order="C")
 
@@ -94,7 +104,7 @@ class Operand:
     @property
     def is_narrow(self) -> bool:
         """Whether it asks for a float32 result."""
-        return self.dtype.name in ("float32", "float16", "bfloat16")
+        return self.dtype.type.__name__ in ("float32", "float16", "bfloat16")
 
     def read(self, items: Items, rows: slice) -> np.ndarray:
         """A dense host block (items, rows, features); its first axis is 1 where it broadcasts."""
@@ -165,7 +175,13 @@ class Operand:
         lows, highs = zip(*found or [[0, 0]])
         return reduce(lowest, lows), reduce(highest, highs)
 
+    def is_surely_finite(self, dtype: np.dtype, n_jobs: int | None) -> bool:
+        """Whether a quicker look than :meth:`extent` finds all values finite in ``dtype``."""
+        return False
+
     def own_index(self, items: Items) -> Items:
+        if not self.batch:
+            return ()
         own = items[len(items) - len(self.batch) :]
         return tuple(
             index if size > 1 else slice(None) if isinstance(index, slice) else 0
@@ -191,6 +207,11 @@ class DenseOperand(Operand):
 
     def reads_in_place(self, dtype: np.dtype) -> bool:
         return not self._is_masked and is_clean(self._array, dtype)
+
+    def is_surely_finite(self, dtype: np.dtype, n_jobs: int | None) -> bool:
+        array, flags = self._array, self._array.flags
+        is_plain = array.dtype in (FLOAT32, dtype) and flags.forc and flags.aligned
+        return is_plain and not self._is_masked and all_finite(array.ravel("K"), n_jobs)
 
     def has_same_rows(self, other: Operand) -> bool:
         if self.data is other.data:

@@ -16,9 +16,10 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
 """Marks the memory of a bfloat16 tensor, for which NumPy has no dtype of its own."""
 MIB = 2**20
+_DEVICE = re.compile(r"auto|cpu|cuda(:[0-9]+)?")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Options:
     """Checked options. ``budget`` is ``working_memory`` in bytes."""
 
@@ -37,11 +38,11 @@ def sklearn_setting(name: str, default: Any) -> Any:
 
 
 def is_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return isinstance(value, (int, numbers.Integral)) and not isinstance(value, bool)
 
 
 def check_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, got {value!r}.")
     return bool(value)
 
@@ -59,7 +60,7 @@ def check_number(name: str, value: Any, *, positive: bool = False) -> float:
     wanted = "a positive number" if positive else "a non-negative number"
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
-    if not isinstance(value, numbers.Real):
+    if not isinstance(value, (int, float, numbers.Real)):  # The first two are far quicker to test.
         raise TypeError(f"{name} must be {wanted}, got {value!r}.")
     try:
         number = float(value)
@@ -98,15 +99,16 @@ def check_options(
 ) -> Options:
     if not isinstance(method, str) or method not in ("auto", "direct"):
         raise ValueError(f"method must be 'auto' or 'direct', got {method!r}.")
-    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
+    if not isinstance(device, str) or not _DEVICE.fullmatch(device):
         raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', got {device!r}.")
     if n_jobs is not None and (not is_integer(n_jobs) or n_jobs == 0):
         raise ValueError(
             f"n_jobs must be None, a number of threads, or -1 for all cores, got {n_jobs!r}."
         )
     if working_memory is None:
-        default = int(os.environ.get("SKLEARN_WORKING_MEMORY", "1024"))
-        working_memory = sklearn_setting("working_memory", default)
+        working_memory = sklearn_setting("working_memory", None)
+    if working_memory is None:
+        working_memory = int(os.environ.get("SKLEARN_WORKING_MEMORY", "1024"))
     mebibytes = min(check_number("working_memory", working_memory, positive=True), 2.0**40)
     return Options(
         _check_dtype(dtype),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from skdist._cpu.engine import CpuEngine
 from skdist._cuda.cards import card_of, find_card, require_card
 from skdist._metrics import PRECOMPUTED
+from skdist._mixed_operands import MixedOperand
 from skdist._operands import DenseOperand
 from skdist._problem import Engine, Problem
 from skdist._threads import count_threads
@@ -44,8 +45,8 @@ def _may_repay_a_card(problem: Problem) -> bool:
         and problem.options.device == "auto"
         and not (problem.record.is_function or problem.record is PRECOMPUTED)
         and not problem.learns_by_item
-        and isinstance(problem.x, DenseOperand)
-        and isinstance(problem.y, DenseOperand)
+        and isinstance(problem.x, DenseOperand | MixedOperand)
+        and isinstance(problem.y, DenseOperand | MixedOperand)
     )
 
 

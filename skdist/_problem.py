@@ -22,7 +22,7 @@ from skdist._warnings import warn
 from skdist_kernels.lazy import cached_property
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Problem:
     """The distances from the rows of ``x`` to those of ``y``, which is ``x`` if there is one input.
 
@@ -69,7 +69,7 @@ class Problem:
 
     @cached_property
     def recipe(self) -> AnyRecipe:
-        boolean = self.x.dtype == self.y.dtype == bool
+        boolean = self.x.dtype.kind == self.y.dtype.kind == "b"
         references = (self.references or self.y) if self.record.learn else None
         context = Context(self.x.n_features, self.dtype, self.sklearn, boolean, references)
         return self.record.bind(context, self.learned_params)
@@ -150,8 +150,9 @@ def _pose(
     sklearn: bool,
 ) -> Problem:
     record.check_names(params)
-    refuse_lazy(f"The metric {record.name!r}", "", **params)
-    if not record.takes_any_rows:
+    if params:
+        refuse_lazy(f"The metric {record.name!r}", "", **params)
+    if params and not record.takes_any_rows:
         params = {name: as_constant(value, name) for name, value in params.items()}
     dtype = dtype_of_out(out, options.dtype)
     if dtype is None:
@@ -211,7 +212,7 @@ def pose_sklearn(
     names: tuple[str, str] = ("X", "Y"),
 ) -> Problem:
     """Bind ``X`` and perhaps ``Y`` under scikit-learn's conventions."""
-    if not isinstance(ensure_all_finite, bool | np.bool_) and ensure_all_finite != "allow-nan":
+    if not isinstance(ensure_all_finite, (bool, np.bool_)) and ensure_all_finite != "allow-nan":
         raise ValueError(
             f"ensure_all_finite must be True, False or 'allow-nan', got {ensure_all_finite!r}."
         )
@@ -239,11 +240,11 @@ def pose_sklearn(
         )
     problem = _pose(metric, record, params, x, y, options, out, sklearn=True)
     allow_nan = record.allows_nan or ensure_all_finite == "allow-nan"
-    if ensure_all_finite:
-        for operand in operands:
+    for operand in operands if ensure_all_finite else ():
+        if not operand.is_surely_finite(problem.dtype, options.n_jobs):
             _gate.check_finite(operand, problem.dtype, allow_nan, options.n_jobs)
-    may_hold_nan = not ensure_all_finite or allow_nan
-    problem = replace(problem, may_hold_nan=may_hold_nan, ensure_all_finite=ensure_all_finite)
+    problem.may_hold_nan = not ensure_all_finite or allow_nan
+    problem.ensure_all_finite = ensure_all_finite
     _admit(problem, operands)
     return problem
 

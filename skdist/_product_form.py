@@ -15,14 +15,14 @@ import numpy as np
 
 from skdist._metrics.minkowski import HIGH, LOW
 from skdist._metrics.record import SQUARES, Euclidean, Params, Recipe
-from skdist._operands import Operand, sample_rows
-from skdist._options import MIB
+from skdist._operands import sample_rows
 from skdist._problem import Problem
 from skdist_kernels.expression import X, Y, scalar, square, substitute, total, vector, where
 from skdist_kernels.formula import Formula
 
 # Below these the product form does not repay its norms and its trial on a sample.
 _PRODUCT_FEATURES, _PRODUCT_ROWS, _PRODUCT_TERMS = 24, 128, 2**25
+_SAMPLE_VALUES, _FEWEST_SAMPLED, _MOST_SAMPLED = 2**15, 4, 32
 
 
 @lru_cache(maxsize=32)
@@ -57,34 +57,44 @@ def _minimum_formula() -> Formula:
 _MINIMUM_FORM = _minimum_formula()
 
 
-def expanded_values(recipe: Recipe, sample: np.ndarray) -> Params:
-    """What :func:`candidate_formula` reads, given a sample as for :func:`centre_of`."""
+def guarded_formula(recipe: Recipe, n_items: int, n: int, m: int, width: int) -> Formula | None:
+    """The guarded form, if there is one and it is worth a trial on prepared rows of that width."""
+    if width < _PRODUCT_FEATURES or min(n, m) < _PRODUCT_ROWS:
+        return None
+    if n_items * n * m * width < _PRODUCT_TERMS:
+        return None
+    if recipe.euclidean is not None:
+        return product_formula(recipe.formula, recipe.euclidean)
+    return _MINIMUM_FORM if recipe.formula == CITYBLOCK else recipe.guarded
+
+
+def candidate_formula(problem: Problem, recipe: Recipe, width: int) -> Formula | None:
+    if problem.options.method == "direct":
+        return None
+    sizes = math.prod(problem.batch), problem.n_rows, problem.n_columns, width
+    return guarded_formula(recipe, *sizes)
+
+
+def guard_values(recipe: Recipe, sample: np.ndarray) -> Params:
+    """What a guarded form reads, given a sample as for :func:`centre_of`."""
     largest = np.finfo(sample.dtype).max
     return {**recipe.values, "centre": centre_of(sample), "one": 1, "largest": largest}
 
 
-def candidate_formula(problem: Problem, recipe: Recipe, width: int) -> Formula | None:
-    """The guarded form, if there is one and it is worth a trial on prepared rows of that width."""
-    n, m = problem.n_rows, problem.n_columns
-    if problem.options.method == "direct":
-        return None
-    if width < _PRODUCT_FEATURES or min(n, m) < _PRODUCT_ROWS:
-        return None
-    if math.prod(problem.batch) * n * m * width < _PRODUCT_TERMS:
-        return None
-    if recipe.euclidean is not None:
-        return product_formula(recipe.formula, recipe.euclidean)
-    return _MINIMUM_FORM if recipe.formula == CITYBLOCK else None
-
-
-def trial_rows(operand: Operand, shift: float = 0) -> slice:
-    """The sample. It must not depend on ``working_memory``, so wide rows make it smaller."""
-    return sample_rows(operand.n_rows, min(max(MIB // (8 * operand.n_features), 4), 32), shift)
+def trial_rows(n: int, m: int, n_features: int) -> tuple[slice, slice]:
+    """The samples of both sides, which are smaller for wide rows, but ignore ``working_memory``."""
+    count = min(max(_SAMPLE_VALUES // n_features, _FEWEST_SAMPLED), _MOST_SAMPLED)
+    # The shift keeps the pairs (i, i) of a self-distance out of the trial.
+    return sample_rows(n, count, shift=0.5), sample_rows(m, count)
 
 
 def centre_of(sample: np.ndarray) -> np.ndarray:
-    """A centre for each item of a host sample (items, rows, features) of prepared references."""
-    finite = np.where(np.isfinite(sample), sample, 0).astype(np.float64, order="C")
-    mean = (finite / sample.shape[1]).sum(axis=1)
+    """A centre for each item of a host sample (..., rows, features) of prepared references."""
+    first, few = sample[..., :1, :], sample[..., :_FEWEST_SAMPLED, :]
+    with np.errstate(all="ignore"):
+        # Measured from one of the rows, a constant column has exactly its own value.
+        mean = np.add.reduce(np.subtract(sample, first, order="C"), axis=-2)
+        mean = mean / sample.shape[-2] + first[..., 0, :]
+    mean[~np.isfinite(mean)] = 0
     # A whole centre keeps integer data exact.
-    return np.where((finite == np.rint(finite)).all(axis=1), np.rint(mean), mean)
+    return np.rint(mean, out=mean, where=(few == np.rint(few)).all(axis=(-2, -1))[..., None])

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+_NO_BAR = nullcontext()
+
+
+def progress_bar(
+    shown: bool, total: int, unit: str = "pair"
+) -> AbstractContextManager[Callable | None]:
+    """Give a function that advances a bar, or None if there is to be no bar."""
+    return _bar(total, unit) if shown else _NO_BAR
 
 
 @contextmanager
-def progress_bar(shown: bool, total: int, unit: str = "pair") -> Iterator[Callable | None]:
-    """Give a function that advances a bar, or None if there is to be no bar."""
-    if not shown:
-        yield None
-        return
+def _bar(total: int, unit: str) -> Iterator[Callable]:
     from tqdm.auto import tqdm
 
     with tqdm(total=total, unit=unit, unit_scale=True) as bar:

@@ -44,19 +44,24 @@ def _too_large(n_bytes: float, what: str, ways_out: str) -> MemoryError:
     )
 
 
-def check_fits(n_bytes: float, what: str, ways_out: str) -> None:
+def _fits(n_bytes: float) -> bool:
     """Linux grants more memory than it has, and kills the process that then uses it."""
-    if n_bytes > 64 * MIB and n_bytes > machine_memory():
+    return n_bytes <= 64 * MIB or n_bytes <= machine_memory()
+
+
+def check_fits(n_bytes: float, what: str, ways_out: str) -> None:
+    if not _fits(n_bytes):
         raise _too_large(n_bytes, what, ways_out)
 
 
 def allocate(shape: tuple[int, ...], dtype: Any, ways_out: str = MATRIX_WAYS_OUT) -> np.ndarray:
-    n_bytes, what = math.prod(shape) * np.dtype(dtype).itemsize, f"A result of shape {shape}"
-    check_fits(n_bytes, what, ways_out)
+    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
     try:
-        return np.empty(shape, dtype)
+        if _fits(n_bytes):
+            return np.empty(shape, dtype)
     except MemoryError:
-        raise _too_large(n_bytes, what, ways_out) from None
+        pass
+    raise _too_large(n_bytes, f"A result of shape {shape}", ways_out)
 
 
 def dtype_of_out(out: Any, asked: np.dtype | None) -> np.dtype | None:

@@ -15,6 +15,8 @@ from skdist._results import beside
 
 
 def is_tensor(value: object) -> bool:
+    if value is None or type(value) is np.ndarray:  # PyTorch's own test is slow to say no.
+        return False
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 

@@ -2,27 +2,57 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache, lru_cache
-from typing import Any, TypeVar
+from functools import lru_cache, partial
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
 
 Task = TypeVar("Task")
 _MOST_THREADS = 1024
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    # It starts a thread only when none is idle.
-    return ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="skdist")
+class _Pool:
+    """As many threads as have ever been wanted at once.
+
+    ThreadPoolExecutor takes longer to hand over a job, and starts a thread whenever it is given
+    one before the last has woken.
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._lock, self._n_threads, self._n_wanted = threading.Lock(), 0, 0
+
+    def start(self, jobs: list[Callable[[], None]]) -> None:
+        """Queue jobs that may never run: the process may be ending, or be out of threads."""
+        with self._lock:
+            self._n_wanted += len(jobs)
+            with contextlib.suppress(RuntimeError):
+                while self._n_threads < min(self._n_wanted, _MOST_THREADS):
+                    threading.Thread(target=self._serve, name="skdist", daemon=True).start()
+                    self._n_threads += 1
+            for job in jobs[: self._n_threads]:
+                self._jobs.put(job)
+
+    def end(self, n_jobs: int) -> None:
+        with self._lock:
+            self._n_wanted -= n_jobs
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get()()
 
 
+_pool = _Pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_pool.reset)
 
 
 @lru_cache(maxsize=1)
@@ -61,6 +91,47 @@ def count_threads(n_jobs: int | None) -> int:
     return min([cores, *filter(None, limits)])
 
 
+class _Run(Generic[Task]):
+    """Tasks that several threads take in turn."""
+
+    def __init__(
+        self,
+        work: Callable[[Task], Iterable[int]],
+        tasks: Iterable[Task],
+        report: Callable[[int], object] | None,
+    ) -> None:
+        self.work, self.tasks, self.report = work, iter(tasks), report
+        self.lock, self.is_stopped = threading.Lock(), False
+        self.errors: list[BaseException] = []
+
+    def drain(self) -> None:
+        while not self.is_stopped:
+            with self.lock:
+                task = next(self.tasks, None)
+            if task is None:
+                return
+            for amount in self.work(task):
+                if self.report is not None:
+                    with self.lock:
+                        self.report(amount)
+                if self.is_stopped:
+                    return
+
+    def assist(self, busy: threading.Lock) -> None:
+        with busy:
+            try:
+                self.drain()
+            except BaseException as error:
+                self.is_stopped = True
+                self.errors.append(error)
+
+
+def _wait_for(locks: list[threading.Lock]) -> None:
+    for busy in locks:
+        with busy:
+            pass
+
+
 def run_tasks(
     work: Callable[[Task], Iterable[int]],
     tasks: Iterable[Task],
@@ -77,37 +148,16 @@ def run_tasks(
             if report is not None:
                 report(amount)
         return
-    queue, lock, stop = iter(tasks), threading.Lock(), threading.Event()
-
-    def drain() -> None:
-        try:
-            while not stop.is_set():
-                with lock:
-                    task = next(queue, None)
-                if task is None:
-                    return
-                for amount in work(task):
-                    if report is not None:
-                        with lock:
-                            report(amount)
-                    if stop.is_set():
-                        return
-        except BaseException:
-            stop.set()
-            raise
-
-    helpers = []
+    # A helper that has yet to wake holds no lock, so it is not waited for, and finds no task.
+    run, locks = _Run(work, tasks, report), [threading.Lock() for _ in range(n_threads - 1)]
     try:
-        for _ in range(n_threads - 1):
-            try:
-                helpers.append(_pool().submit(drain))
-            except RuntimeError:  # The interpreter is shutting down, or is out of threads.
-                break
-        drain()
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
-    except BaseException:
-        stop.set()
-        wait(helpers)
-        raise
+        _pool.start([partial(run.assist, busy) for busy in locks])
+        run.drain()
+        _wait_for(locks)
+    finally:
+        run.is_stopped = True
+        _pool.end(len(locks))
+        _wait_for(locks)
+        del run.work, run.tasks  # Or such a helper would keep the caller's arrays alive.
+    if run.errors:
+        raise run.errors.pop(0)

@@ -93,6 +93,18 @@ def assert_graph(graph, distances, indices, keep, n_columns):
     np.testing.assert_array_equal(graph.indices[order], indices[keep])
 
 
+def check_neighbors(X, Y, ks, metric="euclidean", **keywords):
+    """Check kneighbors at each k, and radius_neighbors at a radius that is a distance."""
+    options = {name: keywords.pop(name) for name in keywords.keys() & {"n_jobs", "working_memory"}}
+    distances, indices = sorted_neighbors(X, Y, metric, **keywords)
+    keywords |= {"metric": metric, **options}
+    for k in ks:
+        assert_same_bits(skdist.kneighbors(X, Y, k, **keywords), [distances[:, :k], indices[:, :k]])
+    radius = np.sort(distances[:, ks[0] - 1])[len(X) // 2]
+    graph = skdist.radius_neighbors(X, Y, float(radius), **keywords)
+    assert_graph(graph, distances, indices, distances <= radius, len(X if Y is None else Y))
+
+
 def assert_mentions(message, *patterns):
     """Assert that a message matches each regular expression, in any letter case."""
     for pattern in patterns:

@@ -135,6 +135,16 @@ def test_missing_values_pass_quietly_where_the_metric_has_them(case, function):
         assert np.isfinite(outputs(function, X, Y, case.metric, **params)[0]).all()
 
 
+@pytest.mark.parametrize("place", [0, 1_000_003, -1])
+@pytest.mark.parametrize("order", "CF")
+def test_one_bad_value_among_millions_is_found(place, order, dtype):
+    X = np.zeros((700_001, 3), dtype, order)
+    for value, word in [(np.nan, "NaN"), (-np.inf, "infinity")]:
+        X.ravel("K")[place] = value
+        with rejected(word):
+            skdist.pairwise_distances(X, np.zeros((1, 3), dtype), n_jobs=2)
+
+
 def test_ensure_all_finite():
     with_nan, with_inf, Y = [[np.nan, 0], [3, 4]], [[np.inf, 0], [3, 4]], [[0, 0]]
     for setting in (False, "allow-nan"):
@@ -253,7 +263,9 @@ def test_only_the_ratios_of_the_weights_matter(case, scale):
     assert_array_equal(skdist.cdist(XA, XB, case.metric, w=w * scale), expected)
 
 
-@pytest.mark.parametrize("metric", [*COUNTS_AND_SETS, "gower"])
+@pytest.mark.parametrize(
+    "metric", [*COUNTS_AND_SETS, "gower", "cosine", "correlation", "braycurtis"]
+)
 def test_scikit_learn_style_refuses_weights_that_are_all_zero(metric):
     X = rows(metric, 4, 3)
     for function in SKLEARN_STYLE:

@@ -1,4 +1,4 @@
-"""The routes that only large calls take: the guarded forms and the int16 screen."""
+"""The routes that depend on a call's size: guarded forms, the int16 screen and the short way."""
 
 import numpy as np
 import pytest
@@ -8,8 +8,8 @@ from helpers import assert_graph, assert_same_bits, sorted_neighbors
 from reference import assert_accurate
 from samples import GEOMETRIES, awkward, normal
 from skdist import _product_form
-from skdist._cpu import dense
-from skdist._cpu.short_calls import short_call
+from skdist._cpu import guarded, short_calls
+from skdist._operands import clean
 from skdist_kernels.cpu.tile_loop import TileLoop
 
 GUARDED = ["euclidean", "sqeuclidean", "cityblock", "cosine"]
@@ -34,7 +34,7 @@ def tile_runs(monkeypatch):
 def always_guarded(monkeypatch, tile_runs):
     for name in ("_PRODUCT_FEATURES", "_PRODUCT_ROWS", "_PRODUCT_TERMS"):
         monkeypatch.setattr(_product_form, name, 0)
-    monkeypatch.setattr(dense, "_MOST_RECOMPUTED", 1)
+    monkeypatch.setattr(guarded, "_MOST_RECOMPUTED", 1)
     yield
     assert "guarded" in {kind for kind, _, _ in tile_runs}
 
@@ -114,13 +114,13 @@ def test_self_distances_cost_half(tile_runs):
 @pytest.mark.parametrize("metric", GUARDED)
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_the_screen_never_changes_a_search(tile_runs, geometry, metric, dtype):
-    X, Y = awkward(geometry, 30, 1100, 9, dtype)
+    X, Y = awkward(geometry, 30, 1800, 17, dtype)
     distances, indices = sorted_neighbors(X, Y, metric=metric)
     assert_same_bits(skdist.kneighbors(X, Y, 7, metric=metric), [distances[:, :7], indices[:, :7]])
+    assert "screen" in {kind for kind, _, _ in tile_runs}
     radius = distances[0, 5]
     graph = skdist.radius_neighbors(X, Y, radius, metric=metric)
     assert_graph(graph, distances, indices, distances <= radius, len(Y))
-    assert "screen" in {kind for kind, _, _ in tile_runs}
 
 
 @pytest.mark.parametrize("metric", GUARDED)
@@ -148,9 +148,70 @@ def test_a_screen_that_cannot_tell_pairs_apart_is_dropped(tile_runs):
     assert (tile_runs[0][0], tile_runs[-1][0]) == ("screen", "direct")
 
 
-@pytest.mark.parametrize("metric", GUARDED)
-def test_the_short_path_ends_before_the_guarded_form_begins(metric):
-    """Or the bits of a call would depend on whether it names an option."""
-    n = _product_form._PRODUCT_ROWS
-    X = normal(n, _product_form._PRODUCT_TERMS // n**2, dtype=np.float32)
-    assert short_call(X, None, metric, {}) is None
+def test_duplicates_do_not_pass_a_screen_once_the_list_is_full_of_them(tile_runs):
+    Y = normal(5, 24)[np.arange(20_000) % 5]
+    skdist.kneighbors(Y[:40], Y, 5, n_jobs=1)
+    assert sum(flagged for _, _, flagged in tile_runs) < 0.01 * 40 * 20_000
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_shared_divisions_keep_the_accuracy_promise(guarded_cdist, geometry):
+    XA, XB = awkward(geometry, 37, 45, 70)
+    XA[:, ::3] = XB[:, ::2] = 0
+    assert_accurate(guarded_cdist(XA, XB, "canberra"), XA, XB, "canberra")
+
+
+@pytest.mark.parametrize("exponent", [-1074, -130, -120, -66, -64, -62, 0, 118, 119, 130, 1023])
+def test_shared_divisions_at_the_ends_of_their_range(guarded_cdist, exponent):
+    X = np.random.default_rng(0).uniform(1, 1.99, (30, 40)) * 2.0**exponent
+    X[::2] *= -1
+    X[::3], X[1, :20], X[4], X[5, 0] = 0, 0, 1, np.nan
+    result = guarded_cdist(X[:15], X, "canberra")
+    direct = skdist.cdist(X[:15], X, "canberra", method="direct")
+    np.testing.assert_allclose(result, direct, rtol=1e-14)
+    assert_same_bits(result[:, :15], result[:, :15].T)
+
+
+def test_shared_divisions_take_zeros_in_their_stride(tile_runs):
+    X = np.maximum(normal(1200, 128), 0)
+    skdist.cdist(X[:600], X[600:], "canberra")
+    assert {(kind, flagged) for kind, _, flagged in tile_runs} == {("guarded", 0)}
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize(
+    ("n", "m", "d"), [(700, 650, 5), (520, 530, 130), (130, 2100, 130), (2, 3, 9), (40, 50, 70)]
+)
+def test_the_short_way_gives_the_bits_of_the_general_one(monkeypatch, n, m, d, metric):
+    monkeypatch.setattr(short_calls, "count_threads", lambda n_jobs: 3)
+    XA, XB = awkward("offset", n, m, d, np.float32)
+    for layout in (np.asarray, np.asfortranarray):
+        short = short_calls.short_call(layout(XA), XB, metric, {})
+        assert_same_bits(short, skdist.cdist(XA, XB, metric, n_jobs=1))
+    short = short_calls.short_call(XA, None, metric, {})
+    assert_same_bits(short, skdist.pdist(XA, metric, n_jobs=1))
+
+
+def test_the_short_way_leaves_self_distances_that_can_be_halved():
+    X = normal(700, 20, dtype=np.float32)
+    assert short_calls.short_call(X, X[::-1].copy(), "euclidean", {}) is not None
+    assert short_calls.short_call(X, X.copy(), "euclidean", {}) is None
+
+
+@pytest.mark.parametrize("few", [1, 3, 5])
+@pytest.mark.parametrize("d", [3, 70])
+def test_a_few_rows_on_either_side_of_many(few, d, dtype):
+    X, Y = abs(normal(2, 4100, d, dtype=dtype))
+    for metric in ["euclidean", "kl_divergence"][: 1 + (dtype == np.float64)]:
+        wide, tall = (skdist.cdist(*pair, metric) for pair in ((X[:11], Y), (X, Y[:11])))
+        assert_same_bits(skdist.cdist(X[:few], Y, metric), wide[:few])
+        assert_same_bits(skdist.cdist(X, Y[:few], metric), tall[:, :few])
+        batched = skdist.cdist(X.reshape(2, -1, d), Y[:few], metric)
+        assert_same_bits(batched.reshape(-1, few), tall[:, :few])
+
+
+@pytest.mark.parametrize("shape", [(4099, 1), (1367, 3), (131, 37), (2, 2049), (3, 70, 21)])
+def test_columns_that_lie_side_by_side_are_transposed(shape, dtype):
+    X = normal(*shape, dtype=dtype)
+    by_columns = np.ascontiguousarray(X.swapaxes(-1, -2)).swapaxes(-1, -2)
+    assert_same_bits(clean(by_columns, X.dtype), X)

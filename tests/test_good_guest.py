@@ -13,6 +13,7 @@ import pytest
 import skdist
 from helpers import FUNCTIONS, assert_same_bits, make_transformer, outputs, run_python
 from samples import normal
+from skdist._threads import run_tasks
 
 NO_THREAD_LIMITS = dict.fromkeys(
     ["OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"]
@@ -82,6 +83,30 @@ def test_one_transformer_serves_many_threads():
             assert_same_bits(graph.toarray(), transformer.transform(X).toarray())
 
 
+def test_quick_calls_do_not_pile_up_threads():
+    run_tasks(lambda task: [0], range(3), n_threads=3)
+    before = threading.active_count()
+    for _ in range(300):
+        run_tasks(lambda task: [0], range(3), n_threads=3)
+    assert threading.active_count() <= before
+
+
+def test_an_error_on_another_thread_reaches_the_caller_and_stops_the_rest():
+    caller, failed, done = threading.get_ident(), threading.Event(), []
+
+    def work(task):
+        if threading.get_ident() != caller:
+            failed.set()
+            raise ZeroDivisionError
+        assert failed.wait(60)
+        done.append(task)
+        yield 0
+
+    with pytest.raises(ZeroDivisionError):
+        run_tasks(work, range(10**7), n_threads=2)
+    assert len(done) < 10**7 - 1
+
+
 def test_inside_joblib_workers():
     X, Y = normal(2, 200, 70)
     results = joblib.Parallel(2, max_nbytes=0)(
@@ -140,19 +165,21 @@ def test_ctrl_c_stops_a_call_and_the_next_one_works():
             os.kill(os.getpid(), signal.SIGINT)
 
         for function, n_jobs in [("cdist", 1), ("pdist", 2), ("kneighbors", 2)]:
-            def call(n):
-                return outputs(function, X[:n], Y[:n], "minkowski", p=2.5, n_jobs=n_jobs)
+            def call(part):
+                return outputs(function, X[part], Y[part], "minkowski", p=2.5, n_jobs=n_jobs)
 
-            expected = call(60)
+            # Compilation is outside the promise, so this has rows enough to need the same kernels.
+            small = slice(1100), slice(70)
+            expected = call(small)
             threading.Timer(0.4, press).start()
             try:
-                call(None)
+                call(...)
             except KeyboardInterrupt:
                 delay = time.monotonic() - sent.pop()
             else:
                 raise AssertionError(f"{function} was not interrupted")
             assert delay < 1, (function, delay)
-            assert_same_bits(call(60), expected)
+            assert_same_bits(call(small), expected)
 
         before = time.process_time()
         time.sleep(0.4)

@@ -114,6 +114,16 @@ def test_a_radius_search_never_holds_the_matrix():
     assert peak <= ALLOWED + graph.data.nbytes + graph.indices.nbytes
 
 
+def test_a_call_leaves_nothing_of_its_parameters_behind():
+    X, w = normal(2, 50_000), np.ones(50_000)
+
+    def calls():
+        for _ in range(60):
+            skdist.cdist(X, X, "cosine", w=w)
+
+    assert peak_memory(calls)[1] <= ALLOWED
+
+
 def test_chunks_are_released():
     X = normal(4000, 20)
     _, peak = peak_memory(

@@ -132,3 +132,9 @@ def test_fit_copies_a_frame_with_large_integers():
     queries, model = frame.copy(), make_transformer("hamming").fit(frame)
     column[:] = 0
     assert_array_equal(model.transform(queries), [[0, 0.5], [0.5, 0]])
+
+
+def test_argmin_along_the_rows_of_a_precomputed_frame():
+    frame = pd.DataFrame({"a": [2**60, 1], "b": [0.5, 3]})
+    found = skdist.pairwise_distances_argmin(frame, np.eye(2), axis=0, metric="precomputed")
+    assert_array_equal(found, [1, 0])

@@ -8,55 +8,51 @@ from scipy import sparse
 from sklearn.neighbors import radius_neighbors_graph
 
 import skdist
-from helpers import assert_graph, assert_same_bits, rejected, sorted_neighbors
+from helpers import assert_graph, assert_same_bits, check_neighbors, rejected, sorted_neighbors
 from registry import ALL_CASES, PLAIN_CASES, for_each, plain_cases
 from samples import GEOMETRIES, Case, awkward, normal, rows
+from skdist_kernels.cpu.sinks import Nearest
 
 # Enough references for the search to filter with a cheaper form before it confirms.
 MANY = 6000
 
 
-def check(X, Y, ks, metric="euclidean", **keywords):
-    """Check kneighbors at each k, and radius_neighbors at a radius that is a distance."""
-    options = {name: keywords.pop(name) for name in keywords.keys() & {"n_jobs", "working_memory"}}
-    distances, indices = sorted_neighbors(X, Y, metric, **keywords)
-    keywords |= {"metric": metric, **options}
-    for k in ks:
-        assert_same_bits(skdist.kneighbors(X, Y, k, **keywords), [distances[:, :k], indices[:, :k]])
-    radius = np.sort(distances[:, ks[0] - 1])[len(X) // 2]
-    graph = skdist.radius_neighbors(X, Y, float(radius), **keywords)
-    assert_graph(graph, distances, indices, distances <= radius, len(X if Y is None else Y))
-
-
 @for_each(ALL_CASES)
 def test_every_metric(case):
     X, Y, params = case.operands(29, 150, 12)
-    check(X, Y, [5, 150], case.metric, **params)
-    check(Y, None, [5, 149], case.metric, **params)
+    check_neighbors(X, Y, [5, 150], case.metric, **params)
+    check_neighbors(Y, None, [5, 149], case.metric, **params)
 
 
 @for_each(PLAIN_CASES)
 def test_every_metric_in_float32_on_threads(case):
     X, Y, params = case.operands(50, 700, 40, np.float32)
-    check(X, Y, [7], case.metric, n_jobs=2, **params)
+    check_neighbors(X, Y, [7], case.metric, n_jobs=2, **params)
 
 
 @pytest.mark.parametrize("metric", ["seuclidean", "mahalanobis", "gower"])
 def test_parameters_are_estimated_from_all_rows(metric):
-    check(rows(metric, 300, 5), None, [4], metric, working_memory=0.01)
+    check_neighbors(rows(metric, 300, 5), None, [4], metric, working_memory=0.01)
+
+
+@pytest.mark.parametrize("k", [Nearest.LONGEST_SORTED, Nearest.LONGEST_SORTED + 1])
+def test_the_longest_sorted_list_and_the_shortest_heap(k):
+    X, Y = rows("hamming", 9, 20), rows("hamming", 3 * k, 20, seed=1)
+    check_neighbors(X, Y, [k])
+    check_neighbors(Y[: k + 1], None, [k])
 
 
 def test_every_k():
     X, Y = rows("hamming", 5, 3), rows("hamming", 40, 3, seed=1)
-    check(X, Y, range(1, 41))
-    check(X, None, range(1, 5))
-    check(X[:1], Y[:1], [1])
+    check_neighbors(X, Y, range(1, 41))
+    check_neighbors(X, None, range(1, 5))
+    check_neighbors(X[:1], Y[:1], [1])
 
 
 @pytest.mark.parametrize("d", [3, 37])
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_the_filter_loses_nothing_on_awkward_data(geometry, d, dtype):
-    check(*awkward(geometry, 50, MANY, d, dtype), [10, 1, 130])
+    check_neighbors(*awkward(geometry, 50, MANY, d, dtype), [10, 1, 130])
 
 
 @for_each(
@@ -70,7 +66,7 @@ def test_the_filter_loses_nothing_on_awkward_data(geometry, d, dtype):
 def test_many_references(case, dtype):
     X, Y, params = case.operands(50, MANY, 20, dtype)
     Y[::200] = X[:30]
-    check(X, Y, [10], case.metric, **params)
+    check_neighbors(X, Y, [10], case.metric, **params)
 
 
 def test_gaps_far_below_the_resolution_of_a_filter(dtype):
@@ -78,34 +74,36 @@ def test_gaps_far_below_the_resolution_of_a_filter(dtype):
     Y = normal(MANY, 32)
     Y /= np.linalg.norm(Y, axis=1, keepdims=True)
     X = normal(50, 32, seed=1) * np.finfo(dtype).eps
-    check(X.astype(dtype), Y.astype(dtype), [10])
+    check_neighbors(X.astype(dtype), Y.astype(dtype), [10])
 
 
 @pytest.mark.parametrize("scale", [1e-6, 30, 1e6])
 def test_queries_on_another_scale_than_the_references(scale, dtype):
-    check(scale * normal(50, 20, dtype=dtype), normal(MANY, 20, dtype=dtype, seed=1), [10])
+    check_neighbors(
+        scale * normal(50, 20, dtype=dtype), normal(MANY, 20, dtype=dtype, seed=1), [10]
+    )
 
 
 def test_rows_at_the_corners_of_a_wide_cube():
     # Every term is as large as it can be, which would overflow a careless integer sum.
     X, Y = np.split(np.sign(normal(48 + 4100, 1, dtype=np.float32)).repeat(1100, axis=1), [48])
     Y[:, 0] += normal(len(Y), dtype=np.float32) / 100
-    check(X, Y, [3, 3000])
+    check_neighbors(X, Y, [3, 3000])
 
 
 @pytest.mark.parametrize("direction", [1, -1])
 def test_references_sorted_by_distance(direction):
     Y = np.linspace(1, 2, MANY)[::direction, None] * np.ones(20)
-    check(normal(50, 20) / 100, Y, [10], working_memory=0.2)
+    check_neighbors(normal(50, 20) / 100, Y, [10], working_memory=0.2)
 
 
 @pytest.mark.parametrize("distinct", [1, 7])
 def test_data_full_of_duplicates(distinct):
     Y = normal(distinct, 20)[np.arange(MANY) % distinct]
     for options in ({"n_jobs": 1}, {"n_jobs": 3, "working_memory": 0.1}):
-        check(Y[:50], Y, [10], **options)
-        check(Y[:1], Y, [10], **options)
-        check(Y[:300], None, [10], **options)
+        check_neighbors(Y[:50], Y, [10], **options)
+        check_neighbors(Y[:1], Y, [10], **options)
+        check_neighbors(Y[:300], None, [10], **options)
 
 
 def test_self_search_among_many_rows():
@@ -121,7 +119,7 @@ def test_self_search_among_many_rows():
 @pytest.mark.parametrize(("m", "d"), [(1_000_000, 2), (40_000, 64)])
 def test_one_query_against_many_rows(m, d):
     Y = np.round(3 * normal(m, d, dtype=np.float32))
-    check(Y[-1:], Y, [10, 1000], n_jobs=3)
+    check_neighbors(Y[-1:], Y, [10, 1000], n_jobs=3)
 
 
 def test_a_row_leaves_itself_out_only_without_references():
@@ -137,7 +135,7 @@ def test_a_row_leaves_itself_out_only_without_references():
 def test_nan_sorts_last(m):
     X, Y = normal(50, 20), normal(m, 20, seed=1)
     X[3] = Y[0] = Y[5] = 1
-    check(X, Y, [2, m], "correlation")
+    check_neighbors(X, Y, [2, m], "correlation")
     assert_array_equal(skdist.kneighbors(X, Y, m, metric="correlation")[1][0, -2:], [0, 5])
 
 
@@ -145,13 +143,13 @@ def test_nan_sorts_last(m):
 def test_zero_rows_under_cosine(m):
     X, Y = abs(normal(50, 20)), -abs(normal(m, 20, seed=1))
     X[3] = Y[1] = Y[5] = 0
-    check(X, Y, [3], "cosine")
+    check_neighbors(X, Y, [3], "cosine")
 
 
 def test_infinite_distances_are_neighbors_too():
     X = rows("hellinger", 40, 6)
     assert np.isinf(skdist.pdist(X, "kl_divergence")).any()
-    check(X, None, [39], "kl_divergence")
+    check_neighbors(X, None, [39], "kl_divergence")
     assert skdist.radius_neighbors(X, None, np.inf, metric="kl_divergence").nnz == 40 * 39
 
 

@@ -3,6 +3,7 @@
 import inspect
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -252,3 +253,9 @@ def test_pytorch_is_imported_only_when_used():
         print("torch" in sys.modules)
     """
     assert run_python(code) == "False"
+
+
+def test_paired_gradient_beside_a_frame_that_is_read_in_blocks():
+    x = torch.zeros((1, 2), dtype=torch.float64, requires_grad=True)
+    skdist.paired_distances(x, pd.DataFrame({"a": [2**60], "b": [0.0]})).sum().backward()
+    assert x.grad.tolist() == [[-1, 0]]

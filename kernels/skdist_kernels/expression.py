@@ -23,6 +23,7 @@ from typing import Literal
 Kind = Literal["float", "bool", "word"]
 REDUCTIONS = ("sum", "max")
 ROUGH_ENDS, ROUGHEST_POWER = "rough ends", 1000
+SHARED_DIVISION, LARGEST_SHARED_DIVISOR = "shared division", 2.0**120
 LARGEST_MIN2_HALF = 1023
 _LARGEST_MULTIPLIED_POWER = 8
 
@@ -186,6 +187,15 @@ def with_rough_ends(node: Expr) -> Expr:
     infinity for one near the top or for NaN.
     """
     return Expr(node.op, *node.args, label=ROUGH_ENDS)
+
+
+def with_shared_division(quotient: Expr) -> Expr:
+    """Let a float64 sum of such quotients bring several onto one denominator, and divide once.
+
+    No divisor, nor its reciprocal, may exceed ``LARGEST_SHARED_DIVISOR``. No quotient may exceed 1
+    or be negative.
+    """
+    return Expr(quotient.op, *quotient.args, label=SHARED_DIVISION)
 
 
 def square(term: Expr) -> Expr:

@@ -91,11 +91,12 @@ class Formula:
     def contraction(self) -> Contraction:
         return Contraction([self.value, *self.trusted])
 
+    @cached_property
     def exchanged(self) -> Formula:
         """The formula with its two rows the other way round."""
         swaps = {X: Y, Y: X, X_WORD: Y_WORD, Y_WORD: X_WORD}
         value, *trusted = (substitute(root, swaps) for root in (self.value, *self.trusted))
-        fallback = self.fallback.exchanged() if self.fallback else None
+        fallback = self.fallback and self.fallback.exchanged
         return Formula(value, tuple(trusted), fallback, self.any_order)
 
     def __hash__(self) -> int:
@@ -145,6 +146,7 @@ class Screen:
     """A cheap test, on rows of its own, that rules pairs out of a neighbour search.
 
     A pair whose distance is at most ``BOUND`` must have a ``formula`` value below ``limit``.
+    Neither the distance nor that value may be negative.
     """
 
     formula: Formula

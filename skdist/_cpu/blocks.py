@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,8 @@ from skdist._operands import UNBATCHED, Items, item_groups, length, spans
 from skdist._options import MIB, Options
 from skdist._threads import count_threads
 from skdist_kernels.cpu.block_loops import feed_loop
-from skdist_kernels.cpu.sinks import Layout, SinkType, Store
+from skdist_kernels.cpu.sinks import SinkType, Store
+from skdist_kernels.layout import Layout
 
 SHORTEST_THREADED_NS = 500_000
 """Below this, waking another thread takes longer than it saves."""
@@ -22,8 +22,8 @@ _BLOCKS_PER_THREAD = 4
 _CACHED_BYTES = 4 * MIB
 _TILE_SIDE = 16
 
-Search = Callable[[slice, tuple[Any, ...]], None]
-"""Offers some columns to the sink with these arguments."""
+Search = Callable[[slice, tuple[Any, ...]], Iterator[None] | None]
+"""Offers some columns to the sink with these arguments: at once, or in the steps of an iterator."""
 
 
 class Block(NamedTuple):
@@ -32,19 +32,24 @@ class Block(NamedTuple):
     columns: slice
 
 
-class BlockKernel:
-    """Computes blocks of a matrix. A subclass gives ``values``, or overrides all that use it.
+class Costs:
+    """What it takes to work on a block.
 
     Attributes
     ----------
     pair_ns, row_ns : rough times for one pair, and for getting one row of a block ready.
     pair_bytes, row_bytes : the most scratch that a block needs for each.
     holds_gil : whether further threads are of no use unless the caller asks for them.
+    holds_columns : whether all columns are ready, so that they cost a block no time or scratch.
     """
 
     pair_ns = row_ns = 1.0
-    row_bytes = 0
-    holds_gil = False
+    pair_bytes = row_bytes = 0
+    holds_gil = holds_columns = False
+
+
+class BlockKernel(Costs):
+    """Computes blocks of a matrix. A subclass gives ``values``, or overrides all that use it."""
 
     def __init__(self, dtype: np.dtype) -> None:
         self.dtype, self.pair_bytes = dtype, dtype.itemsize
@@ -83,13 +88,26 @@ def even_step(count: int, most: float, multiple: int = 1) -> int:
     return math.ceil(step / multiple) * multiple if step > 4 * multiple else step
 
 
-def _efficient_side(kernel: BlockKernel) -> float:
+def keeps_many(m: int, n_wanted: int) -> bool:
+    """Whether so many of ``m`` columns would pass a filter that it is better to have none."""
+    return m < max(256 * n_wanted, 1024)
+
+
+def fed_pairs(options: Options, dtype: np.dtype) -> int:
+    """How many distances such a search may hold at a time, on each of many threads."""
+    return min(max(options.budget // 256, MIB // 8), MIB) // dtype.itemsize
+
+
+def worthwhile_threads(duration: float) -> int:
+    return int(2 * duration / SHORTEST_THREADED_NS)
+
+
+def _efficient_side(kernel: Costs) -> float:
     """The rows that a block needs before getting its columns ready takes just 1% of its time."""
     return 100 * kernel.row_ns / kernel.pair_ns
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(NamedTuple):
     """How many threads a job takes, and how large each of their blocks may be."""
 
     n_threads: int
@@ -100,13 +118,15 @@ class Limits:
     pairs: int
 
     @classmethod
-    def of(cls, kernel: BlockKernel, options: Options, n_pairs: int, n_rows: int) -> Limits:
-        duration = n_pairs * kernel.pair_ns + n_rows * kernel.row_ns
+    def of(
+        cls, kernel: Costs, options: Options, n_pairs: int, n_rows: int, other_ns: float = 0
+    ) -> Limits:
+        duration = n_pairs * kernel.pair_ns + n_rows * kernel.row_ns + other_ns
         n_threads = 1
         if duration > SHORTEST_THREADED_NS and not (kernel.holds_gil and options.n_jobs is None):
             tile_bytes = 2 * _TILE_SIDE * kernel.row_bytes + MIB // 4
             affordable = (options.budget + 4 * MIB) // tile_bytes
-            worthwhile = int(2 * duration / SHORTEST_THREADED_NS)
+            worthwhile = worthwhile_threads(duration)
             n_threads = max(min(count_threads(options.n_jobs), affordable, worthwhile), 1)
         budget, row_bytes = options.budget // n_threads, max(kernel.row_bytes, 1)
         side = min(budget // 4 // row_bytes, max(_CACHED_BYTES // row_bytes, 1024))
@@ -124,7 +144,7 @@ class Limits:
 
 
 def cut_matrix(
-    kernel: BlockKernel, limits: Limits, batch: tuple[int, ...], rows: slice, m: int, upper: bool
+    kernel: Costs, limits: Limits, batch: tuple[int, ...], rows: slice, m: int, upper: bool
 ) -> Iterator[Block]:
     """Cover ``rows`` of a matrix with ``m`` columns, or of its upper triangle."""
     n = length(rows)

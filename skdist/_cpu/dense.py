@@ -7,23 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from skdist._cpu.blocks import Block, BlockKernel, Search
-from skdist._cpu.direct import direct_route
+from skdist._cpu.blocks import Block, BlockKernel, Search, fed_pairs, keeps_many
+from skdist._cpu.direct import DirectRoute, remembered
+from skdist._cpu.guarded import GuardedRoute
 from skdist._cpu.screen import Quantiser, screen_for
 from skdist._metrics.record import Recipe
 from skdist._operands import UNBATCHED, Items, Operand, item_groups, length
-from skdist._options import MIB
 from skdist._problem import Problem
-from skdist._product_form import candidate_formula, expanded_values, trial_rows
+from skdist._product_form import candidate_formula, trial_rows
 from skdist_kernels.cpu.block_loops import feed_loop
-from skdist_kernels.cpu.sinks import Layout, SinkType
-from skdist_kernels.cpu.tile_loop import TileLoop, tile_loop
+from skdist_kernels.cpu.sinks import SinkType
+from skdist_kernels.cpu.tile_loop import tile_loop
+from skdist_kernels.formula import Formula
+from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
-_MOST_RECOMPUTED = 0.03
-_SCREEN_ROWS, _SCREEN_COLUMNS = 24, 1024
+_FILTERED_ROWS, _SCREEN_ROWS = 5, 24
 _MOST_CONFIRMED = 0.05
-_FED_BYTES = MIB // 4
 
 
 class DenseKernel(BlockKernel):
@@ -31,74 +31,72 @@ class DenseKernel(BlockKernel):
         super().__init__(problem.dtype)
         self.problem, self.recipe = problem, recipe
         self.x, self.y = problem.encoded
-        self.route = route = direct_route(recipe, self.dtype, self.x.n_features)
+        self.route = route = remembered(DirectRoute, recipe, self.dtype, self.x.n_features)
         self.pair_ns, self.row_ns, self.pair_bytes = route.pair_ns, route.row_ns, 0
-        channels = max(map(len, recipe.formula.contraction.channels.values()))
-        self.row_bytes = route.prepare.row_bytes + (channels + 1) * route.row_bytes + 32
+        self.row_bytes = route.prepare.row_bytes + route.row_bytes + route.packed_bytes + 32
         if not (self.x.reads_in_place(self.dtype) and self.y.reads_in_place(self.dtype)):
             self.row_ns += self.x.n_features
             widest = max(self.x.dtype.itemsize, self.y.dtype.itemsize)
             self.row_bytes += self.x.n_features * (self.dtype.itemsize + widest)
 
-    def _rows(self, operand: Operand, items: Items, rows: slice) -> np.ndarray:
+    def prepared(self, operand: Operand, items: Items, rows: slice) -> np.ndarray:
         return self.route.prepare(operand.read(items, rows))
 
-    def _sample(self, operand: Operand, items: Items, shift: float = 0) -> np.ndarray:
-        return self._rows(operand, items, trial_rows(operand, shift))
+    @cached_property
+    def _trial_rows(self) -> tuple[slice, slice]:
+        return trial_rows(self.x.n_rows, self.y.n_rows, self.x.n_features)
 
-    def _product_table(self, loop: TileLoop, sample: np.ndarray) -> np.ndarray:
-        return loop.parameters.table(expanded_values(self.recipe, sample), self.dtype)
+    def _centred(self, formula: Formula, items: Items) -> GuardedRoute:
+        return GuardedRoute(formula, self.recipe, self.prepared(self.y, items, self._trial_rows[1]))
 
     @cached_property
-    def _product(self) -> tuple[TileLoop, np.ndarray] | None:
-        """The loop and the first item's table, if few pairs of a sample need recomputing."""
+    def _guarded(self) -> GuardedRoute | None:
+        """The first batch item's guarded route, if that pays."""
         formula = candidate_formula(self.problem, self.recipe, self.route.prepare.width)
         if formula is None:
             return None
-        loop = tile_loop(formula, self.dtype)
         first = next(item_groups(self.problem.batch, 1))
-        # The shift keeps the pairs (i, i) of a self-distance out of the sample.
-        x, y = self._sample(self.x, first, shift=0.5), self._sample(self.y, first)
-        table, out = self._product_table(loop, y), np.empty((1, x.shape[1], y.shape[1]), self.dtype)
-        recomputed = loop(x, y, table, (0, 0, out, Layout.FULL, 0))
-        return (loop, table) if recomputed <= _MOST_RECOMPUTED * out.size else None
+        route = self._centred(formula, first)
+        return route if route.pays_for(self.prepared(self.x, first, self._trial_rows[0])) else None
 
     def prepare_to_store(self) -> None:
-        _ = self._product
+        _ = self._guarded
 
     def store(self, block: Block, sink: tuple[Any, ...]) -> None:
-        x = self._rows(self.x, block.items, block.rows)
+        x = self.prepared(self.x, block.items, block.rows)
         on_diagonal = self.y is self.x and block.rows == block.columns
-        y = x if on_diagonal else self._rows(self.y, block.items, block.columns)
-        if self._product is None:
-            self.route.store(x, y, sink)
-            return
-        loop, table = self._product
-        if self.y.batch:
-            table = self._product_table(loop, self._sample(self.y, block.items))
-        loop(x, y, table, sink)
+        y = x if on_diagonal else self.prepared(self.y, block.items, block.columns)
+        if self._guarded and self.y.batch:
+            self._centred(self._guarded.formula, block.items).store(x, y, sink)
+        else:
+            (self._guarded or self.route).store(x, y, sink)
 
     def paired(self, rows: slice) -> np.ndarray:
-        x, y = (self._rows(operand, UNBATCHED, rows) for operand in (self.x, self.y))
+        x, y = (self.prepared(operand, UNBATCHED, rows) for operand in (self.x, self.y))
         out = np.empty((1, length(rows), 1), self.dtype)
         self.route.pair_loop((x, y, self.route.table, 1, 0, 0, out, Layout.FULL, 0))
         return out.ravel()
 
+    @property
+    def searched_pair_ns(self) -> float:
+        """About the time for one pair of a large search, which stores nothing."""
+        return self.pair_ns * (1 / 4 if screen_for(self.recipe) else 3 / 4)
+
     @cached_property
     def _quantiser(self) -> Quantiser:
-        return Quantiser(self._sample(self.y, UNBATCHED), self.recipe)
+        return Quantiser(self.prepared(self.y, UNBATCHED, self._trial_rows[1]), self.recipe)
 
     def search(self, rows: slice, sink_type: SinkType, n_wanted: int) -> Search:
-        x, route, m = self._rows(self.x, UNBATCHED, rows), self.route, self.y.n_rows
+        x, route, m = self.prepared(self.x, UNBATCHED, rows), self.route, self.y.n_rows
         # A tile only filters, and each pair that passes is computed again.
-        filters = not route.is_thin(length(rows), m) and m >= 32 * n_wanted and m >= 256
+        filters = length(rows) >= _FILTERED_ROWS and not keeps_many(m, n_wanted)
         screened = None
-        if filters and length(rows) >= _SCREEN_ROWS and m >= _SCREEN_COLUMNS:
+        if filters and length(rows) >= _SCREEN_ROWS:
             screened = self._screened_search(x, sink_type, n_wanted)
 
         def offer(columns: slice, sink: tuple[Any, ...]) -> None:
             nonlocal screened
-            y = self._rows(self.y, UNBATCHED, columns)
+            y = self.prepared(self.y, UNBATCHED, columns)
             if not filters:
                 self._feed(x, y, sink_type, sink)
             elif screened is None:
@@ -113,12 +111,14 @@ class DenseKernel(BlockKernel):
     ) -> None:
         """Compute every pair, a few columns at a time, and hand them all to the sink."""
         n, (row0, column0, *rest) = x.shape[1], sink
-        step = max(_FED_BYTES // (n * self.dtype.itemsize), 64)
+        step = max(fed_pairs(self.problem.options, self.dtype) // n, 64)
         for first in range(0, y.shape[1], step):
             part = y[:, first : first + step]
             values = np.empty((1, n, part.shape[1]), self.dtype)
             self.route.store(x, part, (0, 0, values, Layout.FULL, 0))
-            feed_loop(sink_type, self.dtype)((values, row0, column0 + first, *rest))
+            part_sink = row0, column0 + first, *rest
+            sink_type.expect(values[0], part_sink)
+            feed_loop(sink_type, self.dtype)((values, *part_sink))
 
     def _screened_search(self, x: np.ndarray, sink_type: SinkType, n_wanted: int) -> Any:
         """A function that offers prepared columns, and says whether the screen still pays."""

@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from skdist._cpu.preparation import Preparation
 from skdist._metrics.record import Recipe
+from skdist._operands import length, spans
+from skdist_kernels.cpu.block_loops import transpose_loop
 from skdist_kernels.cpu.order import SHORTEST_DEALT_ROW
 from skdist_kernels.cpu.pair_loop import pair_loop
-from skdist_kernels.cpu.tile_loop import tile_loop
+from skdist_kernels.cpu.target import current_target
+from skdist_kernels.cpu.tile_loop import TileLoop, tile_loop
+from skdist_kernels.formula import Formula
+from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
 _NS_PER_INSTRUCTION_BYTE = 0.003
+FEWEST_TILED_PAIRS = 200
+"""Up to so many, packing costs more than it saves."""
+_LONG_SIDE, _TRANSPOSED_ROWS = 1024, 4096
+_MOST_REMEMBERED = 16
+
+Route = TypeVar("Route")
 
 
 class DirectRoute:
@@ -26,12 +38,13 @@ class DirectRoute:
         self.prepare = Preparation(recipe, dtype, n_features)
         parts = recipe.formula.contraction
         self.row_bytes = self.prepare.width * self.prepare.dtype.itemsize
+        self.packed_bytes = self.row_bytes * max(1, *map(len, parts.channels.values()))
         instructions = self.row_bytes * parts.term_cost + dtype.itemsize * parts.finish_cost
         self.pair_ns = _NS_PER_INSTRUCTION_BYTE * instructions + dtype.itemsize / 10
         self.row_ns = self.prepare.row_ns + 2 + self.row_bytes / 16
-        # The pair loop reads a short row one feature at a time.
-        width = self.prepare.width
-        self._few_rows = 3 if width >= SHORTEST_DEALT_ROW else 1 if width <= 6 else 0
+        # The pair loop is quick only on rows that are long enough to fill its vectors.
+        self._few_rows = 4 if self.prepare.width >= SHORTEST_DEALT_ROW else 0
+        self._few_columns = 2 * current_target().vector_bytes // dtype.itemsize * 5 // 8
 
     @cached_property
     def pair_loop(self) -> Any:
@@ -41,24 +54,49 @@ class DirectRoute:
     def tile_loop(self) -> Any:
         return tile_loop(self.formula, self.dtype)
 
-    def is_thin(self, n: int, m: int) -> bool:
-        """Whether packing would cost more than it saves."""
-        return n * m <= 128 or n <= self._few_rows or m <= self._few_rows + 1
+    def scratch_bytes(self, n: int, m: int) -> int:
+        """About the most that :meth:`store` takes, beyond a block that fits the cache."""
+        n_packed = 0 if min(n, m) <= self._few_rows else min(n, m) if self._is_tall(n, m) else n
+        return n_packed * self.packed_bytes
+
+    def _is_tall(self, n: int, m: int) -> bool:
+        return n >= _LONG_SIDE and m <= self._few_columns
 
     def store(self, x: np.ndarray, y: np.ndarray, sink: tuple[Any, ...]) -> None:
-        if self.is_thin(x.shape[1], y.shape[1]):
+        """Run blocks of shape (items, rows, features), whose first axis may be left out."""
+        n, m = x.shape[-2], y.shape[-2]
+        if n * m <= FEWEST_TILED_PAIRS or n <= self._few_rows or m <= self._few_rows:
             self.pair_loop((x, y, self.table, 0) + sink)
+        elif self._is_tall(n, m) and sink[3] == Layout.FULL:
+            self._store_transposed(x, y, sink)
         else:
-            self.tile_loop(x, y, self.table, sink)
+            self._tiles(self.formula, n, m)(x, y, self.table, sink)
+
+    def _tiles(self, formula: Formula, n: int, m: int) -> TileLoop:
+        if n == 1 and m >= _LONG_SIDE:
+            return tile_loop(formula, self.dtype, single_row=True)
+        return self.tile_loop if formula is self.formula else tile_loop(formula, self.dtype)
+
+    def _store_transposed(self, x: np.ndarray, y: np.ndarray, sink: tuple[Any, ...]) -> None:
+        """So few columns would leave most lanes of a tile idle, while the rows can fill them."""
+        (top, left, out, *_), n, m = sink, x.shape[-2], y.shape[-2]
+        target = out[..., top : top + n, left : left + m]
+        loop = self._tiles(self.formula.exchanged, m, n)
+        for rows in spans(0, n, _TRANSPOSED_ROWS):
+            values = np.empty((*out.shape[:-2], m, length(rows)), self.dtype)
+            loop(y, x[..., rows, :], self.table, (0, 0, values, Layout.FULL, 0))
+            transpose_loop(self.dtype)((values, target[..., rows, :]))
 
 
-_routes: weakref.WeakKeyDictionary[Recipe, tuple[Any, DirectRoute]] = weakref.WeakKeyDictionary()
+_routes: weakref.WeakKeyDictionary[Recipe, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def direct_route(recipe: Recipe, dtype: np.dtype, n_features: int) -> DirectRoute:
-    """The route that this recipe had last time, if it still fits."""
-    shape, route = _routes.get(recipe, (None, None))
-    if route is None or shape != (dtype, n_features):
-        route = DirectRoute(recipe, dtype, n_features)
-        _routes[recipe] = (dtype, n_features), route
+def remembered(make: Callable[..., Route], recipe: Recipe, *arguments: Hashable) -> Route:
+    """``make(recipe, *arguments)``, which must not keep the recipe, for as long as that lives."""
+    made, key = _routes.setdefault(recipe, {}), (make, *arguments)
+    route = made.get(key)
+    if route is None:
+        if len(made) >= _MOST_REMEMBERED:  # A metric with no parameters has one recipe for ever.
+            made.clear()
+        route = made[key] = make(recipe, *arguments)
     return route

@@ -21,7 +21,7 @@ from skdist._progress import progress_bar
 from skdist._results import allocate, check_out
 from skdist._threads import run_tasks
 from skdist_kernels.cpu.block_loops import mirror_loop
-from skdist_kernels.cpu.sinks import Layout
+from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
 _MIRROR_NS_PER_BYTE = 0.25
@@ -81,10 +81,10 @@ class CpuEngine:
         return gradients(self.problem, grad, distances, "x", condensed=True)[0]
 
     def nearest(self, k: int, skip_self: bool) -> tuple[np.ndarray, np.ndarray]:
-        return NearestSearcher(self.problem, self.kernel, skip_self).run(k)
+        return NearestSearcher(self.problem, self.kernel, skip_self, k).run()
 
     def within(self, radius: Any, skip_self: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return RadiusSearcher(self.problem, self.kernel, skip_self).run(radius)
+        return RadiusSearcher(self.problem, self.kernel, skip_self, radius).run()
 
     def _result(self, out: Any, shape: tuple[int, ...]) -> np.ndarray:
         if out is None:

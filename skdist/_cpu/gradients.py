@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skdist._cpu.blocks import Block, BlockKernel, Limits
-from skdist._cpu.direct import DirectRoute
-from skdist._cpu.preparation import Preparation, pull_back
+from skdist._cpu.blocks import Block, Costs, Limits
+from skdist._cpu.direct import DirectRoute, remembered
+from skdist._cpu.preparation import Preparation
 from skdist._metrics.record import Recipe
 from skdist._operands import Items, Operand, clean, length, spans
 from skdist._options import FLOAT32, FLOAT64
@@ -23,9 +23,10 @@ from skdist._threads import run_tasks
 from skdist_kernels.backward import DISTANCE, backward
 from skdist_kernels.cpu.backward_loop import GROUP, RUN, STRIP, backward_loop
 from skdist_kernels.cpu.block_loops import unfold_loop
-from skdist_kernels.cpu.sinks import Layout
+from skdist_kernels.layout import Layout
 
 _PRODUCT_FEATURES = 16
+_SHORTEST_TASK_NS = 300_000
 
 
 class _Task(NamedTuple):
@@ -41,44 +42,65 @@ def _round_up(count: float, multiple: int) -> int:
     return max(math.ceil(count / multiple), 1) * multiple
 
 
-class _BackwardPass(BlockKernel):
+class _BackwardRoute(Costs):
+    """The loops for some sides of a recipe, and the forward passes that they need."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        dtype: np.dtype,
+        n_features: int,
+        sides: str,
+        method: str,
+        has_distances: bool,
+    ) -> None:
+        self.prepare = Preparation(recipe, dtype, n_features)
+        width = self.prepare.width
+        may_multiply = method == "auto" and width >= _PRODUCT_FEATURES
+        self.loops, self.tables = {}, {}
+        for side in sides:
+            derived = backward(recipe.formula, side, dtype)
+            products = may_multiply and derived.squared_gap is not None
+            self.loops[side] = backward_loop(derived, dtype, products)
+            self.tables[side] = derived.parameters.table(recipe.values, dtype)
+        self.forward = {
+            leaf: DirectRoute(Recipe(formula, recipe.values), dtype, width)
+            for loop in self.loops.values()
+            for leaf, formula in loop.backward.inputs.items()
+            if not (leaf == DISTANCE and has_distances)
+        }
+        work = max(loop.term_cost for loop in self.loops.values())
+        self.pair_ns = 1 + 0.004 * max(width * dtype.itemsize, 32) * work
+        self.pair_ns += sum(route.pair_ns for route in self.forward.values())
+        self.row_ns = self.prepare.row_ns + 10 + width / 4
+        self.pair_bytes = (2 + len(self.forward)) * dtype.itemsize
+        self.row_bytes = self.prepare.row_bytes + 32 * (max(width, n_features) + 16)
+
+
+class _BackwardPass:
     """A problem whose items share one recipe, and the arrays with a number for each pair."""
 
     def __init__(
         self, problem: Problem, grad: Any, distances: Any, sides: str, condensed: bool
     ) -> None:
-        super().__init__(problem.dtype)
-        self.problem, self.grad, self.distances = problem, grad, distances
+        self.problem, self.dtype, self.grad, self.distances = (
+            problem,
+            problem.dtype,
+            grad,
+            distances,
+        )
         self.condensed, self.operands = condensed, {"x": problem.x, "y": problem.y}
-        recipe, dtype = problem.recipe, problem.dtype
-        assert isinstance(recipe, Recipe)
-        self.recipe, self.prepare = recipe, Preparation(recipe, dtype, problem.x.n_features)
-        width = self.prepare.width
-        may_multiply = problem.options.method == "auto" and width >= _PRODUCT_FEATURES
-        self.loops, self.tables = {}, {}
-        for side in "xy" if condensed else sides:
-            derived = backward(recipe.formula, side, dtype)
-            products = may_multiply and derived.squared_gap is not None
-            self.loops[side] = backward_loop(derived, dtype, products)
-            self.tables[side] = derived.parameters.table(recipe.values, dtype)
-        self.routes = {
-            leaf: DirectRoute(Recipe(formula, recipe.values), dtype, width)
-            for loop in self.loops.values()
-            for leaf, formula in loop.backward.inputs.items()
-            if leaf != DISTANCE or distances is None
-        }
-        work = max(loop.term_cost for loop in self.loops.values())
-        self.pair_ns = 1 + 0.004 * max(width * dtype.itemsize, 32) * work
-        self.pair_ns += sum(route.pair_ns for route in self.routes.values())
-        self.row_ns = self.prepare.row_ns + 10 + width / 4
-        self.pair_bytes = (2 + len(self.routes)) * dtype.itemsize
-        self.row_bytes = self.prepare.row_bytes + 32 * (max(width, problem.x.n_features) + 16)
+        assert isinstance(problem.recipe, Recipe)
+        wanted = "xy" if condensed else sides, problem.options.method, distances is not None
+        self.route = remembered(
+            _BackwardRoute, problem.recipe, self.dtype, problem.x.n_features, *wanted
+        )
 
     def run(self, results: dict[str, np.ndarray]) -> None:
         problem, n_items = self.problem, math.prod(self.problem.batch)
         n_pairs = len(results) * n_items * problem.n_rows * problem.n_columns
         n_rows = n_items * (problem.n_rows + problem.n_columns)
-        self.limits = Limits.of(self, problem.options, n_pairs, n_rows)
+        self.limits = Limits.of(self.route, problem.options, n_pairs, n_rows)
         tasks = itertools.chain(*(self._tasks(*each) for each in results.items()))
         with progress_bar(problem.options.progress, n_pairs) as report:
             run_tasks(self._work, tasks, self.limits.n_threads, report)
@@ -87,8 +109,10 @@ class _BackwardPass(BlockKernel):
         batch, limits = self.problem.batch, self.limits
         n, m = self.operands[side].n_rows, self._other(side).n_rows
         n_items = max(min(limits.pairs // (n * m), limits.side // max(n, m, GROUP)), 1)
-        # A low task would spend its time preparing the other rows.
-        height = min(max(STRIP, 20 * self.row_ns / self.pair_ns), limits.side)
+        # A low task would spend its time preparing the other rows, and a brief one in Python.
+        row_ns, pair_ns = self.route.row_ns, self.route.pair_ns
+        height = max(STRIP, 20 * row_ns / pair_ns, _SHORTEST_TASK_NS / (m * pair_ns + row_ns))
+        height = min(height, limits.side, max(limits.pairs // RUN, STRIP))
         n_strips = math.ceil(n / height)
         if math.prod(result.shape[:-2]) < limits.n_threads:
             n_strips = _round_up(n_strips, limits.n_threads)
@@ -105,13 +129,13 @@ class _BackwardPass(BlockKernel):
         summed = np.zeros(task.target.shape) if is_shared else task.target
         for items in task.groups:
             raw = self.operands[task.side].read(items, task.rows)
-            own, n_items = self.prepare(raw), len(self.grad[items])
-            totals = self.loops[task.side].new_totals(n_items, *own.shape[1:])
+            own, n_items = self.route.prepare(raw), len(self.grad[items])
+            totals = self.route.loops[task.side].new_totals(n_items, *own.shape[1:])
             for side, others in self._others(task):
                 self._add(side, items, task.rows, own, others, totals)
                 yield n_items * length(task.rows) * length(others)
             with np.errstate(all="ignore"):
-                gradient = pull_back(self.recipe, self.dtype, raw, totals)
+                gradient = self.route.prepare.pull_back(raw, totals)
                 if not is_shared:
                     task.target[...] = gradient
                     return
@@ -134,17 +158,20 @@ class _BackwardPass(BlockKernel):
     def _add(
         self, side: str, items: Items, rows: slice, own: np.ndarray, others: slice, totals: Any
     ) -> None:
-        loop, other = self.loops[side], self.prepare(self._other(side).read(items, others))
+        loop, other = (
+            self.route.loops[side],
+            self.route.prepare(self._other(side).read(items, others)),
+        )
         x, y = (own, other) if side == "x" else (other, own)
         block = Block(items, rows, others) if side == "x" else Block(items, others, rows)
         pairs = [self._read(self.grad, block)]
         for leaf in loop.backward.inputs:
-            if leaf in self.routes:
+            if leaf in self.route.forward:
                 pairs.append(np.empty((max(len(x), len(y)), *pairs[0].shape[1:]), self.dtype))
-                self.routes[leaf].store(x, y, (0, 0, pairs[-1], Layout.FULL, 0))
+                self.route.forward[leaf].store(x, y, (0, 0, pairs[-1], Layout.FULL, 0))
             else:
                 pairs.append(self._read(self.distances, block))
-        loop(x, y, self.tables[side], totals, pairs)
+        loop(x, y, self.route.tables[side], totals, pairs)
 
     def _read(self, values: np.ndarray, block: Block) -> np.ndarray:
         """A block of the matrix. A condensed one has zeros on and below the diagonal."""

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-from skdist._metrics.record import Recipe
+from skdist._metrics.record import Params, Recipe
 from skdist._metrics.steps import INNER_PRODUCT, Binarize, RowMap, Step, ToSphere, Whiten
 from skdist._operands import clean
 from skdist._options import FLOAT64
 from skdist_kernels.cpu.pair_loop import row_dtype
 from skdist_kernels.cpu.row_loop import row_loop
-from skdist_kernels.cpu.sinks import Layout
 from skdist_kernels.cpu.tile_loop import tile_loop
 from skdist_kernels.derivative import pullback
 from skdist_kernels.expression import cost
+from skdist_kernels.layout import Layout
 
 BlockMap = Callable[[np.ndarray], np.ndarray]
 
@@ -39,39 +40,17 @@ def _to_sphere(block: np.ndarray) -> np.ndarray:
         return ToSphere.apply(np, block)
 
 
-def block_map(step: Step, recipe: Recipe, dtype: np.dtype) -> BlockMap:
+def _block_map(step: Step, values: Params, dtype: np.dtype) -> BlockMap:
     match step:
         case RowMap(expression):
             loop = row_loop(expression, dtype)
-            table = loop.parameters.table(recipe.values, dtype)
-            return lambda block: loop(clean(block, dtype), table)
+            return loop.mapping(loop.parameters.table(values, dtype))
         case Whiten():
-            return lambda block: _whiten(step, clean(block, dtype))
+            return partial(_whiten, step)
         case ToSphere():
-            return lambda block: _to_sphere(clean(block, dtype))
+            return _to_sphere
         case Binarize():
             return step.apply
-
-
-def pull_back(
-    recipe: Recipe, dtype: np.dtype, block: np.ndarray, gradient: np.ndarray
-) -> np.ndarray:
-    """The gradient by a raw ``block``, from ``gradient`` by its prepared rows."""
-    blocks = [block]
-    for step in recipe.steps[:-1]:
-        blocks.append(block_map(step, recipe, dtype)(blocks[-1]))
-    for step in reversed(recipe.steps):
-        rows = clean(blocks.pop(), dtype)
-        match step:
-            case RowMap(expression):
-                loop, out = row_loop(pullback(expression), dtype), np.empty(gradient.shape, dtype)
-                table = loop.parameters.table(recipe.values, dtype)
-                gradient = loop(rows, table, clean(gradient, dtype), out)
-            case Whiten():
-                gradient = _multiply(clean(gradient, FLOAT64), np.ascontiguousarray(step.matrix.T))
-            case ToSphere():
-                gradient = ToSphere.pull_back(np, rows, gradient)
-    return gradient
 
 
 class Preparation:
@@ -84,8 +63,9 @@ class Preparation:
     """
 
     def __init__(self, recipe: Recipe, dtype: np.dtype, n_features: int) -> None:
-        self.dtype = row_dtype(recipe.formula, dtype)
-        self._maps = [block_map(step, recipe, dtype) for step in recipe.steps]
+        self.dtype, self._real = row_dtype(recipe.formula, dtype), dtype
+        self._steps, self._values = recipe.steps, recipe.values
+        self._maps = [_block_map(step, recipe.values, dtype) for step in recipe.steps]
         self.width, self.row_ns, self.row_bytes = n_features, 0.0, 0
         for step in recipe.steps:
             self._account_for(step, dtype.itemsize)
@@ -106,7 +86,36 @@ class Preparation:
                 self.width = (n_truths + 31) // 32 if to_words else n_truths
                 self.row_bytes += n_truths + self.width * itemsize
 
+    def for_c_order(self, given: np.dtype) -> BlockMap | None:
+        """The quickest way to prepare aligned C-contiguous blocks; None if they are ready."""
+        match self._steps:
+            case [] if given == self.dtype:
+                return None
+            case [RowMap()] if given == self.dtype:
+                return self._maps[0]
+        return self
+
     def __call__(self, block: np.ndarray) -> np.ndarray:
-        for step in self._maps:
-            block = step(block)
+        for step, apply in zip(self._steps, self._maps):
+            block = apply(block if isinstance(step, Binarize) else clean(block, self._real))
         return clean(block, self.dtype)
+
+    def pull_back(self, block: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """The gradient by a raw ``block``, from ``gradient`` by its prepared rows."""
+        dtype, blocks = self.dtype, [block]
+        for apply in self._maps[:-1]:
+            blocks.append(apply(clean(blocks[-1], dtype)))
+        for step in reversed(self._steps):
+            rows = clean(blocks.pop(), dtype)
+            match step:
+                case RowMap(expression):
+                    loop = row_loop(pullback(expression), dtype)
+                    table = loop.parameters.table(self._values, dtype)
+                    out = np.empty(gradient.shape, dtype)
+                    gradient = loop(rows, table, clean(gradient, dtype), out)
+                case Whiten():
+                    matrix = np.ascontiguousarray(step.matrix.T)
+                    gradient = _multiply(clean(gradient, FLOAT64), matrix)
+                case ToSphere():
+                    gradient = ToSphere.pull_back(np, rows, gradient)
+        return gradient

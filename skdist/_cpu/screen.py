@@ -13,7 +13,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from skdist._metrics.record import Euclidean, Recipe
+from skdist._metrics.record import Recipe
+from skdist._options import FLOAT32, FLOAT64
 from skdist._product_form import CITYBLOCK, centre_of
 from skdist_kernels.cpu.row_loop import row_loop
 from skdist_kernels.expression import (
@@ -33,9 +34,10 @@ from skdist_kernels.formula import BOUND, Formula, Screen
 
 _INT16 = np.dtype(np.int16)
 _EDGE, _ZOOM = scalar("edge"), scalar("zoom")
-# Covers the direct route's own error, and the rounding of the limit and of the scaled rows.
-_SLACK = 1.01
+_SLACK = 1.01  # Covers the rounding of the limit and of the scaled rows.
 _RELATIVE_SLACK = 1 + 1e-4
+UNDERFLOW = {dtype: {"underflow": math.sqrt(np.finfo(dtype).tiny)} for dtype in (FLOAT32, FLOAT64)}
+"""A squared distance below the dtype's range says nothing of the distance itself."""
 
 
 def _expanded(op: str) -> Formula:
@@ -55,21 +57,26 @@ def _quantised() -> Expr:
 _QUANTISED = _quantised()
 
 
+def generous(reach: Expr) -> Expr:
+    """``reach`` with room for the direct route's own error. It reads ``UNDERFLOW``."""
+    return reach * _RELATIVE_SLACK + scalar("underflow")
+
+
 def _on_grid(reach: Expr) -> Expr:
-    return (reach * _RELATIVE_SLACK + scalar("underflow")) * _ZOOM + scalar("margin")
+    return generous(reach) * _ZOOM + scalar("margin")
 
 
 _CITYBLOCK_SCREEN = Screen(_expanded("min2"), _on_grid(BOUND))
 
 
 @lru_cache(maxsize=32)
-def _euclidean_screen(euclidean: Euclidean) -> Screen:
-    return Screen(_expanded("dot2"), square(_on_grid(euclidean.reach)))
+def _euclidean_screen(reach: Expr) -> Screen:
+    return Screen(_expanded("dot2"), square(_on_grid(reach)))
 
 
 def screen_for(recipe: Recipe) -> Screen | None:
-    if recipe.euclidean is not None:
-        return _euclidean_screen(recipe.euclidean)
+    if recipe.euclidean is not None and recipe.reach is not None:
+        return _euclidean_screen(recipe.reach)
     return _CITYBLOCK_SCREEN if recipe.formula == CITYBLOCK else None
 
 
@@ -94,8 +101,7 @@ class Quantiser:
             "edge": edge,
             "zoom": zoom if float(info.tiny) < zoom < float(info.max) else 1,
             "margin": _SLACK * rounding + 1,
-            # A squared distance below the dtype's range says nothing of the distance itself.
-            "underflow": math.sqrt(info.tiny),
+            **UNDERFLOW[dtype],
         }
         self._loop = row_loop(_QUANTISED, dtype, _INT16)
         self._table = self._loop.parameters.table(self.values, dtype)

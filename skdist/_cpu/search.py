@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from skdist._cpu.blocks import BlockKernel, Limits, even_step
+from skdist._cpu.blocks import BlockKernel, Limits, even_step, fed_pairs, keeps_many
+from skdist._cpu.tree import Trial, tree_kernel
 from skdist._operands import length, spans
 from skdist._options import MIB
 from skdist._problem import Problem
@@ -18,27 +19,50 @@ from skdist._progress import progress_bar
 from skdist._results import GRAPH_WAYS_OUT, allocate, check_fits, graph_index_dtype, machine_memory
 from skdist._threads import run_tasks
 from skdist_kernels.cpu.block_loops import scatter_loop, sort_loop
-from skdist_kernels.cpu.sinks import Nearest, Within
+from skdist_kernels.cpu.sinks import Nearest, SinkType, Within
 
 _INT64 = np.dtype(np.int64)
 _GOOD_HEIGHT = 256  # Enough queries to repay packing the references.
 _ENTRY_BYTES = 24
+_INSERTION_NS = 30
 
 Strip = tuple[slice, slice]
 Hits = tuple[np.ndarray, np.ndarray]
 
 
+def _selection_ns(m: int, k: int) -> float:
+    """About the time that a query spends on the references that enter its list."""
+    each = _INSERTION_NS + min(k, Nearest.LONGEST_SORTED) / 8
+    return k * each + m if keeps_many(m, k) else 2 * k * each * math.log(m / max(k, 1))
+
+
 class Searcher:
-    def __init__(self, problem: Problem, kernel: BlockKernel, skip_self: bool) -> None:
-        self.kernel, self.options, self.dtype = kernel, problem.options, problem.dtype
+    """A subclass gives its ``sink_type`` and a sink for trials, and keeps about ``k`` a query."""
+
+    sink_type: SinkType
+
+    def __init__(self, problem: Problem, kernel: BlockKernel, skip_self: bool, k: int) -> None:
+        self.options, self.dtype, self.k = problem.options, problem.dtype, k
         self.n, self.m, self.skip_self = problem.n_rows, problem.n_columns, int(skip_self)
-        self.limits = Limits.of(kernel, problem.options, self.n * self.m, self.n + self.m)
+        selection_ns = _selection_ns(self.m, k)
+        tree = tree_kernel(kernel, Trial(self.sink_type, self._trial_sink, k, selection_ns))
+        self.kernel = tree or kernel
+        n_rows, other_ns = (self.n, 0) if tree else (self.n + self.m, self.n * selection_ns)
+        self.limits = Limits.of(self.kernel, self.options, self.n * self.m, n_rows, other_ns)
+
+    def _trial_sink(self, n_rows: int) -> tuple[Any, ...]:
+        raise NotImplementedError
 
     def _strips(self, may_split: bool = True) -> list[Strip]:
         """Queries are shared among the threads if there are enough, and references otherwise."""
         n_threads, n, m = self.limits.n_threads, self.n, self.m
         tallest = min(self.limits.side, 8 * _GOOD_HEIGHT, max(self.limits.pairs // 64, 16))
-        if may_split and n < min(n_threads * _GOOD_HEIGHT, m // 8):
+        if self.kernel.holds_columns:
+            tallest, may_split = min(tallest, max(self.limits.pairs // m, 16)), False
+        elif keeps_many(m, self.k):  # A sink is quickest if it can see whole rows at once.
+            tallest = min(tallest, max(fed_pairs(self.options, self.dtype) // m, 16))
+            may_split &= n < n_threads
+        if may_split and n_threads > 1 and n < min(n_threads * _GOOD_HEIGHT, m // 8):
             parts = list(spans(0, m, math.ceil(m / n_threads)))
             return [(rows, part) for rows in spans(0, n, even_step(n, tallest)) for part in parts]
         rounds = max(math.ceil(n / tallest / n_threads), min(n // (n_threads * _GOOD_HEIGHT), 2))
@@ -46,6 +70,8 @@ class Searcher:
 
     def _blocks(self, strip: Strip, most_pairs: float = math.inf) -> Iterator[slice]:
         rows, columns = strip
+        if self.kernel.holds_columns:
+            return iter([columns])
         width = min(self.limits.side, min(self.limits.pairs, most_pairs) / length(rows))
         return spans(columns.start, columns.stop, even_step(length(columns), width, 16))
 
@@ -57,7 +83,7 @@ class Searcher:
     def _sort_rows(self, values: np.ndarray, indices: np.ndarray, starts: np.ndarray) -> None:
         sort = sort_loop(self.dtype, indices.dtype)
         n_threads = self.limits.n_threads if len(values) > 20_000 else 1
-        edges = np.unique(np.searchsorted(starts, [*range(0, len(values), 2**14), len(values)]))
+        edges = starts.searchsorted([*range(0, len(values), 2**14), len(values)]).tolist()
 
         def work(rows: tuple[int, int]) -> Iterator[int]:
             yield sort((values, indices, starts[rows[0] : rows[1] + 1]))
@@ -66,27 +92,40 @@ class Searcher:
 
 
 class NearestSearcher(Searcher):
-    def run(self, k: int) -> tuple[np.ndarray, np.ndarray]:
-        n, limits = self.n, self.limits
-        check_fits(n * k * (self.dtype.itemsize + 8), f"A result of shape {n, k}", GRAPH_WAYS_OUT)
+    sink_type = Nearest
+
+    def __init__(self, problem: Problem, kernel: BlockKernel, skip_self: bool, k: int) -> None:
+        n_bytes = problem.n_rows * k * (problem.dtype.itemsize + 8)
+        check_fits(n_bytes, f"A result of shape {problem.n_rows, k}", GRAPH_WAYS_OUT)
+        super().__init__(problem, kernel, skip_self, k)
+
+    def _trial_sink(self, n_rows: int) -> tuple[Any, ...]:
+        shape = n_rows, self.k
+        return 0, 0, np.full(shape, np.nan, self.dtype), np.full(shape, Nearest.NO_INDEX), 0, 0
+
+    def run(self) -> tuple[np.ndarray, np.ndarray]:
+        n, k, limits = self.n, self.k, self.limits
         strips = self._strips(may_split=n * k * 16 < min(limits.budget // 4, 4 * MIB))
         parts = sorted({columns.start for _, columns in strips})
-        # Each part of the references has heaps of its own, side by side in one row.
+        # Each part of the references has lists of its own, side by side in one row.
         distances = allocate((n, len(parts) * k), self.dtype, GRAPH_WAYS_OUT)
         indices = allocate(distances.shape, _INT64, GRAPH_WAYS_OUT)
 
         def work(strip: Strip) -> Iterator[int]:
             rows, columns = strip
             first = parts.index(columns.start) * k
-            heaps = distances[rows, first : first + k], indices[rows, first : first + k]
-            heaps[0][:], heaps[1][:] = np.nan, Nearest.NO_INDEX
+            lists = distances[rows, first : first + k], indices[rows, first : first + k]
+            lists[0][:], lists[1][:] = np.nan, Nearest.NO_INDEX
             offer = self.kernel.search(rows, Nearest, k)
             # Large heaps make each pair slower.
             for block in self._blocks(strip, 2**21 if k > 100 else math.inf):
-                offer(block, (rows.start, block.start, *heaps, columns.start, self.skip_self))
+                sink = rows.start, block.start, *lists, columns.start, self.skip_self
+                yield from (0 for _ in offer(block, sink) or ())
                 yield length(rows) * length(block)
 
         self._run(work, strips)
+        if len(parts) == 1 and k <= Nearest.LONGEST_SORTED:
+            return distances, indices
         self._sort_rows(distances.ravel(), indices.ravel(), np.arange(n + 1) * distances.shape[1])
         return np.ascontiguousarray(distances[:, :k]), np.ascontiguousarray(indices[:, :k])
 
@@ -97,9 +136,20 @@ class RadiusSearcher(Searcher):
     So the graph is allocated once, at its exact size, and never stands beside a copy of itself.
     """
 
-    def run(self, radius: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        self._radius, self._lock = np.array([radius], self.dtype), threading.Lock()
+    sink_type = Within
+
+    def __init__(self, problem: Problem, kernel: BlockKernel, skip_self: bool, radius: Any) -> None:
+        self._radius, self._lock = np.array([radius], problem.dtype), threading.Lock()
+        super().__init__(problem, kernel, skip_self, k=0)
         self._capacity = max(min(self.limits.budget // 4, 4 * MIB) // _ENTRY_BYTES, 4096)
+
+    def _lists(self, capacity: int) -> Hits:
+        return np.empty((capacity, 2), np.int64), np.empty(capacity, self.dtype)
+
+    def _trial_sink(self, n_rows: int) -> tuple[Any, ...]:
+        return 0, 0, self._radius, np.zeros(1, np.int64), *self._lists(0), 0
+
+    def run(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         self._check_estimate()
         strips = self._strips()
         starts, kept = self._count(strips)
@@ -174,15 +224,16 @@ class RadiusSearcher(Searcher):
         """Yield the hits of each block, in buffers that the next one reuses, and its size."""
         rows = strip[0]
         capacity = max(min(self._capacity, length(rows) * length(strip[1])), length(rows))
-        pairs, found = np.empty((capacity, 2), np.int64), np.empty(capacity, self.dtype)
+        pairs, found = self._lists(capacity)
         offer = self.kernel.search(rows, Within, 0)
 
         first, stop = strip[1].start, strip[1].stop
         widest = length(next(self._blocks(strip)))
-        width = min(widest, 8 * capacity // length(rows))
+        width = widest if self.kernel.holds_columns else min(widest, 8 * capacity // length(rows))
         while first < stop:
             columns, count = slice(first, min(first + width, stop)), np.zeros(1, np.int64)
-            offer(columns, (rows.start, first, self._radius, count, pairs, found, self.skip_self))
+            sink = rows.start, first, self._radius, count, pairs, found, self.skip_self
+            yield from (((pairs[:0], found[:0]), 0) for _ in offer(columns, sink) or ())
             n_hits = int(count[0])
             # Aim to fill half the buffers next time. A block that overflowed them is done again.
             width = min(max(length(columns) * capacity // (2 * n_hits + 1), 1), widest)

@@ -16,10 +16,11 @@ from skdist._problem import Problem
 from skdist._sparse_operand import SparseOperand
 from skdist._threads import count_threads
 from skdist_kernels.cpu.pair_loop import row_dtype
-from skdist_kernels.cpu.sinks import Layout, SinkType, Store
+from skdist_kernels.cpu.sinks import SinkType, Store
 from skdist_kernels.cpu.sparse_loop import MOST_ROWS, Index, build_index, sparse_loop
 from skdist_kernels.cpu.sparse_rows import Rows, SparseFormula
 from skdist_kernels.expression import Expr
+from skdist_kernels.layout import Layout
 from skdist_kernels.zeros import vanishes_at_zero
 
 _ENTRY_BYTES = 96

@@ -21,7 +21,8 @@ from skdist._results import GRAPH_WAYS_OUT
 from skdist._summing import summed_gradients
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.rows import paired_kernel
-from skdist_kernels.cuda.tiles import Layout, mirror
+from skdist_kernels.cuda.tiles import mirror
+from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
 T = TypeVar("T")

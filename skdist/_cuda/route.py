@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from skdist._cuda.blocks import Limits
 from skdist._cuda.preparation import Preparation, upload_tables
-from skdist._metrics.record import Recipe
+from skdist._metrics.record import Params, Recipe
 from skdist._operands import Items, Operand, item_groups
 from skdist._problem import Problem
-from skdist._product_form import candidate_formula, centre_of, trial_rows
+from skdist._product_form import candidate_formula, guard_values, trial_rows
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.tiles import Block, Layout, TileLoop, tile_loop
+from skdist_kernels.cuda.tiles import Block, TileLoop, tile_loop
 from skdist_kernels.expression import where
 from skdist_kernels.formula import Formula
+from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
 # Far fewer than on a CPU: a thread that recomputes a pair holds up its whole warp.
@@ -44,11 +43,14 @@ class Route:
         cost = self.dtype.itemsize * (self.prepare.width * parts.term_cost + parts.finish_cost)
         return Limits.of(budget, (x_bytes + row_bytes[0], y_bytes + row_bytes[1]), pair_bytes, cost)
 
-    def _sample(self, operand: Operand, items: Items, shift: float = 0) -> DeviceArray:
-        return self.prepare(operand, items, trial_rows(operand, shift))
+    @cached_property
+    def _trial_rows(self) -> tuple[slice, slice]:
+        return trial_rows(self.x.n_rows, self.y.n_rows, self.x.n_features)
 
-    def _centred(self, sample: DeviceArray) -> dict[str, Any]:
-        return {**self.recipe.values, "centre": centre_of(self.gpu.download(sample)())}
+    def _references(self, items: Items) -> tuple[DeviceArray, Params]:
+        """A sample of them, and the values that centre the product form on it."""
+        sample = self.prepare(self.y, items, self._trial_rows[1])
+        return sample, guard_values(self.recipe, self.gpu.download(sample)())
 
     @cached_property
     def _product(self) -> tuple[Formula, DeviceArray] | None:
@@ -58,9 +60,8 @@ class Route:
         if formula is None or self.recipe.euclidean is None:
             return None
         first = next(item_groups(self.problem.batch, 1))
-        # The shift keeps the pairs (i, i) of a self-distance out of the sample.
-        x, y = self._sample(self.x, first, shift=0.5), self._sample(self.y, first)
-        values, doubt = self._centred(y), Formula(where(formula.trusted[0], 0, 1))
+        x, (y, values) = self.prepare(self.x, first, self._trial_rows[0]), self._references(first)
+        doubt = Formula(where(formula.trusted[0], 0, 1))
         loop = tile_loop(doubt, self.dtype, x.shape[1], self.prepare.width)
         tables = upload_tables(gpu, doubt.parameters, values, self.dtype)
         out = gpu.xp.empty((1, x.shape[1], y.shape[1]), self.dtype)
@@ -79,7 +80,7 @@ class Route:
             return self.direct(items, limits)
         formula, tables = self._product
         if self.y.batch:
-            values = self._centred(self._sample(self.y, items))
+            _, values = self._references(items)
             tables = upload_tables(self.gpu, formula.parameters, values, self.dtype)
         return Pairs(self, formula, tables, items, limits)
 

@@ -33,6 +33,7 @@ from skdist_kernels.expression import (
 from skdist_kernels.formula import BOUND, Formula
 
 _SQUARED_CHORD = total(square(X - Y))
+_REACH_OF_COSINE = sqrt(2 * BOUND)
 
 
 def chord_formula(euclidean: Euclidean) -> Formula:
@@ -59,12 +60,12 @@ def _angle_parts(centred: bool, weighted: bool, keeps_zero: bool) -> tuple[Formu
         sizes = largest(abs(X)), largest(abs(Y))
         one_is_zero = (sizes[0] * sizes[1]).eq(0) & (sizes[0] + sizes[1] > 0)
         distance = where(one_is_zero, 1, distance)
-    euclidean = Euclidean(distance, sqrt(2 * BOUND), rooted=False)
+    euclidean = Euclidean(distance, rooted=False)
     return chord_formula(euclidean), RowMap(row * (1 / norm)), euclidean
 
 
 def _angle(context: Context, w: Any, centred: bool) -> Recipe:
-    w = check_relative_weights(w, context.n_features)
+    w = check_relative_weights(w, context.n_features, context.sklearn)
     if not context.n_features:  # Rows with no features have no direction.
         return Recipe(Formula(_SQUARED_CHORD * math.nan))
     formula, step, euclidean = _angle_parts(centred, w is not None, context.sklearn and not centred)
@@ -72,7 +73,7 @@ def _angle(context: Context, w: Any, centred: bool) -> Recipe:
     values |= {"total_w": context.n_features, "tiny": np.finfo(context.dtype).tiny}
     if w is not None:
         values |= {"w": w, "root_w": np.sqrt(w), "total_w": w.sum()}
-    return Recipe(formula, values, (step,), euclidean)
+    return Recipe(formula, values, (step,), euclidean, _REACH_OF_COSINE)
 
 
 def _cosine(context: Context, *, w: Any = None) -> Recipe:
@@ -93,7 +94,7 @@ def _haversine(context: Context) -> Recipe:
             "haversine needs 2 features, latitude and longitude in radians, "
             f"got {context.n_features}."
         )
-    return Recipe(_HAVERSINE, steps=(ToSphere(),))
+    return Recipe(_HAVERSINE, steps=(ToSphere(),), reach=BOUND)  # A chord is within its arc.
 
 
 def _warn_of_degrees(operand: Operand, params: Params) -> None:

@@ -59,13 +59,13 @@ def _jensenshannon(context: Context) -> Recipe:
     return Recipe(_jensenshannon_formula(context.dtype), steps=(RowMap(_SHARE),))
 
 
-_HELLINGER = Euclidean(at_most(sqrt(SQUARES * 0.5), 1), BOUND * math.sqrt(2), rooted=True)
+_HELLINGER = Euclidean(at_most(sqrt(SQUARES * 0.5), 1), rooted=True)
 _HELLINGER_PARTS: Any = chord_formula(_HELLINGER), (RowMap(sqrt(_SHARE)),)
 
 
 def _hellinger(context: Context) -> Recipe:
     formula, steps = _HELLINGER_PARTS
-    return Recipe(formula, safe_range(2, context.dtype), steps, _HELLINGER)
+    return Recipe(formula, safe_range(2, context.dtype), steps, _HELLINGER, BOUND * math.sqrt(2))
 
 
 # Where x is 0 the term is 0 whatever y is, unless all of y is NaN.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -37,10 +36,9 @@ from skdist_kernels.formula import BOUND, Formula
 LOW, HIGH = scalar("low"), scalar("high")
 """The range in which a sum of powers has lost nothing to underflow or overflow."""
 _COARSE = scalar("coarse")
-_EUCLIDEAN = {
-    False: Euclidean(sqrt(SQUARES), BOUND, rooted=True),
-    True: Euclidean(SQUARES, sqrt(BOUND), rooted=False),
-}
+_EUCLIDEAN = {False: Euclidean(sqrt(SQUARES), rooted=True), True: Euclidean(SQUARES, rooted=False)}
+_LOOSE_BOUND = BOUND + scalar("tiny")  # Light weights can make a value underflow.
+_REACH = {False: _LOOSE_BOUND * scalar("stretch"), True: sqrt(_LOOSE_BOUND) * scalar("stretch")}
 _WRAP = RowMap(apply("fmod", X, vector("period")))
 _NEAREST_IMAGE = (X - Y) - vector("box") * apply("round", (X - Y) * vector("per_box"))
 
@@ -138,8 +136,14 @@ def norm_recipe(
         values |= safe_range(p, context.dtype, w) | {"root_w": None if w is None else w ** (1 / p)}
     if boxsize is not None:
         return Recipe(formula, values | _box_values(boxsize, context.n_features), (_WRAP,))
-    recipe = Recipe(formula, values)
-    return replace(recipe, euclidean=_EUCLIDEAN[squared]) if p == 2 and w is None else recipe
+    euclidean = _EUCLIDEAN[squared] if p == 2 and w is None else None
+    if p < 1 or not (w is None or w.all()):
+        return Recipe(formula, values, (), euclidean)
+    # No weight shrinks a norm more than the lightest, and only one above p = 2 is below euclidean.
+    lightest = 1 if w is None else float(w.min(initial=1e300)) ** (1 / p)
+    values["stretch"] = context.n_features ** max(1 / 2 - 1 / p, 0) / lightest
+    values["tiny"] = np.finfo(context.dtype).tiny
+    return Recipe(formula, values, (), euclidean, _REACH[squared])
 
 
 def _euclidean(

@@ -53,7 +53,7 @@ def check_weights(w: Any, n_features: int) -> np.ndarray | None:
     return None if w is None else check_vector("w", w, n_features)
 
 
-def check_relative_weights(w: Any, n_features: int, sklearn: bool = False) -> np.ndarray | None:
+def check_relative_weights(w: Any, n_features: int, sklearn: bool) -> np.ndarray | None:
     """For a metric that sees only their ratios: scaled, exactly, so that float32 can hold them.
 
     Under SciPy's conventions weights that are all zero pass, and the result is what SciPy's is.

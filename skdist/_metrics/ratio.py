@@ -8,7 +8,18 @@ from typing import Any
 
 from skdist._metrics.parameters import check_relative_weights, check_weights, weigh
 from skdist._metrics.record import Context, MetricRecord, Recipe
-from skdist_kernels.expression import Expr, X, Y, largest, total, where
+from skdist._options import FLOAT64
+from skdist_kernels.expression import (
+    LARGEST_SHARED_DIVISOR,
+    Expr,
+    X,
+    Y,
+    at_least,
+    largest,
+    total,
+    where,
+    with_shared_division,
+)
 from skdist_kernels.formula import Formula
 
 
@@ -34,13 +45,33 @@ def _canberra_formula(weighted: bool) -> Formula:
     return Formula(ratios(X, Y), (finite,), Formula(ratios(X * shrink, Y * shrink)))
 
 
+def _with_shared_divisions(direct: Formula) -> Formula:
+    """For float64, whose division is slow, and whose range can hold a product of denominators."""
+    # So small a floor is lost in any sum with a trusted size, and spares the test for 0 / 0.
+    size = at_least(abs(X), 1 / LARGEST_SHARED_DIVISOR) + abs(Y)
+    smallest, highest = 2.0**56 / LARGEST_SHARED_DIVISOR, LARGEST_SHARED_DIVISOR / 2
+
+    def strays(row: Expr) -> Expr:
+        return largest(abs(where((abs(row) < smallest) | ~(abs(row) < highest), row, 0)))
+
+    trusted = (strays(X) + strays(Y)).eq(0)
+    return Formula(
+        total(with_shared_division(abs(X - Y) / size)), (trusted,), direct, any_order=True
+    )
+
+
+_CANBERRA_FLOAT64 = _with_shared_divisions(_canberra_formula(False))
+
+
 def _braycurtis(context: Context, *, w: Any = None) -> Recipe:
-    w = check_relative_weights(w, context.n_features)
+    w = check_relative_weights(w, context.n_features, context.sklearn)
     return Recipe(_braycurtis_formula(w is not None), {"w": w})
 
 
 def _canberra(context: Context, *, w: Any = None) -> Recipe:
-    return Recipe(_canberra_formula(w is not None), {"w": check_weights(w, context.n_features)})
+    values = {"w": check_weights(w, context.n_features)}
+    guarded = _CANBERRA_FLOAT64 if w is None and context.dtype == FLOAT64 else None
+    return Recipe(_canberra_formula(w is not None), values, guarded=guarded)
 
 
 RECORDS = (

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,7 @@ from skdist_kernels.lazy import cached_property
 Params = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Context:
+class Context(NamedTuple):
     """What a metric may know of the call.
 
     Attributes
@@ -49,23 +48,31 @@ class Euclidean:
     Attributes
     ----------
     finish : the metric, in terms of ``SQUARES``.
-    reach : the farthest apart that two prepared rows can be if the metric is at most ``BOUND``.
     rooted : whether the finish is a square root, which halves the relative error.
     """
 
     finish: Expr
-    reach: Expr
     rooted: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """A metric with its parameters: run ``steps`` on each row, then ``formula`` on each pair."""
+    """A metric with its parameters: run ``steps`` on each row, then ``formula`` on each pair.
+
+    The rest is optional, and opens faster routes.
+
+    Attributes
+    ----------
+    reach : the largest euclidean distance between prepared rows whose value is at most ``BOUND``.
+    guarded : a faster form for large matrices on the CPU, with ``formula`` as its fallback.
+    """
 
     formula: Formula
     values: Params = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
     euclidean: Euclidean | None = None
+    reach: Expr | None = None
+    guarded: Formula | None = None
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def _exchanged_record(record: MetricRecord) -> MetricRecord:
     def build(context: Context, /, **params: Any) -> AnyRecipe:
         recipe = record.build(context, **params)
         if isinstance(recipe, Recipe):
-            return replace(recipe, formula=recipe.formula.exchanged())
+            return replace(recipe, formula=recipe.formula.exchanged)
         return replace(recipe, exchanged=True) if isinstance(recipe, FunctionRecipe) else recipe
 
     return record if record.symmetric or record is PRECOMPUTED else replace(record, build=build)

@@ -1,15 +1,19 @@
-"""Evaluate expressions on one row or one pair, with the features in the vector lanes."""
+"""Evaluate expressions on a few rows or pairs, with the features in the vector lanes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from skdist_kernels.cpu import order
 from skdist_kernels.cpu.ir import Code, Pointer, Value
 from skdist_kernels.cpu.render import Reducer, Scope, reducer_for
+from skdist_kernels.cpu.transpose import by_lane, features_at_once, joined, transposed
 from skdist_kernels.expression import REDUCTIONS, X_WORD, Y_WORD, Expr, X, Y, reductions, walk
 from skdist_kernels.formula import Formula, Parameters
 
+Group = list[Pointer]
 _LEAVES = {"x": (X, X_WORD), "y": (Y, Y_WORD)}
 
 
@@ -30,19 +34,26 @@ def row_leaf(side: str, row: Pointer) -> Expr:
 
 
 class AlongRows:
-    """Rows of ``n_features`` elements, and what has been computed of them so far."""
+    """Rows of ``n_features`` elements, and what has been computed of them so far.
 
-    def __init__(self, scope: Scope, sources: dict[Expr, Pointer], n_features: Value) -> None:
+    Each leaf has a row for each member of a group, and a reduction then has a lane for each.
+    Reductions can nest only in a group of one.
+    """
+
+    def __init__(self, scope: Scope, sources: dict[Expr, Group], n_features: Value) -> None:
         self.scope, self.sources, self.n_features = scope, sources, n_features
-        self.code = scope.code
+        self.code, self.size = scope.code, max(map(len, sources.values()))
 
     @classmethod
     def of(
-        cls, parameters: Parameters, table: Pointer, n_features: Value, **rows: Pointer
+        cls, parameters: Parameters, table: Pointer, n_features: Value, **rows: Pointer | Group
     ) -> AlongRows:
         """Start on the rows ``x`` and ``y``, or on one of them."""
-        sources = vector_pointers(parameters, table, n_features)
-        sources |= {row_leaf(side, row): row for side, row in rows.items()}
+        groups = {side: [row] if isinstance(row, Pointer) else row for side, row in rows.items()}
+        size = max(map(len, groups.values()))
+        vectors = vector_pointers(parameters, table, n_features)
+        sources = {node: [vector] * size for node, vector in vectors.items()}
+        sources |= {row_leaf(side, group[0]): group for side, group in groups.items()}
         return cls(scalar_scope(parameters, table), sources, n_features)
 
     def branched(self) -> AlongRows:
@@ -52,7 +63,7 @@ class AlongRows:
     def evaluate(self, root: Expr) -> Value:
         """The value of an expression that has one for the whole row."""
         self.reduce([root])
-        return self.scope.evaluate(root)
+        return self.scope.evaluate(root).spread(self.size)
 
     def reduce(self, roots: Sequence[Expr]) -> None:
         """Make the reductions in ``roots`` known, with one pass for each level of nesting."""
@@ -60,11 +71,11 @@ class AlongRows:
         while pending := [n for n in walk(roots, known.__contains__) if self._is_pending(n)]:
             ready = [n for n in pending if not any(map(self._is_pending, reductions(n.args)))]
             for ordered in {is_ordered(node): None for node in ready}:
-                group = [node for node in ready if is_ordered(node) == ordered]
-                self._run([reducer_for(node, self.scope.real) for node in group], ordered)
+                alike = [node for node in ready if is_ordered(node) == ordered]
+                self._run([reducer_for(node, self.scope.real) for node in alike], ordered)
 
     def each_feature(self, root: Expr, take: Callable[[Value, Value], None]) -> None:
-        """Call ``take(feature, values)`` so as to cover the row with the values of ``root``."""
+        """Call ``take(feature, values)`` so as to cover one row with the values of ``root``."""
         self.reduce([root])
         whole = self.n_features & -order.LANES
         for start, stop, width in ((0, whole, order.LANES), (whole, self.n_features, 1)):
@@ -75,16 +86,37 @@ class AlongRows:
         return node.op in REDUCTIONS and node not in self.scope.known
 
     def _at(self, feature: Value, width: int) -> Scope:
-        return self.scope.given({n: row.load(feature, width) for n, row in self.sources.items()})
+        """The lanes hold ``width`` features of the first member, then of the second, and so on."""
+        return self.scope.given(
+            {
+                leaf: joined([row.load(feature, width) for row in group])
+                for leaf, group in self.sources.items()
+            }
+        )
+
+    def _in_turn(self, start: Value) -> Iterator[Scope]:
+        """Write loops over the features from ``start`` on, one feature of each member at a time."""
+        if self.size > 1:
+            step = features_at_once(next(reversed(self.sources.values()))[0])
+            first, start = start, self.n_features & -step
+            with self.code.loop(first, start, step) as feature:
+                columns = [transposed(group, feature) for group in self.sources.values()]
+                for values in zip(*columns, strict=True):
+                    yield self.scope.given(dict(zip(self.sources, values, strict=True)))
+        with self.code.loop(start, self.n_features) as feature:
+            yield self._at(feature, 1)
+
+    def _dealt(self, start: Value, stop: Value) -> Iterator[Scope]:
+        with self.code.loop(start, stop, order.LANES) as feature:
+            yield self._at(feature, order.LANES)
 
     def _run(self, reducers: list[Reducer], ordered: bool) -> None:
         code = self.code
-        totals = [code.variable(reducer.identity(code, 1)) for reducer in reducers]
+        totals = [code.variable(reducer.identity(code, self.size)) for reducer in reducers]
 
-        def add_runs(start: Value, stop: Value, width: int) -> None:
-            runs = [code.variable(reducer.start(code, width)) for reducer in reducers]
-            with code.loop(start, stop, width) as feature:
-                scope = self._at(feature, width)
+        def add_runs(scopes: Iterator[Scope], width: int) -> None:
+            runs = [code.variable(reducer.start(code, width * self.size)) for reducer in reducers]
+            for scope in scopes:
                 for reducer, run in zip(reducers, runs, strict=True):
                     run.value = reducer.step(run.value, scope)
             for reducer, run, total in zip(reducers, runs, totals, strict=True):
@@ -92,23 +124,23 @@ class AlongRows:
 
         dealt = order.n_dealt(self.n_features) if ordered else self.n_features & -order.LANES
         with code.loop(0, dealt, order.SECTION) as start:
-            add_runs(start, (start + order.SECTION).at_most(dealt), order.LANES)
+            add_runs(self._dealt(start, (start + order.SECTION).at_most(dealt)), order.LANES)
         with code.when(dealt < self.n_features):
-            add_runs(dealt, self.n_features, 1)
+            add_runs(self._in_turn(dealt), 1)
         for reducer, total in zip(reducers, totals, strict=True):
             self.scope.known[reducer.node] = total.value.cast(self.scope.element(reducer.node))
 
 
 def _merge_lanes(reducer: Reducer, total: Value, lanes: Value) -> Value:
-    if not is_ordered(reducer.node):
-        while lanes.width > 1:
-            half = lanes.width // 2
-            lanes = reducer.merge(lanes.shuffle(range(half)), lanes.shuffle(range(half, 2 * half)))
-    if lanes.width == 1:
+    """Merge each member's lanes into its own lane of ``total``."""
+    size = total.width
+    while lanes.width > size and not is_ordered(reducer.node):
+        half = lanes.width // size // 2
+        low = [lane for lane in range(lanes.width) if lane % (2 * half) < half]
+        lanes = reducer.merge(lanes.shuffle(low), lanes.shuffle([lane + half for lane in low]))
+    if lanes.width == size:
         return reducer.merge(total, lanes)
-    for lane in range(lanes.width):
-        total = reducer.merge(total, lanes.shuffle([lane]))
-    return total
+    return functools.reduce(reducer.merge, by_lane(lanes, size), total)
 
 
 def is_ordered(reduction: Expr) -> bool:
@@ -127,7 +159,7 @@ def pair_value(
 
     def doubt(pair: AlongRows, tests: Sequence[Expr], fallback: Formula) -> None:
         if not tests:
-            result.value = outlined_pair_value(fallback, parameters, table, length, x, y)
+            result.value = outlined_pair_value(fallback, parameters, code)(table, length, x, y)
             return
         with code.when(~pair.evaluate(tests[0]), likely=False):
             doubt(pair.branched(), tests[1:], fallback)
@@ -137,10 +169,6 @@ def pair_value(
     return result.value
 
 
-def outlined_pair_value(
-    formula: Formula, parameters: Parameters, table: Pointer, length: Value, x: Pointer, y: Pointer
-) -> Value:
-    def body(code: Code, table: Pointer, length: Value, x: Pointer, y: Pointer) -> Value:
-        return pair_value(formula, parameters, table, length, x, y)
-
-    return table.code.outline(body, table, length, x, y)
+def outlined_pair_value(formula: Formula, parameters: Parameters, code: Code) -> Callable[..., Any]:
+    """The same as a function of ``(table, length, x, y)``, written once outside the caller."""
+    return code.function(lambda _, *pair: pair_value(formula, parameters, *pair))

@@ -27,12 +27,12 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
 from skdist_kernels.backward import GRAD, TIES, Backward
 from skdist_kernels.cpu.along_rows import AlongRows, scalar_scope, vector_pointers
-from skdist_kernels.cpu.compile import array, build_kernel
-from skdist_kernels.cpu.ir import CACHE_LINE, F64, I64, Array, Code, Pointer, Value
+from skdist_kernels.cpu.arguments import ArrayType
+from skdist_kernels.cpu.compile import build_kernel
+from skdist_kernels.cpu.ir import CACHE_LINE, F64, Array, Code, Pointer, Value
 from skdist_kernels.cpu.render import Reducer, Scope
 from skdist_kernels.cpu.target import current_target
 from skdist_kernels.expression import Expr, X, Y, cost, total
@@ -58,8 +58,13 @@ class BackwardLoop:
         self.panel = 2 * self.lanes if products else self.lanes
         self.term_cost = cost([backward.term])
         self.tiled = [*backward.coefficients, *([TIES] if backward.ties else [])]
-        pairs = [array(dtype, 3)] * (1 + len(backward.inputs))
-        arguments = [*[array(dtype, 3)] * 2, array(dtype, 2), array(np.float64, 3), array(dtype, 1)]
+        pairs = [ArrayType(dtype, 3)] * (1 + len(backward.inputs))
+        arguments = [
+            *[ArrayType(dtype, 3)] * 2,
+            ArrayType(dtype, 2),
+            ArrayType(np.float64, 3),
+            ArrayType(dtype, 1),
+        ]
         identity = ("backward", backward.digest, products)
         self._kernel = build_kernel(self._write, [*arguments, *pairs], *identity)
 
@@ -196,16 +201,11 @@ class _Item:
 
     def _write_settle(self, doubts: Value, i: Value, left: Value) -> None:
         code = self.code
-        pending = code.variable(doubts.view(ir.IntType(doubts.width)).cast(I64, signed=False))
-        with (
-            code.when(pending.value.ne(0), likely=False),
-            code.repeat_while(lambda: pending.value.ne(0)),
-        ):
-            j = left + pending.value.intrinsic("cttz", flags=[True])
-            pending.value = pending.value & (pending.value - 1)
+        with code.when(doubts.any(), likely=False), code.each_bit(doubts.as_flags()) as lane:
+            j = left + lane
             rows = self.x.row(i), self.y.row(j), self.totals.row(self._by_side(i, j)[0])
             grad = self.pairs[GRAD].row(i)[j]
-            code.outline(self._add_exact, self.table, self.n_features, grad, *rows)
+            code.function(self._add_exact)(self.table, self.n_features, grad, *rows)
 
     def _add_exact(
         self, code: Code, table: Pointer, n_features: Value, grad: Value, *rows: Pointer
@@ -285,8 +285,7 @@ class _Item:
 
 def _add_lanes(lanes: Value) -> Value:
     while lanes.width > 1:
-        half = lanes.width // 2
-        lanes = lanes.shuffle(range(half)) + lanes.shuffle(range(half, 2 * half))
+        lanes = operator.add(*lanes.halves())
     return lanes
 
 

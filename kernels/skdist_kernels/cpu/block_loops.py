@@ -1,4 +1,4 @@
-"""Loops over distances that are already computed."""
+"""Loops that move values about, and compute none."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from skdist_kernels.cpu.compile import INTEGER, Kernel, array, build_kernel
+from skdist_kernels.cpu.arguments import INTEGER, ArrayType
+from skdist_kernels.cpu.compile import Kernel, build_kernel
 from skdist_kernels.cpu.ir import CACHE_LINE, Array, Code, Value
 from skdist_kernels.cpu.sinks import Sink, condensed_start, sift_down
 from skdist_kernels.cpu.transpose import features_at_once, transposed
+
+_TRANSPOSED_COLUMNS = 128
 
 
 @cache
@@ -20,13 +23,10 @@ def feed_loop(sink_type: type[Sink], dtype: np.dtype) -> Kernel:
     def write(code: Code, block: Array, *arguments: Any) -> None:
         with code.loop(0, block.shape[0]) as item:
             sink = sink_type(code, item, *arguments)
-            with (
-                code.loop(0, block.shape[1]) as i,
-                code.loop(sink.first_column(i), block.shape[2]) as j,
-            ):
-                sink.take(i, j, block.item(item).row(i)[j])
+            with code.loop(0, block.shape[1]) as i:
+                sink.take_row(i, block.item(item).row(i), block.shape[2])
 
-    arguments = [array(dtype, 3), *sink_type.arguments(dtype)]
+    arguments = [ArrayType(dtype, 3), *sink_type.arguments(dtype)]
     return build_kernel(write, arguments, "feed", sink_type.__name__)
 
 
@@ -48,7 +48,7 @@ def sort_loop(dtype: np.dtype, index_dtype: np.dtype) -> Kernel:
                 values[last], indices[last] = values[0], indices[0]
                 sift_down(values, indices, last, moved)
 
-    arguments = [array(dtype, 1), array(index_dtype, 1), array(np.int64, 1)]
+    arguments = [ArrayType(dtype, 1), ArrayType(index_dtype, 1), ArrayType(np.int64, 1)]
     return build_kernel(write, arguments, "sort")
 
 
@@ -71,8 +71,8 @@ def scatter_loop(dtype: np.dtype, index_dtype: np.dtype) -> Kernel:
                 values.data[place] = found.data[entry]
                 indices.data[place] = column.cast(indices.data.element)
 
-    lists = [array(np.int64, 2), array(dtype, 1), array(np.int64, 1)]
-    return build_kernel(write, [*lists, array(dtype, 1), array(index_dtype, 1)], "scatter")
+    lists = [ArrayType(np.int64, 2), ArrayType(dtype, 1), ArrayType(np.int64, 1)]
+    return build_kernel(write, [*lists, ArrayType(dtype, 1), ArrayType(index_dtype, 1)], "scatter")
 
 
 @cache
@@ -95,7 +95,32 @@ def mirror_loop(dtype: np.dtype) -> Kernel:
                     with otherwise, code.loop(j0, j1) as j, code.loop(i0, i1.at_most(j)) as i:
                         matrix.row(j)[i] = matrix.row(i)[j]
 
-    return build_kernel(write, [array(dtype, 3), *[INTEGER] * 4], "mirror")
+    return build_kernel(write, [ArrayType(dtype, 3), *[INTEGER] * 4], "mirror")
+
+
+@cache
+def transpose_loop(dtype: np.dtype) -> Kernel:
+    """A kernel of ``(source, out)`` that copies (item, i, j) to (item, j, i)."""
+
+    def write(code: Code, source: Array, out: Array) -> None:
+        side, (_, n, m) = features_at_once(out.data), source.shape
+        with (
+            code.loop(0, out.shape[0]) as item,
+            code.loop(0, m, _TRANSPOSED_COLUMNS) as left,
+            code.loop(0, n, side) as top,
+        ):
+            rows, target = source.item(item), out.item(item)
+            right = (left + _TRANSPOSED_COLUMNS).at_most(m)
+            # The last rows overlap those before them.
+            top, whole = top.at_most(n - side).at_least(0), (n < side).select(left, right & -side)
+            with code.loop(left, whole, side) as j:
+                some = [rows.row(top + row) for row in range(side)]
+                for index, vector in enumerate(transposed(some, j)):
+                    target.row(j + index)[top] = vector
+            with code.loop(top, (top + side).at_most(n)) as i, code.loop(whole, right) as j:
+                target.row(j)[i] = rows.row(i)[j]
+
+    return build_kernel(write, [ArrayType(dtype, 3)] * 2, "transpose")
 
 
 @cache
@@ -119,5 +144,5 @@ def unfold_loop(source_dtype: np.dtype, dtype: np.dtype) -> Kernel:
                 with code.loop(begin, end, lanes) as j:
                     target[j] = source.row(start + j).load(0, lanes).cast(target.element)
 
-    arguments = [array(source_dtype, 2), *[INTEGER] * 3, array(dtype, 3)]
+    arguments = [ArrayType(source_dtype, 2), *[INTEGER] * 3, ArrayType(dtype, 3)]
     return build_kernel(write, arguments, "unfold")

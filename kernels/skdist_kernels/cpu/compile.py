@@ -12,18 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import numba
-import numpy as np
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from skdist_kernels.cpu.ir import Array, Code, Pointer, Value, type_of
+from skdist_kernels.cpu.arguments import INTEGER, received
+from skdist_kernels.cpu.ir import Code, Value
 from skdist_kernels.cpu.target import current_target, platform
 from skdist_kernels.expression import digest_of
 
 Kernel = Callable[..., int]
 Body = Callable[..., Value | None]
-INTEGER = types.int64
 
 _bodies: dict[str, Body] = {}
 _lock = threading.RLock()
@@ -34,30 +33,16 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def array(dtype: Any, ndim: int) -> types.Type:
-    """The type of an array argument, which any strides and read-only arrays satisfy."""
-    return types.Array(numba.from_dtype(np.dtype(dtype)), ndim, "A", readonly=True)
-
-
 @intrinsic(prefer_literal=True)
 def _emit(typing_context: Any, key: Any, arguments: Any) -> Any:
     """Stands for every body. A closure that held its own intrinsic would never hit the cache."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         code = Code(builder)
-
-        def wrap(kind: Any, raw: Any) -> Array | Value:
-            if not isinstance(kind, types.Array):
-                return Value(code, raw)
-            parts = context.make_array(kind)(context, builder, raw)
-            shape, strides = (
-                [Value(code, each) for each in cgutils.unpack_tuple(builder, part)]
-                for part in (parts.shape, parts.strides)
-            )
-            return Array(Pointer(code, parts.data, type_of(str(kind.dtype))), shape, strides)
-
-        wrapped = map(wrap, arguments, cgutils.unpack_tuple(builder, values[1]))
-        result = _bodies[key.literal_value](code, *wrapped)
+        # Inlined into numba's wrapper, a small kernel would be compiled twice.
+        builder.function.attributes.add("noinline")
+        given = zip(arguments, cgutils.unpack_tuple(builder, values[1]), strict=True)
+        result = _bodies[key.literal_value](code, *(received(code, *each) for each in given))
         return (code.constant(0) if result is None else result).raw
 
     return INTEGER(key, arguments), generate
@@ -94,7 +79,7 @@ class _CacheEntry:
         self._seal.write_bytes(self._checksum())
 
 
-def jit(function: Callable[..., Any], signature: Any, *identity: object) -> Any:
+def _jit(function: Callable[..., Any], signature: Any, *identity: object) -> Any:
     """Compile a numba function for one signature, without the GIL, and cache it if possible.
 
     ``identity`` must hold all that the function's closure adds to its source.
@@ -121,7 +106,7 @@ def build_kernel(body: Body, arguments: Sequence[types.Type], *identity: object)
     """Compile the code that ``body(code, *arguments)`` writes; ``identity`` tells bodies apart.
 
     The kernel takes its arguments as one tuple and returns an integer. For speed nothing checks
-    them, so each array must have the declared dtype and number of axes.
+    them, so each array must be NumPy's, with the declared dtype and no more than the declared axes.
     """
     key = digest_of(identity)
 
@@ -132,6 +117,6 @@ def build_kernel(body: Body, arguments: Sequence[types.Type], *identity: object)
     with _lock:
         _bodies[key] = body
         try:
-            return jit(kernel, signature, key).get_overload(signature)
+            return _jit(kernel, signature, key).get_overload(signature)
         finally:
             del _bodies[key]

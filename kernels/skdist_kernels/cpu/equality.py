@@ -9,7 +9,8 @@ from functools import cache
 import numpy as np
 from llvmlite import ir
 
-from skdist_kernels.cpu.compile import INTEGER, Kernel, array, build_kernel
+from skdist_kernels.cpu.arguments import INTEGER, ArrayType
+from skdist_kernels.cpu.compile import Kernel, build_kernel
 from skdist_kernels.cpu.ir import BOOL, F32, F64, I8, I32, I64, Array, Code, Pointer, Value
 
 DIFFERENT, EQUAL, UNDECIDED = range(3)
@@ -119,7 +120,7 @@ class Comparison:
                 with code.loop(done.value, end, lanes) as index:
                     at = a.advance(index * a_step), b.advance(index * b_step)
                     seen.value = seen.value | self._differ(*at, lanes)
-                found.value, done.value = seen.value.view(ir.IntType(lanes)).ne(0).cast(I64), end
+                found.value, done.value = seen.value.any().cast(I64), end
         return found.value
 
 
@@ -142,7 +143,7 @@ def first_look_loop(comparison: Comparison, ndim: int) -> Kernel:
         differs = comparison.line_differs(a.data, a_step, b.data, b_step, count).ne(0)
         return (differs | ~same_shape).select(DIFFERENT, count.eq(size).select(EQUAL, UNDECIDED))
 
-    arguments = [array(comparison.a.storage, ndim), array(comparison.b.storage, ndim)]
+    arguments = [ArrayType(comparison.a.storage, ndim), ArrayType(comparison.b.storage, ndim)]
     return build_kernel(write, arguments, "equal at first look", comparison)
 
 
@@ -171,7 +172,7 @@ def strided_loop(comparison: Comparison) -> Kernel:
             position.value = position.value + count
         return found.value
 
-    firsts = [array(comparison.a.storage, 1), array(comparison.b.storage, 1)]
+    firsts = [ArrayType(comparison.a.storage, 1), ArrayType(comparison.b.storage, 1)]
     return build_kernel(
-        write, [*firsts, array(np.int64, 2), INTEGER, INTEGER], "equal strided", comparison
+        write, [*firsts, ArrayType(np.int64, 2), INTEGER, INTEGER], "equal strided", comparison
     )

@@ -16,6 +16,8 @@ from numba.core import cgutils
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 CACHE_LINE = 64
+GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
+"""A product with it mixes all the bits of an integer into the high ones."""
 
 
 def type_of(dtype: Any) -> ir.Type:
@@ -113,6 +115,14 @@ class Value:
         a, b = a.spread(max(a.width, self.width)), b.spread(max(a.width, self.width))
         return Value(self.code, self.code.builder.select(self.raw, a.raw, b.raw))
 
+    def as_flags(self) -> Value:
+        """This condition as an integer with a bit for each lane."""
+        return self.view(ir.IntType(self.width))
+
+    def any(self) -> Value:
+        """Whether this condition holds in some lane."""
+        return self.as_flags().ne(0)
+
     def at_most(self, ceiling: Operand) -> Value:
         return (self > ceiling).select(ceiling, self)
 
@@ -123,18 +133,26 @@ class Value:
         """Broadcast a scalar; a vector of that width stays as it is."""
         if self.width == width:
             return self
-        empty = ir.Constant(ir.VectorType(self.element, width), ir.Undefined)
-        first = Value(self.code, self.code.builder.insert_element(empty, self.raw, I32(0)))
-        return first.shuffle([0] * width)
+        empty = Value(self.code, ir.Constant(ir.VectorType(self.element, width), ir.Undefined))
+        return empty.with_lane(0, self).shuffle([0] * width)
 
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """Pick lanes; those of ``other`` are numbered after this vector's."""
         builder = self.code.builder
+        if self.width == 1:
+            return self
         if len(lanes) == 1:
             return Value(self.code, builder.extract_element(self.raw, I32(lanes[0])))
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
         second = self if other is None else other
         return Value(self.code, builder.shuffle_vector(self.raw, second.raw, mask))
+
+    def halves(self) -> tuple[Value, Value]:
+        half = self.width // 2
+        return self.shuffle(range(half)), self.shuffle(range(half, self.width))
+
+    def with_lane(self, lane: int, value: Value) -> Value:
+        return Value(self.code, self.code.builder.insert_element(self.raw, value.raw, I32(lane)))
 
     def view(self, element: ir.Type) -> Value:
         """The same bits as lanes of another type."""
@@ -196,11 +214,8 @@ class Pointer:
     def load_first(self, offset: Operand, width: int, count: Value) -> Value:
         """Load up to ``count`` lanes, and touch no memory for the others, which are 0."""
         code = self.code
-        numbers = Value(code, ir.Constant(ir.VectorType(I32, width), list(range(width))))
-        mask, zeros = (
-            numbers < count.at_most(width).cast(I32),
-            code.constant(0, self.element, width),
-        )
+        mask = code.first_lanes(width, count)
+        zeros = code.constant(0, self.element, width)
         args = [self._typed(offset, width), I32(size_of(self.element)), mask.raw, zeros.raw]
         name = f"llvm.masked.load.v{width}f{8 * size_of(self.element)}.p0"
         return Value(code, code.external(name, zeros.raw.type, args))
@@ -273,6 +288,12 @@ class Code:
         vector_type = _shaped(element, width)
         return Value(self, lane if width == 1 else ir.Constant(vector_type, [lane] * width))
 
+    def lane_numbers(self, width: int) -> Value:
+        return Value(self, ir.Constant(ir.VectorType(I32, width), list(range(width))))
+
+    def first_lanes(self, width: int, count: Value) -> Value:
+        return self.lane_numbers(width) < count.at_most(width).cast(I32)
+
     def align(self, *operands: Operand) -> list[Value]:
         """Give the operands one type and width."""
         values = [operand for operand in operands if isinstance(operand, Value)]
@@ -326,6 +347,15 @@ class Code:
             yield index
             counter.value = index + step
 
+    @contextmanager
+    def each_bit(self, flags: Value) -> Iterator[Value]:
+        """Loop over the places of the bits that are set, lowest first."""
+        pending = self.variable(flags.cast(I64, signed=False))
+        with self.repeat_while(lambda: pending.value.ne(0)):
+            place = pending.value.intrinsic("cttz", flags=[True])
+            pending.value = pending.value & (pending.value - 1)
+            yield place
+
     def _as_written(self) -> ir.MDValue:
         """Loop metadata against unrolling and vectorising, which would only slow compilation."""
         module = self.builder.module
@@ -337,27 +367,40 @@ class Code:
         node.operands = (node, *hints)
         return node
 
-    def outline(self, body: Callable[..., Value | None], *args: Value | Pointer) -> Any:
-        """Write ``body(code, *args)`` as a function of its own, and call it.
+    def function(self, body: Callable[..., Value | None]) -> Callable[..., Any]:
+        """Give a way to call ``body(code, *args)``, which the first call writes as a function.
 
         That keeps rare or bulky work from competing for the caller's registers.
         """
-        module = self.builder.module
-        # The result's type is known only once the body is written, so it returns through memory.
-        slot = self.stack(I64, 1)
-        passed = [slot, *args]
-        signature = ir.FunctionType(ir.VoidType(), [arg.raw.type for arg in passed])
-        function = ir.Function(module, signature, module.get_unique_name("outlined"))
-        function.linkage = "internal"
-        function.attributes.add("noinline")
-        inner = Code(ir.IRBuilder(function.append_basic_block()))
-        inner_slot, *received = (
-            Pointer(inner, raw, arg.element) if isinstance(arg, Pointer) else Value(inner, raw)
-            for raw, arg in zip(function.args, passed, strict=True)
-        )
-        result = body(inner, *received)
-        if result is not None and isinstance(inner_slot, Pointer):
-            inner_slot.view(result.element)[0] = result
-        inner.builder.ret_void()
-        self.builder.call(function, [arg.raw for arg in passed])
-        return None if result is None else slot.view(result.element)[0]
+        written: list[tuple[ir.Function, Any]] = []
+
+        def call(*args: Value | Pointer) -> Any:
+            # The result's type is known only once the body is written, so it returns in memory.
+            slot = self.stack(I64, 1)
+            if not written:
+                written.append(_write_function(self.builder.module, body, [slot, *args]))
+            function, element = written[0]
+            self.builder.call(function, [arg.raw for arg in (slot, *args)])
+            return None if element is None else slot.view(element)[0]
+
+        return call
+
+
+def _write_function(
+    module: ir.Module, body: Callable[..., Value | None], passed: list[Value | Pointer]
+) -> tuple[ir.Function, Any]:
+    """The function, and the type of the result that it stores through its first argument."""
+    signature = ir.FunctionType(ir.VoidType(), [arg.raw.type for arg in passed])
+    function = ir.Function(module, signature, module.get_unique_name("outlined"))
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    code = Code(ir.IRBuilder(function.append_basic_block()))
+    received = [
+        Pointer(code, raw, arg.element) if isinstance(arg, Pointer) else Value(code, raw)
+        for raw, arg in zip(function.args[1:], passed[1:], strict=True)
+    ]
+    result = body(code, *received)
+    if result is not None:
+        Pointer(code, function.args[0], result.element)[0] = result
+    code.builder.ret_void()
+    return function, None if result is None else result.element

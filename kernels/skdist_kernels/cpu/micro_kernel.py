@@ -20,7 +20,7 @@ from skdist_kernels.cpu import order
 from skdist_kernels.cpu.along_rows import is_ordered
 from skdist_kernels.cpu.ir import BOOL, Pointer, Value
 from skdist_kernels.cpu.packing import Features, Packer
-from skdist_kernels.cpu.render import Scope, tile_reducer_for
+from skdist_kernels.cpu.render import Reducer, Scope, tile_reducer_for
 from skdist_kernels.cpu.target import Target
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Formula, Parameters
@@ -32,18 +32,26 @@ _LONG_TERM = 12
 
 
 class MicroKernel:
-    """The tile for one formula on one CPU."""
+    """The tile for one formula on one CPU. It has a ``single_row`` for a lone row of x."""
 
     def __init__(
-        self, formula: Formula, parameters: Parameters, real: Any, itemsize: int, target: Target
+        self,
+        formula: Formula,
+        parameters: Parameters,
+        real: Any,
+        itemsize: int,
+        target: Target,
+        single_row: bool,
     ) -> None:
         parts = formula.contraction
         self.parameters = parameters
         self.deals = not formula.any_order and any(map(is_ordered, parts.joint))
         self.reducers = [tile_reducer_for(node, real, target) for node in parts.joint]
         lanes = target.vector_bytes // itemsize
-        self.columns = max((4 if parts.term_cost >= _LONG_TERM else 2) * lanes, _FEWEST_COLUMNS)
-        self.rows = _count_rows(formula, self.columns // lanes, target.registers)
+        is_wide = single_row or parts.term_cost >= _LONG_TERM
+        self.columns = max((4 if is_wide else 2) * lanes, _FEWEST_COLUMNS)
+        most_rows = _count_rows(formula, self.reducers, self.columns // lanes, target.registers)
+        self.rows = 1 if single_row else most_rows
         self.x, self.y = (
             Packer(side, width, lanes, parts.channels[side], parts.totals[side], parameters)
             for side, width in (("x", self.rows), ("y", self.columns))
@@ -111,7 +119,7 @@ class MicroKernel:
         return of_row
 
 
-def _count_rows(formula: Formula, vectors: int, registers: int) -> int:
+def _count_rows(formula: Formula, reducers: list[Reducer], vectors: int, registers: int) -> int:
     """As many rows as leave registers for the operands and for the term's own work."""
     parts = formula.contraction
     if parts.term_cost >= _LONG_TERM:
@@ -122,4 +130,5 @@ def _count_rows(formula: Formula, vectors: int, registers: int) -> int:
     )
     work = 0 if is_product else min(parts.term_cost, 5)
     spare = registers - vectors * len(parts.channels["y"]) - len(parts.channels["x"]) - work
-    return max(2, min(_MOST_ROWS, spare // (vectors * max(len(parts.joint), 1))))
+    each_row = vectors * max(sum(reducer.n_registers for reducer in reducers), 1)
+    return max(2, min(_MOST_ROWS, spare // each_row))

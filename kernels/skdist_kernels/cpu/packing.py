@@ -57,7 +57,7 @@ def _outline(write: Callable[..., None], rows: Rows, features: Features, target:
     def body(code: Code, target: Pointer, *fields: Any) -> None:
         write(code, Rows(*fields[:3]), Features(*fields[3:]), target)
 
-    target.code.outline(body, target, *vars(rows).values(), *vars(features).values())
+    target.code.function(body)(target, *vars(rows).values(), *vars(features).values())
 
 
 @dataclass(frozen=True)

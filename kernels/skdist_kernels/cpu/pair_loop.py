@@ -1,4 +1,7 @@
-"""The loop that takes one pair at a time. It packs nothing, so it suits tiny and thin blocks."""
+"""The loop that takes a few pairs at a time. It packs nothing, so it suits tiny and thin blocks.
+
+It walks *lines* of pairs: the rows of a wide block, the columns of a tall one, or the diagonal.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +10,57 @@ from typing import Any
 
 import numpy as np
 
-from skdist_kernels.cpu.along_rows import pair_value
-from skdist_kernels.cpu.compile import INTEGER, Kernel, array, build_kernel
-from skdist_kernels.cpu.ir import Array, Code, Value
+from skdist_kernels.cpu.along_rows import AlongRows, Group, outlined_pair_value, pair_value
+from skdist_kernels.cpu.arguments import INTEGER, ArrayType
+from skdist_kernels.cpu.compile import Kernel, build_kernel
+from skdist_kernels.cpu.ir import Array, Code, Pointer, Value, size_of
 from skdist_kernels.cpu.sinks import Store
 from skdist_kernels.formula import Formula
+from skdist_kernels.layout import Layout
+
+_GROUP = 4
+"""Pairs at once. Their sums hide each other's latency, and they share one finish."""
+_LONGEST_GROUPED_TERM = 4  # A longer one hides its own, and a group would only slow compilation.
+_CACHED_BYTES = 2**18
 
 
 def row_dtype(formula: Formula, dtype: np.dtype) -> np.dtype:
     """The dtype of the rows that ``formula`` reads to give a result in ``dtype``."""
     return np.dtype(np.int32) if formula.reads_words else dtype
+
+
+def _write_group(
+    formula: Formula, table: Pointer, width: Value, x: Group, y: Group, out: Group
+) -> None:
+    code, parameters = table.code, formula.parameters
+    if len(out) == 1:
+        out[0][0] = pair_value(formula, parameters, table, width, *x, *y)
+        return
+    pairs = AlongRows.of(parameters, table, width, x=x, y=y)
+    pairs.reduce([formula.value, *formula.trusted[:1]])
+    values = pairs.evaluate(formula.value)
+    for member, target in enumerate(out):
+        target[0] = values.shuffle([member])
+    if formula.trusted:
+        doubts = ~pairs.evaluate(formula.trusted[0])
+        settle = outlined_pair_value(formula, parameters, code)
+        with code.when(doubts.any(), likely=False):
+            for member, target in enumerate(out):
+                with code.when(doubts.shuffle([member])):
+                    target[0] = settle(table, width, x[member], y[member])
+
+
+def _write_line(
+    formula: Formula, table: Pointer, width: Value, count: Value, *walks: tuple[Pointer, Value]
+) -> None:
+    """``walks`` has the first place, and the bytes to the next, of x, y and the result."""
+    code, size = table.code, _GROUP if formula.contraction.term_cost <= _LONGEST_GROUPED_TERM else 1
+    # Each member walks a part of its own, as prefetchers follow that best. Parts may overlap.
+    part = (count + (size - 1)).at_least(0) // size
+    starts = [(part * member).at_most(count - part) for member in range(size)]
+    with code.loop(0, part) as index:
+        groups = ([first.advance((index + k) * step) for k in starts] for first, step in walks)
+        _write_group(formula, table, width, *groups)
 
 
 @cache
@@ -27,14 +71,25 @@ def pair_loop(formula: Formula, dtype: np.dtype) -> Kernel:
     """
 
     def write(code: Code, x: Array, y: Array, table: Array, paired: Value, *store: Any) -> None:
+        n, m, width = x.shape[1], paired.eq(0).select(y.shape[1], 1), x.shape[2]
+        is_tall = (n > m) & store[3].eq(Layout.FULL)
+        n_lines, length = is_tall.select(m, n), is_tall.select(n, m)
+        x_step = is_tall.select(x.strides[1], 0)
+        y_step = (is_tall & paired.eq(0)).select(0, y.strides[1])
+        out_step = is_tall.select(store[2].strides[1], dtype.itemsize)
+        # All lines pass over one stretch of the long side while it is in the cache.
+        n_cached = code.constant(_CACHED_BYTES // size_of(x.data.element)) // width.at_least(1)
+        stretch = (n_cached + _GROUP) & -_GROUP
         with code.loop(0, x.shape[0].at_least(y.shape[0])) as item:
             sink = Store(code, item, *store)
             left, right, values = x.item(item), y.item(item), table.item(item).data
-            n_columns = paired.eq(0).select(y.shape[1], 1)
-            with code.loop(0, x.shape[1]) as i, code.loop(sink.first_column(i), n_columns) as j:
-                rows = left.row(i), right.row(j + paired * i)
-                sink.take(i, j, pair_value(formula, formula.parameters, values, x.shape[2], *rows))
+            with code.loop(0, length, stretch) as start, code.loop(0, n_lines) as line:
+                first = start.at_least(sink.first_column(line))
+                i, j = is_tall.select(first, line), is_tall.select(line, first)
+                count = (start + stretch).at_most(length) - first
+                walks = (left.row(i), x_step), (right.row(j + paired * i), y_step)
+                _write_line(formula, values, width, count, *walks, (sink.row(i) + j, out_step))
 
-    rows = array(row_dtype(formula, dtype), 3)
-    arguments = [rows, rows, array(dtype, 2), INTEGER, *Store.arguments(dtype)]
+    rows = ArrayType(row_dtype(formula, dtype), 3)
+    arguments = [rows, rows, ArrayType(dtype, 2), INTEGER, *Store.arguments(dtype)]
     return build_kernel(write, arguments, "pairs", formula.digest)

@@ -12,7 +12,16 @@ import numpy as np
 from skdist_kernels.cpu import elementary
 from skdist_kernels.cpu.ir import F64, I8, I16, I32, Code, Value
 from skdist_kernels.cpu.target import Target
-from skdist_kernels.expression import LARGEST_MIN2_HALF, ROUGH_ENDS, Expr, isnan, walk
+from skdist_kernels.cpu.transpose import joined
+from skdist_kernels.expression import (
+    LARGEST_MIN2_HALF,
+    LARGEST_SHARED_DIVISOR,
+    ROUGH_ENDS,
+    SHARED_DIVISION,
+    Expr,
+    isnan,
+    walk,
+)
 
 
 def _maximum(a: Value, b: Value) -> Value:
@@ -107,6 +116,8 @@ class Reducer:
 
     longest_run = 128
     """Terms in one running sum. Rounding error grows with it; merging often costs time."""
+    n_registers = 1
+    """For one vector of running sums."""
 
     def __init__(self, node: Expr, element: Any) -> None:
         self.node, self.term, self.element = node, node.args[0], element
@@ -178,8 +189,27 @@ class _HalfWordSum(Reducer):
         return (words << 16).signed_shift(16) + words.signed_shift(16)
 
 
+class _FractionSum(Reducer):
+    """Keeps a run as numerators followed by denominators, in runs too short to leave the range."""
+
+    longest_run = int(np.finfo(np.float64).maxexp // math.log2(LARGEST_SHARED_DIVISOR))
+    n_registers = 2
+
+    def start(self, code: Code, width: int) -> Value:
+        return joined([code.constant(number, self.element, width) for number in (0, 1)])
+
+    def step(self, running: Value, scope: Scope) -> Value:
+        (above, below), (a, b) = running.halves(), map(scope.evaluate, self.term.args)
+        return joined([above.fma(b, a * below), below * b])
+
+    def close(self, running: Value) -> Value:
+        return operator.truediv(*running.halves())
+
+
 def tile_reducer_for(node: Expr, real: Any, target: Target) -> Reducer:
-    """A tile's runs are short, so some integer sums can stay in narrower lanes."""
+    """A tile's runs are short, so some sums can stay in a cheaper form until they end."""
+    if node.args[0].label == SHARED_DIVISION:
+        return _FractionSum(node, real)
     if node.args[0].op == "popcount" and not target.counts_words:
         return _ByteCounter(node, I32)
     return _HalfWordSum(node, I32) if node.args[0].op == "min2" else reducer_for(node, real)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
 from skdist_kernels.cpu.along_rows import AlongRows
-from skdist_kernels.cpu.compile import Kernel, array, build_kernel
+from skdist_kernels.cpu.arguments import ArrayType
+from skdist_kernels.cpu.compile import Kernel, build_kernel
 from skdist_kernels.cpu.ir import Array, Code, Value
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Parameters
@@ -21,7 +23,12 @@ class RowLoop:
 
     def __init__(self, root: Expr, dtype: np.dtype, result_dtype: np.dtype) -> None:
         self.root, self.result_dtype, self.parameters = root, result_dtype, Parameters([root])
-        arguments = [array(dtype, 3), array(dtype, 3), array(dtype, 2), array(result_dtype, 3)]
+        arguments = [
+            ArrayType(dtype, 3),
+            ArrayType(dtype, 3),
+            ArrayType(dtype, 2),
+            ArrayType(result_dtype, 3),
+        ]
         self._kernel: Kernel = build_kernel(self._write, arguments, "rows", root.digest)
 
     def _write(self, code: Code, x: Array, y: Array, table: Array, out: Array) -> None:
@@ -38,6 +45,17 @@ class RowLoop:
             else:
                 store(0, row.evaluate(self.root))
 
+    def mapping(self, table: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """A call on ``x`` alone, for a root with a value for each feature, at half the cost."""
+        kernel, dtype = self._kernel, self.result_dtype
+
+        def mapped(x: np.ndarray) -> np.ndarray:
+            out = np.empty(x.shape, dtype)
+            kernel((x, x, table, out))
+            return out
+
+        return mapped
+
     def __call__(
         self,
         x: np.ndarray,
@@ -47,7 +65,7 @@ class RowLoop:
     ) -> np.ndarray:
         """Map (items, rows, features) to the same shape, or to (items, rows, 1)."""
         if out is None:
-            shape = x.shape if self.root.per_feature else (*x.shape[:2], 1)
+            shape = x.shape if self.root.per_feature else (*x.shape[:-1], 1)
             out = np.empty(shape, self.result_dtype)
         self._kernel((x, x if y is None else y, table, out))
         return out

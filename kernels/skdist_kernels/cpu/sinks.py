@@ -6,23 +6,17 @@ At run time a sink is a tuple of its arguments, which its docstring lists. They 
 
 from __future__ import annotations
 
-from enum import IntEnum
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from skdist_kernels.cpu.compile import INTEGER, array
+from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.ir import Code, Pointer, Value, size_of
+from skdist_kernels.layout import Layout
 
-
-class Layout(IntEnum):
-    """Which pairs (i, j) are stored, and where."""
-
-    FULL = 0
-    UPPER = 1
-    """Those with j >= i, at their place in the full matrix."""
-    CONDENSED = 2
-    """Those with j > i, row after row, in an array of shape (items, 1, pairs)."""
+_TESTED_AT_ONCE, _MOVED_AT_ONCE = 32, 8
+_FEWEST_TO_BOUND = 3
 
 
 def condensed_start(row: Value, n: Value) -> Value:
@@ -51,6 +45,10 @@ class Sink:
     def take(self, i: Value, j: Value, value: Value) -> None:
         raise NotImplementedError
 
+    def take_row(self, i: Value, values: Pointer, count: Value) -> None:
+        with self.code.loop(self.first_column(i), count) as j:
+            self.take(i, j, values[j])
+
 
 SinkType = Any
 """A subclass of ``Sink``. mypy does not know that a class can be a cache's key."""
@@ -61,7 +59,7 @@ class Store(Sink):
 
     @staticmethod
     def arguments(dtype: np.dtype) -> list[Any]:
-        return [INTEGER, INTEGER, array(dtype, 3), INTEGER, INTEGER]
+        return [INTEGER, INTEGER, ArrayType(dtype, 3), INTEGER, INTEGER]
 
     def _bind(self, item: Value, *own: Any) -> None:
         out, self._layout, self._n = own
@@ -94,6 +92,10 @@ class Selection(Sink):
     def _bind(self, item: Value, *own: Any) -> None:
         *self._state, self._skip_self = own
 
+    @staticmethod
+    def expect(values: np.ndarray, sink: tuple[Any, ...]) -> None:
+        """Look, outside any kernel, at a block that the sink is about to be fed."""
+
     def bound(self, i: Value) -> Value:
         """The distance that row ``i`` has to beat just now; NaN if any will do."""
         raise NotImplementedError
@@ -105,6 +107,14 @@ class Selection(Sink):
         column = self.column0 + j
         with self.code.when(self._skip_self.eq(0) | column.ne(self.row0 + i)):
             self._offer(i, column, value)
+
+    def take_row(self, i: Value, values: Pointer, count: Value) -> None:
+        with self.code.loop(0, count, _TESTED_AT_ONCE) as left:
+            lanes = values.load_first(left, _TESTED_AT_ONCE, count - left)
+            near = self.may_take(lanes, self.bound(i))
+            near &= self.code.first_lanes(_TESTED_AT_ONCE, count - left)
+            with self.code.each_bit(near.as_flags()) as lane:
+                self.take(i, left + lane, values[left + lane])
 
     def _offer(self, i: Value, column: Value, value: Value) -> None:
         raise NotImplementedError
@@ -120,30 +130,77 @@ def _sorts_after(a: tuple[Value, Value], b: tuple[Value, Value]) -> Value:
 class Nearest(Selection):
     """Keeps the k first of each row: ``(row0, column0, distances, indices, first, skip_self)``.
 
-    Both arrays have shape (block rows, k) and hold a heap with the last neighbour on top. They
-    start as NaN and ``NO_INDEX``. A row must meet its columns in rising order, from ``first`` on.
+    Both arrays have shape (block rows, k). They start as NaN, or any distance that k columns will
+    beat, and ``NO_INDEX``. Up to ``LONGEST_SORTED`` a row stays in order; a longer one is a heap
+    with the last neighbour on top. For ``may_take`` and ``n_met``, a row must meet its columns in
+    rising order, from ``first`` on.
     """
 
     NO_INDEX = np.iinfo(np.int64).max
+    LONGEST_SORTED = 512
 
     @staticmethod
     def arguments(dtype: np.dtype) -> list[Any]:
-        return [INTEGER, INTEGER, array(dtype, 2), array(np.int64, 2), INTEGER, INTEGER]
+        return [INTEGER, INTEGER, ArrayType(dtype, 2), ArrayType(np.int64, 2), INTEGER, INTEGER]
+
+    @staticmethod
+    def expect(values: np.ndarray, sink: tuple[Any, ...]) -> None:
+        """A bound from the first block spares the lists all that would enter only to drop out."""
+        _, column0, distances, _, first, skip_self = sink
+        rank = distances.shape[1] - 1 + skip_self
+        if column0 == first and _FEWEST_TO_BOUND <= rank < values.shape[1]:
+            last = np.partition(values, rank, axis=1)[:, rank : rank + 1]
+            with np.errstate(all="ignore"):
+                distances[:] = np.where(last < np.inf, np.nextafter(last, np.inf), np.nan)
 
     def n_met(self, j: Value) -> Value:
         """How many columns the heaps have met before column ``j``."""
         return self.column0 + j - self._state[2]
 
+    def _last(self) -> Value:
+        """The place of the last neighbour."""
+        k = self._state[0].shape[1]
+        return (k <= self.LONGEST_SORTED).select(k - 1, 0)
+
     def bound(self, i: Value) -> Value:
-        return self._state[0].row(i)[0]
+        return self._state[0].row(i)[self._last()]
 
     def may_take(self, values: Value, bound: Value) -> Value:
         return ~(values >= bound)  # A tie loses to the lower index, which came first.
 
     def _offer(self, i: Value, column: Value, value: Value) -> None:
         distances, indices = (state.row(i) for state in self._state[:2])
-        with self.code.when(_sorts_after((distances[0], indices[0]), (value, column))):
-            sift_down(distances, indices, self._state[0].shape[1], (value, column))
+        code, last, k = self.code, self._last(), self._state[0].shape[1]
+        with (
+            code.when(_sorts_after((distances[last], indices[last]), (value, column))),
+            code.branch(k <= self.LONGEST_SORTED) as (is_sorted, is_heap),
+        ):
+            with is_sorted:
+                _insert(distances, indices, last, (value, column))
+            with is_heap:
+                sift_down(distances, indices, k, (value, column))
+
+
+def _insert(distances: Pointer, indices: Pointer, last: Value, new: tuple[Value, Value]) -> None:
+    """Drop the entry at ``last`` of a sorted row, and put ``new`` in its place in the order."""
+    code, hole = distances.code, distances.code.variable(last)
+
+    def before_hole(count: int) -> tuple[Value, Value]:
+        place = (hole.value - count).at_least(0)
+        return distances[place], indices[place]
+
+    def make_way(count: int, is_later: Callable[[tuple[Value, Value]], Value]) -> None:
+        with code.repeat_while(lambda: (hole.value >= count) & is_later(before_hole(count))):
+            hole.value = hole.value - count
+            for entries in (distances, indices):
+                entries[hole.value + 1] = entries.load(hole.value, count)
+
+    # One comparison takes it nearly all the way, and only ties and NaN need the whole rule.
+    with code.when(new[0].eq(new[0]), likely=True):
+        for count in (_MOVED_AT_ONCE, 1):
+            make_way(count, lambda entry: ~(entry[0] <= new[0]))
+    make_way(1, lambda entry: _sorts_after(entry, new))
+    distances[hole.value], indices[hole.value] = new
 
 
 def sift_down(
@@ -183,10 +240,10 @@ class Within(Selection):
         return [
             INTEGER,
             INTEGER,
-            array(dtype, 1),
-            array(np.int64, 1),
-            array(np.int64, 2),
-            array(dtype, 1),
+            ArrayType(dtype, 1),
+            ArrayType(np.int64, 1),
+            ArrayType(np.int64, 2),
+            ArrayType(dtype, 1),
             INTEGER,
         ]
 

@@ -24,8 +24,9 @@ from typing import Any
 import numpy as np
 
 from skdist_kernels.cpu.along_rows import scalar_scope
-from skdist_kernels.cpu.compile import INTEGER, Kernel, array, build_kernel
-from skdist_kernels.cpu.ir import CACHE_LINE, I8, Code, Pointer, Value
+from skdist_kernels.cpu.arguments import INTEGER, ArrayType
+from skdist_kernels.cpu.compile import Kernel, build_kernel
+from skdist_kernels.cpu.ir import CACHE_LINE, GOLDEN_RATIO, I8, Code, Pointer, Value
 from skdist_kernels.cpu.render import Scope
 from skdist_kernels.cpu.sinks import Selection, Sink, SinkType, Store
 from skdist_kernels.cpu.sparse_rows import (
@@ -42,8 +43,7 @@ from skdist_kernels.expression import Expr
 
 MOST_ROWS = 4096
 """In one index. The tallies of so many pairs stay in a core's own caches."""
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
-_INDEX_ARGUMENTS = [array(np.int64, 1), array(np.int64, 2), INTEGER, INTEGER]
+_INDEX_ARGUMENTS = [ArrayType(np.int64, 1), ArrayType(np.int64, 2), INTEGER, INTEGER]
 _LOOK_AHEAD = 6
 
 Index = tuple[np.ndarray, np.ndarray, int, int]
@@ -74,14 +74,14 @@ def _index_loop(dtype: np.dtype) -> Kernel:
             buckets.data[bucket] = buckets.data[bucket] + buckets.data[bucket - 1]
         each_entry(1, record)
 
-    rows = [array(np.int64, 1), array(np.int64, 1), array(dtype, 1)]
+    rows = [ArrayType(np.int64, 1), ArrayType(np.int64, 1), ArrayType(dtype, 1)]
     return build_kernel(write, [*rows, *_INDEX_ARGUMENTS], "sparse index")
 
 
 def build_index(rows: Rows, width: int) -> Index:
     # With this many buckets, two columns whose keys wrap around to one are in different ones.
     bits = max(len(rows.values), MOST_ROWS).bit_length()
-    size, factor, shift = (width, 1, 0) if width < 2**bits else (2**bits, _GOLDEN_RATIO, 64 - bits)
+    size, factor, shift = (width, 1, 0) if width < 2**bits else (2**bits, GOLDEN_RATIO, 64 - bits)
     index = np.zeros(size + 2, np.int64), np.empty((len(rows.values), 2), np.int64), factor, shift
     _index_loop(rows.values.dtype)((*rows[:3], *index))
     return index
@@ -114,7 +114,7 @@ class _Writer:
                 with self.code.when(self._finish(i, first, values).ne(0)):
                     self._settle(i, first, values)
                 if isinstance(sink, Selection):
-                    self._offer(sink, self.top + i)
+                    sink.take_row(self.top + i, self.values, self.n_columns)
 
     def _facts(self, tally: Tally, side: str, index: Value, width: int = 1) -> list[Value]:
         facts = (self.x if side == "x" else self.y)[3]
@@ -213,13 +213,6 @@ class _Writer:
                 with code.loop(first.at_least(j), stop.at_most(j + LANES)) as column:
                     values[column] = spare[column - j]
 
-    def _offer(self, sink: Selection, i: Value) -> None:
-        with self.code.loop(0, self.n_columns, LANES) as left:
-            near = sink.may_take(self.values.load(left, LANES), sink.bound(i)).view(I8)
-            stop = near.eq(0).select(0, (left + LANES).at_most(self.n_columns))
-            with self.code.loop(left, stop) as j:
-                sink.take(i, j, self.values[j])
-
 
 def _count_cells(sparse: SparseFormula) -> int:
     """For each pair. They lie side by side, so that a step touches one cache line."""
@@ -231,7 +224,7 @@ class SparseLoop:
 
     def __init__(self, sparse: SparseFormula, sink_type: SinkType) -> None:
         self.sparse = sparse
-        buffers = [array(np.float64, 1), array(sparse.dtype, 1), array(np.uint8, 1)]
+        buffers = [ArrayType(np.float64, 1), ArrayType(sparse.dtype, 1), ArrayType(np.uint8, 1)]
         arguments = [*buffers, *shared_arguments(sparse), INTEGER, *sparse.row_arguments() * 2]
         arguments += [*_INDEX_ARGUMENTS, *sink_type.arguments(sparse.dtype)]
         self._kernel = build_kernel(

@@ -23,7 +23,8 @@ from skdist_kernels.cpu.along_rows import (
     scalar_scope,
     vector_pointers,
 )
-from skdist_kernels.cpu.compile import INTEGER, Kernel, array, build_kernel
+from skdist_kernels.cpu.arguments import INTEGER, ArrayType
+from skdist_kernels.cpu.compile import Kernel, build_kernel
 from skdist_kernels.cpu.ir import F64, I64, Array, Code, Pointer, Value, type_of
 from skdist_kernels.cpu.pair_loop import row_dtype
 from skdist_kernels.cpu.render import Scope
@@ -102,8 +103,8 @@ class SparseFormula:
         return self._lines[tally.node, side]
 
     def row_arguments(self) -> list[Any]:
-        indices, values = array(np.int64, 1), array(row_dtype(self.formula, self.dtype), 1)
-        return [indices, indices, values, array(np.float64, 2)]
+        indices, values = ArrayType(np.int64, 1), ArrayType(row_dtype(self.formula, self.dtype), 1)
+        return [indices, indices, values, ArrayType(np.float64, 2)]
 
     def scratch(self, *operands: Rows) -> np.ndarray:
         """Room to merge a row of each operand."""
@@ -175,7 +176,7 @@ class SparseFormula:
             own = self.gather(table, width, room, length, room + 3 * most)
             return pair_value(self.formula, self.parameters, own, length, *merged)
 
-        return table.code.outline(write, table, width, room, *x, *y)
+        return table.code.function(write)(table, width, room, *x, *y)
 
 
 def _as_x(node: Expr) -> Expr:
@@ -232,7 +233,7 @@ def _prepare_loop(sparse: SparseFormula) -> Kernel:
 
 def shared_arguments(sparse: SparseFormula) -> list[Any]:
     """The types of ``table, width, scratch``."""
-    return [array(sparse.dtype, 2), INTEGER, array(np.int64, 1)]
+    return [ArrayType(sparse.dtype, 2), INTEGER, ArrayType(np.int64, 1)]
 
 
 @cache
@@ -244,5 +245,5 @@ def _paired_loop(sparse: SparseFormula) -> Kernel:
             pair = Row.of(rows[:4], i), Row.of(rows[4:], i)
             out.data[i] = sparse.merged_value(table.data, width, scratch.data, *pair)
 
-    arguments = [array(sparse.dtype, 1), *shared_arguments(sparse), *sparse.row_arguments() * 2]
+    arguments = [ArrayType(sparse.dtype, 1), *shared_arguments(sparse), *sparse.row_arguments() * 2]
     return build_kernel(write, arguments, "sparse pairs", *sparse.identity)

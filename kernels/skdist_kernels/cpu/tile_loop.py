@@ -24,7 +24,8 @@ from llvmlite import ir
 
 from skdist_kernels.cpu import order
 from skdist_kernels.cpu.along_rows import outlined_pair_value, scalar_scope
-from skdist_kernels.cpu.compile import INTEGER, array, build_kernel
+from skdist_kernels.cpu.arguments import INTEGER, ArrayType
+from skdist_kernels.cpu.compile import build_kernel
 from skdist_kernels.cpu.ir import CACHE_LINE, I64, Array, Code, Pointer, Value, type_of
 from skdist_kernels.cpu.micro_kernel import MicroKernel
 from skdist_kernels.cpu.packing import Features, Packer, Rows
@@ -50,7 +51,12 @@ class TileLoop:
     """A compiled loop for one formula, dtype and kind of sink, and perhaps a screen."""
 
     def __init__(
-        self, formula: Formula, dtype: np.dtype, sink: type[Sink], screen: Screen | None
+        self,
+        formula: Formula,
+        dtype: np.dtype,
+        sink: type[Sink],
+        screen: Screen | None,
+        single_row: bool,
     ) -> None:
         self.dtype, self.sink = dtype, sink
         self.tiled = screen.formula if screen else formula
@@ -60,11 +66,17 @@ class TileLoop:
         tiled_dtype = row_dtype(self.tiled, dtype)
         self.itemsize = tiled_dtype.itemsize
         self.tile = MicroKernel(
-            self.tiled, self.parameters, type_of(dtype), self.itemsize, current_target()
+            self.tiled, self.parameters, type_of(dtype), self.itemsize, current_target(), single_row
         )
-        rows = [array(tiled_dtype, 3)] * 2 + [array(row_dtype(formula, dtype), 3)] * 2
-        arguments = [*rows, array(dtype, 2), array(np.uint8, 1), INTEGER, *sink.arguments(dtype)]
-        identity = (sink.__name__, formula.digest, self.tiled.digest, self.limit.digest)
+        rows = [ArrayType(tiled_dtype, 3)] * 2 + [ArrayType(row_dtype(formula, dtype), 3)] * 2
+        arguments = [
+            *rows,
+            ArrayType(dtype, 2),
+            ArrayType(np.uint8, 1),
+            INTEGER,
+            *sink.arguments(dtype),
+        ]
+        identity = (sink.__name__, formula.digest, self.tiled.digest, self.limit.digest, single_row)
         self._kernel = build_kernel(self._write, arguments, "tiles", *identity)
         self._layout = lru_cache(maxsize=64)(self._find_layout)
 
@@ -78,7 +90,7 @@ class TileLoop:
     ) -> int:
         """Run blocks of shape (items, rows, features), and count the pairs that were flagged."""
         tiled_x, tiled_y = screened or (x, y)
-        block, size = self._layout(x.shape[1], y.shape[1], tiled_x.shape[2])
+        block, size = self._layout(x.shape[-2], *tiled_y.shape[-2:])
         return self._kernel((tiled_x, tiled_y, x, y, table, np.empty(size, np.uint8), block, *sink))
 
     def _find_layout(self, n: int, m: int, n_features: int) -> tuple[int, int]:
@@ -171,8 +183,12 @@ class _Item:
         skipped = (sink.first_column(top) - first).at_least(0) & -tile.columns
         with code.loop(0, height) as row:
             if isinstance(sink, Selection):
-                bound = {BOUND: sink.bound(top + row)}
-                self.limits[row] = self.scope.given(bound).evaluate(self.loop.limit)
+                bound = sink.bound(top + row)
+                limit = self.scope.given({BOUND: bound}).evaluate(self.loop.limit)
+                if self.loop.limit != BOUND:
+                    # A screen's margin would pass all the duplicates that tie at 0.
+                    limit = sink.may_take(bound.like(0), bound).select(limit, 0)
+                self.limits[row] = limit
             elif isinstance(sink, Store):
                 self.offsets[row], self.starts[row] = (
                     sink.offset(top + row),
@@ -266,18 +282,20 @@ class _Item:
             # Bits outside the columns in use were never written, or belong to padding.
             ones = word.like(-1)
             word = word & (ones << (start - left).at_least(0))
-            pending = code.variable(word & (ones >> (left + 64 - width).at_least(0)))
-            with code.repeat_while(lambda: pending.value.ne(0)):
-                j = first + left + pending.value.intrinsic("cttz", flags=[True])
-                pending.value = pending.value & (pending.value - 1)
+            with code.each_bit(word & (ones >> (left + 64 - width).at_least(0))) as lane:
+                j = first + left + lane
                 rows = self.exact_x.row(i), self.exact_y.row(j)
-                given = self.loop.parameters, self.features.table, self.exact_x.shape[1]
-                self.sink.take(i, j, outlined_pair_value(formula, *given, *rows))
+                settle = outlined_pair_value(formula, self.loop.parameters, code)
+                self.sink.take(i, j, settle(self.features.table, self.exact_x.shape[1], *rows))
                 self.flagged.value = self.flagged.value + 1
 
 
 @cache
 def tile_loop(
-    formula: Formula, dtype: np.dtype, sink: type[Sink] = Store, screen: Screen | None = None
+    formula: Formula,
+    dtype: np.dtype,
+    sink: type[Sink] = Store,
+    screen: Screen | None = None,
+    single_row: bool = False,
 ) -> TileLoop:
-    return TileLoop(formula, dtype, sink, screen)
+    return TileLoop(formula, dtype, sink, screen, single_row)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cache
 
 import numpy as np
@@ -16,6 +15,7 @@ from skdist_kernels.cuda.render import LEAVES, PAIR, Scope, cast, results_in
 from skdist_kernels.cuda.rows import element_dtype, totals_kernel
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Formula
+from skdist_kernels.layout import Layout
 
 # As in src/.
 _SIDE, _DEPTH, _RUN, _MIRROR_TILE = 16, 8, 128, 32
@@ -24,14 +24,6 @@ _PAGE_BYTES = 40 * 1024  # Of the 48 KiB of static shared memory; a sink needs t
 _LONG_TERM, _LONG_FINISH = 16, 24  # Instructions, from which on unrolling only fills the cache.
 _NO_DIAGONAL = 2**62
 _NO_INDEX = np.iinfo(np.int64).max
-
-
-class Layout(IntEnum):
-    """Which pairs (i, j) are stored: all, those with j >= i, or those with j > i in one row."""
-
-    FULL = 0
-    UPPER = 1
-    CONDENSED = 2
 
 
 @dataclass(frozen=True)

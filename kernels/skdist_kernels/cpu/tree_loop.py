@@ -1,0 +1,149 @@
+"""The loop that searches a tree of boxes around the references, nearest box first.
+
+Level 0 holds the rows themselves, and an entry of each further level is the box around a *node*:
+``FAN`` entries of the level below. All entries of a node are measured at once. Those within reach
+of the query are opened, or at level 0 computed directly, so the tree changes no result.
+
+``boxes`` has shape (nodes, features, FAN). ``levels`` says, for each level, at which node its low
+corners begin and its high ones. ``order`` gives the reference at each place of level 0.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skdist_kernels.cpu.along_rows import outlined_pair_value, scalar_scope
+from skdist_kernels.cpu.arguments import INTEGER, ArrayType
+from skdist_kernels.cpu.compile import build_kernel
+from skdist_kernels.cpu.ir import F32, I32, I64, Array, Code, Pointer, Value
+from skdist_kernels.cpu.sinks import Selection, SinkType
+from skdist_kernels.expression import Expr
+from skdist_kernels.formula import BOUND, Formula, Parameters
+
+_FAN_BITS = 4
+FAN = 2**_FAN_BITS
+MOST_FEATURES = 16
+_MOST_LEVELS = 64 // _FAN_BITS
+_CLOSED = np.iinfo(np.int32).max
+
+
+class Tree(NamedTuple):
+    boxes: np.ndarray
+    levels: np.ndarray
+    order: np.ndarray
+
+
+class TreeLoop:
+    """A compiled search. No pair within ``BOUND`` may have a sum of squares above ``limit``."""
+
+    def __init__(self, formula: Formula, limit: Expr, dtype: np.dtype, sink: SinkType) -> None:
+        self.formula, self.limit, self.sink = formula, limit, sink
+        self.parameters = Parameters([*formula.roots, limit])
+        tree = [ArrayType(dtype, 3), ArrayType(np.int64, 2), ArrayType(np.int64, 1)]
+        arguments = [*[ArrayType(dtype, 2)] * 2, ArrayType(np.int64, 1), INTEGER, INTEGER, *tree]
+        identity = ("tree", sink.__name__, formula.digest, limit.digest)
+        self._kernel = build_kernel(self._write, [*arguments, *sink.arguments(dtype)], *identity)
+
+    def __call__(
+        self,
+        x: np.ndarray,
+        first: int,
+        tree: Tree,
+        places: slice,
+        table: np.ndarray,
+        sink: tuple[Any, ...],
+        most_steps: int,
+    ) -> tuple[int, int]:
+        """Search some ``places`` of the tree for the rows of ``x`` from ``first`` on.
+
+        No row is begun after ``most_steps``. Gives the next row, and the steps that are left.
+        """
+        state, (row0, _, *own) = np.array([first, most_steps]), sink
+        self._kernel((x, table, state, places.start, places.stop, *tree, row0, 0, *own))
+        next_row, steps_left = state.tolist()
+        return next_row, steps_left
+
+    def _write(self, code: Code, x: Array, table: Array, state: Array, *rest: Any) -> None:
+        search = _Search(self, table.data, *rest)
+        i, steps = code.variable(state.data[0]), code.variable(state.data[1])
+        with code.repeat_while(lambda: (i.value < x.shape[0]) & (steps.value > 0)):
+            steps.value = steps.value - search.write(i.value, x.row(i.value))
+            i.value = i.value + 1
+        state.data[0], state.data[1] = i.value, steps.value
+
+
+class _Search:
+    """Writes the search for one query.
+
+    An entry's *key* is its squared gap as the bits of a float32, which order as integers do. The
+    last bits give way to its lane, so that one minimum finds both.
+    """
+
+    def __init__(self, loop: TreeLoop, table: Pointer, *arguments: Any) -> None:
+        self.loop, self.table, self.code = loop, table, table.code
+        self.start, self.stop, self.boxes, self.levels, self.order = arguments[:5]
+        self.sink: Selection = loop.sink(self.code, self.code.constant(0), *arguments[5:])
+        self.n_features = self.boxes.shape[1]
+        self.keys = self.code.stack(I32, _MOST_LEVELS * FAN)
+
+    def _highest_key(self, i: Value) -> Value:
+        scope = scalar_scope(self.loop.parameters, self.table).given({BOUND: self.sink.bound(i)})
+        limit = scope.evaluate(self.loop.limit).cast(F32)
+        return (limit < math.inf).select(limit, math.inf).bits() | (FAN - 1)
+
+    def _open(self, query: Pointer, level: Value, node: Value) -> None:
+        code, lanes = self.code, self.code.lane_numbers(FAN)
+        lows, highs = (self.boxes.row(self.levels.row(level)[end] + node) for end in (0, 1))
+        squares = code.variable(code.constant(0, query.element, FAN))
+        with code.loop(0, self.n_features) as feature:
+            below = lows.load(feature * FAN, FAN) - query[feature]
+            gap = below.at_least(query[feature] - highs.load(feature * FAN, FAN))
+            gap = (gap > 0).select(gap, 0)  # Nothing is out of reach of a query with NaN.
+            squares.value = gap.fma(gap, squares.value)
+        first, last = (
+            ((place >> (level * _FAN_BITS)) - node * FAN).at_least(-1).at_most(FAN).cast(I32)
+            for place in (self.start, self.stop - 1)
+        )
+        keys = (squares.value.cast(F32).bits() & -FAN) | lanes
+        self.keys[level * FAN] = ((first <= lanes) & (lanes <= last)).select(keys, _CLOSED)
+
+    def _settle(self, i: Value, query: Pointer, node: Value, lane: Value) -> None:
+        code, row = self.code, self.code.stack(query.element, MOST_FEATURES)
+        with code.loop(0, self.n_features) as feature:
+            row[feature] = self.boxes.row(node)[feature * FAN + lane]
+        settle = outlined_pair_value(self.loop.formula, self.loop.parameters, code)
+        value = settle(self.table, self.n_features, query, row)
+        self.sink.take(i, self.order.data[node * FAN + lane], value)
+
+    def write(self, i: Value, query: Pointer) -> Value:
+        """Gives the number of steps."""
+        code, n_levels = self.code, self.levels.shape[0]
+        level, node, steps = code.variable(n_levels - 1), code.variable(0), code.variable(0)
+        highest = code.variable(self._highest_key(i))
+        self._open(query, level.value, node.value)
+        with code.repeat_while(lambda: level.value < n_levels):
+            lowest = keys = self.keys.load(level.value * FAN, FAN)
+            while lowest.width > 1:
+                lowest = Value.at_most(*lowest.halves())
+            self.keys[level.value * FAN] = keys.eq(lowest).select(_CLOSED, keys)
+            lane, steps.value = (lowest & (FAN - 1)).cast(I64), steps.value + 1
+            with code.branch(lowest > highest.value) as (is_done, is_near):
+                with is_done:
+                    level.value, node.value = level.value + 1, node.value >> _FAN_BITS
+                with is_near, code.branch(level.value.eq(0)) as (is_row, is_box):
+                    with is_row:
+                        self._settle(i, query, node.value, lane)
+                        highest.value = self._highest_key(i)
+                    with is_box:
+                        level.value, node.value = level.value - 1, node.value * FAN + lane
+                        self._open(query, level.value, node.value)
+        return steps.value
+
+
+@cache
+def tree_loop(formula: Formula, limit: Expr, dtype: np.dtype, sink: SinkType) -> TreeLoop:
+    return TreeLoop(formula, limit, dtype, sink)

@@ -1,0 +1,13 @@
+"""The forms that a stored matrix can take, on any device."""
+
+from enum import IntEnum
+
+
+class Layout(IntEnum):
+    """Which pairs (i, j) are stored, and where."""
+
+    FULL = 0
+    UPPER = 1
+    """Those with j >= i, at their place in the full matrix."""
+    CONDENSED = 2
+    """Those with j > i, row after row, in an array of shape (items, 1, pairs)."""
