@@ -21,7 +21,7 @@ from skdist_kernels.expression import X, Y, scalar, square, substitute, total, v
 from skdist_kernels.formula import Formula
 
 # Below these the product form does not repay its norms and its trial on a sample.
-_PRODUCT_FEATURES, _PRODUCT_ROWS, _PRODUCT_TERMS = 24, 128, 2**25
+_PRODUCT_FEATURES, FEWEST_GUARDED_ROWS, _PRODUCT_TERMS = 24, 128, 2**25
 _SAMPLE_VALUES, _FEWEST_SAMPLED, _MOST_SAMPLED = 2**15, 4, 32
 
 
@@ -59,7 +59,7 @@ _MINIMUM_FORM = _minimum_formula()
 
 def guarded_formula(recipe: Recipe, n_items: int, n: int, m: int, width: int) -> Formula | None:
     """The guarded form, if there is one and it is worth a trial on prepared rows of that width."""
-    if width < _PRODUCT_FEATURES or min(n, m) < _PRODUCT_ROWS:
+    if width < _PRODUCT_FEATURES or min(n, m) < FEWEST_GUARDED_ROWS:
         return None
     if n_items * n * m * width < _PRODUCT_TERMS:
         return None

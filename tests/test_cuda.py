@@ -89,7 +89,7 @@ def test_awkward_data_is_accurate(gpu, geometry, dtype):
 @pytest.mark.usefixtures("small_products")
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_awkward_data_is_accurate_in_the_product_form(gpu, monkeypatch, geometry, dtype):
-    monkeypatch.setattr(_product_form, "_PRODUCT_ROWS", 0)
+    monkeypatch.setattr(_product_form, "FEWEST_GUARDED_ROWS", 0)
     monkeypatch.setattr(route, "_MOST_RECOMPUTED", 1)
     XA, XB = awkward(geometry, 20, 21, 32, dtype)
     assert_accurate(skdist.cdist(XA, XB, **CUDA), XA, XB)

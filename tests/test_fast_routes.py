@@ -32,7 +32,7 @@ def tile_runs(monkeypatch):
 
 @pytest.fixture
 def always_guarded(monkeypatch, tile_runs):
-    for name in ("_PRODUCT_FEATURES", "_PRODUCT_ROWS", "_PRODUCT_TERMS"):
+    for name in ("_PRODUCT_FEATURES", "FEWEST_GUARDED_ROWS", "_PRODUCT_TERMS"):
         monkeypatch.setattr(_product_form, name, 0)
     monkeypatch.setattr(guarded, "_MOST_RECOMPUTED", 1)
     yield

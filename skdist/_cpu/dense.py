@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from skdist._cpu.blocks import Block, BlockKernel, Search, fed_pairs, keeps_many
-from skdist._cpu.direct import DirectRoute, remembered
+from skdist._cpu.direct import DirectRoute
 from skdist._cpu.guarded import GuardedRoute
+from skdist._cpu.memo import remembered
 from skdist._cpu.screen import Quantiser, screen_for
 from skdist._metrics.record import Recipe
 from skdist._operands import UNBATCHED, Items, Operand, item_groups, length

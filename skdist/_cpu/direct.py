@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -24,9 +22,6 @@ _NS_PER_INSTRUCTION_BYTE = 0.003
 FEWEST_TILED_PAIRS = 200
 """Up to so many, packing costs more than it saves."""
 _LONG_SIDE, _TRANSPOSED_ROWS = 1024, 4096
-_MOST_REMEMBERED = 16
-
-Route = TypeVar("Route")
 
 
 class DirectRoute:
@@ -67,6 +62,8 @@ class DirectRoute:
         n, m = x.shape[-2], y.shape[-2]
         if n * m <= FEWEST_TILED_PAIRS or n <= self._few_rows or m <= self._few_rows:
             self.pair_loop((x, y, self.table, 0) + sink)
+        elif n < _LONG_SIDE > m:
+            self.tile_loop(x, y, self.table, sink)
         elif self._is_tall(n, m) and sink[3] == Layout.FULL:
             self._store_transposed(x, y, sink)
         else:
@@ -86,17 +83,3 @@ class DirectRoute:
             values = np.empty((*out.shape[:-2], m, length(rows)), self.dtype)
             loop(y, x[..., rows, :], self.table, (0, 0, values, Layout.FULL, 0))
             transpose_loop(self.dtype)((values, target[..., rows, :]))
-
-
-_routes: weakref.WeakKeyDictionary[Recipe, dict[Any, Any]] = weakref.WeakKeyDictionary()
-
-
-def remembered(make: Callable[..., Route], recipe: Recipe, *arguments: Hashable) -> Route:
-    """``make(recipe, *arguments)``, which must not keep the recipe, for as long as that lives."""
-    made, key = _routes.setdefault(recipe, {}), (make, *arguments)
-    route = made.get(key)
-    if route is None:
-        if len(made) >= _MOST_REMEMBERED:  # A metric with no parameters has one recipe for ever.
-            made.clear()
-        route = made[key] = make(recipe, *arguments)
-    return route

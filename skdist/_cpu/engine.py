@@ -13,7 +13,7 @@ from skdist._cpu.dense import DenseKernel
 from skdist._cpu.functions import FunctionKernel, PrecomputedKernel
 from skdist._cpu.gradients import gradients
 from skdist._cpu.search import NearestSearcher, RadiusSearcher
-from skdist._cpu.sparse import SparseKernel, suits_sparse_kernel
+from skdist._cpu.sparse import sparse_kernel
 from skdist._metrics.record import FunctionRecipe, Recipe
 from skdist._operands import length, spans
 from skdist._problem import Problem
@@ -35,8 +35,7 @@ class CpuEngine:
     def kernel(self) -> BlockKernel:
         recipe = self.problem.recipe
         if isinstance(recipe, Recipe):
-            is_sparse = suits_sparse_kernel(self.problem, recipe)
-            return (SparseKernel if is_sparse else DenseKernel)(self.problem, recipe)
+            return sparse_kernel(self.problem, recipe) or DenseKernel(self.problem, recipe)
         if isinstance(recipe, FunctionRecipe):
             return FunctionKernel(self.problem, recipe)
         return PrecomputedKernel(self.problem)

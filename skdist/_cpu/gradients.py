@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skdist._cpu.blocks import Block, Costs, Limits
-from skdist._cpu.direct import DirectRoute, remembered
+from skdist._cpu.direct import DirectRoute
+from skdist._cpu.memo import remembered
 from skdist._cpu.preparation import Preparation
 from skdist._metrics.record import Recipe
 from skdist._operands import Items, Operand, clean, length, spans

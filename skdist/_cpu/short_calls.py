@@ -22,7 +22,7 @@ from skdist._metrics import find_record
 from skdist._metrics.record import Context, MetricRecord, Recipe
 from skdist._operands import DenseOperand
 from skdist._options import FLOAT32, FLOAT64, MIB
-from skdist._product_form import guarded_formula, trial_rows
+from skdist._product_form import FEWEST_GUARDED_ROWS, guarded_formula, trial_rows
 from skdist._threads import count_threads, run_tasks
 from skdist_kernels.layout import Layout
 
@@ -166,7 +166,8 @@ def short_call(XA: Any, XB: Any, metric: Any, params: dict[str, Any]) -> np.ndar
     if is_tiny:
         route.pair_loop((x, y, route.table, 0, 0, 0, out, layout, n))
     elif duration <= SHORTEST_THREADED_NS:
-        route.fastest(x, y, width).store(x, y, (0, 0, out, layout, n))
+        chosen = direct if n < FEWEST_GUARDED_ROWS else route.fastest(x, y, width)
+        chosen.store(x, y, (0, 0, out, layout, n))
     else:
         n_threads = min(count_threads(None), worthwhile_threads(duration))
         _share_out(route.fastest(x, y, width), x, y, out, n_threads)

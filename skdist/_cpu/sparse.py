@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from skdist._cpu.blocks import Block, BlockKernel, Search, even_step
+from skdist._cpu.memo import remembered
 from skdist._metrics.record import Recipe
 from skdist._metrics.steps import Binarize, RowMap
 from skdist._operands import Entries, Operand, clean, entry_spans, spans
@@ -19,7 +20,6 @@ from skdist_kernels.cpu.pair_loop import row_dtype
 from skdist_kernels.cpu.sinks import SinkType, Store
 from skdist_kernels.cpu.sparse_loop import MOST_ROWS, Index, build_index, sparse_loop
 from skdist_kernels.cpu.sparse_rows import Rows, SparseFormula
-from skdist_kernels.expression import Expr
 from skdist_kernels.layout import Layout
 from skdist_kernels.zeros import vanishes_at_zero
 
@@ -30,8 +30,19 @@ _FEWEST_ENTRIES, _MOST_ENTRIES = 2**12, 2**19
 _DENSE_SHARE, _DENSE_WIDTH = 1 / 50, 2**14
 
 
-def _maps(recipe: Recipe) -> tuple[Expr, ...]:
-    return tuple(step.expression for step in recipe.steps if isinstance(step, RowMap))
+_SparseRoute = tuple[SparseFormula, np.ndarray]
+"""A formula and its table."""
+
+
+def _sparse_route(recipe: Recipe, dtype: np.dtype) -> _SparseRoute | None:
+    """None unless the recipe can ignore the columns where both rows are zero."""
+    if not all(isinstance(step, RowMap | Binarize) for step in recipe.steps):
+        return None
+    maps = tuple(step.expression for step in recipe.steps if isinstance(step, RowMap))
+    if not vanishes_at_zero([*recipe.formula.roots, *maps], recipe.values, dtype):
+        return None
+    sparse = SparseFormula(recipe.formula, maps, dtype)
+    return sparse, sparse.parameters.table(recipe.values, dtype)
 
 
 def _mean_entries(operand: Operand) -> float:
@@ -40,16 +51,16 @@ def _mean_entries(operand: Operand) -> float:
     return operand.n_features
 
 
-def suits_sparse_kernel(problem: Problem, recipe: Recipe) -> bool:
+def sparse_kernel(problem: Problem, recipe: Recipe) -> SparseKernel | None:
+    """A kernel for the problem, unless dense blocks suit it better."""
     x, y = problem.x, problem.y
     if not (isinstance(x, SparseOperand) or isinstance(y, SparseOperand)) or problem.batch:
-        return False
+        return None
     width = x.n_features
     if width <= _DENSE_WIDTH and _mean_entries(x) * _mean_entries(y) >= _DENSE_SHARE * width**2:
-        return False
-    return all(isinstance(step, RowMap | Binarize) for step in recipe.steps) and vanishes_at_zero(
-        [*recipe.formula.roots, *_maps(recipe)], recipe.values, problem.dtype
-    )
+        return None
+    route = remembered(_sparse_route, recipe, problem.dtype)
+    return None if route is None else SparseKernel(problem, recipe, route)
 
 
 def _true_entries(entries: Entries, n_bits: int | None) -> Entries:
@@ -66,11 +77,10 @@ def _true_entries(entries: Entries, n_bits: int | None) -> Entries:
 class SparseKernel(BlockKernel):
     """Blocks are cut again by their entries, since a few rows may hold most of those."""
 
-    def __init__(self, problem: Problem, recipe: Recipe) -> None:
+    def __init__(self, problem: Problem, recipe: Recipe, route: _SparseRoute) -> None:
         super().__init__(problem.dtype)
         self.x, self.y = problem.encoded
-        self.sparse = SparseFormula(recipe.formula, _maps(recipe), self.dtype)
-        self.table = self.sparse.parameters.table(recipe.values, self.dtype)
+        self.sparse, self.table = route
         self.binarize = next((step for step in recipe.steps if isinstance(step, Binarize)), None)
         n_bits = self.binarize.n_bits if self.binarize else None
         self.width = self.x.n_features if n_bits is None else n_bits

@@ -5,6 +5,7 @@ Nothing here sets a fast-math flag: the only fused operation is the explicit :me
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -121,7 +122,10 @@ class Value:
 
     def any(self) -> Value:
         """Whether this condition holds in some lane."""
-        return self.as_flags().ne(0)
+        lanes = self
+        while lanes.width > 4:  # Cheaper than gathering a bit from each.
+            lanes = operator.or_(*lanes.halves())
+        return lanes.as_flags().ne(0)
 
     def at_most(self, ceiling: Operand) -> Value:
         return (self > ceiling).select(ceiling, self)
@@ -355,6 +359,10 @@ class Code:
             place = pending.value.intrinsic("cttz", flags=[True])
             pending.value = pending.value & (pending.value - 1)
             yield place
+
+    def forget_memory(self) -> None:
+        """Make LLVM load again what it has stored before. It costs no instruction."""
+        self.builder.fence("acquire", "singlethread")
 
     def _as_written(self) -> ir.MDValue:
         """Loop metadata against unrolling and vectorising, which would only slow compilation."""

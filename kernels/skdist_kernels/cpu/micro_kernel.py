@@ -6,7 +6,7 @@
                        +-----------------------+
     x panel: one     x | running sums, kept in |     After each run they are merged
     broadcast for    x | registers for a whole |     into an array [reduction, row, column]
-    each row         x | run of positions      |     on the stack.
+    each row         x | run of positions      |     in memory.
                        +-----------------------+
 
 A row of the tile is one LLVM vector, which LLVM splits into the CPU's registers.
@@ -52,15 +52,16 @@ class MicroKernel:
         self.columns = max((4 if is_wide else 2) * lanes, _FEWEST_COLUMNS)
         most_rows = _count_rows(formula, self.reducers, self.columns // lanes, target.registers)
         self.rows = 1 if single_row else most_rows
+        self.n_bytes = len(self.reducers) * self.rows * self.columns * itemsize
         self.x, self.y = (
             Packer(side, width, lanes, parts.channels[side], parts.totals[side], parameters)
             for side, width in (("x", self.rows), ("y", self.columns))
         )
 
-    def allocate(self, scope: Scope) -> list[Pointer]:
-        """Room for the results of :meth:`run`."""
-        size = self.rows * self.columns
-        return [scope.code.stack(reducer.element, size) for reducer in self.reducers]
+    def places(self, room: Pointer) -> list[Pointer]:
+        """For the results of :meth:`run`, in ``n_bytes`` of ``room``."""
+        size = self.n_bytes // max(len(self.reducers), 1)
+        return [room.advance(k * size).view(each.element) for k, each in enumerate(self.reducers)]
 
     def results(self, sums: list[Pointer], row: Value) -> dict[Expr, Value]:
         return {
@@ -89,6 +90,8 @@ class MicroKernel:
                 scopes = self._scopes(scope, x, y, features, position)
                 for (row, reducer, _), run in zip(cells, runs, strict=True):
                     run.value = reducer.step(run.value, scopes(row))
+            # Or it would try to keep the totals in registers too, and copy them for every run.
+            code.forget_memory()
             with code.branch(is_first.value) as (first, later):
                 with first:
                     for (_, reducer, cell), run in zip(cells, runs, strict=True):

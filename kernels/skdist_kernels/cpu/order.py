@@ -12,6 +12,9 @@ A tile has pairs in its lanes, not features. It follows the order by packing run
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from skdist_kernels.cpu.ir import Value
 from skdist_kernels.cpu.render import Reducer
 
@@ -30,8 +33,20 @@ def dealt_run_length(position: Value, dealt: Value) -> Value:
     return (dealt - (position & -SECTION)).at_most(SECTION) // LANES
 
 
-def packed_position(feature: Value, dealt: Value) -> tuple[Value, Value]:
-    """Where ``feature`` stands among the runs, and how far on the next of its group of lanes is."""
-    is_dealt, length = feature < dealt, dealt_run_length(feature, dealt)
-    position = (feature & -SECTION) + (feature % LANES) * length + (feature % SECTION) // LANES
-    return is_dealt.select(position, feature), is_dealt.select(length, 1)
+@contextmanager
+def each_packed(stop: Value, dealt: Value, at_once: int) -> Iterator[tuple[Value, Value, Value]]:
+    """Loop over groups of ``at_once`` neighbouring features, up to ``stop``.
+
+    Gives the first feature, its position among the runs, and how far on each next one stands.
+    """
+    code, start = stop.code, stop.code.variable(0)
+    with code.repeat_while(lambda: start.value < stop):
+        first, is_dealt = start.value, start.value < dealt
+        start.value = is_dealt.select((first + SECTION).at_most(dealt), stop)
+        apart = is_dealt.select(dealt_run_length(first, dealt), 1)
+        stride = is_dealt.select(LANES, at_once)
+        with code.loop(0, stride, at_once) as lane:
+            position = code.variable(first + lane * apart)
+            with code.loop(first + lane, start.value, stride) as feature:
+                yield feature, position.value, apart
+                position.value = position.value + is_dealt.select(1, at_once)

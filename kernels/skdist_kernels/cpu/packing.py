@@ -12,10 +12,12 @@ from typing import Any
 
 from skdist_kernels.cpu import order
 from skdist_kernels.cpu.along_rows import AlongRows, row_leaf, scalar_scope
-from skdist_kernels.cpu.ir import Code, Pointer, Value
+from skdist_kernels.cpu.ir import CACHE_LINE, Code, Pointer, Value, size_of
 from skdist_kernels.cpu.transpose import features_at_once, transposed
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Parameters
+
+_FEWEST_TRANSPOSED = 4  # Fewer features are copied one by one before that loop is set up.
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,7 @@ class Features:
 
     def pack_vectors(self, parameters: Parameters) -> None:
         n_vectors, source = len(parameters.vectors), self.table + len(parameters.scalars)
-        with self.count.code.loop(0, self.count) as feature:
-            position, _ = order.packed_position(feature, self.dealt)
+        with order.each_packed(self.count, self.dealt, 1) as (feature, position, _):
             for index in range(n_vectors):
                 value = source[self.count * index + feature]
                 self.packed_vectors[position * n_vectors + index] = value
@@ -92,7 +93,7 @@ class Packer:
                 panel = self.panel(panels, first, features.count)
                 with code.loop(0, self.width, group) as lane:
                     some = [rows[first + lane + row] for row in range(group)]
-                    self._write_transpose(some, features, panel + lane)
+                    self._write_transpose(some, rows[first + lane + group], features, panel + lane)
                 if any(node.args for node in self.channels):
                     self._write_channels(panel, features)
 
@@ -113,13 +114,19 @@ class Packer:
         if self.totals:
             _outline(write, rows, features, totals)
 
-    def _write_transpose(self, rows: list[Pointer], features: Features, panel: Pointer) -> None:
+    def _write_transpose(
+        self, rows: list[Pointer], coming: Pointer, features: Features, panel: Pointer
+    ) -> None:
         code, at_once = panel.code, features_at_once(panel)
-        whole = features.count & -at_once
-        with code.loop(0, whole, at_once) as feature:
-            position, step = order.packed_position(feature, features.dealt)
+        whole = (features.count < _FEWEST_TRANSPOSED).select(0, features.count & -at_once)
+        ahead = code.variable(0)
+        with order.each_packed(whole, features.dealt, at_once) as (feature, position, apart):
+            # So many short streams defeat the CPU's own prefetcher.
+            for offset in range(0, len(rows) * at_once, CACHE_LINE // size_of(panel.element)):
+                (coming + (ahead.value + offset)).prefetch()
+            ahead.value = ahead.value + len(rows) * at_once
             for index, vector in enumerate(transposed(rows, feature)):
-                panel[(position + step * index) * self.stride] = vector
+                panel[(position + apart * index) * self.stride] = vector
         with code.loop(whole, features.count) as feature:
             for lane, row in enumerate(rows):
                 panel[feature * self.stride + lane] = row[feature]

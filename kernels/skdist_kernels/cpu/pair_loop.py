@@ -29,6 +29,10 @@ def row_dtype(formula: Formula, dtype: np.dtype) -> np.dtype:
     return np.dtype(np.int32) if formula.reads_words else dtype
 
 
+def group_size(formula: Formula) -> int:
+    return _GROUP if formula.contraction.term_cost <= _LONGEST_GROUPED_TERM else 1
+
+
 def _write_group(
     formula: Formula, table: Pointer, width: Value, x: Group, y: Group, out: Group
 ) -> None:
@@ -54,7 +58,7 @@ def _write_line(
     formula: Formula, table: Pointer, width: Value, count: Value, *walks: tuple[Pointer, Value]
 ) -> None:
     """``walks`` has the first place, and the bytes to the next, of x, y and the result."""
-    code, size = table.code, _GROUP if formula.contraction.term_cost <= _LONGEST_GROUPED_TERM else 1
+    code, size = table.code, group_size(formula)
     # Each member walks a part of its own, as prefetchers follow that best. Parts may overlap.
     part = (count + (size - 1)).at_least(0) // size
     starts = [(part * member).at_most(count - part) for member in range(size)]

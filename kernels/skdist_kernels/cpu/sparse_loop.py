@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -27,6 +28,7 @@ from skdist_kernels.cpu.along_rows import scalar_scope
 from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.compile import Kernel, build_kernel
 from skdist_kernels.cpu.ir import CACHE_LINE, GOLDEN_RATIO, I8, Code, Pointer, Value
+from skdist_kernels.cpu.pair_loop import group_size
 from skdist_kernels.cpu.render import Scope
 from skdist_kernels.cpu.sinks import Selection, Sink, SinkType, Store
 from skdist_kernels.cpu.sparse_rows import (
@@ -39,6 +41,7 @@ from skdist_kernels.cpu.sparse_rows import (
     term_at,
 )
 from skdist_kernels.cpu.sparse_tallies import Tally
+from skdist_kernels.cpu.transpose import joined
 from skdist_kernels.expression import Expr
 
 MOST_ROWS = 4096
@@ -47,6 +50,7 @@ _INDEX_ARGUMENTS = [ArrayType(np.int64, 1), ArrayType(np.int64, 2), INTEGER, INT
 _LOOK_AHEAD = 6
 
 Index = tuple[np.ndarray, np.ndarray, int, int]
+Step = Callable[[list[Value], Value], None]
 
 
 @cache
@@ -146,21 +150,68 @@ class _Writer:
             column, x, bucket = row.columns[entry], row.values[entry], bucket_of(entry)
             scope = self.sparse.scope_at(self.table, self.width, column)
             x_alone = [term_alone(scope, tally, "x", x) for tally in tallies]
-            with code.loop(bucket[0], bucket[1]) as place:
-                record = records.data + 2 * place
-                # The key of another column in this bucket gives a row far out of range.
-                j, y = record[0] - column * MOST_ROWS, (record + 1).view(x.element)[0]
-                with code.when((j >= first) & (j < MOST_ROWS), likely=True):
-                    cells = self.cells + j * self.n_cells
-                    for tally, alone, facts in zip(tallies, x_alone, of_x, strict=True):
-                        stepped = tally.step(
-                            [cells[cell] for cell in self.places[tally]],
-                            tally.joint(term_at(scope, tally, x, y)),
-                            (alone, term_alone(scope, tally, "y", y)),
-                            (facts, self._facts(tally, "y", j)),
-                        )
-                        for cell, value in zip(self.places[tally], stepped, strict=True):
-                            cells[cell] = value
+            step = functools.partial(self._step_pairs, scope, x, x_alone, of_x)
+            self._each_record(records.data, bucket, column, first, step)
+
+    def _each_record(
+        self, records: Pointer, bucket: Pointer, column: Value, first: Value, step: Step
+    ) -> None:
+        """Call ``step`` with the rows from ``first`` on that store ``column``, a few at a time."""
+        code, place, stop = self.code, self.code.variable(bucket[0]), bucket[1]
+        element, size = self.y[2].data.element, group_size(self.sparse.formula)
+
+        def read(count: int) -> tuple[list[Value], Value]:
+            at = [records + 2 * (place.value + member) for member in range(count)]
+            values = joined([(each + 1).view(element)[0] for each in at])
+            return [each[0] - column * MOST_ROWS for each in at], values
+
+        def are_wanted(rows: list[Value]) -> Value:
+            # The key of another column in this bucket gives a row far out of range.
+            return (functools.reduce(operator.or_, rows) & -MOST_ROWS).eq(0) & (rows[0] >= first)
+
+        with code.repeat_while(lambda: place.value < stop):
+            if size > 1:
+                goes_on = code.variable(place.value + size <= stop)
+                with code.repeat_while(lambda: goes_on.value):
+                    rows, values = read(size)
+                    is_whole = are_wanted(rows)
+                    with code.when(is_whole, likely=True):
+                        step(rows, values)
+                        place.value = place.value + size
+                    goes_on.value = is_whole & (place.value + size <= stop)
+            end = (place.value + size).at_most(stop) if size > 1 else stop
+            with code.repeat_while(lambda: place.value < end):
+                rows, values = read(1)
+                with code.when(are_wanted(rows), likely=True):
+                    step(rows, values)
+                place.value = place.value + 1
+
+    def _step_pairs(
+        self,
+        scope: Scope,
+        x: Value,
+        x_alone: list[Value],
+        of_x: list[list[Value]],
+        rows: list[Value],
+        y: Value,
+    ) -> None:
+        """Step the tallies of x's row with ``rows``, whose values are the lanes of ``y``."""
+        n_cells = self.n_cells
+        before = joined([self.cells.load(j * n_cells, n_cells) for j in rows])
+        after: list[Value] = []
+        for tally, alone, facts in zip(self.sparse.tallies, x_alone, of_x, strict=True):
+            of_y = [joined(list(each)) for each in zip(*(self._facts(tally, "y", j) for j in rows))]
+            after += tally.step(
+                [before.shuffle(range(cell, before.width, n_cells)) for cell in self.places[tally]],
+                tally.joint(term_at(scope, tally, x, y)),
+                (alone, term_alone(scope, tally, "y", y)),
+                (facts, of_y),
+            )
+        for member, j in enumerate(rows if after else ()):
+            cells = after[0].shuffle([member]).spread(n_cells)
+            for cell, values in enumerate(after[1:], 1):
+                cells = cells.with_lane(cell, values.shuffle([member]))
+            self.cells[j * n_cells] = cells
 
     def _finish(self, i: Value, first: Value, values: Pointer) -> Value:
         """Fill ``values`` and ``flags``, clear the cells, and give all the flags or-ed."""

@@ -15,6 +15,8 @@ A selection stores nothing, and flags the pairs that may be near enough.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -36,8 +38,11 @@ from skdist_kernels.cpu.target import current_target
 from skdist_kernels.expression import Expr, reductions
 from skdist_kernels.formula import BOUND, Formula, Parameters, Screen
 
-BLOCK_BYTES = 192 * 1024
+_BLOCK_BYTES = 192 * 1024
 """The size of a packed block of y, which should stay in a core's second-level cache."""
+_UNSHARED_BLOCK_BYTES = (
+    12 * 1024
+)  # With one panel of x to meet, it can stay in the first-level one.
 _MOST_BLOCK_COLUMNS = 4096
 _PREFETCH_BYTES = 4 * CACHE_LINE
 _FLAG_WORDS = _MOST_BLOCK_COLUMNS // 64 + 1
@@ -96,18 +101,19 @@ class TileLoop:
     def _find_layout(self, n: int, m: int, n_features: int) -> tuple[int, int]:
         """The columns in a packed block, and the bytes of scratch."""
         columns = self.tile.columns
-        panels = BLOCK_BYTES // (self.tile.y.stride * self.itemsize * n_features or 1)
+        n_bytes = _BLOCK_BYTES if n > self.tile.rows else _UNSHARED_BLOCK_BYTES
+        panels = n_bytes // (self.tile.y.stride * self.itemsize * n_features or 1)
         block = min(max(panels, 1) * columns, _MOST_BLOCK_COLUMNS, _round_up(m, columns))
         return block, sum(self._scratch_sizes(n, block, n_features)) + CACHE_LINE
 
     def _scratch_sizes(self, n_rows: Any, block: Any, n_features: Any) -> list[Any]:
-        """Bytes for the vector parameters, and for the panels and totals of x and of y."""
+        """Bytes for the vector parameters, each side's panels and totals, and the tile's sums."""
         sizes = [n_features * (len(self.parameters.vectors) * self.dtype.itemsize)]
         for packer, count in ((self.tile.x, n_rows), (self.tile.y, block)):
             padded = _round_up(count, packer.width)
             sizes.append(padded * n_features * (packer.stride // packer.width * self.itemsize))
             sizes.append(padded * (len(packer.totals) * self.dtype.itemsize))
-        return [_round_up(size, CACHE_LINE) for size in sizes]
+        return [_round_up(size, CACHE_LINE) for size in (*sizes, self.tile.n_bytes)]
 
     def _write(self, code: Code, *arguments: Any) -> Value:
         *operands, table, scratch, block = arguments[:7]
@@ -115,11 +121,14 @@ class TileLoop:
         regions = [scratch.data.aligned()]
         for size in self._scratch_sizes(x.shape[1], block, x.shape[2])[:-1]:
             regions.append(regions[-1] + size)
-        flagged = code.variable(0)
+        flagged, flags = code.variable(0), code.stack(I64, self.tile.rows * _FLAG_WORDS)
+        # Settling a row clears its flags again.
+        with code.loop(0, self.tile.rows) as row, code.loop(0, block, 64) as left:
+            flags[row * _FLAG_WORDS + left // 64] = 0
         with code.loop(0, x.shape[0].at_least(y.shape[0])) as item:
             sink = self.sink(code, item, *arguments[7:])
             blocks = [operand.item(item) for operand in operands]
-            _Item(self, blocks, table.item(item).data, regions, sink, flagged).write(block)
+            _Item(self, blocks, table.item(item).data, regions, sink, flags, flagged).write(block)
         return flagged.value
 
 
@@ -133,22 +142,22 @@ class _Item:
         table: Pointer,
         regions: list[Pointer],
         sink: Sink,
+        flags: Pointer,
         flagged: Any,
     ) -> None:
         self.loop, self.tile, self.code = loop, loop.tile, table.code
         self.x, self.y, self.exact_x, self.exact_y = blocks
-        self.sink, self.flagged = sink, flagged
+        self.sink, self.flags, self.flagged = sink, flags, flagged
         self.scope = scalar_scope(loop.parameters, table)
         count = self.x.shape[1]
         dealt = order.n_dealt(count) if self.tile.deals else self.code.constant(0)
         self.features = Features(count, dealt, table, regions[0].view(table.element))
-        self.x_panels, self.y_panels = (each.view(self.x.data.element) for each in regions[1::2])
+        self.x_panels, self.y_panels = (each.view(self.x.data.element) for each in regions[1:5:2])
         self.x_totals, self.y_totals = (each.view(table.element) for each in regions[2::2])
         # Totals that only the later tests read are left until a pair fails the first.
         always = reductions([loop.tiled.value, *loop.tiled.trusted[:1]])
         self.needs_totals = any(len(node.sides) < 2 for node in always)
-        self.sums = self.tile.allocate(self.scope)
-        self.flags = self.code.stack(I64, self.tile.rows * _FLAG_WORDS)
+        self.sums = self.tile.places(regions[5])
         # For each row of the strip: a selection's limit, or a matrix's address and first column.
         self.limits = self.code.stack(table.element, self.tile.rows)
         self.offsets, self.starts = (self.code.stack(I64, self.tile.rows) for _ in range(2))
@@ -194,13 +203,14 @@ class _Item:
                     sink.offset(top + row),
                     sink.first_column(top + row),
                 )
+        self.flagged_rows = code.variable(0)
         x_panel = tile.x.panel(self.x_panels, top, self.features.count)
         with code.loop(skipped, width, tile.columns) as left:
             y_panel = tile.y.panel(self.y_panels, left, self.features.count)
             tile.run(self.scope, x_panel, y_panel, self.features, self.sums)
             self._write_finish(top, height, first, left, width)
         if self.loop.settled:
-            with code.loop(0, height) as row:
+            with code.each_bit(self.flagged_rows.value) as row:
                 self._write_settle(self.loop.settled, top, row, first, width)
 
     def _write_totals(self) -> None:
@@ -228,33 +238,41 @@ class _Item:
         self, top: Value, height: Value, first: Value, left: Value, width: Value
     ) -> None:
         code, tile, sink, columns = self.code, self.tile, self.sink, self.tile.columns
-        flags = self.flags.view(ir.IntType(columns)) + left // columns
+        flags, tests = (
+            self.flags.view(ir.IntType(columns)) + left // columns,
+            self.loop.tiled.trusted,
+        )
         with code.loop(0, height) as row:
             totals = partial(self._totals, top, row, left)
             known = tile.results(self.sums, row)
             scope = self.scope.given(known | totals() if self.needs_totals else known)
             values = scope.evaluate(self.loop.tiled.value).spread(columns)
-            bits = self.code.constant(0, flags.element)
+            doubts = [~scope.evaluate(test).spread(columns) for test in tests[:1]]
+            near = []
             if isinstance(sink, Selection):
-                bits = sink.may_take(values, self.limits[row]).view(flags.element)
+                near = [sink.may_take(values, self.limits[row])]
             elif isinstance(sink, Store):
                 target = sink.origin.advance(self.offsets[row])
                 self._write_store(values, target, self.starts[row], first + left, first + width)
             if self.loop.settled:
-                bits |= self._doubts(scope, totals, flags.element)
-                flags[row * (_FLAG_WORDS * 64 // columns)] = bits
+                with code.when(functools.reduce(operator.or_, doubts + near).any(), likely=False):
+                    bits = [each.as_flags() for each in near]
+                    bits += [self._still_doubted(each, scope, totals) for each in doubts]
+                    flags[row * (_FLAG_WORDS * 64 // columns)] = functools.reduce(
+                        operator.or_, bits
+                    )
+                    self.flagged_rows.value |= self.flagged_rows.value.like(1) << row
 
-    def _doubts(self, scope: Scope, totals: Callable[[], dict[Expr, Value]], mask: Any) -> Value:
-        """A bit for each lane that no test trusts. Later tests run only if they are needed."""
-        tests = self.loop.tiled.trusted
-        if not tests:
-            return self.code.constant(0, mask)
-        doubts = self.code.variable(~scope.evaluate(tests[0]).spread(mask.width).view(mask))
-        for test in tests[1:]:
-            with self.code.when(doubts.value.ne(0), likely=False):
+    def _still_doubted(
+        self, doubts: Value, scope: Scope, totals: Callable[[], dict[Expr, Value]]
+    ) -> Value:
+        """A bit for each of the first test's ``doubts`` that no later one settles."""
+        bits = self.code.variable(doubts.as_flags())
+        for test in self.loop.tiled.trusted[1:]:
+            with self.code.when(bits.value.ne(0)):
                 self._write_totals()
-                doubts.value &= ~scope.given(totals()).evaluate(test).spread(mask.width).view(mask)
-        return doubts.value
+                bits.value &= ~scope.given(totals()).evaluate(test).spread(doubts.width).as_flags()
+        return bits.value
 
     def _write_store(
         self, values: Value, row: Pointer, start: Value, j: Value, stop: Value
@@ -277,11 +295,11 @@ class _Item:
     ) -> None:
         code, i = self.code, top + row
         start = (self.sink.first_column(i) - first).at_least(0)
-        with code.loop(start & -64, width, 64) as left:
-            word = self.flags[row * _FLAG_WORDS + left // 64]
-            # Bits outside the columns in use were never written, or belong to padding.
-            ones = word.like(-1)
-            word = word & (ones << (start - left).at_least(0))
+        with code.loop(0, width, 64) as left:
+            flags = self.flags + (row * _FLAG_WORDS + left // 64)
+            word, flags[0], ones = flags[0], 0, code.constant(-1)
+            # Bits outside the columns in use belong to padding, or to the other triangle.
+            word = (start - left < 64).select(word & (ones << (start - left).at_least(0)), 0)
             with code.each_bit(word & (ones >> (left + 64 - width).at_least(0))) as lane:
                 j = first + left + lane
                 rows = self.exact_x.row(i), self.exact_y.row(j)
