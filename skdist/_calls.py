@@ -12,11 +12,13 @@ from skdist._gate import as_numbers
 from skdist._lazy import refuse_lazy
 from skdist._metrics.record import Params
 from skdist._mixed_operands import FrameOperand
-from skdist._operands import UNBATCHED, DenseOperand, Operand
+from skdist._operands import DenseOperand, Operand
 from skdist._options import FLOAT32, FLOAT64, Options
 from skdist._plan import plan
-from skdist._problem import Problem, pose_scipy
+from skdist._posing import pose_scipy
+from skdist._problem import Problem
 from skdist._results import beside
+from skdist._spans import UNBATCHED
 from skdist._sparse_operand import SparseOperand
 from skdist._tensors import check_partners, is_tensor, to_array, to_tensor
 

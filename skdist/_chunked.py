@@ -12,11 +12,13 @@ from skdist._docs import with_shared_docs
 from skdist._lazy import refuse_lazy
 from skdist._matrices import sklearn_matrix
 from skdist._metrics import PRECOMPUTED
-from skdist._operands import length, spans
+from skdist._nan_warnings import warn_of_nan
 from skdist._options import check_options
 from skdist._plan import plan
-from skdist._problem import Engine, Problem, pose_sklearn, warn_of_nan
+from skdist._posing import pose_sklearn
+from skdist._problem import Engine, Problem
 from skdist._progress import progress_bar
+from skdist._spans import length, spans
 from skdist._tensors import as_kind_of
 
 

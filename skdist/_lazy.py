@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from skdist._operands import Items, Operand
+from skdist._operands import Operand
+from skdist._spans import Items
 
 
 def is_lazy(value: object) -> bool:

@@ -18,15 +18,11 @@ from skdist._calls import (
 from skdist._cpu.short_calls import short_call
 from skdist._docs import with_shared_docs
 from skdist._metrics import find_record
+from skdist._nan_warnings import warn_of_nan
 from skdist._options import check_options
 from skdist._plan import plan
-from skdist._problem import (
-    Engine,
-    Problem,
-    pose_sklearn,
-    refuse_precomputed,
-    warn_of_nan,
-)
+from skdist._posing import pose_sklearn, refuse_precomputed
+from skdist._problem import Engine, Problem
 from skdist._results import beside
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from skdist._comparison import are_equal
-from skdist._operands import UNBATCHED, Items, Operand
+from skdist._operands import Operand
 from skdist._options import FLOAT64
+from skdist._spans import UNBATCHED, Items
 from skdist._tables import arrays_of, table_of_numbers
 from skdist_kernels.lazy import cached_property
 

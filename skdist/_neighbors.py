@@ -12,9 +12,11 @@ from skdist._docs import with_shared_docs
 from skdist._metrics import PRECOMPUTED, Exchanged, find_record
 from skdist._metrics.record import Params
 from skdist._mixed_operands import indexable_data
+from skdist._nan_warnings import warn_of_nan
 from skdist._options import Options, check_count, check_options, check_radius, is_integer
 from skdist._plan import plan
-from skdist._problem import Problem, pose_sklearn, warn_of_nan
+from skdist._posing import pose_sklearn
+from skdist._problem import Problem
 from skdist._results import as_graph
 from skdist._sparse_operand import SparseOperand
 from skdist._tensors import as_kind_of

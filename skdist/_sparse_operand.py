@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from skdist._operands import Entries, Items, Operand, entry_spans, spans
+from skdist._operands import Entries, Operand
+from skdist._spans import Items, entry_spans, spans
 from skdist_kernels.lazy import cached_property
 
 _SCAN_ENTRIES = 2**16

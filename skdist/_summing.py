@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from skdist._operands import Items, item_groups
 from skdist._problem import Problem
 from skdist._progress import progress_bar
+from skdist._spans import Items, item_groups
 
 _WAYS_OUT = "A gradient is dense, even of sparse rows. Pass fewer rows at a time."
 

@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from skdist._operands import Items, Operand
+from skdist._operands import Operand
+from skdist._spans import Items
 
 Column = dict[str, Any]
 NUMBER, TIME, DURATION, CATEGORY = "numbers", "times", "durations", "categories"

@@ -9,9 +9,10 @@ import numpy as np
 
 from skdist._comparison import widened
 from skdist._cuda.cards import adopt, card_index
-from skdist._operands import DenseOperand, Items
+from skdist._operands import DenseOperand
 from skdist._options import BFLOAT16_BITS, FLOAT32
 from skdist._results import beside
+from skdist._spans import Items
 
 
 def is_tensor(value: object) -> bool:

@@ -21,12 +21,15 @@ from skdist._metrics import PRECOMPUTED, find_record
 from skdist._metrics.parameters import own_copy
 from skdist._metrics.record import Params
 from skdist._mixed_operands import indexable_data
+from skdist._nan_warnings import warn_of_nan
 from skdist._neighbors import find_nearest, find_within
-from skdist._operands import ObjectOperand, Operand, sample_rows
+from skdist._operands import ObjectOperand, Operand
 from skdist._options import FLOAT64, Options, check_count, check_number, check_options, check_radius
 from skdist._plan import plan
-from skdist._problem import Problem, pose_sklearn, warn_of_nan
+from skdist._posing import pose_sklearn
+from skdist._problem import Problem
 from skdist._results import as_graph, beside, on_host
+from skdist._spans import sample_rows
 from skdist._tensors import as_kind_of
 
 _MODES = ("distance", "knn", "radius", "kernel")

@@ -14,7 +14,7 @@ from helpers import assert_graph, assert_same_bits, rejected, sorted_neighbors
 from reference import assert_accurate, distances
 from registry import ALL_CASES, PLAIN_CASES, for_each, plain_cases
 from samples import GEOMETRIES, awkward, normal
-from skdist import _product_form
+from skdist import _guarded_forms
 from skdist._cuda import route
 
 CUDA = {"device": "cuda"}
@@ -24,7 +24,7 @@ TINY = {"device": "cuda", "working_memory": 1e-3}  # Blocks of one tile.
 @pytest.fixture
 def small_products(monkeypatch):
     """Let the product form run at sizes that the emulator can afford."""
-    monkeypatch.setattr(_product_form, "_PRODUCT_TERMS", 0)
+    monkeypatch.setattr(_guarded_forms, "_FEWEST_TERMS", 0)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_awkward_data_is_accurate(gpu, geometry, dtype):
 @pytest.mark.usefixtures("small_products")
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_awkward_data_is_accurate_in_the_product_form(gpu, monkeypatch, geometry, dtype):
-    monkeypatch.setattr(_product_form, "FEWEST_GUARDED_ROWS", 0)
+    monkeypatch.setattr(_guarded_forms, "FEWEST_GUARDED_ROWS", 0)
     monkeypatch.setattr(route, "_MOST_RECOMPUTED", 1)
     XA, XB = awkward(geometry, 20, 21, 32, dtype)
     assert_accurate(skdist.cdist(XA, XB, **CUDA), XA, XB)

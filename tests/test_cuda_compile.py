@@ -8,9 +8,9 @@ import pytest
 import skdist
 from nvrtc import compile_log, spilled_bytes
 from registry import ALL_CASES, PLAIN_CASES, for_each
+from skdist._guarded_forms import product_formula
 from skdist._metrics import METRICS
 from skdist._metrics.record import Context
-from skdist._product_form import product_formula
 from skdist_kernels.backward import backward
 from skdist_kernels.cuda.convert import typed_kernel
 from skdist_kernels.cuda.equality import equal_kernel

@@ -1,5 +1,7 @@
 """The routes that depend on a call's size: guarded forms, the int16 screen and the short way."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -7,8 +9,8 @@ import skdist
 from helpers import assert_graph, assert_same_bits, sorted_neighbors
 from reference import assert_accurate
 from samples import GEOMETRIES, awkward, normal
-from skdist import _product_form
-from skdist._cpu import guarded, short_calls
+from skdist import _guarded_forms
+from skdist._cpu import blocks, guarded, short_calls
 from skdist._operands import clean
 from skdist_kernels.cpu.tile_loop import TileLoop
 
@@ -32,8 +34,8 @@ def tile_runs(monkeypatch):
 
 @pytest.fixture
 def always_guarded(monkeypatch, tile_runs):
-    for name in ("_PRODUCT_FEATURES", "FEWEST_GUARDED_ROWS", "_PRODUCT_TERMS"):
-        monkeypatch.setattr(_product_form, name, 0)
+    for name in ("_FEWEST_FEATURES", "FEWEST_GUARDED_ROWS", "_FEWEST_TERMS"):
+        monkeypatch.setattr(_guarded_forms, name, 0)
     monkeypatch.setattr(guarded, "_MOST_RECOMPUTED", 1)
     yield
     assert "guarded" in {kind for kind, _, _ in tile_runs}
@@ -183,13 +185,23 @@ def test_shared_divisions_take_zeros_in_their_stride(tile_runs):
     ("n", "m", "d"), [(700, 650, 5), (520, 530, 130), (130, 2100, 130), (2, 3, 9), (40, 50, 70)]
 )
 def test_the_short_way_gives_the_bits_of_the_general_one(monkeypatch, n, m, d, metric):
-    monkeypatch.setattr(short_calls, "count_threads", lambda n_jobs: 3)
+    monkeypatch.setattr(blocks, "count_threads", lambda n_jobs: 3)
     XA, XB = awkward("offset", n, m, d, np.float32)
     for layout in (np.asarray, np.asfortranarray):
         short = short_calls.short_call(layout(XA), XB, metric, {})
         assert_same_bits(short, skdist.cdist(XA, XB, metric, n_jobs=1))
     short = short_calls.short_call(XA, None, metric, {})
     assert_same_bits(short, skdist.pdist(XA, metric, n_jobs=1))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "hamming", "jaccard"])
+def test_the_short_way_converts_lists_and_dtypes_as_the_general_one_does(metric):
+    X = np.array([[2**53, 1], [2**53 + 1, 0], [3, 0]])
+    kinds = [X, X.tolist(), list(X), X > 0, *(X.astype(dtype) for dtype in ("f4", "f8", "u1"))]
+    kinds += [X.clip(0, 9).astype("f2"), list(np.ma.masked_equal(X, 3))]
+    for XA, XB in itertools.product(kinds, repeat=2):
+        assert_same_bits(skdist.cdist(XA, XB, metric), skdist.cdist(XA, XB, metric, n_jobs=1))
+    assert short_calls.short_call([[0, 1]], X / 2, "euclidean", {}) is not None
 
 
 def test_the_short_way_leaves_self_distances_that_can_be_halved():

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skdist._operands import UNBATCHED, Items, item_groups, length, spans
 from skdist._options import MIB, Options
+from skdist._spans import UNBATCHED, Items, item_groups, length, spans
 from skdist._threads import count_threads
 from skdist_kernels.cpu.block_loops import feed_loop
 from skdist_kernels.cpu.sinks import SinkType, Store
@@ -98,8 +98,11 @@ def fed_pairs(options: Options, dtype: np.dtype) -> int:
     return min(max(options.budget // 256, MIB // 8), MIB) // dtype.itemsize
 
 
-def worthwhile_threads(duration: float) -> int:
-    return int(2 * duration / SHORTEST_THREADED_NS)
+def threads_for(duration: float, n_jobs: int | None) -> int:
+    """As many as ``n_jobs`` allows, and a job of so many nanoseconds repays."""
+    if duration <= SHORTEST_THREADED_NS:
+        return 1
+    return min(count_threads(n_jobs), int(2 * duration / SHORTEST_THREADED_NS))
 
 
 def _efficient_side(kernel: Costs) -> float:
@@ -122,12 +125,11 @@ class Limits(NamedTuple):
         cls, kernel: Costs, options: Options, n_pairs: int, n_rows: int, other_ns: float = 0
     ) -> Limits:
         duration = n_pairs * kernel.pair_ns + n_rows * kernel.row_ns + other_ns
-        n_threads = 1
-        if duration > SHORTEST_THREADED_NS and not (kernel.holds_gil and options.n_jobs is None):
+        is_alone = kernel.holds_gil and options.n_jobs is None
+        n_threads = 1 if is_alone else threads_for(duration, options.n_jobs)
+        if n_threads > 1:
             tile_bytes = 2 * _TILE_SIDE * kernel.row_bytes + MIB // 4
-            affordable = (options.budget + 4 * MIB) // tile_bytes
-            worthwhile = worthwhile_threads(duration)
-            n_threads = max(min(count_threads(options.n_jobs), affordable, worthwhile), 1)
+            n_threads = max(min(n_threads, (options.budget + 4 * MIB) // tile_bytes), 1)
         budget, row_bytes = options.budget // n_threads, max(kernel.row_bytes, 1)
         side = min(budget // 4 // row_bytes, max(_CACHED_BYTES // row_bytes, 1024))
         pairs = _LONGEST_BLOCK_NS / kernel.pair_ns

@@ -12,10 +12,11 @@ from skdist._cpu.direct import DirectRoute
 from skdist._cpu.guarded import GuardedRoute
 from skdist._cpu.memo import remembered
 from skdist._cpu.screen import Quantiser, screen_for
+from skdist._guarded_forms import candidate_formula, trial_rows
 from skdist._metrics.record import Recipe
-from skdist._operands import UNBATCHED, Items, Operand, item_groups, length
+from skdist._operands import Operand
 from skdist._problem import Problem
-from skdist._product_form import candidate_formula, trial_rows
+from skdist._spans import UNBATCHED, Items, item_groups, length
 from skdist_kernels.cpu.block_loops import feed_loop
 from skdist_kernels.cpu.sinks import SinkType
 from skdist_kernels.cpu.tile_loop import tile_loop

@@ -8,7 +8,7 @@ import numpy as np
 
 from skdist._cpu.preparation import Preparation
 from skdist._metrics.record import Recipe
-from skdist._operands import length, spans
+from skdist._spans import length, spans
 from skdist_kernels.cpu.block_loops import transpose_loop
 from skdist_kernels.cpu.order import SHORTEST_DEALT_ROW
 from skdist_kernels.cpu.pair_loop import pair_loop

@@ -15,10 +15,10 @@ from skdist._cpu.gradients import gradients
 from skdist._cpu.search import NearestSearcher, RadiusSearcher
 from skdist._cpu.sparse import sparse_kernel
 from skdist._metrics.record import FunctionRecipe, Recipe
-from skdist._operands import length, spans
 from skdist._problem import Problem
 from skdist._progress import progress_bar
 from skdist._results import allocate, check_out
+from skdist._spans import length, spans
 from skdist._threads import run_tasks
 from skdist_kernels.cpu.block_loops import mirror_loop
 from skdist_kernels.layout import Layout

@@ -12,9 +12,10 @@ import numpy as np
 
 from skdist._cpu.blocks import Block, BlockKernel
 from skdist._metrics.record import FunctionRecipe
-from skdist._operands import UNBATCHED, Items, Operand, clean, length
+from skdist._operands import Operand, clean
 from skdist._options import FLOAT64
 from skdist._problem import Problem
+from skdist._spans import UNBATCHED, Items, length
 from skdist._sparse_operand import SparseOperand
 
 _INT64 = np.dtype(np.int64)

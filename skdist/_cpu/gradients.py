@@ -14,11 +14,12 @@ from skdist._cpu.direct import DirectRoute
 from skdist._cpu.memo import remembered
 from skdist._cpu.preparation import Preparation
 from skdist._metrics.record import Recipe
-from skdist._operands import Items, Operand, clean, length, spans
+from skdist._operands import Operand, clean
 from skdist._options import FLOAT32, FLOAT64
 from skdist._problem import Problem
 from skdist._progress import progress_bar
 from skdist._results import allocate
+from skdist._spans import Items, length, spans
 from skdist._summing import shares_of, summed_gradients
 from skdist._threads import run_tasks
 from skdist_kernels.backward import DISTANCE, backward

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from skdist._guarded_forms import guard_values
 from skdist._metrics.record import Recipe
-from skdist._product_form import guard_values
 from skdist_kernels.cpu.tile_loop import tile_loop
 from skdist_kernels.formula import Formula
 from skdist_kernels.layout import Layout

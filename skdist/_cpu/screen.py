@@ -13,9 +13,9 @@ from functools import lru_cache
 
 import numpy as np
 
+from skdist._guarded_forms import CITYBLOCK, centre_of
 from skdist._metrics.record import Recipe
 from skdist._options import FLOAT32, FLOAT64
-from skdist._product_form import CITYBLOCK, centre_of
 from skdist_kernels.cpu.row_loop import row_loop
 from skdist_kernels.expression import (
     LARGEST_MIN2_HALF,

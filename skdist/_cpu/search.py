@@ -12,14 +12,15 @@ import numpy as np
 
 from skdist._cpu.blocks import BlockKernel, Limits, even_step, fed_pairs, keeps_many
 from skdist._cpu.tree import Trial, tree_kernel
-from skdist._operands import length, spans
 from skdist._options import MIB
 from skdist._problem import Problem
 from skdist._progress import progress_bar
 from skdist._results import GRAPH_WAYS_OUT, allocate, check_fits, graph_index_dtype, machine_memory
+from skdist._spans import length, spans
 from skdist._threads import run_tasks
 from skdist_kernels.cpu.block_loops import scatter_loop, sort_loop
-from skdist_kernels.cpu.sinks import Nearest, SinkType, Within
+from skdist_kernels.cpu.selections import Nearest, Within
+from skdist_kernels.cpu.sinks import SinkType
 
 _INT64 = np.dtype(np.int64)
 _GOOD_HEIGHT = 256  # Enough queries to repay packing the references.

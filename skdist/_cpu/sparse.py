@@ -12,8 +12,9 @@ from skdist._cpu.blocks import Block, BlockKernel, Search, even_step
 from skdist._cpu.memo import remembered
 from skdist._metrics.record import Recipe
 from skdist._metrics.steps import Binarize, RowMap
-from skdist._operands import Entries, Operand, clean, entry_spans, spans
+from skdist._operands import Entries, Operand, clean
 from skdist._problem import Problem
+from skdist._spans import entry_spans, spans
 from skdist._sparse_operand import SparseOperand
 from skdist._threads import count_threads
 from skdist_kernels.cpu.pair_loop import row_dtype

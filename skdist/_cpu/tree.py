@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skdist._cpu.blocks import SHORTEST_THREADED_NS, BlockKernel, Search, worthwhile_threads
+from skdist._cpu.blocks import BlockKernel, Search, threads_for
 from skdist._cpu.dense import DenseKernel
 from skdist._cpu.screen import UNDERFLOW, generous
-from skdist._operands import UNBATCHED, sample_rows, spans
 from skdist._scans import all_finite
-from skdist._threads import count_threads, run_tasks
-from skdist_kernels.cpu.sinks import Nearest, SinkType
+from skdist._spans import UNBATCHED, sample_rows, spans
+from skdist._threads import run_tasks
+from skdist_kernels.cpu.selections import Nearest
+from skdist_kernels.cpu.sinks import SinkType
 from skdist_kernels.cpu.tree_loop import FAN, MOST_FEATURES, Tree, tree_loop
 from skdist_kernels.cpu.tree_order import ordering_loop
 from skdist_kernels.expression import Expr, square
@@ -151,8 +152,6 @@ def tree_kernel(kernel: BlockKernel, trial: Trial) -> TreeKernel | None:
     rows = np.ascontiguousarray(kernel.prepared(kernel.y, UNBATCHED, slice(0, m))[0])
     if not all_finite(rows.ravel(), options.n_jobs):
         return None
-    n_threads = 1
-    if building_ns > SHORTEST_THREADED_NS:
-        n_threads = min(count_threads(options.n_jobs), worthwhile_threads(building_ns))
+    n_threads = threads_for(building_ns, options.n_jobs)
     tree = TreeKernel(kernel, build_tree(rows, n_threads), trial.sink_type)
     return tree if tree.takes_less(ns_a_query, trial) else None

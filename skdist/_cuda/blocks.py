@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from skdist._operands import Items, item_groups, length, spans
 from skdist._options import MIB
+from skdist._spans import Items, item_groups, length, spans
 from skdist_kernels.cuda.gpu import Gpu
 from skdist_kernels.cuda.tiles import LARGEST_TILE
 

@@ -15,9 +15,9 @@ from skdist._cuda.gradients import BackwardPass
 from skdist._cuda.route import Pairs, Route
 from skdist._cuda.search import RadiusSearch, find_nearest
 from skdist._metrics.record import Recipe
-from skdist._operands import UNBATCHED, length, spans
 from skdist._problem import Problem
 from skdist._results import GRAPH_WAYS_OUT
+from skdist._spans import UNBATCHED, length, spans
 from skdist._summing import summed_gradients
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.rows import paired_kernel

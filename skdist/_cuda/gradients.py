@@ -12,7 +12,8 @@ from skdist._cuda.blocks import condensed_rows, whole_tiles
 from skdist._cuda.delivery import Delivery, delivering
 from skdist._cuda.preparation import upload_tables
 from skdist._cuda.route import Route
-from skdist._operands import Items, clean, length, spans
+from skdist._operands import clean
+from skdist._spans import Items, length, spans
 from skdist._summing import shares_of
 from skdist_kernels.backward import DISTANCE, Backward, backward
 from skdist_kernels.cuda.convert import as_numbers, unfolded

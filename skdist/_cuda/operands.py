@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from skdist._cuda.cards import require_card
-from skdist._operands import Items, Operand
+from skdist._operands import Operand
 from skdist._options import MIB
+from skdist._spans import Items
 from skdist_kernels.cuda.equality import are_equal
 from skdist_kernels.cuda.gpu import DeviceArray
 

@@ -9,8 +9,9 @@ import numpy as np
 from skdist._cuda.operands import DeviceOperand
 from skdist._metrics.record import Params, Recipe
 from skdist._metrics.steps import INNER_PRODUCT, Binarize, RowMap, Step, ToSphere, Whiten
-from skdist._operands import Items, Operand, clean
+from skdist._operands import Operand, clean
 from skdist._options import FLOAT64
+from skdist._spans import Items
 from skdist_kernels.cuda.convert import as_numbers, as_truths
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.launch import parts

@@ -6,10 +6,11 @@ import numpy as np
 
 from skdist._cuda.blocks import Limits
 from skdist._cuda.preparation import Preparation, upload_tables
+from skdist._guarded_forms import candidate_formula, guard_values, trial_rows
 from skdist._metrics.record import Params, Recipe
-from skdist._operands import Items, Operand, item_groups
+from skdist._operands import Operand
 from skdist._problem import Problem
-from skdist._product_form import candidate_formula, guard_values, trial_rows
+from skdist._spans import Items, item_groups
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.tiles import Block, TileLoop, tile_loop
 from skdist_kernels.expression import where

@@ -8,9 +8,9 @@ import numpy as np
 
 from skdist._cuda.delivery import delivering
 from skdist._cuda.route import Pairs, Route
-from skdist._operands import UNBATCHED, length, spans
 from skdist._progress import progress_bar
 from skdist._results import GRAPH_WAYS_OUT, check_fits, graph_index_dtype
+from skdist._spans import UNBATCHED, length, spans
 from skdist_kernels.cuda.launch import parts
 from skdist_kernels.cuda.tiles import LARGEST_TILE, NeighbourLists
 

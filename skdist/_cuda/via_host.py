@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from skdist._cuda.delivery import result_on
-from skdist._operands import length
 from skdist._problem import Engine, Problem
 from skdist._results import on_host
+from skdist._spans import length
 from skdist_kernels.cuda.gpu import Gpu
 
 

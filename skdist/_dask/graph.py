@@ -18,8 +18,9 @@ from skdist._dask.layout import Sizes, slices
 from skdist._dask.tasks import constant
 from skdist._lazy import LazyOperand
 from skdist._mixed_operands import indexable_data
-from skdist._operands import Operand, spans
+from skdist._operands import Operand
 from skdist._results import check_fits
+from skdist._spans import spans
 
 Key = tuple[Any, ...]
 FAN_IN = 4

@@ -13,8 +13,9 @@ from skdist._gate import as_operand
 from skdist._lazy import LazyOperand
 from skdist._metrics.estimator import Estimator, block_height
 from skdist._metrics.parameters import own_copy
-from skdist._operands import DenseOperand, Operand, length, sample_rows, spans
+from skdist._operands import DenseOperand, Operand
 from skdist._problem import Problem
+from skdist._spans import length, sample_rows, spans
 
 
 def _without_rows(operand: Operand) -> Operand:

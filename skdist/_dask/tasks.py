@@ -14,10 +14,13 @@ from skdist._gate import as_operand
 from skdist._metrics import PRECOMPUTED, find_record
 from skdist._metrics.estimator import Estimator
 from skdist._metrics.record import Params
-from skdist._operands import Operand, length
+from skdist._nan_warnings import nan_warning
+from skdist._operands import Operand
 from skdist._options import Options
-from skdist._problem import Engine, Problem, nan_warning, pose_scipy, pose_sklearn
+from skdist._posing import pose_scipy, pose_sklearn
+from skdist._problem import Engine, Problem
 from skdist._results import on_host
+from skdist._spans import length
 
 Candidates = tuple[np.ndarray, np.ndarray]
 """Distances and global indices, each row in order."""

@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from skdist._operands import spans
+from skdist._spans import spans
 
 _PANEL = 64
 

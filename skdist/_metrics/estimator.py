@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from skdist._operands import UNBATCHED, Operand, spans
+from skdist._operands import Operand
+from skdist._spans import UNBATCHED, spans
 
 _BLOCK_VALUES = 2**16
 

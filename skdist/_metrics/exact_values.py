@@ -6,7 +6,8 @@ import numpy as np
 
 from skdist._metrics.record import Params
 from skdist._mixed_operands import OBJECT, MixedOperand
-from skdist._operands import Entries, Items, Operand, clean
+from skdist._operands import Entries, Operand, clean
+from skdist._spans import Items
 
 
 class _Unrounded(Operand):

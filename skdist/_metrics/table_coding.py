@@ -9,7 +9,8 @@ import numpy as np
 
 from skdist import _tables
 from skdist._metrics.record import Params
-from skdist._operands import Items, Operand
+from skdist._operands import Operand
+from skdist._spans import Items
 from skdist._tables import CATEGORY, NUMBER, Column, TableOperand
 
 _NUMBERS: Column = {"kind": NUMBER, "values": np.zeros(1)}

@@ -15,7 +15,8 @@ from skdist._metrics.minkowski import norm_recipe
 from skdist._metrics.parameters import as_floats, check_vector
 from skdist._metrics.record import Context, MetricRecord, Params, Recipe
 from skdist._metrics.steps import Whiten
-from skdist._operands import UNBATCHED, Operand, sample_rows
+from skdist._operands import Operand
+from skdist._spans import UNBATCHED, sample_rows
 
 _EPSILON, _TINY = float(np.finfo(np.float64).eps), float(np.finfo(np.float64).tiny)
 

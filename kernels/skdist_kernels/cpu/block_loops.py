@@ -10,7 +10,8 @@ import numpy as np
 from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.compile import Kernel, build_kernel
 from skdist_kernels.cpu.ir import CACHE_LINE, Array, Code, Value
-from skdist_kernels.cpu.sinks import Sink, condensed_start, sift_down
+from skdist_kernels.cpu.selections import sift_down
+from skdist_kernels.cpu.sinks import Sink, condensed_start
 from skdist_kernels.cpu.transpose import features_at_once, transposed
 
 _TRANSPOSED_COLUMNS = 128

@@ -30,7 +30,8 @@ from skdist_kernels.cpu.compile import Kernel, build_kernel
 from skdist_kernels.cpu.ir import CACHE_LINE, GOLDEN_RATIO, I8, Code, Pointer, Value
 from skdist_kernels.cpu.pair_loop import group_size
 from skdist_kernels.cpu.render import Scope
-from skdist_kernels.cpu.sinks import Selection, Sink, SinkType, Store
+from skdist_kernels.cpu.selections import Selection
+from skdist_kernels.cpu.sinks import Sink, SinkType, Store
 from skdist_kernels.cpu.sparse_rows import (
     LANES,
     Row,

@@ -33,7 +33,8 @@ from skdist_kernels.cpu.micro_kernel import MicroKernel
 from skdist_kernels.cpu.packing import Features, Packer, Rows
 from skdist_kernels.cpu.pair_loop import row_dtype
 from skdist_kernels.cpu.render import Scope
-from skdist_kernels.cpu.sinks import Nearest, Selection, Sink, Store
+from skdist_kernels.cpu.selections import Nearest, Selection
+from skdist_kernels.cpu.sinks import Sink, Store
 from skdist_kernels.cpu.target import current_target
 from skdist_kernels.expression import Expr, reductions
 from skdist_kernels.formula import BOUND, Formula, Parameters, Screen

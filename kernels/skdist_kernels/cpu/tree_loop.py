@@ -20,7 +20,8 @@ from skdist_kernels.cpu.along_rows import outlined_pair_value, scalar_scope
 from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.compile import build_kernel
 from skdist_kernels.cpu.ir import F32, I32, I64, Array, Code, Pointer, Value
-from skdist_kernels.cpu.sinks import Selection, SinkType
+from skdist_kernels.cpu.selections import Selection
+from skdist_kernels.cpu.sinks import SinkType
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import BOUND, Formula, Parameters
 

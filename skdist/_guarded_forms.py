@@ -1,9 +1,10 @@
-"""The guarded product form: |x|² + |y|² − 2x·y where that does not cancel, and direct elsewhere.
+"""Guarded forms: faster than a metric's formula, and kept only for the pairs where they are safe.
 
-Cityblock has a like form, Σx + Σy − 2·Σ min(x, y), with two operations a term in place of three.
+The product form is |x|² + |y|² − 2x·y. Cityblock's is Σx + Σy − 2·Σ min(x, y), with two operations
+a term in place of three. Both first move the rows to a centre among the references, so that an
+offset costs nothing. A recipe may also bring a form of its own.
 
-Both rows are first moved to a centre among the references, so that an offset costs nothing. The
-choice is made pair by pair, and the route once a call, so no bit depends on how work is divided.
+The choice is made pair by pair, and the route once a call, so no bit depends on how work is cut.
 """
 
 from __future__ import annotations
@@ -15,13 +16,13 @@ import numpy as np
 
 from skdist._metrics.minkowski import HIGH, LOW
 from skdist._metrics.record import SQUARES, Euclidean, Params, Recipe
-from skdist._operands import sample_rows
 from skdist._problem import Problem
+from skdist._spans import sample_rows
 from skdist_kernels.expression import X, Y, scalar, square, substitute, total, vector, where
 from skdist_kernels.formula import Formula
 
-# Below these the product form does not repay its norms and its trial on a sample.
-_PRODUCT_FEATURES, FEWEST_GUARDED_ROWS, _PRODUCT_TERMS = 24, 128, 2**25
+# Below these a guarded form does not repay its norms and its trial on a sample.
+_FEWEST_FEATURES, FEWEST_GUARDED_ROWS, _FEWEST_TERMS = 24, 128, 2**25
 _SAMPLE_VALUES, _FEWEST_SAMPLED, _MOST_SAMPLED = 2**15, 4, 32
 
 
@@ -59,9 +60,9 @@ _MINIMUM_FORM = _minimum_formula()
 
 def guarded_formula(recipe: Recipe, n_items: int, n: int, m: int, width: int) -> Formula | None:
     """The guarded form, if there is one and it is worth a trial on prepared rows of that width."""
-    if width < _PRODUCT_FEATURES or min(n, m) < FEWEST_GUARDED_ROWS:
+    if width < _FEWEST_FEATURES or min(n, m) < FEWEST_GUARDED_ROWS:
         return None
-    if n_items * n * m * width < _PRODUCT_TERMS:
+    if n_items * n * m * width < _FEWEST_TERMS:
         return None
     if recipe.euclidean is not None:
         return product_formula(recipe.formula, recipe.euclidean)

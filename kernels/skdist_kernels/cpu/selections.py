@@ -1,0 +1,191 @@
+"""The sinks of a search, which keep the k nearest of each row or those within a radius."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from skdist_kernels.cpu.arguments import INTEGER, ArrayType
+from skdist_kernels.cpu.ir import Pointer, Value
+from skdist_kernels.cpu.sinks import Sink
+
+_TESTED_AT_ONCE, _MOVED_AT_ONCE = 32, 8
+_FEWEST_TO_BOUND = 3
+
+
+class Selection(Sink):
+    """Keeps the pairs that are near enough. Its last argument says whether to skip (i, i)."""
+
+    def _bind(self, item: Value, *own: Any) -> None:
+        *self._state, self._skip_self = own
+
+    @staticmethod
+    def expect(values: np.ndarray, sink: tuple[Any, ...]) -> None:
+        """Look, outside any kernel, at a block that the sink is about to be fed."""
+
+    def bound(self, i: Value) -> Value:
+        """The distance that row ``i`` has to beat just now; NaN if any will do."""
+        raise NotImplementedError
+
+    def may_take(self, values: Value, bound: Value) -> Value:
+        raise NotImplementedError
+
+    def take(self, i: Value, j: Value, value: Value) -> None:
+        column = self.column0 + j
+        with self.code.when(self._skip_self.eq(0) | column.ne(self.row0 + i)):
+            self._offer(i, column, value)
+
+    def take_row(self, i: Value, values: Pointer, count: Value) -> None:
+        with self.code.loop(0, count, _TESTED_AT_ONCE) as left:
+            lanes = values.load_first(left, _TESTED_AT_ONCE, count - left)
+            near = self.may_take(lanes, self.bound(i))
+            near &= self.code.first_lanes(_TESTED_AT_ONCE, count - left)
+            with self.code.each_bit(near.as_flags()) as lane:
+                self.take(i, left + lane, values[left + lane])
+
+    def _offer(self, i: Value, column: Value, value: Value) -> None:
+        raise NotImplementedError
+
+
+def _sorts_after(a: tuple[Value, Value], b: tuple[Value, Value]) -> Value:
+    """Compare (distance, index) as a stable sort does, with NaN last."""
+    a_nan, b_nan = a[0].ne(a[0]), b[0].ne(b[0])
+    tied = a[0].eq(b[0]) | (a_nan & b_nan)
+    return (a[0] > b[0]) | (a_nan & ~b_nan) | (tied & (a[1] > b[1]))
+
+
+class Nearest(Selection):
+    """Keeps the k first of each row: ``(row0, column0, distances, indices, first, skip_self)``.
+
+    Both arrays have shape (block rows, k). They start as NaN, or any distance that k columns will
+    beat, and ``NO_INDEX``. Up to ``LONGEST_SORTED`` a row stays in order; a longer one is a heap
+    with the last neighbour on top. For ``may_take`` and ``n_met``, a row must meet its columns in
+    rising order, from ``first`` on.
+    """
+
+    NO_INDEX = np.iinfo(np.int64).max
+    LONGEST_SORTED = 512
+
+    @staticmethod
+    def arguments(dtype: np.dtype) -> list[Any]:
+        return [INTEGER, INTEGER, ArrayType(dtype, 2), ArrayType(np.int64, 2), INTEGER, INTEGER]
+
+    @staticmethod
+    def expect(values: np.ndarray, sink: tuple[Any, ...]) -> None:
+        """A bound from the first block spares the lists all that would enter only to drop out."""
+        _, column0, distances, _, first, skip_self = sink
+        rank = distances.shape[1] - 1 + skip_self
+        if column0 == first and _FEWEST_TO_BOUND <= rank < values.shape[1]:
+            last = np.partition(values, rank, axis=1)[:, rank : rank + 1]
+            with np.errstate(all="ignore"):
+                distances[:] = np.where(last < np.inf, np.nextafter(last, np.inf), np.nan)
+
+    def n_met(self, j: Value) -> Value:
+        """How many columns the heaps have met before column ``j``."""
+        return self.column0 + j - self._state[2]
+
+    def _last(self) -> Value:
+        """The place of the last neighbour."""
+        k = self._state[0].shape[1]
+        return (k <= self.LONGEST_SORTED).select(k - 1, 0)
+
+    def bound(self, i: Value) -> Value:
+        return self._state[0].row(i)[self._last()]
+
+    def may_take(self, values: Value, bound: Value) -> Value:
+        return ~(values >= bound)  # A tie loses to the lower index, which came first.
+
+    def _offer(self, i: Value, column: Value, value: Value) -> None:
+        distances, indices = (state.row(i) for state in self._state[:2])
+        code, last, k = self.code, self._last(), self._state[0].shape[1]
+        with (
+            code.when(_sorts_after((distances[last], indices[last]), (value, column))),
+            code.branch(k <= self.LONGEST_SORTED) as (is_sorted, is_heap),
+        ):
+            with is_sorted:
+                _insert(distances, indices, last, (value, column))
+            with is_heap:
+                sift_down(distances, indices, k, (value, column))
+
+
+def _insert(distances: Pointer, indices: Pointer, last: Value, new: tuple[Value, Value]) -> None:
+    """Drop the entry at ``last`` of a sorted row, and put ``new`` in its place in the order."""
+    code, hole = distances.code, distances.code.variable(last)
+
+    def before_hole(count: int) -> tuple[Value, Value]:
+        place = (hole.value - count).at_least(0)
+        return distances[place], indices[place]
+
+    def make_way(count: int, is_later: Callable[[tuple[Value, Value]], Value]) -> None:
+        with code.repeat_while(lambda: (hole.value >= count) & is_later(before_hole(count))):
+            hole.value = hole.value - count
+            for entries in (distances, indices):
+                entries[hole.value + 1] = entries.load(hole.value, count)
+
+    # One comparison takes it nearly all the way, and only ties and NaN need the whole rule.
+    with code.when(new[0].eq(new[0]), likely=True):
+        for count in (_MOVED_AT_ONCE, 1):
+            make_way(count, lambda entry: ~(entry[0] <= new[0]))
+    make_way(1, lambda entry: _sorts_after(entry, new))
+    distances[hole.value], indices[hole.value] = new
+
+
+def sift_down(
+    distances: Pointer,
+    indices: Pointer,
+    size: Value,
+    new: tuple[Value, Value],
+    root: Value | int = 0,
+) -> None:
+    """Drop the entry at ``root`` of a heap of ``size`` entries, and sift ``new`` down."""
+    code = distances.code
+    hole, child = code.variable(root), code.variable(2 * root + 1)
+
+    def entry(index: Value) -> tuple[Value, Value]:
+        return distances[index], indices[index]
+
+    with code.repeat_while(lambda: child.value < size):
+        left = child.value
+        right = (left + 1).at_most(size - 1)
+        later = _sorts_after(entry(right), entry(left)).select(right, left)
+        child.value = size
+        with code.when(_sorts_after(entry(later), new)):
+            distances[hole.value], indices[hole.value] = entry(later)
+            hole.value, child.value = later, 2 * later + 1
+    distances[hole.value], indices[hole.value] = new
+
+
+class Within(Selection):
+    """Lists the near pairs: ``(row0, column0, radius, count, pairs, values, skip_self)``.
+
+    ``radius`` and ``count`` have one element. ``pairs`` has shape (capacity, 2) and gets the row
+    in the block and the column in the matrix. The count goes on once the lists are full.
+    """
+
+    @staticmethod
+    def arguments(dtype: np.dtype) -> list[Any]:
+        return [
+            INTEGER,
+            INTEGER,
+            ArrayType(dtype, 1),
+            ArrayType(np.int64, 1),
+            ArrayType(np.int64, 2),
+            ArrayType(dtype, 1),
+            INTEGER,
+        ]
+
+    def bound(self, i: Value) -> Value:
+        return self._state[0].data[0]
+
+    def may_take(self, values: Value, bound: Value) -> Value:
+        return values <= bound
+
+    def _offer(self, i: Value, column: Value, value: Value) -> None:
+        _, count, pairs, values = self._state
+        with self.code.when(value <= self.bound(i)):
+            slot = count.data[0]
+            count.data[0] = slot + 1
+            with self.code.when(slot < values.shape[0]):
+                pairs.row(slot)[0], pairs.row(slot)[1], values.data[slot] = i, column, value

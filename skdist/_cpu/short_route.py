@@ -1,0 +1,111 @@
+"""A metric's route for calls on plain arrays that take a few milliseconds at most."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from skdist._cpu.blocks import SHORTEST_THREADED_NS, threads_for
+from skdist._cpu.direct import FEWEST_TILED_PAIRS, DirectRoute
+from skdist._cpu.guarded import GuardedRoute
+from skdist._guarded_forms import guarded_formula, trial_rows
+from skdist._metrics import find_record
+from skdist._metrics.record import Context, MetricRecord, Recipe
+from skdist._options import FLOAT32, FLOAT64, MIB
+from skdist._threads import run_tasks
+from skdist_kernels.layout import Layout
+
+_LONGEST_NS, _FEWEST_PAIRS_A_ROW = 8_000_000, 100
+_MOST_SCRATCH = 4 * MIB
+"""This route does not look up ``working_memory``, so it keeps well within the bound's margin."""
+
+
+class ShortRoute:
+    """All that can be decided before the rows are known.
+
+    Attributes
+    ----------
+    prepare : for aligned C-contiguous rows, or None if those are ready as they are.
+    most_tiny : the most pairs that can go to ``pair_loop`` with no further thought.
+    """
+
+    def __init__(self, record: MetricRecord, recipe: Recipe, given: np.dtype, width: int) -> None:
+        self.recipe, self.dtype, self.n_features = recipe, _result_dtype(given), width
+        self.direct = direct = DirectRoute(recipe, self.dtype, width)
+        self.table, self.pair_loop = direct.table, self._compile_and_call
+        has_checks = record.admit is not None or record.non_negative_input
+        self.check_values = record.check_values if has_checks else None
+        self.prepare = direct.prepare.for_c_order(given)
+        affordable = SHORTEST_THREADED_NS / (direct.pair_ns + 2 * direct.row_ns)
+        self.most_tiny = min(FEWEST_TILED_PAIRS, int(affordable))
+
+    def _compile_and_call(self, arguments: tuple[Any, ...]) -> None:
+        self.pair_loop = self.direct.pair_loop
+        self.pair_loop(arguments)
+
+    def can_share_out(self, XA: np.ndarray, XB: np.ndarray | None, duration: float) -> bool:
+        """Whether a call that is worth some threads would gain nothing from the general way."""
+        Y = XA if XB is None else XB
+        n, m = len(XA), len(Y)
+        is_ready = self.prepare is None and XA.flags.carray and Y.flags.carray
+        # Here rows are prepared all at once, on one thread.
+        if duration > _LONGEST_NS or not (is_ready or n * m >= (n + m) * _FEWEST_PAIRS_A_ROW):
+            return False
+        could_be_halved = XB is not None and n == m and not (XA[-1] != XB[-1]).any()
+        return self.direct.scratch_bytes(n, m) <= _MOST_SCRATCH and not could_be_halved
+
+    def _fastest(self, x: np.ndarray, y: np.ndarray) -> DirectRoute | GuardedRoute:
+        formula = guarded_formula(self.recipe, 1, len(x), *y.shape)
+        if formula is None:
+            return self.direct
+        rows, columns = trial_rows(len(x), len(y), self.n_features)
+        guarded = GuardedRoute(formula, self.recipe, y[columns])
+        return guarded if guarded.pays_for(x[rows]) else self.direct
+
+    def fill(self, x: np.ndarray, y: np.ndarray, out: np.ndarray, duration: float) -> None:
+        """Fill a matrix, or a condensed one, from prepared rows, on the threads that it repays."""
+        route, n_threads = self._fastest(x, y), threads_for(duration, None)
+
+        def work(block: tuple[Any, ...]) -> Iterator[int]:
+            route.store(*block)
+            yield 0
+
+        run_tasks(work, _even_blocks(x, y, out, n_threads), n_threads)
+
+
+def _even_blocks(x: np.ndarray, y: np.ndarray, out: np.ndarray, count: int) -> list[Any]:
+    """The rows, columns and sink of ``count`` blocks with about as many pairs each."""
+    n, m, shares = len(x), len(y), [part / count for part in range(count + 1)]
+    if out.ndim == 1:
+        edges = pairwise(round(n - n * math.sqrt(1 - share)) for share in shares)
+        return [(x[a:b], y[a:], (a, a, out, Layout.CONDENSED, n)) for a, b in edges]
+    if n >= m // 4:
+        edges = pairwise(round(n * share) for share in shares)
+        return [(x[a:b], y, (a, 0, out, Layout.FULL, n)) for a, b in edges]
+    edges = pairwise(round(m * share) for share in shares)
+    return [(x, y[a:b], (0, a, out, Layout.FULL, n)) for a, b in edges]
+
+
+def _result_dtype(given: np.dtype) -> np.dtype:
+    return FLOAT32 if given == FLOAT32 else FLOAT64
+
+
+def is_read_plainly(record: MetricRecord, given: np.dtype) -> bool:
+    """Whether the metric is content with ``given`` values as they are converted to floats."""
+    is_exact = given in (FLOAT32, FLOAT64) or (given.kind in "biu" and given.itemsize < 8)
+    return is_exact or (given.kind in "iu" and not record.encode)
+
+
+def short_route(metric: str, given: np.dtype, width: int, **params: Any) -> ShortRoute | None:
+    """The route for rows of that dtype and width, if the metric has one."""
+    record = find_record(metric)
+    if record.learn or not is_read_plainly(record, given):
+        return None
+    record.check_names(params)
+    context = Context(width, _result_dtype(given), boolean=given.kind == "b")
+    recipe = record.build(context, **params)
+    return ShortRoute(record, recipe, given, width) if isinstance(recipe, Recipe) else None

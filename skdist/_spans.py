@@ -1,0 +1,47 @@
+"""Ways to cut rows, entries and batch items into pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+Items = tuple[Any, ...]
+"""An index into the batch axes that leaves one axis: integers and one slice, or ``(None,)``."""
+UNBATCHED: Items = (None,)
+
+
+def spans(start: int, stop: int, step: int) -> Iterator[slice]:
+    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def length(span: slice) -> int:
+    return span.stop - span.start
+
+
+def sample_rows(n_rows: int, count: int = 64, shift: float = 0) -> slice:
+    """About ``count`` evenly spaced rows, starting ``shift`` of the spacing in."""
+    step = max(n_rows // count, 1)
+    return slice(int(shift * step), n_rows, step)
+
+
+def item_groups(batch: tuple[int, ...], size: int) -> Iterator[Items]:
+    """Cover the batch with groups of at most ``size`` items along its longest axis."""
+    if not batch:
+        yield UNBATCHED
+        return
+    axis = batch.index(max(batch))
+    for index in np.ndindex(batch[:axis] + batch[axis + 1 :]):
+        for span in spans(0, batch[axis], size):
+            yield (*index[:axis], span, *index[axis:])
+
+
+def entry_spans(starts: np.ndarray, rows: slice, most: int) -> Iterator[slice]:
+    """Cover ``rows`` with runs of at most ``most`` entries, or of one row that has more."""
+    first = rows.start
+    while first < rows.stop:
+        limit = starts.dtype.type(min(int(starts[first]) + most, int(starts[-1])))
+        stop = min(max(int(starts.searchsorted(limit, "right")) - 1, first + 1), rows.stop)
+        yield slice(first, stop)
+        first = stop
