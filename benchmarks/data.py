@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 from numpy.random import Generator
 
-Rows = Any  # A NumPy array, or a CSR array from the `sparse` source.
+Rows = Any  # A NumPy array, or a CSR array from a sparse source.
 
 
 def uniform(rng: Generator, count: int, d: int) -> Rows:
@@ -64,6 +64,14 @@ def packed(rng: Generator, count: int, d: int) -> Rows:
 def sparse(rng: Generator, count: int, d: int) -> Rows:
     """CSR, 0.3% filled."""
     return scipy.sparse.random_array((count, d), density=0.003, format="csr", random_state=rng)
+
+
+def words(rng: Generator, count: int, d: int) -> Rows:
+    """CSR counts of 150 words a row, whose frequencies follow Zipf's law as those of text do."""
+    shares = 1 / np.arange(1, d + 1)
+    drawn = rng.choice(d, 150 * count, p=shares / shares.sum())
+    places = np.arange(count).repeat(150), drawn
+    return scipy.sparse.coo_array((np.ones(len(drawn)), places), shape=(count, d)).tocsr()
 
 
 @dataclass(frozen=True)

@@ -62,3 +62,25 @@ def neighbours(
         )
 
     return compared(f"{k} nearest {metric} {data}", target, build)
+
+
+def random_matrix(data: Data) -> np.ndarray:
+    return np.random.default_rng(1).random((data.n, data.m), dtype=data.dtype)
+
+
+def forward_and_backward(p: float, data: Data, target: float) -> Row:
+    def build() -> Comparison:
+        (X, Y), grad = data.operands(), random_matrix(data)
+
+        def ours() -> tuple[np.ndarray, np.ndarray]:
+            distances = skdist.cdist(X, Y, "minkowski", p=p)
+            return skdist.cdist_backward(grad, X, Y, "minkowski", p=p, distances=distances)
+
+        return Comparison(
+            ours,
+            peers.calls(["torch"], "gradients", grad, X, Y, p),
+            accuracy.of_gradients(grad, X, Y, p),
+            matrix_product(X, Y),
+        )
+
+    return compared(f"forward and backward p={p} {data}", target, build)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from skdist._cpu.short_calls import short_search
 from skdist._docs import with_shared_docs
 from skdist._metrics import PRECOMPUTED, Exchanged, find_record
 from skdist._metrics.record import Params
@@ -96,6 +97,11 @@ def kneighbors(
     >>> kneighbors([[0]], [[3], [-1], [1]], n_neighbors=2)
     (array([[1., 1.]]), array([[1, 2]]))
     """
+    is_plain = dtype is n_jobs is working_memory is None and progress is False
+    if is_plain and method == device == "auto":
+        found = short_search(X, Y, n_neighbors, metric, params)
+        if found is not None:
+            return found
     options = check_options(dtype, method, device, n_jobs, working_memory, progress)
     k = check_count("n_neighbors", n_neighbors)
     problem = pose_sklearn(X, Y, metric, params, options)

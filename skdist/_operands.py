@@ -44,6 +44,8 @@ def clean(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
             out = np.empty(block.shape, dtype)
             transpose_loop(dtype)((columns, out))
             return out
+    if block.itemsize <= dtype.itemsize:  # Nothing can overflow, and errstate takes microseconds.
+        return block.astype(dtype, order="C")
     with np.errstate(over="ignore", under="ignore"):
         return block.astype(dtype, order="C")
 

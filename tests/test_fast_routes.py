@@ -204,6 +204,25 @@ def test_the_short_way_converts_lists_and_dtypes_as_the_general_one_does(metric)
     assert short_calls.short_call([[0, 1]], X / 2, "euclidean", {}) is not None
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize(("n", "m", "d"), [(1, 1, 1), (5, 3, 4), (20, 30, 70), (0, 3, 2)])
+def test_small_batches_go_the_short_way_to_the_same_bits(n, m, d, metric):
+    XA, XB = normal(4, n, d), normal(4, m, d, seed=1)[::-1]
+    short = [short_calls.short_call(XA, other, metric, {}) for other in (XB, None)]
+    general = skdist.cdist(XA, XB, metric, n_jobs=1), skdist.pdist(XA, metric, n_jobs=1)
+    assert_same_bits(short, general)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("k", [1, 6, 29])
+def test_small_searches_go_the_short_way_to_the_same_bits(k, metric, dtype):
+    X, Y = np.round(normal(2, 30, 3, dtype=dtype))
+    X[4] = Y[7] = 0
+    for references in (Y, None):
+        short = short_calls.short_search(X, references, k, metric, {})
+        assert_same_bits(short, skdist.kneighbors(X, references, k, metric=metric, n_jobs=1))
+
+
 def test_the_short_way_leaves_self_distances_that_can_be_halved():
     X = normal(700, 20, dtype=np.float32)
     assert short_calls.short_call(X, X[::-1].copy(), "euclidean", {}) is not None

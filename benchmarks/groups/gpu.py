@@ -14,6 +14,7 @@ from benchmarks.comparison import Comparison, compared
 from benchmarks.data import Data
 from benchmarks.row import Result, Row
 from benchmarks.timing import Call, Effort
+from benchmarks.workloads import random_matrix
 
 SQUARE = Data("float32", 16_384, 16_384, 128)
 CONDENSED = Data("float32", 16_384, 0, 128)
@@ -96,7 +97,7 @@ def backward() -> Comparison:
     import torch
 
     X, Y = BACKWARD.operands()
-    weights = np.random.default_rng(1).random((len(X), len(Y)), dtype=X.dtype)
+    weights = random_matrix(BACKWARD)
     grad, x, y = _on_card(weights, X, Y)
     leaves = [operand.clone().requires_grad_() for operand in (x, y)]
     theirs = torch.cdist(*leaves, 1)

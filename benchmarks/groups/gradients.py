@@ -3,36 +3,16 @@
 import numpy as np
 
 import skdist
-from benchmarks import accuracy, peers
+from benchmarks import peers
 from benchmarks.comparison import Comparison, compared
 from benchmarks.data import Data
-from benchmarks.workloads import matrix_product
+from benchmarks.workloads import forward_and_backward, random_matrix
 
 DATA = Data("float32", 2000, 2000, 128)
 
 
-def random_matrix() -> np.ndarray:
-    return np.random.default_rng(1).random((DATA.n, DATA.m), dtype=DATA.dtype)
-
-
-def forward_and_backward(p: float) -> Comparison:
-    X, Y = DATA.operands()
-    grad = random_matrix()
-
-    def ours() -> tuple[np.ndarray, np.ndarray]:
-        distances = skdist.cdist(X, Y, "minkowski", p=p)
-        return skdist.cdist_backward(grad, X, Y, "minkowski", p=p, distances=distances)
-
-    return Comparison(
-        ours,
-        peers.calls(["torch"], "gradients", grad, X, Y, p),
-        accuracy.of_gradients(grad, X, Y, p),
-        matrix_product(X, Y),
-    )
-
-
 def equality(same: bool) -> Comparison:
-    a, b = random_matrix(), random_matrix()
+    a, b = random_matrix(DATA), random_matrix(DATA)
     if not same:
         b[0, 0] += 1
     return Comparison(
@@ -43,8 +23,8 @@ def equality(same: bool) -> Comparison:
 
 
 ROWS = [
-    compared(f"forward and backward p=2 {DATA}", 1.0, lambda: forward_and_backward(p=2)),
-    compared(f"forward and backward p=1 {DATA}", 5, lambda: forward_and_backward(p=1)),
+    forward_and_backward(2, DATA, target=1.0),
+    forward_and_backward(1, DATA, target=5),
     compared("equal float32 2000x2000 same", 1.2, lambda: equality(same=True)),
     compared("equal float32 2000x2000 first differs", 1.0, lambda: equality(same=False)),
 ]

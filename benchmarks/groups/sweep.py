@@ -8,7 +8,7 @@ import numpy as np
 import skdist
 from benchmarks import workloads
 from benchmarks.comparison import Comparison, compared
-from benchmarks.data import Data, digits, duplicates, patches
+from benchmarks.data import Data, digits, duplicates, patches, words
 from benchmarks.peers import GENERAL
 from benchmarks.row import Row
 
@@ -52,7 +52,16 @@ def layouts_and_data() -> Iterator[Row]:
             yield matrix("euclidean", data)
     yield matrix("cityblock", Data("float64", 1001, 999, 100, fortran=True))
     yield matrix("cosine", Data("float32", 1001, 999, 192, patches))
+    yield matrix("cosine", Data("float64", 2001, 1999, 30_000, words))
+    for *shape, batch in [(13, 45, 47, 2), (6, 20, 4, 2541), (3, 21, 2, 476), (201, 199, 9, 33)]:
+        yield matrix("euclidean", Data("float32", *shape, batch=batch))
+
+
+def searches_and_gradients() -> Iterator[Row]:
     for data in (
+        Data("float32", 11, 41, 36),
+        Data("float64", 20_000, 19_999, 3),
+        Data("float64", 10_001, 9999, 8),
         Data("float32", 1, 20_000, 64),
         Data("float64", 20_000, 31, 20),
         Data("float64", 501, 5001, 3),
@@ -60,6 +69,10 @@ def layouts_and_data() -> Iterator[Row]:
         Data("float32", 501, 5001, 192, patches),
     ):
         yield workloads.neighbours("euclidean", data, target=1.0, libraries=GENERAL)
+    for k in (1, 91, 1000):
+        yield workloads.neighbours("euclidean", Data("float32", 301, 9999, 50), 1.0, GENERAL, k)
+    for shape in [(11, 9, 10), (257, 255, 64), (1, 20_000, 128), (1001, 999, 2), (501, 499, 768)]:
+        yield workloads.forward_and_backward(2, Data("float32", *shape), target=1.0)
 
 
 def tenfold(name: str, job: Callable[[np.ndarray, np.ndarray], object]) -> Row:
@@ -81,6 +94,7 @@ def tenfold(name: str, job: Callable[[np.ndarray, np.ndarray], object]) -> Row:
 ROWS = [
     *shapes(),
     *layouts_and_data(),
+    *searches_and_gradients(),
     tenfold("euclidean", skdist.cdist),
     tenfold("cityblock", lambda X, Y: skdist.cdist(X, Y, "cityblock")),
     tenfold("pdist", lambda X, _: skdist.pdist(X)),

@@ -17,7 +17,6 @@ from skdist._metrics.record import Recipe
 from skdist._operands import Operand
 from skdist._problem import Problem
 from skdist._spans import UNBATCHED, Items, item_groups, length
-from skdist_kernels.cpu.block_loops import feed_loop
 from skdist_kernels.cpu.sinks import SinkType
 from skdist_kernels.cpu.tile_loop import tile_loop
 from skdist_kernels.formula import Formula
@@ -115,12 +114,9 @@ class DenseKernel(BlockKernel):
         n, (row0, column0, *rest) = x.shape[1], sink
         step = max(fed_pairs(self.problem.options, self.dtype) // n, 64)
         for first in range(0, y.shape[1], step):
-            part = y[:, first : first + step]
-            values = np.empty((1, n, part.shape[1]), self.dtype)
-            self.route.store(x, part, (0, 0, values, Layout.FULL, 0))
-            part_sink = row0, column0 + first, *rest
-            sink_type.expect(values[0], part_sink)
-            feed_loop(sink_type, self.dtype)((values, *part_sink))
+            self.route.feed(
+                x, y[:, first : first + step], sink_type, (row0, column0 + first, *rest)
+            )
 
     def _screened_search(self, x: np.ndarray, sink_type: SinkType, n_wanted: int) -> Any:
         """A function that offers prepared columns, and says whether the screen still pays."""

@@ -9,9 +9,10 @@ import numpy as np
 from skdist._cpu.preparation import Preparation
 from skdist._metrics.record import Recipe
 from skdist._spans import length, spans
-from skdist_kernels.cpu.block_loops import transpose_loop
+from skdist_kernels.cpu.block_loops import feed_loop, transpose_loop
 from skdist_kernels.cpu.order import SHORTEST_DEALT_ROW
 from skdist_kernels.cpu.pair_loop import pair_loop
+from skdist_kernels.cpu.sinks import SinkType
 from skdist_kernels.cpu.target import current_target
 from skdist_kernels.cpu.tile_loop import TileLoop, tile_loop
 from skdist_kernels.formula import Formula
@@ -19,9 +20,11 @@ from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
 _NS_PER_INSTRUCTION_BYTE = 0.003
-FEWEST_TILED_PAIRS = 200
-"""Up to so many, packing costs more than it saves."""
-_LONG_SIDE, _TRANSPOSED_ROWS = 1024, 4096
+ITEM_NS = 200
+"""For setting up the loops of one batch item."""
+_FEWEST_TILED_PAIRS, _PAIRS_A_PACKED_ROW = 64, 5  # Up to these, packing costs more than it saves.
+_LONG_SIDE, _TRANSPOSED_ROWS = 512, 4096
+_FULL = int(Layout.FULL)
 
 
 class DirectRoute:
@@ -38,7 +41,7 @@ class DirectRoute:
         self.pair_ns = _NS_PER_INSTRUCTION_BYTE * instructions + dtype.itemsize / 10
         self.row_ns = self.prepare.row_ns + 2 + self.row_bytes / 16
         # The pair loop is quick only on rows that are long enough to fill its vectors.
-        self._few_rows = 4 if self.prepare.width >= SHORTEST_DEALT_ROW else 0
+        self._is_dealt = self.prepare.width >= SHORTEST_DEALT_ROW
         self._few_columns = 2 * current_target().vector_bytes // dtype.itemsize * 5 // 8
 
     @cached_property
@@ -51,23 +54,38 @@ class DirectRoute:
 
     def scratch_bytes(self, n: int, m: int) -> int:
         """About the most that :meth:`store` takes, beyond a block that fits the cache."""
-        n_packed = 0 if min(n, m) <= self._few_rows else min(n, m) if self._is_tall(n, m) else n
-        return n_packed * self.packed_bytes
+        if self._is_dealt and min(n, m) <= _PAIRS_A_PACKED_ROW:
+            return 0
+        return (m if self._is_tall(n, m) else n) * self.packed_bytes
 
     def _is_tall(self, n: int, m: int) -> bool:
         return n >= _LONG_SIDE and m <= self._few_columns
 
     def store(self, x: np.ndarray, y: np.ndarray, sink: tuple[Any, ...]) -> None:
         """Run blocks of shape (items, rows, features), whose first axis may be left out."""
-        n, m = x.shape[-2], y.shape[-2]
-        if n * m <= FEWEST_TILED_PAIRS or n <= self._few_rows or m <= self._few_rows:
+        n, m, is_full = x.shape[-2], y.shape[-2], sink[3] == _FULL
+        if self._is_dealt:
+            # A square on the diagonal has half the pairs, and tiles there are half wasted.
+            is_thin = n * m <= (n + m) * _PAIRS_A_PACKED_ROW * (1 if is_full or n != m else 4)
+        else:
+            is_thin = n * m <= _FEWEST_TILED_PAIRS or (m <= 3 and n < _LONG_SIDE)
+        if is_thin:
             self.pair_loop((x, y, self.table, 0) + sink)
         elif n < _LONG_SIDE > m:
             self.tile_loop(x, y, self.table, sink)
-        elif self._is_tall(n, m) and sink[3] == Layout.FULL:
+        elif is_full and self._is_tall(n, m):
             self._store_transposed(x, y, sink)
         else:
             self._tiles(self.formula, n, m)(x, y, self.table, sink)
+
+    def feed(
+        self, x: np.ndarray, y: np.ndarray, sink_type: SinkType, sink: tuple[Any, ...]
+    ) -> None:
+        """Compute every pair of one item, and hand them all to a selection."""
+        values = np.empty((x.shape[-2], y.shape[-2]), self.dtype)
+        self.store(x, y, (0, 0, values, _FULL, 0))
+        sink_type.expect(values, sink)
+        feed_loop(sink_type, self.dtype)((values, *sink))
 
     def _tiles(self, formula: Formula, n: int, m: int) -> TileLoop:
         if n == 1 and m >= _LONG_SIDE:
@@ -81,5 +99,5 @@ class DirectRoute:
         loop = self._tiles(self.formula.exchanged, m, n)
         for rows in spans(0, n, _TRANSPOSED_ROWS):
             values = np.empty((*out.shape[:-2], m, length(rows)), self.dtype)
-            loop(y, x[..., rows, :], self.table, (0, 0, values, Layout.FULL, 0))
+            loop(y, x[..., rows, :], self.table, (0, 0, values, _FULL, 0))
             transpose_loop(self.dtype)((values, target[..., rows, :]))

@@ -10,6 +10,7 @@ import numpy as np
 
 from skdist._cpu.blocks import Block, BlockKernel, Limits, cut_matrix
 from skdist._cpu.dense import DenseKernel
+from skdist._cpu.direct import ITEM_NS
 from skdist._cpu.functions import FunctionKernel, PrecomputedKernel
 from skdist._cpu.gradients import gradients
 from skdist._cpu.search import NearestSearcher, RadiusSearcher
@@ -94,7 +95,8 @@ class CpuEngine:
         problem, kernel, m = self.problem, self.kernel, self.problem.n_columns
         n_items, upper = math.prod(problem.batch), layout != Layout.FULL
         n_pairs = n_items * length(rows) * m // (2 if upper else 1)
-        limits = Limits.of(kernel, problem.options, n_pairs, n_items * (length(rows) + m))
+        n_rows = n_items * (length(rows) + m)
+        limits = Limits.of(kernel, problem.options, n_pairs, n_rows, n_items * ITEM_NS)
         kernel.prepare_to_store()
 
         def work(block: Block) -> Iterator[int]:

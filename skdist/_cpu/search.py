@@ -57,7 +57,7 @@ class Searcher:
     def _strips(self, may_split: bool = True) -> list[Strip]:
         """Queries are shared among the threads if there are enough, and references otherwise."""
         n_threads, n, m = self.limits.n_threads, self.n, self.m
-        tallest = min(self.limits.side, 8 * _GOOD_HEIGHT, max(self.limits.pairs // 64, 16))
+        tallest = min(self.limits.side, 8 * _GOOD_HEIGHT, max(self.limits.pairs // min(m, 64), 16))
         if self.kernel.holds_columns:
             tallest, may_split = min(tallest, max(self.limits.pairs // m, 16)), False
         elif keeps_many(m, self.k):  # A sink is quickest if it can see whole rows at once.
@@ -101,8 +101,7 @@ class NearestSearcher(Searcher):
         super().__init__(problem, kernel, skip_self, k)
 
     def _trial_sink(self, n_rows: int) -> tuple[Any, ...]:
-        shape = n_rows, self.k
-        return 0, 0, np.full(shape, np.nan, self.dtype), np.full(shape, Nearest.NO_INDEX), 0, 0
+        return 0, 0, *Nearest.new_lists(n_rows, self.k, self.dtype), 0, 0
 
     def run(self) -> tuple[np.ndarray, np.ndarray]:
         n, k, limits = self.n, self.k, self.limits

@@ -13,16 +13,18 @@ from numpy import empty, ndarray
 
 from skdist._arrays import as_array
 from skdist._cpu.blocks import SHORTEST_THREADED_NS
-from skdist._cpu.short_route import is_read_plainly, short_route
+from skdist._cpu.short_route import ShortRoute, is_read_plainly, short_route
 from skdist._guarded_forms import FEWEST_GUARDED_ROWS
 from skdist._lazy import is_lazy
 from skdist._metrics import find_record
-from skdist._operands import DenseOperand
 from skdist._options import FLOAT64
+from skdist._scans import all_finite
+from skdist_kernels.cpu.selections import Nearest
 from skdist_kernels.layout import Layout
 
 _FULL, _CONDENSED = int(Layout.FULL), int(Layout.CONDENSED)
 _LONGEST_LIST, _MOST_CONVERTED = 64, 2**16
+_MOST_KEPT = 10_000  # Listing so many neighbours is worth a second thread.
 
 _plain_route = lru_cache(maxsize=256)(short_route)
 _route_with = lru_cache(maxsize=256, typed=True)(short_route)  # squared=1 is not squared=True.
@@ -48,6 +50,57 @@ def _converted_call(XA: Any, XB: Any, metric: str, params: dict[str, Any]) -> nd
     return short_call(arrays[0], None if XB is None else arrays[1], metric, params)
 
 
+def _find_route(
+    metric: str, X: ndarray, sklearn: bool, params: dict[str, Any]
+) -> ShortRoute | None:
+    try:
+        return _route_with(metric, X.dtype, X.shape[-1], sklearn, **params)
+    except (TypeError, ValueError):
+        return None
+
+
+def _batched_call(
+    XA: ndarray, XB: ndarray | None, metric: str, params: dict[str, Any]
+) -> ndarray | None:
+    Y = XA if XB is None else XB
+    route = _find_route(metric, XA, False, params)
+    if route is None or route.has_checks or Y.ndim != 3 or Y.shape[::2] != XA.shape[::2]:
+        return None
+    n_items, n, m = len(XA), XA.shape[1], Y.shape[1]
+    if not route.is_brief(n_items, n, m):
+        return None
+    x = route.direct.prepare(XA)
+    if XB is None:
+        out = empty((n_items, n * (n - 1) // 2), route.dtype)
+        route.direct.store(x, x, (0, 0, out[:, None], _CONDENSED, n))
+    else:
+        out = empty((n_items, n, m), route.dtype)
+        route.direct.store(x, route.direct.prepare(XB), (0, 0, out, _FULL, n))
+    return out
+
+
+def short_search(
+    X: Any, Y: Any, k: Any, metric: Any, params: dict[str, Any]
+) -> tuple[ndarray, ndarray] | None:
+    """``kneighbors``, or None if the call must go the general way."""
+    references, skip_self = (X, 1) if Y is None else (Y, 0)
+    if not (type(X) is type(references) is ndarray and type(metric) is str and type(k) is int):
+        return None
+    if not (X.ndim == 2 and X.size and X.shape[1:] == references.shape[1:]):
+        return None
+    n, m, route = len(X), len(references), _find_route(metric, X, True, params)
+    if route is None or route.has_checks or route.record.nan_cause or not route.is_brief(1, n, m):
+        return None
+    if not 0 < k <= min(m - skip_self, Nearest.LONGEST_SORTED) or n * k > _MOST_KEPT:
+        return None
+    for rows in (X, references):
+        if not (rows.dtype == route.dtype and rows.flags.carray and all_finite(rows.ravel(), 1)):
+            return None
+    lists, prepare = Nearest.new_lists(n, k, route.dtype), route.direct.prepare
+    route.direct.feed(prepare(X), prepare(references), Nearest, (0, 0, *lists, 0, skip_self))
+    return lists
+
+
 def short_call(XA: Any, XB: Any, metric: Any, params: dict[str, Any]) -> ndarray | None:
     """``cdist``, or ``pdist`` if ``XB`` is None; None if the call must go the general way."""
     if type(metric) is not str:
@@ -56,6 +109,8 @@ def short_call(XA: Any, XB: Any, metric: Any, params: dict[str, Any]) -> ndarray
         XB is None or (type(XB) is ndarray and XB.dtype == XA.dtype)
     ):
         return _converted_call(XA, XB, metric, params)
+    if XA.ndim == 3:
+        return _batched_call(XA, XB, metric, params)
     try:
         n, width = XA.shape
         if XB is None:
@@ -78,9 +133,8 @@ def short_call(XA: Any, XB: Any, metric: Any, params: dict[str, Any]) -> ndarray
         duration = n_pairs * direct.pair_ns + (n + m) * direct.row_ns
         if duration > SHORTEST_THREADED_NS and not route.can_share_out(XA, XB, duration):
             return None
-    if route.check_values:
-        for name, array in ({"X": XA} if XB is None else {"XA": XA, "XB": XB}).items():
-            route.check_values(DenseOperand(array, name), params)
+    if route.has_checks:
+        route.check_values(params, **({"X": XA} if XB is None else {"XA": XA, "XB": XB}))
     prepare = route.prepare
     x = (prepare(XA) if prepare else XA) if XA.flags.carray else direct.prepare(XA)
     if XB is None:

@@ -10,15 +10,17 @@ from typing import Any
 import numpy as np
 
 from skdist._cpu.blocks import SHORTEST_THREADED_NS, threads_for
-from skdist._cpu.direct import FEWEST_TILED_PAIRS, DirectRoute
+from skdist._cpu.direct import ITEM_NS, DirectRoute
 from skdist._cpu.guarded import GuardedRoute
 from skdist._guarded_forms import guarded_formula, trial_rows
 from skdist._metrics import find_record
-from skdist._metrics.record import Context, MetricRecord, Recipe
+from skdist._metrics.record import Context, MetricRecord, Params, Recipe
+from skdist._operands import DenseOperand
 from skdist._options import FLOAT32, FLOAT64, MIB
 from skdist._threads import run_tasks
 from skdist_kernels.layout import Layout
 
+_MOST_TINY = 200
 _LONGEST_NS, _FEWEST_PAIRS_A_ROW = 8_000_000, 100
 _MOST_SCRATCH = 4 * MIB
 """This route does not look up ``working_memory``, so it keeps well within the bound's margin."""
@@ -37,15 +39,26 @@ class ShortRoute:
         self.recipe, self.dtype, self.n_features = recipe, _result_dtype(given), width
         self.direct = direct = DirectRoute(recipe, self.dtype, width)
         self.table, self.pair_loop = direct.table, self._compile_and_call
-        has_checks = record.admit is not None or record.non_negative_input
-        self.check_values = record.check_values if has_checks else None
+        self.record, self.has_checks = record, record.admit is not None or record.non_negative_input
         self.prepare = direct.prepare.for_c_order(given)
         affordable = SHORTEST_THREADED_NS / (direct.pair_ns + 2 * direct.row_ns)
-        self.most_tiny = min(FEWEST_TILED_PAIRS, int(affordable))
+        self.most_tiny = min(_MOST_TINY, int(affordable))
 
     def _compile_and_call(self, arguments: tuple[Any, ...]) -> None:
         self.pair_loop = self.direct.pair_loop
         self.pair_loop(arguments)
+
+    def check_values(self, params: Params, **arrays: np.ndarray) -> None:
+        for name, array in arrays.items():
+            self.record.check_values(DenseOperand(array, name), params)
+
+    def is_brief(self, n_items: int, n: int, m: int) -> bool:
+        """Whether such a job is for one thread and the direct route."""
+        direct = self.direct
+        duration = n_items * (n * m * direct.pair_ns + (n + m) * direct.row_ns + ITEM_NS)
+        return duration <= SHORTEST_THREADED_NS and not guarded_formula(
+            self.recipe, n_items, n, m, direct.prepare.width
+        )
 
     def can_share_out(self, XA: np.ndarray, XB: np.ndarray | None, duration: float) -> bool:
         """Whether a call that is worth some threads would gain nothing from the general way."""
@@ -100,12 +113,14 @@ def is_read_plainly(record: MetricRecord, given: np.dtype) -> bool:
     return is_exact or (given.kind in "iu" and not record.encode)
 
 
-def short_route(metric: str, given: np.dtype, width: int, **params: Any) -> ShortRoute | None:
+def short_route(
+    metric: str, given: np.dtype, width: int, sklearn: bool = False, /, **params: Any
+) -> ShortRoute | None:
     """The route for rows of that dtype and width, if the metric has one."""
     record = find_record(metric)
     if record.learn or not is_read_plainly(record, given):
         return None
     record.check_names(params)
-    context = Context(width, _result_dtype(given), boolean=given.kind == "b")
+    context = Context(width, _result_dtype(given), sklearn, boolean=given.kind == "b")
     recipe = record.build(context, **params)
     return ShortRoute(record, recipe, given, width) if isinstance(recipe, Recipe) else None

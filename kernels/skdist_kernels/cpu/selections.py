@@ -12,7 +12,7 @@ from skdist_kernels.cpu.ir import Pointer, Value
 from skdist_kernels.cpu.sinks import Sink
 
 _TESTED_AT_ONCE, _MOVED_AT_ONCE = 32, 8
-_FEWEST_TO_BOUND = 3
+_FEWEST_TO_BOUND, _FEWEST_KEPT = 3, 100  # Below these, finding a bound takes longer than it saves.
 
 
 class Selection(Sink):
@@ -72,12 +72,17 @@ class Nearest(Selection):
     def arguments(dtype: np.dtype) -> list[Any]:
         return [INTEGER, INTEGER, ArrayType(dtype, 2), ArrayType(np.int64, 2), INTEGER, INTEGER]
 
+    @classmethod
+    def new_lists(cls, n_rows: int, k: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+        return np.full((n_rows, k), np.nan, dtype), np.full((n_rows, k), cls.NO_INDEX, np.int64)
+
     @staticmethod
     def expect(values: np.ndarray, sink: tuple[Any, ...]) -> None:
         """A bound from the first block spares the lists all that would enter only to drop out."""
         _, column0, distances, _, first, skip_self = sink
         rank = distances.shape[1] - 1 + skip_self
-        if column0 == first and _FEWEST_TO_BOUND <= rank < values.shape[1]:
+        pays = _FEWEST_TO_BOUND <= rank < values.shape[1] // 2 and distances.size >= _FEWEST_KEPT
+        if pays and column0 == first:
             last = np.partition(values, rank, axis=1)[:, rank : rank + 1]
             with np.errstate(all="ignore"):
                 distances[:] = np.where(last < np.inf, np.nextafter(last, np.inf), np.nan)
