@@ -28,22 +28,23 @@ class _Pool:
 
     def reset(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._lock, self._n_threads, self._n_wanted = threading.Lock(), 0, 0
+        self._lock, self._n_threads = threading.Lock(), 0
+        self._wanted: dict[object, int] = {}
 
-    def start(self, jobs: list[Callable[[], None]]) -> None:
+    def start(self, run: object, jobs: list[Callable[[], None]]) -> None:
         """Queue jobs that may never run: the process may be ending, or be out of threads."""
         with self._lock:
-            self._n_wanted += len(jobs)
+            self._wanted[run] = len(jobs)
             with contextlib.suppress(RuntimeError):
-                while self._n_threads < min(self._n_wanted, _MOST_THREADS):
+                while self._n_threads < min(sum(self._wanted.values()), _MOST_THREADS):
                     threading.Thread(target=self._serve, name="skdist", daemon=True).start()
                     self._n_threads += 1
             for job in jobs[: self._n_threads]:
                 self._jobs.put(job)
 
-    def end(self, n_jobs: int) -> None:
+    def end(self, run: object) -> None:
         with self._lock:
-            self._n_wanted -= n_jobs
+            self._wanted.pop(run, None)
 
     def _serve(self) -> None:
         while True:
@@ -151,12 +152,12 @@ def run_tasks(
     # A helper that has yet to wake holds no lock, so it is not waited for, and finds no task.
     run, locks = _Run(work, tasks, report), [threading.Lock() for _ in range(n_threads - 1)]
     try:
-        _pool.start([partial(run.assist, busy) for busy in locks])
+        _pool.start(run, [partial(run.assist, busy) for busy in locks])
         run.drain()
         _wait_for(locks)
     finally:
         run.is_stopped = True
-        _pool.end(len(locks))
+        _pool.end(run)
         _wait_for(locks)
         del run.work, run.tasks  # Or such a helper would keep the caller's arrays alive.
     if run.errors:

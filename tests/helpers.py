@@ -1,5 +1,6 @@
 """Assertions and ways of calling the library that several test modules share."""
 
+import itertools
 import os
 import pickle
 import pickletools
@@ -98,8 +99,10 @@ def check_neighbors(X, Y, ks, metric="euclidean", **keywords):
     options = {name: keywords.pop(name) for name in keywords.keys() & {"n_jobs", "working_memory"}}
     distances, indices = sorted_neighbors(X, Y, metric, **keywords)
     keywords |= {"metric": metric, **options}
-    for k in ks:
-        assert_same_bits(skdist.kneighbors(X, Y, k, **keywords), [distances[:, :k], indices[:, :k]])
+    # With no option, a small search goes the short way.
+    for k, way in itertools.product(ks, [{}] if options else [{}, {"n_jobs": 1}]):
+        found = skdist.kneighbors(X, Y, k, **keywords, **way)
+        assert_same_bits(found, [distances[:, :k], indices[:, :k]])
     radius = np.sort(distances[:, ks[0] - 1])[len(X) // 2]
     graph = skdist.radius_neighbors(X, Y, float(radius), **keywords)
     assert_graph(graph, distances, indices, distances <= radius, len(X if Y is None else Y))

@@ -143,12 +143,12 @@ def test_auto_weighs_the_copies(emulated, monkeypatch):
     monkeypatch.setattr(_plan, "_FEWEST_GPU_TERMS", 0)
     monkeypatch.setattr(_plan, "count_threads", lambda n_jobs: 1)
     rows = normal(300, 1)
-    skdist.kneighbors(rows, None, 1)
+    skdist.kneighbors(rows, None, 1, n_jobs=1)
     assert not emulated.launches
     monkeypatch.setattr(_plan, "_GPU_START_NS", 0)
     skdist.pairwise_distances(rows)
     assert not emulated.launches
-    assert isinstance(skdist.kneighbors(rows, None, 1)[0], np.ndarray)
+    assert isinstance(skdist.kneighbors(rows, None, 1, n_jobs=1)[0], np.ndarray)
     assert emulated.launches
 
 

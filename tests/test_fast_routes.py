@@ -118,7 +118,8 @@ def test_self_distances_cost_half(tile_runs):
 def test_the_screen_never_changes_a_search(tile_runs, geometry, metric, dtype):
     X, Y = awkward(geometry, 30, 1800, 17, dtype)
     distances, indices = sorted_neighbors(X, Y, metric=metric)
-    assert_same_bits(skdist.kneighbors(X, Y, 7, metric=metric), [distances[:, :7], indices[:, :7]])
+    found = skdist.kneighbors(X, Y, 7, metric=metric, n_jobs=1)
+    assert_same_bits(found, [distances[:, :7], indices[:, :7]])
     assert "screen" in {kind for kind, _, _ in tile_runs}
     radius = distances[0, 5]
     graph = skdist.radius_neighbors(X, Y, radius, metric=metric)
@@ -133,7 +134,8 @@ def test_outliers_and_corners_do_not_overflow_the_screen(metric, d):
     X[::2], Y[5::97] = np.sign(X[::2]) * 1e6, np.sign(Y[5::97]) * 1e6
     Y[7], Y[8] = -X[0], X[0]
     distances, indices = sorted_neighbors(X, Y, metric=metric)
-    assert_same_bits(skdist.kneighbors(X, Y, 3, metric=metric), [distances[:, :3], indices[:, :3]])
+    found = skdist.kneighbors(X, Y, 3, metric=metric, n_jobs=1)
+    assert_same_bits(found, [distances[:, :3], indices[:, :3]])
 
 
 @pytest.mark.parametrize("metric", GUARDED)
