@@ -69,8 +69,8 @@ def benchmark_tables(run: dict[str, Any]) -> str:
 
 
 def benchmark_chart(rows: list[Row]) -> Figure:
-    """A bar from 1 to the ratio for each race. The rows that face a bound are no races."""
-    rows = [row for row in rows if row["group"] not in ("startup", "memory")]
+    """A bar from 1 to the ratio for each row, but for the sweep and those that face a bound."""
+    rows = [row for row in rows if row["group"] not in ("startup", "memory", "sweep")]
     places, ratios = range(len(rows)), [row["ratio"] for row in rows]
     figure = Figure(figsize=(10, 1.2 + 0.24 * len(rows)), layout="constrained")
     axes = figure.subplots()

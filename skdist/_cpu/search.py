@@ -117,7 +117,7 @@ class NearestSearcher(Searcher):
             lists = distances[rows, first : first + k], indices[rows, first : first + k]
             lists[0][:], lists[1][:] = np.nan, Nearest.NO_INDEX
             offer = self.kernel.search(rows, Nearest, k)
-            # Large heaps make each pair slower.
+            # Long lists make each pair slower.
             for block in self._blocks(strip, 2**21 if k > 100 else math.inf):
                 sink = rows.start, block.start, *lists, columns.start, self.skip_self
                 yield from (0 for _ in offer(block, sink) or ())

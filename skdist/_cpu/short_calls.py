@@ -105,9 +105,8 @@ def short_call(XA: Any, XB: Any, metric: Any, params: dict[str, Any]) -> ndarray
     """``cdist``, or ``pdist`` if ``XB`` is None; None if the call must go the general way."""
     if type(metric) is not str:
         return None
-    if type(XA) is not ndarray or not (
-        XB is None or (type(XB) is ndarray and XB.dtype == XA.dtype)
-    ):
+    other = XA if XB is None else XB
+    if not (type(XA) is type(other) is ndarray and XA.dtype == other.dtype):
         return _converted_call(XA, XB, metric, params)
     if XA.ndim == 3:
         return _batched_call(XA, XB, metric, params)

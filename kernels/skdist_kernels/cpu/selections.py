@@ -88,7 +88,7 @@ class Nearest(Selection):
                 distances[:] = np.where(last < np.inf, np.nextafter(last, np.inf), np.nan)
 
     def n_met(self, j: Value) -> Value:
-        """How many columns the heaps have met before column ``j``."""
+        """How many columns the lists have met before column ``j``."""
         return self.column0 + j - self._state[2]
 
     def _last(self) -> Value:

@@ -41,9 +41,8 @@ from skdist_kernels.formula import BOUND, Formula, Parameters, Screen
 
 _BLOCK_BYTES = 192 * 1024
 """The size of a packed block of y, which should stay in a core's second-level cache."""
-_UNSHARED_BLOCK_BYTES = (
-    12 * 1024
-)  # With one panel of x to meet, it can stay in the first-level one.
+_UNSHARED_BLOCK_BYTES = 12 * 1024
+"""The same for a block that meets one panel of x, and can stay in the first-level cache."""
 _MOST_BLOCK_COLUMNS = 4096
 _PREFETCH_BYTES = 4 * CACHE_LINE
 _FLAG_WORDS = _MOST_BLOCK_COLUMNS // 64 + 1
@@ -74,14 +73,8 @@ class TileLoop:
         self.tile = MicroKernel(
             self.tiled, self.parameters, type_of(dtype), self.itemsize, current_target(), single_row
         )
-        rows = [ArrayType(tiled_dtype, 3)] * 2 + [ArrayType(row_dtype(formula, dtype), 3)] * 2
-        arguments = [
-            *rows,
-            ArrayType(dtype, 2),
-            ArrayType(np.uint8, 1),
-            INTEGER,
-            *sink.arguments(dtype),
-        ]
+        arguments = [ArrayType(tiled_dtype, 3)] * 2 + [ArrayType(row_dtype(formula, dtype), 3)] * 2
+        arguments += [ArrayType(dtype, 2), ArrayType(np.uint8, 1), INTEGER, *sink.arguments(dtype)]
         identity = (sink.__name__, formula.digest, self.tiled.digest, self.limit.digest, single_row)
         self._kernel = build_kernel(self._write, arguments, "tiles", *identity)
         self._layout = lru_cache(maxsize=64)(self._find_layout)
