@@ -22,7 +22,7 @@ from skdist_kernels.lazy import cached_property
 _NS_PER_INSTRUCTION_BYTE = 0.003
 ITEM_NS = 200
 """For setting up the loops of one batch item."""
-_FEWEST_TILED_PAIRS, _PAIRS_A_PACKED_ROW = 64, 5  # Up to these, packing costs more than it saves.
+_FEWEST_TILED_PAIRS, _PAIRS_A_PACKED_ROW = 24, 5  # Up to these, packing costs more than it saves.
 _LONG_SIDE, _TRANSPOSED_ROWS = 512, 4096
 _FULL = int(Layout.FULL)
 

@@ -114,7 +114,7 @@ class _BackwardPass:
         # A low task would spend its time preparing the other rows, and a brief one in Python.
         row_ns, pair_ns = self.route.row_ns, self.route.pair_ns
         height = max(STRIP, 20 * row_ns / pair_ns, _SHORTEST_TASK_NS / (m * pair_ns + row_ns))
-        height = min(height, limits.side, max(limits.pairs // RUN, STRIP))
+        height = min(height, limits.side, max(limits.pairs // min(m, RUN), STRIP))
         n_strips = math.ceil(n / height)
         if math.prod(result.shape[:-2]) < limits.n_threads:
             n_strips = _round_up(n_strips, limits.n_threads)

@@ -117,6 +117,8 @@ class _Item:
         return (a, b) if self.is_x else (b, a)
 
     def _features(self, row: Pointer, feature: Value, width: int) -> Value:
+        # No prefetcher follows a loop down the rows, which then comes back for the next panel.
+        (row + feature).advance(2 * CACHE_LINE).prefetch()
         return row.load_first(feature, width, self.n_features - feature)
 
     def write(self) -> None:
@@ -290,6 +292,8 @@ def _add_lanes(lanes: Value) -> Value:
 
 
 def _add_to(totals: Pointer, feature: Value, values: Value) -> None:
+    for ahead in range(0, values.width * 8, CACHE_LINE):
+        (totals + feature).advance(values.width * 8 + ahead).prefetch()
     totals[feature] = totals.load(feature, values.width) + values.cast(F64)
 
 
