@@ -84,11 +84,12 @@ def test_one_transformer_serves_many_threads():
 
 
 def test_quick_calls_do_not_pile_up_threads():
-    run_tasks(lambda task: [0], range(3), n_threads=3)
-    before = threading.active_count()
-    for _ in range(300):
-        run_tasks(lambda task: [0], range(3), n_threads=3)
-    assert threading.active_count() <= before
+    def threads_after(n_calls):
+        for _ in range(n_calls):
+            run_tasks(lambda task: [0], range(3), n_threads=3)
+        return sum(thread.name == "skdist" for thread in threading.enumerate())
+
+    assert 2 <= threads_after(1) == threads_after(300)
 
 
 def test_an_error_on_another_thread_reaches_the_caller_and_stops_the_rest():
@@ -165,15 +166,15 @@ def test_ctrl_c_stops_a_call_and_the_next_one_works():
             os.kill(os.getpid(), signal.SIGINT)
 
         for function, n_jobs in [("cdist", 1), ("pdist", 2), ("kneighbors", 2)]:
-            def call(part):
-                return outputs(function, X[part], Y[part], "minkowski", p=2.5, n_jobs=n_jobs)
+            def call(operands):
+                return outputs(function, *operands, "minkowski", p=2.5, n_jobs=n_jobs)
 
             # Compilation is outside the promise, so this has rows enough to need the same kernels.
-            small = slice(1100), slice(70)
+            small = normal(2, 1100, 70, dtype="float32")
             expected = call(small)
             threading.Timer(0.4, press).start()
             try:
-                call(...)
+                call((X, Y))
             except KeyboardInterrupt:
                 delay = time.monotonic() - sent.pop()
             else:
