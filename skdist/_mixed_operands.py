@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from skdist._comparison import are_equal
-from skdist._operands import Operand
+from skdist._operands import Operand, placeholder
 from skdist._options import FLOAT64
 from skdist._spans import UNBATCHED, Items
 from skdist._tables import arrays_of, table_of_numbers
@@ -77,8 +77,7 @@ class FrameOperand(MixedOperand):
         self._masked = [k for k, array in enumerate(self._arrays) if hasattr(array, "mask")]
         self._values = [np.asarray(array) for array in self._arrays]
         shape = len(self._arrays[0]), len(self._arrays)
-        blank = np.broadcast_to(np.zeros((), _common_dtype(self._arrays)), shape)
-        super().__init__(blank, name, data["names"])
+        super().__init__(placeholder(shape, _common_dtype(self._arrays)), name, data["names"])
         self.data = data
 
     @cached_property

@@ -50,6 +50,11 @@ def clean(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return block.astype(dtype, order="C")
 
 
+def placeholder(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that takes no memory, for an operand that makes its values as it is read."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
 class Operand:
     """An input of shape (..., rows, features).
 

@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from skdist._operands import Operand
+from skdist._operands import Operand, placeholder
+from skdist._options import FLOAT64
 from skdist._spans import Items
 
 Column = dict[str, Any]
@@ -197,7 +198,7 @@ class TableOperand(Operand):
     def __init__(self, data: dict[str, Any], name: str) -> None:
         self.table: list[Column] = data[_MARK]
         shape = len(self.table[0]["values"]), len(self.table)
-        super().__init__(np.broadcast_to(np.float64(0), shape), name, data["names"])
+        super().__init__(placeholder(shape, FLOAT64), name, data["names"])
         self.data, self.origins = data, [origin_of(column) for column in self.table]
 
     def read(self, items: Items, rows: slice) -> np.ndarray:

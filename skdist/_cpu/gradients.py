@@ -85,12 +85,8 @@ class _BackwardPass:
     def __init__(
         self, problem: Problem, grad: Any, distances: Any, sides: str, condensed: bool
     ) -> None:
-        self.problem, self.dtype, self.grad, self.distances = (
-            problem,
-            problem.dtype,
-            grad,
-            distances,
-        )
+        self.problem, self.dtype = problem, problem.dtype
+        self.grad, self.distances = grad, distances
         self.condensed, self.operands = condensed, {"x": problem.x, "y": problem.y}
         assert isinstance(problem.recipe, Recipe)
         wanted = "xy" if condensed else sides, problem.options.method, distances is not None
@@ -160,10 +156,8 @@ class _BackwardPass:
     def _add(
         self, side: str, items: Items, rows: slice, own: np.ndarray, others: slice, totals: Any
     ) -> None:
-        loop, other = (
-            self.route.loops[side],
-            self.route.prepare(self._other(side).read(items, others)),
-        )
+        loop = self.route.loops[side]
+        other = self.route.prepare(self._other(side).read(items, others))
         x, y = (own, other) if side == "x" else (other, own)
         block = Block(items, rows, others) if side == "x" else Block(items, others, rows)
         pairs = [self._read(self.grad, block)]

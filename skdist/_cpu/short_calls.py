@@ -93,11 +93,12 @@ def short_search(
         return None
     if not 0 < k <= min(m - skip_self, Nearest.LONGEST_SORTED) or n * k > _MOST_KEPT:
         return None
-    for rows in (X, references):
+    for rows in (X,) if Y is None else (X, Y):
         if not (rows.dtype == route.dtype and rows.flags.carray and all_finite(rows.ravel(), 1)):
             return None
     lists, prepare = Nearest.new_lists(n, k, route.dtype), route.direct.prepare
-    route.direct.feed(prepare(X), prepare(references), Nearest, (0, 0, *lists, 0, skip_self))
+    x = prepare(X)
+    route.direct.feed(x, x if Y is None else prepare(Y), Nearest, (0, 0, *lists, 0, skip_self))
     return lists
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from skdist._metrics.record import Params
 from skdist._mixed_operands import OBJECT, MixedOperand
-from skdist._operands import Entries, Operand, clean
+from skdist._operands import Entries, Operand, clean, placeholder
 from skdist._spans import Items
 
 
@@ -14,7 +14,7 @@ class _Unrounded(Operand):
     """An operand whose values are read as Python's numbers."""
 
     def __init__(self, source: MixedOperand) -> None:
-        super().__init__(np.broadcast_to(np.zeros((), OBJECT), source.shape), source.name)
+        super().__init__(placeholder(source.shape, OBJECT), source.name)
         self._source = source
 
     def read(self, items: Items, rows: slice) -> np.ndarray:
@@ -42,7 +42,7 @@ class _Coded(Operand):
     """An operand whose values are replaced, as they are read, by their rank among ``values``."""
 
     def __init__(self, source: Operand, values: np.ndarray, dtype: np.dtype) -> None:
-        super().__init__(np.broadcast_to(np.zeros((), dtype), source.shape), source.name)
+        super().__init__(placeholder(source.shape, dtype), source.name)
         self._source, self._values = source, values
 
     def read(self, items: tuple, rows: slice) -> np.ndarray:

@@ -9,7 +9,8 @@ import numpy as np
 
 from skdist import _tables
 from skdist._metrics.record import Params
-from skdist._operands import Operand
+from skdist._operands import Operand, placeholder
+from skdist._options import FLOAT64
 from skdist._spans import Items
 from skdist._tables import CATEGORY, NUMBER, Column, TableOperand
 
@@ -22,7 +23,7 @@ class _Coded(Operand):
     """An operand whose columns each pass through a reader."""
 
     def __init__(self, source: Operand, table: list[Column] | None, readers: list[_Reader]) -> None:
-        super().__init__(np.broadcast_to(np.float64(0), source.shape), source.name)
+        super().__init__(placeholder(source.shape, FLOAT64), source.name)
         self._source, self._table, self._readers = source, table, readers
 
     def read(self, items: Items, rows: slice) -> np.ndarray:

@@ -152,7 +152,7 @@ class _Item:
                 values = self._features(self.other.row(first + row), feature, width)
                 gap = values - self.mean.load(feature, width)
                 running.value = gap.fma(gap, running.value)
-            self.norms[row] = _add_lanes(running.value)
+            self.norms[row] = running.value.folded(operator.add)
 
     def _write_ties(self, ties: Expr, corner: tuple[Value, Value], shape: Any) -> None:
         with self.code.loop(0, shape[0]) as row, self.code.loop(0, shape[1]) as column:
@@ -189,7 +189,7 @@ class _Item:
                     self.sums[column] = down + self._guarded(scope, self.norms[row])
                 self._write_settle(scope.evaluate(self.backward.doubt), i, j)
             if self.loop.products and self.is_x:
-                self.sums[row] = _add_lanes(across.value)
+                self.sums[row] = across.value.folded(operator.add)
 
     def _guarded(self, scope: Scope, norms: Value) -> Value:
         """The coefficients, with NaN for a pair that the product form would get wrong."""
@@ -283,12 +283,6 @@ class _Item:
                 }
                 run.value = reducer.step(run.value, scope.given(other | cells))
         return [run.value for run in runs]
-
-
-def _add_lanes(lanes: Value) -> Value:
-    while lanes.width > 1:
-        lanes = operator.add(*lanes.halves())
-    return lanes
 
 
 def _add_to(totals: Pointer, feature: Value, values: Value) -> None:

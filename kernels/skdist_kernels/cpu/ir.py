@@ -122,10 +122,8 @@ class Value:
 
     def any(self) -> Value:
         """Whether this condition holds in some lane."""
-        lanes = self
-        while lanes.width > 4:  # Cheaper than gathering a bit from each.
-            lanes = operator.or_(*lanes.halves())
-        return lanes.as_flags().ne(0)
+        # Folding is cheaper than gathering a bit from each.
+        return self.folded(operator.or_, 4).as_flags().ne(0)
 
     def at_most(self, ceiling: Operand) -> Value:
         return (self > ceiling).select(ceiling, self)
@@ -154,6 +152,13 @@ class Value:
     def halves(self) -> tuple[Value, Value]:
         half = self.width // 2
         return self.shuffle(range(half)), self.shuffle(range(half, self.width))
+
+    def folded(self, merge: Callable[[Value, Value], Value], width: int = 1) -> Value:
+        """Merge the two halves until at most ``width`` lanes are left."""
+        lanes = self
+        while lanes.width > width:
+            lanes = merge(*lanes.halves())
+        return lanes
 
     def with_lane(self, lane: int, value: Value) -> Value:
         return Value(self.code, self.code.builder.insert_element(self.raw, value.raw, I32(lane)))

@@ -127,9 +127,8 @@ class _Search:
         highest = code.variable(self._highest_key(i))
         self._open(query, level.value, node.value)
         with code.repeat_while(lambda: level.value < n_levels):
-            lowest = keys = self.keys.load(level.value * FAN, FAN)
-            while lowest.width > 1:
-                lowest = Value.at_most(*lowest.halves())
+            keys = self.keys.load(level.value * FAN, FAN)
+            lowest = keys.folded(Value.at_most)
             self.keys[level.value * FAN] = keys.eq(lowest).select(_CLOSED, keys)
             lane, steps.value = (lowest & (FAN - 1)).cast(I64), steps.value + 1
             with code.branch(lowest > highest.value) as (is_done, is_near):
