@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -26,17 +27,28 @@ _FEWEST_FEATURES, FEWEST_GUARDED_ROWS, _FEWEST_TERMS = 24, 128, 2**25
 _SAMPLE_VALUES, _FEWEST_SAMPLED, _MOST_SAMPLED = 2**15, 4, 32
 
 
+def safe_share(euclidean: Euclidean) -> float:
+    """The share of the two squared norms above which a squared distance is kept.
+
+    The dot product's rounding error is magnified at most 3 times, or twice with no root to halve it
+    again. Constant rows, whose errors all point one way, then stay within tolerance.
+    """
+    return 1 / 4 if euclidean.rooted else 1 / 3
+
+
+def keeps_product(squares: Any, norms: Any, share: float, low: Any, high: Any) -> Any:
+    """The product form's guard, for expressions and for arrays."""
+    return (squares > norms * share + low) & (norms <= high)
+
+
 @lru_cache(maxsize=32)
-def product_formula(direct: Formula, euclidean: Euclidean) -> Formula:
+def product_formula(direct: Formula, euclidean: Euclidean, share: float) -> Formula:
     """It reads the vector ``centre`` beside the recipe's own values."""
     x, y = X - vector("centre"), Y - vector("centre")
     norms = total(square(x)) + total(square(y))
     squares = norms - 2 * total(x * y)
-    # The dot product's rounding error is magnified at most 3 times, or twice with no root to
-    # halve it again. Constant rows, whose errors all point one way, then stay within tolerance.
-    share = 1 / 4 if euclidean.rooted else 1 / 3
-    trusted = (squares > norms * share + LOW) & (norms <= HIGH)
     value = substitute(euclidean.finish, {SQUARES: squares})
+    trusted = keeps_product(squares, norms, share, LOW, HIGH)
     return Formula(value, (trusted,), direct, any_order=True)
 
 
@@ -65,7 +77,7 @@ def guarded_formula(recipe: Recipe, n_items: int, n: int, m: int, width: int) ->
     if n_items * n * m * width < _FEWEST_TERMS:
         return None
     if recipe.euclidean is not None:
-        return product_formula(recipe.formula, recipe.euclidean)
+        return product_formula(recipe.formula, recipe.euclidean, safe_share(recipe.euclidean))
     return _MINIMUM_FORM if recipe.formula == CITYBLOCK else recipe.guarded
 
 

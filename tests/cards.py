@@ -6,6 +6,8 @@ import pytest
 from emulator import ORDERS, EmulatedGpu
 from skdist._cuda import cards
 
+CUDA = {"device": "cuda"}
+TINY = {"device": "cuda", "working_memory": 1e-3}  # Blocks of one tile.
 _REAL = pytest.param("real", marks=pytest.mark.gpu)
 
 

@@ -9,22 +9,11 @@ import scipy.sparse
 from scipy.spatial.distance import squareform
 
 import skdist
-from cards import get, put
+from cards import CUDA, TINY, get, put
 from helpers import assert_graph, assert_same_bits, rejected, sorted_neighbors
 from reference import assert_accurate, distances
 from registry import ALL_CASES, PLAIN_CASES, for_each, plain_cases
 from samples import GEOMETRIES, awkward, normal
-from skdist import _guarded_forms
-from skdist._cuda import route
-
-CUDA = {"device": "cuda"}
-TINY = {"device": "cuda", "working_memory": 1e-3}  # Blocks of one tile.
-
-
-@pytest.fixture
-def small_products(monkeypatch):
-    """Let the product form run at sizes that the emulator can afford."""
-    monkeypatch.setattr(_guarded_forms, "_FEWEST_TERMS", 0)
 
 
 @pytest.mark.parametrize(
@@ -86,50 +75,11 @@ def test_awkward_data_is_accurate(gpu, geometry, dtype):
         assert_accurate(skdist.cdist(XA, XB, metric, **CUDA), XA, XB, metric)
 
 
-@pytest.mark.usefixtures("small_products")
-@pytest.mark.parametrize("geometry", GEOMETRIES)
-def test_awkward_data_is_accurate_in_the_product_form(gpu, monkeypatch, geometry, dtype):
-    monkeypatch.setattr(_guarded_forms, "FEWEST_GUARDED_ROWS", 0)
-    monkeypatch.setattr(route, "_MOST_RECOMPUTED", 1)
-    XA, XB = awkward(geometry, 20, 21, 32, dtype)
-    assert_accurate(skdist.cdist(XA, XB, **CUDA), XA, XB)
-
-
 def test_long_rows_are_summed_in_runs(gpu):
     XA, XB = np.full((1, 10_000), 0.1, np.float32), np.zeros((1, 10_000), np.float32)
     assert_accurate(
         skdist.paired_distances(XA, XB, metric="cityblock", **CUDA)[None], XA, XB, "cityblock"
     )
-
-
-@pytest.mark.usefixtures("small_products")
-@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-def test_the_product_form_is_guarded(gpu, metric, dtype):
-    offset = 1000 if metric == "euclidean" else 0
-    XA, XB = (normal(n, 32, dtype=dtype, seed=n) + offset for n in (130, 131))
-    # These lie between the sampled rows, so that only the guard can save them.
-    XB[1::16] = XA[1::16]
-    XB[3::16] = np.nextafter(XA[3::16], np.inf)
-    result = skdist.cdist(XA, XB, metric, **CUDA)
-    assert_accurate(result, XA, XB, metric)
-    assert not np.array_equal(result, skdist.cdist(XA, XB, metric, method="direct", **CUDA))
-    assert_same_bits(skdist.cdist(XA, XB, metric, **TINY), result)
-
-
-@pytest.mark.usefixtures("small_products")
-def test_clustered_data_goes_the_direct_way(gpu):
-    XA, XB = awkward("close_clusters", 128, 128, 24, np.float32)
-    direct = skdist.cdist(XA, XB, method="direct", **CUDA)
-    assert_same_bits(skdist.cdist(XA, XB, **CUDA), direct)
-
-
-@pytest.mark.usefixtures("small_products")
-def test_each_batch_item_has_its_own_centre(gpu):
-    X = normal(2, 128, 32, dtype=np.float32) + np.float32([[[0]], [[1000]]])
-    result = skdist.pdist(X, **CUDA)
-    for item in range(2):
-        assert_accurate(result[item], X[item])
-        assert_same_bits(result[item], skdist.pdist(X[item], **CUDA))
 
 
 @for_each(plain_cases("euclidean", "correlation", "jaccard", "kl_divergence"))

@@ -8,24 +8,42 @@ import pytest
 import skdist
 from nvrtc import compile_log, spilled_bytes
 from registry import ALL_CASES, PLAIN_CASES, for_each
-from skdist._guarded_forms import product_formula
+from skdist._guarded_forms import product_formula, safe_share
 from skdist._metrics import METRICS
 from skdist._metrics.record import Context
+from skdist._reach import squared_limit
 from skdist_kernels.backward import backward
 from skdist_kernels.cuda.convert import typed_kernel
 from skdist_kernels.cuda.equality import equal_kernel
 from skdist_kernels.cuda.gradients import gradient_kernel
+from skdist_kernels.cuda.launch import plain_kernel
 from skdist_kernels.cuda.rows import paired_kernel
-from skdist_kernels.cuda.tiles import plain_kernel, tile_loop
+from skdist_kernels.cuda.screen import screen_kernels
+from skdist_kernels.cuda.tiles import split_product_loop, tile_loop
 
 ARCHITECTURES = ("sm_80", "sm_90")
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
 _compiled = set()
 
 
+def _recipe(metric, dtype=F32):
+    return METRICS[metric].build(Context(128, dtype))
+
+
 def _formula(metric, dtype=F32, product=False):
-    recipe = METRICS[metric].build(Context(128, dtype))
-    return product_formula(recipe.formula, recipe.euclidean) if product else recipe.formula
+    recipe = _recipe(metric, dtype)
+    if not product:
+        return recipe.formula
+    return product_formula(recipe.formula, recipe.euclidean, safe_share(recipe.euclidean))
+
+
+def _split(metric, n_features=128):
+    return split_product_loop(_formula(metric, product=True), n_features)
+
+
+def _screen(dtype):
+    recipe = _recipe("euclidean", dtype)
+    return screen_kernels(recipe.formula, squared_limit(recipe.reach), dtype)
 
 
 def _tiled(name, metric, dtype=F32, n_features=128, product=False):
@@ -40,14 +58,19 @@ MAIN_KERNELS = {
     "cityblock": _tiled("store", "cityblock"),
     "euclidean": _tiled("store", "euclidean"),
     "euclidean float64": _tiled("store", "euclidean", F64),
-    "product": _tiled("store", "euclidean", product=True),
-    "product long rows": _tiled("store", "euclidean", n_features=768, product=True),
+    "split product": _split("euclidean").kernel("store"),
+    "split product long rows": _split("euclidean", 2000).kernel("store"),
+    "screen": _screen(F32).screen,
     "product float64": _tiled("store", "euclidean", F64, product=True),
     "nearest": _tiled("nearest", "euclidean"),
     "gradient p=1": _backward("gradient", "cityblock"),
 }
 OTHER_KERNELS = {
-    "cosine product": _tiled("store", "cosine", product=True),
+    "product without tensor cores": _tiled("store", "euclidean", n_features=768, product=True),
+    "cosine product": _split("cosine").kernel("store"),
+    "pack": _split("euclidean").packers["x"].kernel,
+    "pack float64": _screen(F64).pack.kernel,
+    "confirm": _screen(F64).confirm,
     "within": _tiled("within", "euclidean"),
     "paired": paired_kernel(_formula("euclidean"), F32).kernel,
     "ties": _backward("ties", "chebyshev"),
@@ -55,7 +78,7 @@ OTHER_KERNELS = {
     "unfold": typed_kernel("unfold", F64, F32),
     "equal short floats": equal_kernel("float16", "bfloat16"),
     "equal mixed": equal_kernel("uint64", "complex64"),
-    **{name: plain_kernel(name, F32) for name in ("merge", "mirror", "probe")},
+    **{name: plain_kernel(name, F32) for name in ("sort", "mirror", "probe")},
 }
 
 

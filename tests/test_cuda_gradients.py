@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial.distance import squareform
 
 import skdist
-from cards import get, put
+from cards import CUDA, TINY, get, put
 from helpers import assert_same_bits
 from reference import TOLERANCE
 from registry import for_each
@@ -16,9 +16,6 @@ from test_gradients import (
     reference_gradients,
     worked_example,
 )
-
-CUDA = {"device": "cuda"}
-TINY = {"device": "cuda", "working_memory": 1e-3}
 
 
 @for_each([*SMOOTH_PLAIN_CASES, Case("euclidean", ("boxsize",)), Case("cosine", ("w",))])

@@ -24,7 +24,8 @@ def is_right(order, old="", new=""):
     gpu = EmulatedGpu(order)
     with gpu.selected():
         out, nothing = gpu.xp.empty(EXACT.shape, np.float64), gpu.xp.empty((1, 1, 0), np.float64)
-        kernel(gpu, 2, gpu.upload(XA), gpu.upload(XB), nothing, nothing, nothing, out, 0, 0, 0, 0)
+        unused = [nothing] * 3 + [gpu.xp.empty((1, 1, 0), np.int32)] * 2
+        kernel(gpu, 2, gpu.upload(XA), gpu.upload(XB), *unused, out, 0, 0, 0, 0)
     return np.allclose(out.get(), EXACT, rtol=1e-13, atol=0)
 
 
@@ -37,8 +38,8 @@ def test_a_missing_barrier_is_caught(order):
 @pytest.mark.parametrize(
     ("old", "new", "report"),
     [
-        ("depth < n_left && ", "", "heap-buffer-overflow(.|\n)*READ"),
-        ("column >= width || ", "", "heap-buffer-overflow(.|\n)*WRITE"),
+        ("if (depth + f < count) ", "", "heap-buffer-overflow(.|\n)*READ"),
+        ("wanted = columns & ", "wanted = ", "heap-buffer-overflow(.|\n)*WRITE"),
         ("page ^= 1", "++page", "Sanitizer.* in Page.*put"),
         (
             "__syncthreads();  // The pages are free",
@@ -56,8 +57,8 @@ def test_a_fault_is_reported(old, new, report):
 
 def test_the_launcher_checks_its_arguments():
     gpu, kernel = EmulatedGpu(), LOOP.kernel("store")
-    good, narrow = (gpu.xp.asarray(np.zeros((1, 1, 1), dtype)) for dtype in "df")
-    arguments = [good] * 6 + [0] * 4
+    good, narrow, words = (gpu.xp.asarray(np.zeros((1, 1, 1), dtype)) for dtype in "dfi")
+    arguments = [good] * 5 + [words, words, good] + [0] * 4
     for bad in (narrow, good[0], np.zeros((1, 1, 1))):
         with pytest.raises(TypeError, match="store takes x"):
             kernel(gpu, 1, bad, *arguments[1:])

@@ -15,7 +15,7 @@ import numpy as np
 
 from skdist._guarded_forms import CITYBLOCK, centre_of
 from skdist._metrics.record import Recipe
-from skdist._options import FLOAT32, FLOAT64
+from skdist._reach import UNDERFLOW, generous
 from skdist_kernels.cpu.row_loop import row_loop
 from skdist_kernels.expression import (
     LARGEST_MIN2_HALF,
@@ -35,9 +35,6 @@ from skdist_kernels.formula import BOUND, Formula, Screen
 _INT16 = np.dtype(np.int16)
 _EDGE, _ZOOM = scalar("edge"), scalar("zoom")
 _SLACK = 1.01  # Covers the rounding of the limit and of the scaled rows.
-_RELATIVE_SLACK = 1 + 1e-4
-UNDERFLOW = {dtype: {"underflow": math.sqrt(np.finfo(dtype).tiny)} for dtype in (FLOAT32, FLOAT64)}
-"""A squared distance below the dtype's range says nothing of the distance itself."""
 
 
 def _expanded(op: str) -> Formula:
@@ -55,11 +52,6 @@ def _quantised() -> Expr:
 
 
 _QUANTISED = _quantised()
-
-
-def generous(reach: Expr) -> Expr:
-    """``reach`` with room for the direct route's own error. It reads ``UNDERFLOW``."""
-    return reach * _RELATIVE_SLACK + scalar("underflow")
 
 
 def _on_grid(reach: Expr) -> Expr:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from skdist._cpu.blocks import BlockKernel, Search, threads_for
 from skdist._cpu.dense import DenseKernel
-from skdist._cpu.screen import UNDERFLOW, generous
+from skdist._reach import UNDERFLOW, squared_limit
 from skdist._scans import all_finite
 from skdist._spans import UNBATCHED, sample_rows, spans
 from skdist._threads import run_tasks
@@ -19,7 +18,6 @@ from skdist_kernels.cpu.selections import Nearest
 from skdist_kernels.cpu.sinks import SinkType
 from skdist_kernels.cpu.tree_loop import FAN, MOST_FEATURES, Tree, tree_loop
 from skdist_kernels.cpu.tree_order import ordering_loop
-from skdist_kernels.expression import Expr, square
 
 _FEWEST_PAIRS, _FEWEST_REFERENCES = 2**18, 256
 _MOST_REFERENCES = 2**24  # One split of so many takes a fraction of the second that Ctrl-C has.
@@ -86,11 +84,6 @@ class Trial(NamedTuple):
     selection_ns: float
 
 
-@lru_cache(maxsize=32)
-def _limit(reach: Expr) -> Expr:
-    return square(generous(reach))
-
-
 class TreeKernel(BlockKernel):
     """Its columns are the places in the tree. A sink still gets the references' own indices."""
 
@@ -101,7 +94,7 @@ class TreeKernel(BlockKernel):
         recipe = dense.recipe
         assert recipe.reach is not None
         self._dense, self._tree = dense, tree
-        self._loop = tree_loop(recipe.formula, _limit(recipe.reach), self.dtype, sink_type)
+        self._loop = tree_loop(recipe.formula, squared_limit(recipe.reach), self.dtype, sink_type)
         values = {**recipe.values, **UNDERFLOW[self.dtype]}
         self._table = self._loop.parameters.table(values, self.dtype)
         self.pair_bytes, self.row_ns, self.row_bytes = 0, dense.row_ns, dense.row_bytes

@@ -19,6 +19,7 @@ _MOST_PAIRS = 2**34
 _MOST_STREAMED_BYTES = 64 * MIB  # Small enough that copying overlaps computing.
 _MOST_ROW_BYTES = 1024 * MIB
 _SMALLEST_BUDGET = MIB // 16
+TALLEST_STRIP = 2**16
 
 T = TypeVar("T")
 

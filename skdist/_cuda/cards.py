@@ -75,7 +75,7 @@ def _probe(index: int) -> Gpu | str:
     """A card that has compiled and run a kernel, or what stands in the way."""
     try:
         gpu = _open(index)
-        from skdist_kernels.cuda.tiles import plain_kernel
+        from skdist_kernels.cuda.launch import plain_kernel
 
         values = np.array([[[3, -5, 1e-40]]], np.float32)  # The last is subnormal.
         with gpu.selected():

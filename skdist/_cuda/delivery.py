@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from skdist._options import MIB, Options
 from skdist._progress import progress_bar
 from skdist._results import MATRIX_WAYS_OUT, allocate, check_out, check_out_layout, overlap_error
+from skdist._threads import count_threads, run_tasks
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 
+_COPIERS, _COPIER_BYTES = 16, 2 * MIB
 STREAMED_COPIES = 4
 """A block for the host takes two buffers in turn, each perhaps with a transpose."""
 
@@ -49,11 +53,27 @@ def result_on(
     return out
 
 
+def _copy(n_jobs: int | None, target: np.ndarray, values: np.ndarray) -> None:
+    """One thread would take several times as long as the bus, above all into new pages."""
+    axis = max(range(target.ndim), key=lambda at: min(target.shape[at], _COPIERS))
+    n_threads = min(target.nbytes // _COPIER_BYTES, _COPIERS)
+    n_threads = min(n_threads, count_threads(n_jobs)) if n_threads > 1 else 1
+
+    def copy(pair: tuple[np.ndarray, np.ndarray]) -> tuple[()]:
+        np.copyto(*pair)
+        return ()
+
+    pieces = (np.array_split(each, n_threads, axis) for each in (target, values))
+    run_tasks(copy, zip(*pieces), n_threads)
+
+
 class Delivery:
     """Keeps the host one block ahead of the card, and no more, or Ctrl-C would leave it busy."""
 
-    def __init__(self, gpu: Gpu, report: Callable[[int], object] | None) -> None:
-        self._gpu, self._report = gpu, report
+    def __init__(
+        self, gpu: Gpu, n_jobs: int | None, report: Callable[[int], object] | None
+    ) -> None:
+        self._gpu, self._n_jobs, self._report = gpu, n_jobs, report
         self._due: list[Callable[[], object]] = []
         self._queued: list[Callable[[], object]] = []
         self._wait: Callable[[], None] | None = None
@@ -65,7 +85,7 @@ class Delivery:
 
     def send(self, block: DeviceArray, target: Any) -> None:
         if not self._gpu.holds(target):
-            self.hand_over(block, lambda values: np.copyto(target, values))
+            self.hand_over(block, partial(_copy, self._n_jobs, target))
         elif block is not target:
             target[...] = block
 
@@ -90,9 +110,9 @@ class Delivery:
 
 
 @contextmanager
-def delivering(gpu: Gpu, progress: bool, n_pairs: int) -> Iterator[Delivery]:
+def delivering(gpu: Gpu, options: Options, n_pairs: int) -> Iterator[Delivery]:
     """A result on the card may still be in the making after this, in stream order."""
-    with progress_bar(progress, n_pairs) as report:
-        delivery = Delivery(gpu, report)
+    with progress_bar(options.progress, n_pairs) as report:
+        delivery = Delivery(gpu, options.n_jobs, report)
         yield delivery
         delivery.flush(waits=False)

@@ -12,8 +12,9 @@ import numpy as np
 from skdist._cuda.blocks import condensed_rows, cut_matrix, within_memory
 from skdist._cuda.delivery import STREAMED_COPIES, Delivery, allocate_on, delivering, result_on
 from skdist._cuda.gradients import BackwardPass
+from skdist._cuda.nearest import find_nearest
+from skdist._cuda.radius import RadiusSearch
 from skdist._cuda.route import Pairs, Route
-from skdist._cuda.search import RadiusSearch, find_nearest
 from skdist._metrics.record import Recipe
 from skdist._problem import Problem
 from skdist._results import GRAPH_WAYS_OUT
@@ -106,10 +107,11 @@ class CudaEngine:
 
     def _fill(self, out: Any, rows: slice, layout: Layout, budget: int) -> None:
         problem, m = self.problem, self.problem.n_columns
-        limits = self.route.limits(budget, 0 if self._home else STREAMED_COPIES * out.itemsize)
+        pair_bytes = 0 if self._home else STREAMED_COPIES * out.itemsize
+        limits = self.route.matrix_limits(budget, pair_bytes)
         upper, pairs = layout != Layout.FULL, None
         n_pairs = math.prod(problem.batch) * length(rows) * m // (2 if upper else 1)
-        with delivering(self.gpu, problem.options.progress, n_pairs) as delivery:
+        with delivering(self.gpu, problem.options, n_pairs) as delivery:
             for items, strip, columns in cut_matrix(limits, problem.batch, rows, m, upper):
                 if pairs is None or pairs.items != items:
                     pairs = self.route.fastest(items, limits)
@@ -151,7 +153,7 @@ class CudaEngine:
     def _pair_up(self, out: Any, budget: int) -> None:
         route, limits = self.route, self.route.limits(budget)
         kernel = paired_kernel(route.recipe.formula, route.dtype)
-        with delivering(self.gpu, self.problem.options.progress, len(out)) as delivery:
+        with delivering(self.gpu, self.problem.options, len(out)) as delivery:
             for rows in spans(0, len(out), min(limits.rows, limits.columns, limits.pairs)):
                 x, y = (route.prepare(each, UNBATCHED, rows) for each in (route.x, route.y))
                 delivery.send(kernel(self.gpu, x, route.tables, y)[0, :, 0], out[rows])

@@ -52,7 +52,7 @@ class BackwardPass:
         # A block of threads owns its rows, so only tall strips fill the card.
         height = min(side_most, whole_tiles(limits.pairs / LARGEST_TILE))
         n_pairs = len(results) * math.prod(batch) * n * m
-        with delivering(self.gpu, route.problem.options.progress, n_pairs) as delivery:
+        with delivering(self.gpu, route.problem.options, n_pairs) as delivery:
             for side, result in results.items():
                 for groups, part in shares_of(result, batch, limits.items(n, m)):
                     for rows in spans(0, part.shape[-2], height):

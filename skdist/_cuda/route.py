@@ -6,20 +6,31 @@ import numpy as np
 
 from skdist._cuda.blocks import Limits
 from skdist._cuda.preparation import Preparation, upload_tables
-from skdist._guarded_forms import candidate_formula, guard_values, trial_rows
-from skdist._metrics.record import Params, Recipe
+from skdist._guarded_forms import (
+    candidate_formula,
+    guard_values,
+    keeps_product,
+    product_formula,
+    safe_share,
+    trial_rows,
+)
+from skdist._metrics.record import SQUARES, Params, Recipe
 from skdist._operands import Operand
+from skdist._options import FLOAT32
 from skdist._problem import Problem
 from skdist._spans import Items, item_groups
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.tiles import Block, TileLoop, tile_loop
-from skdist_kernels.expression import where
+from skdist_kernels.cuda.panels import WIDEST_PACKED, packed_row_bytes
+from skdist_kernels.cuda.tiles import Block, TileLoop, split_product_loop, tile_loop
 from skdist_kernels.formula import Formula
 from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
 # Far fewer than on a CPU: a thread that recomputes a pair holds up its whole warp.
 _MOST_RECOMPUTED = 0.005
+# A split product leaves out low × low, which is not 0 if two whole numbers both exceed 2¹¹. With
+# this share they are then too far apart for their squared distance to be promised exact.
+_EXACT_SHARE = 1 / 2
 
 
 class Route:
@@ -29,7 +40,21 @@ class Route:
         self.gpu, self.problem, self.recipe, self.dtype = gpu, problem, recipe, problem.dtype
         self.x, self.y = problem.encoded
         self.prepare = Preparation(gpu, recipe, self.dtype, self.x.n_features)
-        self.tables = upload_tables(gpu, recipe.formula.parameters, recipe.values, self.dtype)
+        self.fits_tensor_cores = (
+            gpu.has_tensor_cores
+            and recipe.euclidean is not None
+            and self.prepare.width <= WIDEST_PACKED
+        )
+        self._splits = self.fits_tensor_cores and self.dtype == FLOAT32
+        parts = recipe.formula.contraction
+        self.pair_instructions = self.prepare.width * parts.term_cost + parts.finish_cost
+
+    @cached_property
+    def tables(self) -> DeviceArray:
+        return self._tables(self.recipe.formula, self.recipe.values)
+
+    def _tables(self, formula: Formula, values: Params) -> DeviceArray:
+        return upload_tables(self.gpu, formula.parameters, values, self.dtype)
 
     def loop(self, formula: Formula) -> TileLoop:
         shorter = min(self.problem.n_rows, self.problem.n_columns)
@@ -39,60 +64,72 @@ class Route:
         self, budget: int, pair_bytes: int = 0, row_bytes: tuple[int, int] = (0, 0)
     ) -> Limits:
         """For a job with that much scratch of its own for each pair, and for a row of each side."""
-        parts = self.recipe.formula.contraction
         x_bytes, y_bytes = (self.prepare.row_bytes(each) + 32 for each in (self.x, self.y))
-        cost = self.dtype.itemsize * (self.prepare.width * parts.term_cost + parts.finish_cost)
+        cost = self.dtype.itemsize * self.pair_instructions
         return Limits.of(budget, (x_bytes + row_bytes[0], y_bytes + row_bytes[1]), pair_bytes, cost)
+
+    def matrix_limits(self, budget: int, pair_bytes: int) -> Limits:
+        """For :meth:`fastest`."""
+        is_packed = self._splits and self._product is not None
+        # Batch items are padded to whole tiles, which may double them.
+        packed = 2 * packed_row_bytes(self.prepare.width, n_parts=2) if is_packed else 0
+        return self.limits(budget, pair_bytes, (packed, packed))
 
     @cached_property
     def _trial_rows(self) -> tuple[slice, slice]:
         return trial_rows(self.x.n_rows, self.y.n_rows, self.x.n_features)
 
-    def _references(self, items: Items) -> tuple[DeviceArray, Params]:
-        """A sample of them, and the values that centre the product form on it."""
-        sample = self.prepare(self.y, items, self._trial_rows[1])
-        return sample, guard_values(self.recipe, self.gpu.download(sample)())
+    def references(self, items: Items) -> tuple[np.ndarray, Params]:
+        """A sample of them on the host, and the recipe's values with a centre among them."""
+        sample = self.gpu.download(self.prepare(self.y, items, self._trial_rows[1]))()
+        return sample, guard_values(self.recipe, sample)
 
     @cached_property
-    def _product(self) -> tuple[Formula, DeviceArray] | None:
-        """The product form and the first item's tables, if few pairs of a sample are in doubt."""
-        gpu, formula = self.gpu, candidate_formula(self.problem, self.recipe, self.prepare.width)
+    def _product(self) -> tuple[Formula, Params] | None:
+        """The product form and the first item's values, if few pairs of a sample are in doubt."""
+        recipe, euclidean = self.recipe, self.recipe.euclidean
         # Here an absolute value is free, so cityblock's form would save nothing.
-        if formula is None or self.recipe.euclidean is None:
+        if euclidean is None or not candidate_formula(self.problem, recipe, self.prepare.width):
             return None
+        is_promised_exact = self._splits and euclidean.finish == SQUARES
+        share = _EXACT_SHARE if is_promised_exact else safe_share(euclidean)
         first = next(item_groups(self.problem.batch, 1))
-        x, (y, values) = self.prepare(self.x, first, self._trial_rows[0]), self._references(first)
-        doubt = Formula(where(formula.trusted[0], 0, 1))
-        loop = tile_loop(doubt, self.dtype, x.shape[1], self.prepare.width)
-        tables = upload_tables(gpu, doubt.parameters, values, self.dtype)
-        out = gpu.xp.empty((1, x.shape[1], y.shape[1]), self.dtype)
-        loop.store(
-            gpu, loop.block(gpu, "x", x, tables), loop.block(gpu, "y", y, tables), tables, out
-        )
-        if np.mean(gpu.download(out)()) > _MOST_RECOMPUTED:
+        wait_for_x = self.gpu.download(self.prepare(self.x, first, self._trial_rows[0]))
+        y, values = self.references(first)
+        if _share_in_doubt(wait_for_x()[0], y[0], values, share) > _MOST_RECOMPUTED:
             return None
-        return formula, upload_tables(gpu, formula.parameters, values, self.dtype)
+        return product_formula(recipe.formula, euclidean, share), values
 
     def direct(self, items: Items, limits: Limits) -> Pairs:
-        return Pairs(self, self.recipe.formula, self.tables, items, limits)
+        return Pairs(self, self.loop(self.recipe.formula), self.tables, items, limits)
 
     def fastest(self, items: Items, limits: Limits) -> Pairs:
         if self._product is None:
             return self.direct(items, limits)
-        formula, tables = self._product
+        formula, values = self._product
         if self.y.batch:
-            _, values = self._references(items)
-            tables = upload_tables(self.gpu, formula.parameters, values, self.dtype)
-        return Pairs(self, formula, tables, items, limits)
+            _, values = self.references(items)
+        width = self.prepare.width
+        loop = split_product_loop(formula, width) if self._splits else self.loop(formula)
+        return Pairs(self, loop, self._tables(formula, values), items, limits)
+
+
+def _share_in_doubt(x: np.ndarray, y: np.ndarray, values: Params, share: float) -> float:
+    with np.errstate(all="ignore"):
+        x, y = x - values["centre"], y - values["centre"]
+        # Not BLAS, whose bits might depend on its threads.
+        norms = np.einsum("ik,ik->i", x, x)[:, None] + np.einsum("jk,jk->j", y, y)
+        squares = norms - 2 * np.einsum("ik,jk->ij", x, y)
+        return 1 - keeps_product(squares, norms, share, values["low"], values["high"]).mean()
 
 
 class Pairs:
     """Gives the blocks of some batch items. The references are sent once if they all fit."""
 
     def __init__(
-        self, route: Route, formula: Formula, tables: DeviceArray, items: Items, limits: Limits
+        self, route: Route, loop: TileLoop, tables: DeviceArray, items: Items, limits: Limits
     ) -> None:
-        self.loop, self.tables, self.items = route.loop(formula), tables, items
+        self.loop, self.tables, self.items = loop, tables, items
         self._route, self._keeps_y = route, route.y.n_rows <= limits.columns
         self._last: dict[str, tuple[slice, Block]] = {}
 

@@ -30,9 +30,8 @@ def _build(source, *flags):
 
 
 def worker():
-    return _build(
-        (HERE / "worker.cpp").read_text(), "-O1", "-rdynamic", "-ldl", "-Wl,--no-as-needed", "-lm"
-    )
+    source = "\n".join((HERE / name).read_text() for name in ("worker.cpp", "tensor_core.cpp"))
+    return _build(source, "-O2", "-rdynamic", "-ldl", "-Wl,--no-as-needed", "-lm")
 
 
 def library(kernel):

@@ -94,6 +94,7 @@ class EmulatedGpu:
 
     name = "emulator"
     n_processors = 2
+    has_tensor_cores = True
     out_of_memory = OutOfMemoryError
 
     def __init__(self, order="shuffled", memory=2**30, index=0):

@@ -11,6 +11,7 @@ extern Coordinate threadIdx, blockIdx;
 #define __launch_bounds__(...)
 #define __forceinline__ inline
 #define __noinline__ inline
+#define __syncwarp()
 #define __syncthreads() __syncthreads_or(0)
 
 #define UNARY(name) double name(double); float name##f(float);
@@ -21,6 +22,10 @@ UNARY(expm1) UNARY(atan) UNARY(sin) UNARY(cos) BINARY(pow) BINARY(fmod) BINARY(c
 double fma(double, double, double);
 float fmaf(float, float, float);
 int __syncthreads_or(int);
+// These stand in for the three in panels.cuh.
+void multiply_add(const void*, const void*, int, float*);
+unsigned short to_half(float);
+float from_half(unsigned short);
 }
 
 inline float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
@@ -35,7 +40,8 @@ inline unsigned atomicOr(unsigned* at, unsigned bits) {
     return old;
 }
 
-inline unsigned long long atomicAdd(unsigned long long* at, unsigned long long step) {
+template <class T>
+T atomicAdd(T* at, T step) {
     return (*at += step) - step;
 }
 

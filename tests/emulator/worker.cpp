@@ -16,7 +16,8 @@ struct Coordinate {
 enum Order { FORWARD, REVERSE, SHUFFLED };
 constexpr int THREADS = 256, STACK = 64 << 10, MOST_ARGUMENTS = 32;
 
-static ucontext_t scheduler, fibers[THREADS];
+using Context = void* [5];
+static Context scheduler, fibers[THREADS];
 static char stacks[THREADS][STACK];
 static void* waits_at[THREADS];  // The barrier's address, or null once the thread has returned.
 static void (*entry)(void**);
@@ -27,14 +28,18 @@ static void* arguments[MOST_ARGUMENTS];
     _Exit(1);
 }
 
-// Unlike swapcontext, these two are not wrapped by AddressSanitizer, whose wrapper would wipe
-// the red zones on the fiber's stack.
-__attribute__((no_sanitize("address"))) static void jump(ucontext_t* from, ucontext_t* to) {
-    volatile bool is_back = false;
-    getcontext(from);
-    if (is_back) return;
-    is_back = true;
-    setcontext(to);
+// Unlike swapcontext and longjmp, the compiler's own jumps make no system call, and are not wrapped
+// by AddressSanitizer, whose wrapper would wipe the red zones on the fiber's stack.
+#define UNCHECKED __attribute__((noipa, no_sanitize("address")))
+
+UNCHECKED static void resume(Context to) { __builtin_longjmp(to, 1); }
+
+UNCHECKED static void jump(Context from, Context to) {
+    if (!__builtin_setjmp(from)) resume(to);
+}
+
+UNCHECKED static void start(ucontext_t* fiber) {
+    if (!__builtin_setjmp(scheduler)) setcontext(fiber);
 }
 
 static bool votes, last_votes;
@@ -42,15 +47,15 @@ static bool votes, last_votes;
 extern "C" int __syncthreads_or(int vote) {
     votes |= vote != 0;
     waits_at[threadIdx.x] = __builtin_return_address(0);
-    jump(&fibers[threadIdx.x], &scheduler);
+    jump(fibers[threadIdx.x], scheduler);
     return last_votes;
 }
 
 static void run_threads() {
     for (;;) {
-        entry(arguments);
         waits_at[threadIdx.x] = nullptr;
-        jump(&fibers[threadIdx.x], &scheduler);
+        jump(fibers[threadIdx.x], scheduler);
+        entry(arguments);
     }
 }
 
@@ -68,7 +73,7 @@ static void run_block(long order) {
         arrange(order, turns, THREADS);
         for (unsigned thread : turns) {
             threadIdx.x = thread;
-            jump(&scheduler, &fibers[thread]);
+            jump(scheduler, fibers[thread]);
         }
         for (void* barrier : waits_at)
             if (barrier != waits_at[0]) fail("divergent barrier: not every thread reached it");
@@ -125,10 +130,12 @@ static void serve() {
 }
 
 int main() {
-    for (int thread = 0; thread < THREADS; ++thread) {
-        getcontext(&fibers[thread]);
-        fibers[thread].uc_stack = {stacks[thread], 0, STACK};
-        makecontext(&fibers[thread], run_threads, 0);
+    for (threadIdx.x = 0; threadIdx.x < THREADS; ++threadIdx.x) {
+        static ucontext_t fiber;
+        getcontext(&fiber);
+        fiber.uc_stack = {stacks[threadIdx.x], 0, STACK};
+        makecontext(&fiber, run_threads, 0);
+        start(&fiber);
     }
     for (;;) serve();
 }

@@ -32,6 +32,7 @@ class CupyGpu:
         properties = cupy.cuda.runtime.getDeviceProperties(index)
         self.name: str = properties["name"].decode()
         self.n_processors: int = properties["multiProcessorCount"]
+        self.has_tensor_cores: bool = properties["major"] >= 8
         self._index = index
         self._target = (properties["major"], properties["minor"], cupy.cuda.nvrtc.getVersion())
         self._functions: dict[str, Any] = {}

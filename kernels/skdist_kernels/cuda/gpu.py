@@ -46,12 +46,14 @@ class Gpu(Protocol):
     xp : the array module.
     out_of_memory : what it raises when the card is full.
     n_processors : the card's streaming multiprocessors.
+    has_tensor_cores : whether it has those of compute capability 8.0, or later ones.
     """
 
     xp: Any
     out_of_memory: type[MemoryError]
     name: str
     n_processors: int
+    has_tensor_cores: bool
 
     def selected(self) -> AbstractContextManager[Any]:
         """Make this the calling thread's current card."""

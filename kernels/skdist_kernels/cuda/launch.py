@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Mapping
+from functools import cache
 from importlib import resources
 from typing import Any
 
@@ -25,7 +26,7 @@ _C_TYPES = {
     "complex64": "Complex<float>",
     "complex128": "Complex<double>",
 }
-_FIXED_TYPES = {"Index": np.dtype(np.int64), "double": np.dtype(np.float64)}
+_FIXED_TYPES = {"Index": "int64", "int": "int32", "double": "float64"}
 
 
 def parts(whole: int, part: int) -> int:
@@ -38,9 +39,8 @@ def _expand(file_name: str, rendered: str, seen: set[str]) -> str:
     if file_name in seen:
         return ""
     seen.add(file_name)
-    if file_name == "rendered.cuh":
-        return rendered
-    text = (resources.files(__package__) / "src" / file_name).read_text("utf-8")
+    folder = resources.files(__package__) / "src"
+    text = rendered if file_name == "rendered.cuh" else (folder / file_name).read_text("utf-8")
     return re.sub(r'#include "(.+)"', lambda found: _expand(found[1], rendered, seen), text)
 
 
@@ -58,7 +58,7 @@ class Kernel:
         self.source = _expand(f"{name}.cu", "\n".join([*aliases, rendered]), set())
         (signature,) = re.findall(rf"KERNEL\(\w+\) {name}\(([^)]*)\)", self.source)
         self._parameters = [
-            (parameter, access, (_FIXED_TYPES | dtypes)[alias])
+            (parameter, access, np.dtype({**_FIXED_TYPES, **types}[alias]))
             for access, alias, parameter in re.findall(r"(?:(In|Out)<)?(\w+)>? (\w+)", signature)
         ]
 
@@ -75,3 +75,9 @@ class Kernel:
             raise ValueError(f"{self.name} cannot run {n_blocks} blocks in one launch.")
         if n_blocks:  # CuPy would run one block of an empty grid.
             gpu.launch(self, n_blocks, arguments)
+
+
+@cache
+def plain_kernel(name: str, dtype: np.dtype) -> Kernel:
+    """A kernel that knows no formula."""
+    return Kernel(name, {"Real": dtype})

@@ -69,7 +69,7 @@ class Scope:
         for node in walk([root], self.known.__contains__):
             if node not in self.known:
                 name = f"v{next(self._numbers)}"
-                self.write(f"const {_TYPES[node.kind]} {name} = {self._render(node)};")
+                self.write(f"const {type_of(node)} {name} = {self._render(node)};")
                 self.known[node] = name
         return self.known[root]
 
@@ -147,13 +147,12 @@ class Scope:
 AT_FEATURE = {leaf: f"{side}[feature]" for side, leaves in LEAVES.items() for leaf in leaves}
 
 
-def cast(node: Expr, text: str) -> str:
-    """``text``, converted to the type of ``node``."""
-    return f"{_TYPES[node.kind]}({text})"
+def type_of(node: Expr) -> str:
+    return _TYPES[node.kind]
 
 
 def results_in(sums: str, nodes: Sequence[Expr]) -> dict[Expr, str]:
-    return {node: cast(node, f"{sums}.r{index}.value") for index, node in enumerate(nodes)}
+    return {node: f"{type_of(node)}({sums}.r{index}.value)" for index, node in enumerate(nodes)}
 
 
 def _reducer(node: Expr) -> str:

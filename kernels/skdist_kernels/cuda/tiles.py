@@ -1,4 +1,4 @@
-"""The tile loop of src/contraction.cuh for one formula, and the launches of its sinks."""
+"""The tile loop of src/tile.cuh for one formula, and the launches of its sinks."""
 
 from __future__ import annotations
 
@@ -10,31 +10,37 @@ from functools import cache
 import numpy as np
 
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import THREADS, Kernel, parts
-from skdist_kernels.cuda.render import LEAVES, PAIR, Scope, cast, results_in
+from skdist_kernels.cuda.launch import Kernel, parts, plain_kernel
+from skdist_kernels.cuda.neighbours import Neighbours
+from skdist_kernels.cuda.panels import PANEL, Packer
+from skdist_kernels.cuda.render import LEAVES, PAIR, Scope, results_in, type_of
 from skdist_kernels.cuda.rows import element_dtype, totals_kernel
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Formula
 from skdist_kernels.layout import Layout
 
 # As in src/.
-_SIDE, _DEPTH, _RUN, _MIRROR_TILE = 16, 8, 128, 32
+_SIDE, _DEPTH, _RUN, _SPLIT_RUN, _MIRROR_TILE = 16, 8, 128, 1024, 32
 LARGEST_TILE = 128
 _PAGE_BYTES = 40 * 1024  # Of the 48 KiB of static shared memory; a sink needs the rest.
 _LONG_TERM, _LONG_FINISH = 16, 24  # Instructions, from which on unrolling only fills the cache.
 _NO_DIAGONAL = 2**62
-_NO_INDEX = np.iinfo(np.int64).max
 
 
 @dataclass(frozen=True)
 class Block:
-    """Rows of shape (items, rows, features), and their own reductions."""
+    """Rows of shape (items, rows, features), their own reductions, and their panels, if any."""
 
     rows: DeviceArray
     totals: DeviceArray
+    panels: DeviceArray
 
     def __getitem__(self, rows: slice) -> Block:
-        return Block(self.rows[:, rows], self.totals[:, rows] if self.totals.size else self.totals)
+        """With panels, ``rows`` must start on a whole tile."""
+        assert not (self.panels.size and rows.start % PANEL)
+        totals = self.totals[:, rows] if self.totals.size else self.totals
+        panels = self.panels[:, rows.start // PANEL :] if self.panels.size else self.panels
+        return Block(self.rows[:, rows], totals, panels)
 
 
 def _span(formula: Formula, dtype: np.dtype, is_small: bool) -> int:
@@ -62,7 +68,8 @@ class TileLoop:
         scope = Scope(dtype, formula.parameters)
         scope.write(f"constexpr int SPAN = {span};")
         scope.write(f"constexpr bool ONE_RUN = {int(one_run)};")
-        self._write_terms(scope)
+        scope.declare_sums("Sums", formula.contraction.joint)
+        self._write_contraction(scope)
         self._write_finish(scope)
         self._rendered = scope.text
         self._kernels: dict[str, Kernel] = {}
@@ -74,7 +81,7 @@ class TileLoop:
         each = 2 * _DEPTH * (self.tile * self._element.itemsize + 16)
         return chosen if each * sum(map(len, chosen.values())) <= _PAGE_BYTES else bare
 
-    def _write_terms(self, scope: Scope) -> None:
+    def _write_contraction(self, scope: Scope) -> None:
         at_feature = "Table<Real> table, Index feature"
         staged: dict[Expr, str] = {}
         for side, nodes in self._channels().items():
@@ -85,18 +92,24 @@ class TileLoop:
                     for index, node in enumerate(nodes):
                         scope.write(f"out[{index}] = {scope.evaluate(node)};")
             staged |= {node: f"{side}[{index}]" for index, node in enumerate(nodes)}
-        scope.declare_sums("Sums", self.formula.contraction.joint)
         arguments = f"Sums& sums, {at_feature}, const Element* x, const Element* y"
         with scope.block(f"__forceinline__ void add_terms({arguments})", staged):
             scope.add_terms(self.formula.contraction.joint)
+        scope.write('#include "contraction.cuh"')
 
     def _write_finish(self, scope: Scope) -> None:
         formula, contraction = self.formula, self.formula.contraction
         known = results_in("sums", contraction.joint)
         for side, nodes in contraction.totals.items():
-            known |= {node: cast(node, f"{side}_totals[{at}]") for at, node in enumerate(nodes)}
+            with scope.block(f"struct {side.upper()}Totals", tail=";"):
+                for at, node in enumerate(nodes):
+                    scope.write(f"{type_of(node)} t{at};")
+                    known[node] = f"{side}_totals.t{at}"
+                with scope.block("void read(const double* stored, int row)"):
+                    for at in range(len(nodes)):
+                        scope.write(f"t{at} = stored[{len(nodes)} * row + {at}];")
         inlining = "__noinline__" if contraction.finish_cost >= _LONG_FINISH else "__forceinline__"
-        arguments = "Sums sums, Table<Real> table, const double* x_totals, const double* y_totals"
+        arguments = "Sums sums, Table<Real> table, XTotals x_totals, YTotals y_totals"
         scope.write("struct Finished { Real value; bool trusted; };")
         with scope.block(f"{inlining} Finished finish({arguments})", known):
             trusted = "true"
@@ -118,8 +131,13 @@ class TileLoop:
     def block(self, gpu: Gpu, side: str, rows: DeviceArray, tables: DeviceArray) -> Block:
         """Make ``rows`` ready to be the operand "x" or "y"."""
         if side in self._totals:
-            return Block(rows, self._totals[side](gpu, rows, tables))
-        return Block(rows, gpu.xp.empty((1, 1, 0), np.float64))
+            totals = self._totals[side](gpu, rows, tables)
+        else:
+            totals = gpu.xp.empty((1, 1, 0), np.float64)
+        return Block(rows, totals, self._panels(gpu, side, rows, tables))
+
+    def _panels(self, gpu: Gpu, side: str, rows: DeviceArray, tables: DeviceArray) -> DeviceArray:
+        return gpu.xp.empty((1, 1, 0), np.int32)
 
     def _run(self, gpu: Gpu, name: str, n_blocks: int, x: Block, y: Block, *rest: object) -> None:
         self.kernel(name)(gpu, n_blocks, x.rows, y.rows, x.totals, y.totals, *rest)
@@ -143,8 +161,9 @@ class TileLoop:
         ``out`` is the block's own part. If condensed, it is the whole result for ``n`` rows, with
         shape (items, 1, pairs).
         """
+        assert out.shape[2] <= 1 or out.strides[2] == out.itemsize
         n_blocks = len(out) * self._count_tiles(x, y)
-        self._run(gpu, "store", n_blocks, x, y, tables, out, layout, *corner, n)
+        self._run(gpu, "store", n_blocks, x, y, tables, x.panels, y.panels, out, layout, *corner, n)
 
     def nearest(
         self,
@@ -152,17 +171,18 @@ class TileLoop:
         x: Block,
         y: Block,
         tables: DeviceArray,
-        lists: NeighbourLists,
+        lists: Neighbours,
         column0: int,
-        skipped: int | None,
+        selves: DeviceArray,
     ) -> None:
         """Offer the rows of ``y``, numbered from ``column0``, to the lists of the rows of ``x``.
 
-        Blocks must come in rising order. Pair (i, i + ``skipped``) of the block is left out.
+        ``lists`` has shape (rows, lists, k), and blocks must come in rising order. ``selves``, of
+        shape (1, 1, rows) unless it is empty, has the number that each row leaves out.
         """
-        n_blocks = len(lists.distances) * self._count_tiles(x)
+        n_blocks = lists.distances.shape[1] * self._count_tiles(x)
         spare = gpu.xp.empty((1, n_blocks, self.tile**2), self.dtype)
-        own = (column0, _diagonal(skipped), lists.distances, lists.indices, spare)
+        own = (column0, selves, lists.distances, lists.indices, spare)
         self._run(gpu, "nearest", n_blocks, x, y, tables, *own)
 
     def within(
@@ -177,12 +197,13 @@ class TileLoop:
     ) -> tuple[np.ndarray, np.ndarray] | None:
         """The rows and columns, of shape (2, pairs), and the distances within ``radius``.
 
-        They are on the host and in no order. None if there are more than ``capacity``.
+        They are on the host and in no order. None if there are more than ``capacity``. The pairs
+        (i, i + ``skipped``) are left out.
         """
         count = gpu.xp.zeros((1, 1, 1), np.int64)
         places = gpu.xp.empty((1, 2, capacity), np.int64)
         values = gpu.xp.empty((1, 1, capacity), self.dtype)
-        own = (radius, _diagonal(skipped), count, places, values)
+        own = (radius, _NO_DIAGONAL if skipped is None else skipped, count, places, values)
         self._run(gpu, "within", self._count_tiles(x, y), x, y, tables, *own)
         found = gpu.download(count)().item()
         if found > capacity:
@@ -190,11 +211,31 @@ class TileLoop:
         return gpu.download(places[0, :, :found])(), gpu.download(values[0, 0, :found])()
 
 
-def _diagonal(skipped: int | None) -> int:
-    return _NO_DIAGONAL if skipped is None else skipped
+class SplitProductLoop(TileLoop):
+    """On tensor cores, for a float32 formula whose one joint reduction is a dot product.
+
+    It can only ``store``.
+    """
+
+    def __init__(self, formula: Formula, one_run: bool) -> None:
+        super().__init__(formula, np.dtype(np.float32), PANEL // _SIDE, one_run)
+        self.packers = {
+            side: Packer(factor, formula.parameters, self.dtype, n_parts=2)
+            for side, (factor,) in formula.contraction.channels.items()
+        }
+
+    def _write_contraction(self, scope: Scope) -> None:
+        scope.write('#include "split_product.cuh"')
+
+    def _panels(self, gpu: Gpu, side: str, rows: DeviceArray, tables: DeviceArray) -> DeviceArray:
+        return self.packers[side](gpu, side, rows, tables)
 
 
-_tile_loop = cache(TileLoop)
+_tile_loop, _split_product_loop = cache(TileLoop), cache(SplitProductLoop)
+
+
+def split_product_loop(formula: Formula, n_features: int) -> SplitProductLoop:
+    return _split_product_loop(formula, n_features <= _SPLIT_RUN)
 
 
 def tile_loop(formula: Formula, dtype: np.dtype, n_rows: int, n_features: int) -> TileLoop:
@@ -202,26 +243,6 @@ def tile_loop(formula: Formula, dtype: np.dtype, n_rows: int, n_features: int) -
     span = _span(formula, dtype, is_small=n_rows <= LARGEST_TILE // 2)
     # Only the largest tile is short of registers, so only it is worth a second compilation.
     return _tile_loop(formula, dtype, span, span == 8 and n_features <= _RUN)
-
-
-@cache
-def plain_kernel(name: str, dtype: np.dtype) -> Kernel:
-    """A kernel that knows no formula."""
-    return Kernel(name, {"Real": dtype})
-
-
-class NeighbourLists:
-    """For each row, ``n_lists`` partial lists of the ``k`` nearest."""
-
-    def __init__(self, gpu: Gpu, n_lists: int, n_rows: int, k: int, dtype: np.dtype) -> None:
-        self.distances = gpu.xp.full((n_lists, n_rows, k), np.nan, dtype)
-        self.indices = gpu.xp.full((n_lists, n_rows, k), _NO_INDEX, np.int64)
-
-    def merged(self, gpu: Gpu) -> tuple[DeviceArray, DeviceArray]:
-        """The sorted distances and indices, of shape (rows, k). This uses the lists up."""
-        n_blocks = parts(self.distances.shape[1], THREADS)
-        plain_kernel("merge", self.distances.dtype)(gpu, n_blocks, self.distances, self.indices)
-        return self.distances[0], self.indices[0]
 
 
 def mirror(gpu: Gpu, squares: DeviceArray) -> None:

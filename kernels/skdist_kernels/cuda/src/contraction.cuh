@@ -1,4 +1,4 @@
-// The tile loop, which runs every metric. A block computes TILE x TILE pairs:
+// The contraction that runs every metric, through shared memory:
 //
 //                      y page: DEPTH features of TILE rows
 //                      +-----------------------------+
@@ -7,16 +7,13 @@
 //     TILE rows      x | so that stores coalesce.    |   and then staged in the other pair.
 //                      +-----------------------------+
 //
-// The rendered part supplies Sums, XSide, YSide, add_terms, finish and fallback_value.
-#include "reductions.cuh"
-#include "rendered.cuh"
+// The rendered part supplies Sums, XSide, YSide and add_terms.
+#include "pairs.cuh"
 
-constexpr int SIDE = 16, TILE = SIDE * SPAN, DEPTH = 8;
+constexpr int SIDE = TILE / SPAN, DEPTH = 8;
 constexpr int FETCHES = TILE * DEPTH / THREADS;
 // A thread reads shared memory in groups of up to 16 bytes.
 constexpr int GROUP = SPAN < 16 / sizeof(Element) ? SPAN : 16 / sizeof(Element);
-// Sums that fit in 64 registers leave room for a second block. One run needs no separate totals.
-constexpr int BLOCKS_AT_ONCE = sizeof(Sums) * SPAN * SPAN * (ONE_RUN ? 1 : 2) <= 256 ? 2 : 1;
 
 static_assert(SIDE * SIDE == THREADS && FETCHES >= 1 && SPAN * SPAN <= 64 && RUN % DEPTH == 0);
 
@@ -24,30 +21,26 @@ struct alignas(GROUP * sizeof(Element)) Group {
     Element at[GROUP];
 };
 
-// The rows of one batch item, with their own reductions and the parameters.
-struct Pairs {
-    In<Element> x, y;
-    In<double> x_totals, y_totals;
-    In<Real> tables;
-    Index item;
+// Within the tile, this thread's pair (i, j) is at own_row(i) and first_column() + COLUMN_STEP * j.
+constexpr int COLUMN_STEP = SIDE;
 
-    Table<Real> table() const { return {tables.row(item, 0).data, x.columns}; }
-};
-
-// The row and the column, within the tile, of this thread's pair (i, j).
 inline int own_row(int i) { return threadIdx.x / SIDE + SIDE * i; }
-inline int own_column(int j) { return threadIdx.x % SIDE + SIDE * j; }
+inline int first_column() { return threadIdx.x % SIDE; }
 
 // The channels of one side for DEPTH features. The spare group spreads stores over the banks.
 template <class Side>
 struct Page {
     Group groups[Side::CHANNELS][DEPTH][TILE / GROUP + 1];
 
-    void put(int depth, int row, const Element* channels) {
-        const int owner = row % SIDE, index = row / SIDE;
+    // The rows of a thread stand together, in groups.
+    static int row_at(unsigned place) {
+        return place / GROUP % SIDE + SIDE * (place / GROUP / SIDE * GROUP + place % GROUP);
+    }
+
+    void put(int depth, unsigned place, const Element* channels) {
 #pragma unroll
         for (int c = 0; c < Side::CHANNELS; ++c)
-            groups[c][depth][index / GROUP * SIDE + owner].at[index % GROUP] = channels[c];
+            groups[c][depth][place / GROUP].at[place % GROUP] = channels[c];
     }
 
     void get(int depth, int owner, Element (&channels)[SPAN][Side::CHANNELS]) const {
@@ -62,48 +55,54 @@ struct Page {
     }
 };
 
-// Brings one side's rows to its pages. Neighbouring threads read neighbouring addresses, along
-// the features or along the rows, so any layout is read in place and none needs alignment.
+struct alignas(FETCHES * sizeof(Element)) Fetched {
+    Element at[FETCHES];
+};
+
+// Brings one side's rows to its pages. A thread takes FETCHES features of one row, and a warp reads
+// whole sectors, along the features or along the rows. So any layout is read in place.
 template <class Side>
 struct Loader {
     const Element* source;
-    Index fetch_stride, page_stride;
-    int depth, row, n_rows;
-    Element fetched[FETCHES];
+    Index stride;
+    int depth, place;
+    bool is_aligned;
+    Fetched fetched = {};
 
-    static constexpr int ROWS_AT_ONCE = THREADS / DEPTH;
-
-    Loader(const In<Element>& rows, Index item, Index first) {
+    Loader(const In<Element>& rows, Index item, Index first) : stride(rows.column_stride) {
         const bool column_major = rows.row_stride == 1;
-        depth = column_major ? threadIdx.x / ROWS_AT_ONCE : threadIdx.x % DEPTH;
-        row = column_major ? threadIdx.x % ROWS_AT_ONCE : threadIdx.x / DEPTH;
-        n_rows = lesser(rows.rows - first, TILE);
-        source = rows.row(item, first + row).data + depth * rows.column_stride;
-        fetch_stride = ROWS_AT_ONCE * rows.row_stride;
-        page_stride = DEPTH * rows.column_stride;
+        depth = FETCHES * (column_major ? threadIdx.x / TILE : threadIdx.x % (THREADS / TILE));
+        place = column_major ? threadIdx.x % TILE : threadIdx.x / (THREADS / TILE);
+        // Past the edge a thread repeats the last row.
+        const Index row = lesser(first + Page<Side>::row_at(place), rows.rows - 1);
+        source = rows.row(item, row).data + depth * stride;
+        const Index offset = Index(rows.row(item, 0).data) | rows.row_stride * sizeof(Element);
+        is_aligned = stride == 1 && offset % sizeof(Fetched) == 0;
     }
 
-    void fetch(Index n_left) {
+    // The page has `count` features.
+    void fetch(int count) {
+        if (is_aligned && count == DEPTH) {
+            fetched = *reinterpret_cast<const Fetched*>(source);
+        } else {
 #pragma unroll
-        for (int f = 0; f < FETCHES; ++f) {
-            const bool exists = depth < n_left && row + f * ROWS_AT_ONCE < n_rows;
-            fetched[f] = exists ? source[f * fetch_stride] : Element(1);
+            for (int f = 0; f < FETCHES; ++f)
+                if (depth + f < count) fetched.at[f] = source[f * stride];
         }
-        source += page_stride;
+        source += DEPTH * stride;
     }
 
+    // What this puts past the last feature is never read.
     void stage(Page<Side>& page, Table<Real> table, Index start) const {
-        if (start + depth >= table.n_features) return;
 #pragma unroll
         for (int f = 0; f < FETCHES; ++f) {
             Element channels[Side::CHANNELS];
-            Side::channels(table, start + depth, fetched[f], channels);
-            page.put(depth, row + f * ROWS_AT_ONCE, channels);
+            const Index feature = lesser(start + depth + f, table.n_features - 1);
+            Side::channels(table, feature, fetched.at[f], channels);
+            page.put(depth + f, place, channels);
         }
     }
 };
-
-using Cells = Sums[SPAN][SPAN];
 
 __forceinline__ void add_feature(
     Cells& runs, const Page<XSide>& x_page, const Page<YSide>& y_page, Table<Real> table,
@@ -111,21 +110,11 @@ __forceinline__ void add_feature(
 ) {
     Element x[SPAN][XSide::CHANNELS], y[SPAN][YSide::CHANNELS];
     x_page.get(depth, own_row(0), x);
-    y_page.get(depth, own_column(0), y);
+    y_page.get(depth, first_column(), y);
 #pragma unroll
     for (int i = 0; i < SPAN; ++i)
 #pragma unroll
         for (int j = 0; j < SPAN; ++j) add_terms(runs[i][j], table, start + depth, x[i], y[j]);
-}
-
-__forceinline__ void close_runs(Cells& totals, Cells& runs) {
-#pragma unroll
-    for (int i = 0; i < SPAN; ++i)
-#pragma unroll
-        for (int j = 0; j < SPAN; ++j) {
-            totals[i][j].merge(runs[i][j]);
-            runs[i][j] = Sums();
-        }
 }
 
 // The joint reductions of the tile at (top, left). Every thread of the block must call it.
@@ -139,76 +128,29 @@ static __forceinline__ void contract(const Pairs& pairs, Index top, Index left, 
     Loader<YSide> y(pairs.y, pairs.item, left);
     Cells runs;
 
-    x.fetch(n_features);
-    y.fetch(n_features);
-    int page = 0;
-    for (Index start = 0; start < n_features; start += DEPTH, page ^= 1) {
+    // The features are never padded, as a term need not be 0 at any particular value.
+    int page = 0, next_count = lesser(n_features, DEPTH);
+    x.fetch(next_count);
+    y.fetch(next_count);
+    for (Index start = 0; next_count > 0; start += DEPTH, page ^= 1) {
+        const int count = next_count;
+        next_count = lesser(n_features - start - DEPTH, DEPTH);
         x.stage(x_pages[page], table, start);
         y.stage(y_pages[page], table, start);
         __syncthreads();  // The pages are whole, and nobody still reads the other two.
-        x.fetch(n_features - start - DEPTH);
-        y.fetch(n_features - start - DEPTH);
-        // The features are never padded, as a term need not be 0 at any particular value.
-        const int count = lesser(n_features - start, DEPTH);
-#pragma unroll 2
-        for (int depth = 0; depth < count; ++depth)
-            add_feature(runs, x_pages[page], y_pages[page], table, start, depth);
+        x.fetch(next_count);
+        y.fetch(next_count);
+        if (SPAN > 2 && count == DEPTH) {
+#pragma unroll
+            for (int depth = 0; depth < DEPTH; ++depth)
+                add_feature(runs, x_pages[page], y_pages[page], table, start, depth);
+        } else {
+#pragma unroll(SPAN > 2 ? 1 : 2)
+            for (int depth = 0; depth < count; ++depth)
+                add_feature(runs, x_pages[page], y_pages[page], table, start, depth);
+        }
         if (!ONE_RUN && (start + DEPTH) % RUN == 0) close_runs(totals, runs);
     }
     close_runs(totals, runs);
     __syncthreads();  // The pages are free for the next tile.
-}
-
-// Hands each pair of the tile that the sink wants to `sink.take(row, column, value)`, counting
-// from the tile's corner. Pairs whose value is not trusted come last, from the fallback, so
-// that the threads of a warp recompute theirs side by side.
-template <class Sink>
-__forceinline__ void run_tile(const Pairs& pairs, Index top, Index left, const Sink& sink) {
-    Cells totals;
-    contract(pairs, top, left, totals);
-
-    const Table<Real> table = pairs.table();
-    const int height = lesser(pairs.x.rows - top, TILE), width = lesser(pairs.y.rows - left, TILE);
-    unsigned long long doubts = 0;
-#pragma unroll
-    for (int i = 0; i < SPAN; ++i) {
-        const int row = own_row(i);
-        if (row >= height) continue;
-        const double* x_totals = pairs.x_totals.row(pairs.item, top + row).data;
-#pragma unroll
-        for (int j = 0; j < SPAN; ++j) {
-            const int column = own_column(j);
-            if (column >= width || !sink.wants(row, column)) continue;
-            const double* y_totals = pairs.y_totals.row(pairs.item, left + column).data;
-            const Finished pair = finish(totals[i][j], table, x_totals, y_totals);
-            if (pair.trusted) sink.take(row, column, pair.value);
-            else doubts |= 1ull << (i * SPAN + j);
-        }
-    }
-    if constexpr (HAS_FALLBACK) {
-        for (; doubts; doubts &= doubts - 1) {
-            const int cell = __ffsll(doubts) - 1;
-            const int row = own_row(cell / SPAN), column = own_column(cell % SPAN);
-            const auto x = pairs.x.row(pairs.item, top + row);
-            const auto y = pairs.y.row(pairs.item, left + column);
-            sink.take(row, column, fallback_value(table, x, y));
-        }
-    }
-}
-
-// Where a block stands, in a grid that has one for each tile of each batch item.
-struct Place {
-    Index item, top, left;
-
-    Place(Index n_rows, Index n_columns) {
-        const unsigned across = parts(n_columns, TILE), down = parts(n_rows, TILE);
-        item = blockIdx.x / across / down;
-        top = Index(blockIdx.x / across % down) * TILE;
-        left = Index(blockIdx.x % across) * TILE;
-    }
-};
-
-// A block's diagonal, column - row, as the tile at (top, left) sees it; out of reach if it is far.
-inline int diagonal_in_tile(Index diagonal, Index top, Index left) {
-    return lesser(greater(diagonal + top - left, -TILE), TILE);
 }

@@ -1,7 +1,7 @@
 // Keeps the k nearest of each row. The columns are shared out among several partial lists, so
 // that a few queries still fill the card, and no two blocks ever touch one list.
-#include "contraction.cuh"
-#include "heap.cuh"
+#include "neighbours.cuh"
+#include "tile.cuh"
 
 constexpr int FLAG_WORDS = TILE / 32;
 
@@ -10,56 +10,71 @@ struct Candidates {
     const Real* bounds;
     unsigned (*flags)[FLAG_WORDS];
     Real* values;
-    int diagonal;
 
-    bool wants(int row, int column) const { return column - row != diagonal; }
+    struct Line {
+        Real bound;
+        unsigned* flags;
+        Real* values;
+        unsigned first;
 
-    void take(int row, int column, Real value) const {
-        // A tie loses to the lower index, which came first. An unfilled list's bound is NaN.
-        if (value >= bounds[row]) return;
-        values[row * TILE + column] = value;
-        atomicOr(&flags[row][column / 32], 1u << column % 32);
+        void take(int further, Real value) const {
+            // A tie loses to the lower index, which came first. An unfilled list's bound is NaN.
+            if (value >= bound) return;
+            const unsigned column = first + further;
+            values[column] = value;
+            atomicOr(&flags[column / 32], 1u << column % 32);
+        }
+    };
+
+    unsigned unwanted(int) const { return 0; }
+
+    Line line(int row, unsigned column) const {
+        return {bounds[row], flags[row], values + row * TILE, column};
     }
 };
 
 // Moves one row's candidates to its list. Inlined, this would take registers from the tile.
 __noinline__ void admit(
-    Heap<Real> heap, unsigned* flags, const Real* values, Index first_index, Real& bound
+    Neighbours<Real> heap, Index k, unsigned* flags, const Real* values, Index first_index,
+    Index self, Real& bound
 ) {
     for (int word = 0; word < FLAG_WORDS; ++word)
         for (unsigned& pending = flags[word]; pending; pending &= pending - 1) {
             const int column = 32 * word + __ffsll(pending) - 1;
-            heap.offer({values[column], first_index + column});
+            if (first_index + column != self) heap.offer({values[column], first_index + column}, k);
             bound = heap.distances[0];
         }
 }
 
-// `distances` and `indices` are (lists, rows, k) heaps, which start as NaN and the largest index
-// and may be carried from one block of columns to the next. `spare` is (1, blocks, TILE * TILE).
-// The pairs with column - row == skipped are left out.
+// `distances` and `indices` are (rows, lists, k) heaps, which start empty and may be carried from
+// one block of columns to the next. `spare` is (1, blocks, TILE * TILE).
 KERNEL(BLOCKS_AT_ONCE) nearest(
     In<Element> x, In<Element> y, In<double> x_totals, In<double> y_totals, In<Real> tables,
-    Index column0, Index skipped, Out<Real> distances, Out<Index> indices, Out<Real> spare
+    Index column0, In<Index> selves, Out<Real> distances, Out<Index> indices, Out<Real> spare
 ) {
     __shared__ Real bounds[TILE];
     __shared__ unsigned flags[TILE][FLAG_WORDS];
-    const unsigned n_lists = distances.items, list = blockIdx.x % n_lists, row = threadIdx.x;
+    __shared__ Index own_indices[TILE];
+    const unsigned n_lists = distances.rows, list = blockIdx.x % n_lists, row = threadIdx.x;
     // These two are volatile, so that addresses made from them do not crowd out the tile's sums.
     const volatile Index top = Index(blockIdx.x / n_lists) * TILE;
     Real* const volatile values = spare.row(0, blockIdx.x).data;
     const bool owns_row = row < TILE && top + row < x.rows;
 
     if (owns_row) {
-        bounds[row] = distances.row(list, top + row)[0];
+        bounds[row] = distances.row(top + row, list)[0];
+        own_indices[row] = self_of(selves, top + row);
         for (int word = 0; word < FLAG_WORDS; ++word) flags[row][word] = 0;
     }
     for (Index left = Index(list) * TILE; left < y.rows; left += Index(n_lists) * TILE) {
         // The barriers inside come between the owners' writes and the sink's reads.
-        const Candidates sink{bounds, flags, values, diagonal_in_tile(skipped, top, left)};
+        const Candidates sink{bounds, flags, values};
         run_tile({x, y, x_totals, y_totals, tables, 0}, top, left, sink);
         __syncthreads();  // Every candidate is flagged.
         if (!owns_row) continue;
-        const Heap<Real> heap{distances.row(list, top + row), indices.row(list, top + row)};
-        admit(heap, flags[row], values + row * TILE, column0 + left, bounds[row]);
+        admit(
+            list_at(distances, indices, top + row, list), distances.columns, flags[row],
+            values + row * TILE, column0 + left, own_indices[row], bounds[row]
+        );
     }
 }

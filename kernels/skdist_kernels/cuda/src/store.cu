@@ -1,29 +1,36 @@
 // Fills a matrix, its upper triangle, or the condensed form of that.
-#include "contraction.cuh"
+#include "tile.cuh"
 
 enum Layout { FULL, UPPER, CONDENSED };
 
 struct Store {
     Real* corner;
-    Index row_stride, column_stride;
-    // The tile's first row wants the columns from this one on, and each later row one fewer.
-    int first_column;
+    Index row_stride;
     bool condensed;
+    // The tile's first row wants the columns from this one on, and each later row one fewer.
+    int first;
 
-    bool wants(int row, int column) const { return column - row >= first_column; }
+    struct Line {
+        Real* values;
 
-    void take(int row, int column, Real value) const {
+        void take(int further, Real value) const { values[further] = value; }
+    };
+
+    unsigned unwanted(int row) const { return columns_before(first + row); }
+
+    Line line(int row, int column) const {
         // Each condensed row is one shorter than the last.
-        const int shortfall = condensed ? row * (row - 1) / 2 : 0;
-        corner[row * row_stride + (column - shortfall) * column_stride] = value;
+        return {corner + row * row_stride + (column - (condensed ? row * (row - 1) / 2 : 0))};
     }
 };
 
 // (row0, column0) is the place of the first pair in the whole matrix, a square of side n.
-// `out` is the block's own part, or for CONDENSED the whole result, as (items, 1, pairs).
+// `out` is the block's own part, or for CONDENSED the whole result, as (items, 1, pairs). Its
+// columns must be next to each other.
 KERNEL(BLOCKS_AT_ONCE) store(
     In<Element> x, In<Element> y, In<double> x_totals, In<double> y_totals, In<Real> tables,
-    Out<Real> out, Index layout, Index row0, Index column0, Index n
+    In<int> x_panels, In<int> y_panels, Out<Real> out, Index layout, Index row0, Index column0,
+    Index n
 ) {
     const Place place(x.rows, y.rows);
     const Index row = row0 + place.top, column = column0 + place.left;
@@ -31,12 +38,10 @@ KERNEL(BLOCKS_AT_ONCE) store(
     const Index first = layout == FULL ? -TILE : greater(row - column + condensed, -TILE);
     if (first >= TILE) return;
 
-    Store sink{nullptr, out.row_stride, out.column_stride, int(first), condensed};
-    if (condensed) {
-        sink.corner = &out.row(place.item, 0)[condensed_at(n, row, column)];
-        sink.row_stride = (n - row - 2) * out.column_stride;
-    } else {
-        sink.corner = &out.row(place.item, place.top)[place.left];
-    }
-    run_tile({x, y, x_totals, y_totals, tables, place.item}, place.top, place.left, sink);
+    const Index offset =
+        condensed ? condensed_at(n, row, column) : place.top * out.row_stride + place.left;
+    const Index row_stride = condensed ? n - row - 2 : out.row_stride;
+    const Store sink{out.row(place.item, 0).data + offset, row_stride, condensed, int(first)};
+    const Pairs pairs{x, y, x_totals, y_totals, tables, place.item, x_panels, y_panels};
+    run_tile(pairs, place.top, place.left, sink);
 }

@@ -1,26 +1,33 @@
 // Lists the pairs within a radius, in no particular order.
-#include "contraction.cuh"
+#include "tile.cuh"
 
 struct Within {
     Real radius;
     unsigned long long* count;
     Out<Index> places;
     Row<Real> values;
-    Index top, left;
-    int diagonal;
+    Index top, left, skipped;
 
-    bool wants(int row, int column) const { return column - row != diagonal; }
+    struct Line {
+        const Within& sink;
+        Index i, j;
 
-    void take(int row, int column, Real value) const {
-        if (value <= radius) append(row, column, value);
-    }
+        void take(int further, Real value) const {
+            if (value <= sink.radius) sink.append(i, j + further, value);
+        }
+    };
 
-    void append(int row, int column, Real value) const {
+    unsigned unwanted(int) const { return 0; }
+
+    Line line(int row, int column) const { return {*this, top + row, left + column}; }
+
+    void append(Index i, Index j, Real value) const {
+        if (j - i == skipped) return;
         const Index slot = atomicAdd(count, 1ull);
         if (slot >= values.size) return;
         values[slot] = value;
-        places.row(0, 0)[slot] = top + row;
-        places.row(0, 1)[slot] = left + column;
+        places.row(0, 0)[slot] = i;
+        places.row(0, 1)[slot] = j;
     }
 };
 
@@ -33,7 +40,7 @@ KERNEL(BLOCKS_AT_ONCE) within(
     const Place place(x.rows, y.rows);
     const Within sink{
         radius, reinterpret_cast<unsigned long long*>(count.data), places, values.row(0, 0),
-        place.top, place.left, diagonal_in_tile(skipped, place.top, place.left),
+        place.top, place.left, skipped,
     };
     run_tile({x, y, x_totals, y_totals, tables, 0}, place.top, place.left, sink);
 }

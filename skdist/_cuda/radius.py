@@ -1,4 +1,4 @@
-"""Neighbour search on a card: strips of queries, each walked across the references."""
+"""The radius graph, found on a card and sorted on the host."""
 
 from __future__ import annotations
 
@@ -6,52 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from skdist._cuda.delivery import delivering
+from skdist._cuda.blocks import TALLEST_STRIP
 from skdist._cuda.route import Pairs, Route
 from skdist._progress import progress_bar
 from skdist._results import GRAPH_WAYS_OUT, check_fits, graph_index_dtype
 from skdist._spans import UNBATCHED, length, spans
 from skdist_kernels.cuda.launch import parts
-from skdist_kernels.cuda.tiles import LARGEST_TILE, NeighbourLists
+from skdist_kernels.cuda.tiles import LARGEST_TILE
 
-_BLOCKS_PER_PROCESSOR = 4
-_TILES_PER_LIST = 2  # Every pair of a list's first tile passes its bound.
-_TALLEST = 2**16
 _HIT_BYTES, _MOST_HITS = 96, 2**20  # As found, in pinned memory, joined and sorted.
-
-
-def _skipped(skip_self: bool, rows: slice, columns: slice) -> int | None:
-    return rows.start - columns.start if skip_self else None
-
-
-def find_nearest(route: Route, budget: int, skip_self: bool, distances: Any, indices: Any) -> None:
-    """Fill two arrays of shape (rows, k)."""
-    gpu, (n, k), m = route.gpu, distances.shape, route.y.n_rows
-    list_bytes = k * (route.dtype.itemsize + 8) + LARGEST_TILE * route.dtype.itemsize
-    limits = route.limits(budget, row_bytes=(3 * list_bytes, 0))
-    height = min(n, limits.rows, _TALLEST, limits.pairs // LARGEST_TILE)
-    width = min(limits.columns, limits.pairs // height)
-    pairs = route.direct(UNBATCHED, limits)
-    tile = pairs.loop.tile
-    with delivering(gpu, route.problem.options.progress, n * m) as delivery:
-        for rows in spans(0, n, height):
-            n_tiles = parts(length(rows), tile)
-            n_lists = min(
-                _BLOCKS_PER_PROCESSOR * gpu.n_processors // n_tiles,
-                min(width, m) // (_TILES_PER_LIST * tile),
-                budget // 2 // (n_tiles * tile * list_bytes),
-            )
-            lists = NeighbourLists(gpu, max(n_lists, 1), length(rows), k, route.dtype)
-            for columns in spans(0, m, width):
-                blocks = pairs.x(rows), pairs.y(columns)
-                skipped = _skipped(skip_self, rows, columns)
-                pairs.loop.nearest(gpu, *blocks, pairs.tables, lists, columns.start, skipped)
-                del blocks
-                if columns.stop == m:
-                    for found, result in zip(lists.merged(gpu), (distances, indices), strict=True):
-                        delivery.send(found, result[rows])
-                delivery.end_block(length(rows) * length(columns))
-            del lists
 
 
 class RadiusSearch:
@@ -69,7 +32,7 @@ class RadiusSearch:
         pairs, counts = route.direct(UNBATCHED, limits), np.zeros(n + 1, np.int64)
         values = np.empty(0, route.dtype)
         indices: np.ndarray = np.empty(0, graph_index_dtype(0, (n, m)))
-        height = tallest = min(n, limits.rows, _TALLEST, limits.pairs // LARGEST_TILE)
+        height = tallest = min(n, limits.rows, TALLEST_STRIP, limits.pairs // LARGEST_TILE)
         first = 0
         with progress_bar(route.problem.options.progress, n * m) as report:
             while first < n:
@@ -99,7 +62,7 @@ class RadiusSearch:
         route, room, hits = self._route, self._capacity, []
         width = min(self._limits.columns, self._limits.pairs // length(rows))
         for columns in spans(0, route.y.n_rows, width):
-            own = self._radius, _skipped(self._skip_self, rows, columns)
+            own = self._radius, rows.start - columns.start if self._skip_self else None
             capacity = min(room, length(rows) * length(columns))
             found = pairs.loop.within(
                 route.gpu, pairs.x(rows), pairs.y(columns), pairs.tables, *own, capacity
