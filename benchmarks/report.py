@@ -2,6 +2,7 @@
 
 import json
 import platform
+import sys
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -61,12 +62,16 @@ def _describe_machine() -> dict[str, str]:
     from llvmlite.binding import get_host_cpu_name
 
     installed = {package.name: package.version for package in metadata.distributions()}
-    return {
+    machine = {
         "cpu": f"{get_host_cpu_name()} ({platform.machine()})",
         "cores": str(joblib.cpu_count()),
         "python": platform.python_version(),
         **{name: installed[name] for name in PACKAGES if name in installed},
     }
+    if cupy := sys.modules.get("cupy"):  # Only the gpu group imports it.
+        card = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+        machine |= {"gpu": card, "cupy": cupy.__version__}
+    return machine
 
 
 def print_machine() -> None:

@@ -21,6 +21,8 @@ def _card(request, monkeypatch):
     if request.param != "real":
         return install(monkeypatch, EmulatedGpu(request.param))
     gpu = cards.require_card(0)
+    # Or the largest tiles would run only on matrices too large for the reference.
+    monkeypatch.setattr(gpu, "n_processors", EmulatedGpu.n_processors)
     if request.config.getoption("--no-gpu-pool"):
         gpu.xp.cuda.set_allocator(None)
     return gpu

@@ -1,8 +1,9 @@
 """Check the CUDA back end on a real GPU, in under eight minutes: python tests/gpu_check.py
 
 It runs the clone in place, and neither installs nor downloads anything. The interpreter needs the
-library's dependencies, CuPy, a CUDA build of PyTorch, pytest and hypothesis, and the PATH needs
-compute-sanitizer. The exit status is 0 only if every step ran and passed.
+library's dependencies, CuPy, a CUDA build of PyTorch, pytest, pytest-xdist and hypothesis, and the
+PATH needs compute-sanitizer.
+The exit status is 0 only if every step ran and passed.
 """
 
 import os
@@ -37,7 +38,7 @@ def _sanitized(tool):
 
 STEPS = [
     Step("find the card", 30, [sys.executable, "-c", PROBE], is_shown=True),
-    Step("gpu tests", 190, PYTEST),
+    Step("gpu tests", 190, [*PYTEST, "-n", "auto", "--maxprocesses", "12"]),
     _sanitized("memcheck"),
     _sanitized("racecheck"),
     Step("speed", 130, [sys.executable, "-m", "benchmarks", "gpu", "--repeat", "3"], is_shown=True),

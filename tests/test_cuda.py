@@ -32,7 +32,7 @@ def test_every_metric_is_accurate(gpu, case, dtype):
     [
         ("euclidean", np.float32, 129, 127, 9),
         ("euclidean", np.float32, 128, 130, 8),
-        ("euclidean", np.float32, 65, 66, 129),
+        ("euclidean", np.float32, 129, 66, 129),
         ("euclidean", np.float64, 63, 65, 7),
         ("euclidean", np.float64, 1, 64, 257),
         ("jensenshannon", np.float32, 33, 31, 17),

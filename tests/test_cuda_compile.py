@@ -17,7 +17,7 @@ from skdist_kernels.cuda.convert import typed_kernel
 from skdist_kernels.cuda.equality import equal_kernel
 from skdist_kernels.cuda.gradients import gradient_kernel
 from skdist_kernels.cuda.launch import plain_kernel
-from skdist_kernels.cuda.rows import paired_kernel
+from skdist_kernels.cuda.rows import paired_kernel, row_kernel
 from skdist_kernels.cuda.screen import screen_kernels
 from skdist_kernels.cuda.tiles import split_product_loop, tile_loop
 
@@ -47,7 +47,7 @@ def _screen(dtype):
 
 
 def _tiled(name, metric, dtype=F32, n_features=128, product=False):
-    return tile_loop(_formula(metric, dtype, product), dtype, 10_000, n_features).kernel(name)
+    return tile_loop(_formula(metric, dtype, product), dtype, n_features).kernel(name)
 
 
 def _backward(name, metric, dtype=F32):
@@ -64,6 +64,7 @@ MAIN_KERNELS = {
     "product float64": _tiled("store", "euclidean", F64, product=True),
     "nearest": _tiled("nearest", "euclidean"),
     "gradient p=1": _backward("gradient", "cityblock"),
+    "gradient p=2": _backward("gradient", "euclidean"),
 }
 OTHER_KERNELS = {
     "product without tensor cores": _tiled("store", "euclidean", n_features=768, product=True),
@@ -72,13 +73,14 @@ OTHER_KERNELS = {
     "pack float64": _screen(F64).pack.kernel,
     "confirm": _screen(F64).confirm,
     "within": _tiled("within", "euclidean"),
+    "unit rows": row_kernel(_recipe("cosine").steps[0].expression, F32).kernel,
     "paired": paired_kernel(_formula("euclidean"), F32).kernel,
     "ties": _backward("ties", "chebyshev"),
     "convert": typed_kernel("convert", np.dtype(bool), np.dtype(np.int32)),
     "unfold": typed_kernel("unfold", F64, F32),
     "equal short floats": equal_kernel("float16", "bfloat16"),
     "equal mixed": equal_kernel("uint64", "complex64"),
-    **{name: plain_kernel(name, F32) for name in ("sort", "mirror", "probe")},
+    **{name: plain_kernel(name, F32) for name in ("add_runs", "sort", "mirror", "probe")},
 }
 
 

@@ -17,6 +17,7 @@ from skdist._cuda import route
 def small_products(monkeypatch):
     """Let the product form run at sizes that the emulator can afford."""
     monkeypatch.setattr(_guarded_forms, "_FEWEST_TERMS", 0)
+    monkeypatch.setattr(route, "_FEWEST_PRODUCT_TERMS", 0)
 
 
 @pytest.fixture

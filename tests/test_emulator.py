@@ -11,7 +11,7 @@ from skdist_kernels.cuda.tiles import tile_loop
 from skdist_kernels.expression import X, Y, total
 from skdist_kernels.formula import Formula
 
-LOOP = tile_loop(Formula(total(abs(X - Y))), np.dtype(np.float64), 9, 20)
+LOOP = tile_loop(Formula(total(abs(X - Y))), np.dtype(np.float64), 20)
 XA, XB = normal(1, 70, 20), normal(1, 9, 20, seed=1)
 EXACT = abs(XA[:, :, None] - XB[:, None]).sum(axis=3)
 

@@ -1,9 +1,11 @@
 """The CUDA back end beside PyTorch on the same card. Needs CuPy and a CUDA build of PyTorch.
 
-Operands and results stay on the card, except in the last row. A time runs until the card is idle.
+Operands and results stay on the card, unless a row says NumPy. A time runs from the call until the
+card is idle, so it includes the Python around the kernels.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import numpy as np
 import skdist
 from benchmarks import accuracy
 from benchmarks.comparison import Comparison, compared
-from benchmarks.data import Data
+from benchmarks.data import Data, blobs
 from benchmarks.row import Result, Row
 from benchmarks.timing import Call, Effort
 from benchmarks.workloads import random_matrix
@@ -45,11 +47,11 @@ def _compare(ours: Call, theirs: Call, error: accuracy.Error) -> Comparison:
     )
 
 
-def matrix(metric: str, **options: Any) -> Comparison:
+def matrix(data: Data, metric: str, **options: Any) -> Comparison:
     import torch
     from torch.nn.functional import normalize
 
-    X, Y = SQUARE.operands()
+    X, Y = data.operands()
     x, y = _on_card(X, Y)
     theirs = {
         "cityblock": lambda: torch.cdist(x, y, 1),
@@ -62,7 +64,7 @@ def matrix(metric: str, **options: Any) -> Comparison:
 
 def against_floor(metric: str) -> Callable[[Effort], Result]:
     def measure(effort: Effort) -> Result:
-        result = matrix(metric, method="direct").measure(1.0, effort)
+        result = matrix(SQUARE, metric, method="direct").measure(1.0, effort)
         return Result(
             result.ours, {"1.5 H100 floors": 1.5 * DIRECT_FLOOR}, our_error=result.our_error
         )
@@ -79,10 +81,10 @@ def condensed() -> Comparison:
     return _compare(lambda: skdist.pdist(x), lambda: torch.pdist(x), error)
 
 
-def neighbours(k: int = 10) -> Comparison:
+def neighbours(data: Data, k: int) -> Comparison:
     import torch
 
-    X, Y = SEARCH.operands()
+    X, Y = data.operands()
     x, y = _on_card(X, Y)
 
     def search() -> tuple[Any, ...]:
@@ -93,19 +95,19 @@ def neighbours(k: int = 10) -> Comparison:
     return _compare(lambda: skdist.kneighbors(x, y, k), search, error)
 
 
-def backward() -> Comparison:
+def backward(p: int) -> Comparison:
     import torch
 
     X, Y = BACKWARD.operands()
     weights = random_matrix(BACKWARD)
     grad, x, y = _on_card(weights, X, Y)
     leaves = [operand.clone().requires_grad_() for operand in (x, y)]
-    theirs = torch.cdist(*leaves, 1)
+    theirs = torch.cdist(*leaves, p)
     distances = theirs.detach()
     return _compare(
-        lambda: skdist.cdist_backward(grad, x, y, "cityblock", distances=distances),
+        lambda: skdist.cdist_backward(grad, x, y, "minkowski", p=p, distances=distances),
         lambda: torch.autograd.grad(theirs, leaves, grad, retain_graph=True),
-        accuracy.of_gradients(weights, X, Y, 1),
+        accuracy.of_gradients(weights, X, Y, p),
     )
 
 
@@ -120,14 +122,33 @@ def through_the_host() -> Comparison:
     )
 
 
+def _matrix_row(metric: str, data: Data, target: float = 1.0) -> Row:
+    return compared(f"{metric} {data}", target, lambda: matrix(data, metric))
+
+
+def _neighbours_row(data: Data, k: int, target: float = 1.0) -> Row:
+    return compared(f"{k} nearest euclidean {data}", target, lambda: neighbours(data, k))
+
+
 ROWS = [
     Row(f"cityblock {SQUARE} floor", against_floor("cityblock")),
     Row(f"direct euclidean {SQUARE} floor", against_floor("euclidean")),
-    compared(f"cityblock {SQUARE}", 20, lambda: matrix("cityblock")),
-    compared(f"euclidean {SQUARE}", 1.0, lambda: matrix("euclidean")),
-    compared(f"cosine {SQUARE}", 1.0, lambda: matrix("cosine")),
+    _matrix_row("cityblock", SQUARE, 20),
+    _matrix_row("euclidean", SQUARE),
+    _matrix_row("cosine", SQUARE),
     compared(f"pdist euclidean {CONDENSED}", 10, condensed),
-    compared(f"10 nearest euclidean {SEARCH}", 2, neighbours),
-    compared(f"backward p=1 {BACKWARD}", 5, backward),
+    _neighbours_row(SEARCH, 10, 2),
+    compared(f"backward p=1 {BACKWARD}", 5, lambda: backward(1)),
     compared(f"NumPy in and out {SQUARE}", 1.0, through_the_host),
+    # These look for cliffs.
+    *(_matrix_row("euclidean", replace(SQUARE, d=d)) for d in (3, 768)),
+    _matrix_row("euclidean", Data("float32", 4099, 4093, 4001)),
+    _matrix_row("euclidean", replace(SQUARE, dtype="float64")),
+    _matrix_row("euclidean", replace(SQUARE, source=blobs)),
+    _matrix_row("euclidean", replace(SEARCH, n=1)),
+    *(_matrix_row("euclidean", replace(SQUARE, n=n, m=n + 1)) for n in (100, 2000)),
+    _neighbours_row(replace(SEARCH, n=1), 10),
+    _neighbours_row(replace(SEARCH, n=1000), 1000),
+    _neighbours_row(replace(SEARCH, m=200_000, source=blobs), 10),
+    compared(f"backward p=2 {BACKWARD}", 1.0, lambda: backward(2)),
 ]

@@ -19,6 +19,7 @@ from skdist_kernels.backward import DISTANCE, Backward, backward
 from skdist_kernels.cuda.convert import as_numbers, unfolded
 from skdist_kernels.cuda.gpu import DeviceArray
 from skdist_kernels.cuda.gradients import gradient_kernel
+from skdist_kernels.cuda.launch import RUN, parts
 from skdist_kernels.cuda.tiles import LARGEST_TILE
 from skdist_kernels.formula import Formula
 
@@ -46,10 +47,11 @@ class BackwardPass:
     def run(self, results: dict[str, Any], budget: int) -> None:
         route, batch = self.route, self.route.problem.batch
         n_planes = 4 + max(len(each.backward.inputs) for each in self.kernels.values())
+        n_planes += parts(route.prepare.width, RUN)  # For the sums of each run.
         row_bytes = 48 * max(route.prepare.width, route.x.n_features)
         limits = route.limits(budget, n_planes * self.dtype.itemsize, (row_bytes, row_bytes))
         n, m, side_most = route.x.n_rows, route.y.n_rows, min(limits.rows, limits.columns)
-        # A block of threads owns its rows, so only tall strips fill the card.
+        # The other side is prepared again for each strip.
         height = min(side_most, whole_tiles(limits.pairs / LARGEST_TILE))
         n_pairs = len(results) * math.prod(batch) * n * m
         with delivering(self.gpu, route.problem.options, n_pairs) as delivery:
@@ -90,10 +92,10 @@ class BackwardPass:
         """The spans of rows to sum over, each with the side that ``rows`` play against it."""
         count = self.operands[_other(side)].n_rows
         if self.condensed:
-            parts = [("y", 0, rows.stop), ("x", rows.start, count)]
+            roles = [("y", 0, rows.stop), ("x", rows.start, count)]
         else:
-            parts = [(side, 0, count)]
-        return ((role, span) for role, start, stop in parts for span in spans(start, stop, width))
+            roles = [(side, 0, count)]
+        return ((role, span) for role, start, stop in roles for span in spans(start, stop, width))
 
     def _add(
         self, role: str, items: Items, rows: slice, own: DeviceArray, others: slice, totals: Any

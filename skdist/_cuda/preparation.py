@@ -16,7 +16,7 @@ from skdist_kernels.cuda.convert import as_numbers, as_truths
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.launch import parts
 from skdist_kernels.cuda.rows import element_dtype, row_kernel
-from skdist_kernels.cuda.tiles import LARGEST_TILE, tile_loop
+from skdist_kernels.cuda.tiles import tile_loop
 from skdist_kernels.derivative import pullback
 from skdist_kernels.formula import Parameters
 
@@ -36,7 +36,7 @@ def fetch(gpu: Gpu, operand: Operand, items: Items, rows: slice, dtype: np.dtype
 
 def product_with(gpu: Gpu, matrix: np.ndarray) -> BlockMap:
     """Maps each row to ``matrix @ row`` in float64, whatever precision CuPy's matmul is set to."""
-    loop = tile_loop(INNER_PRODUCT, FLOAT64, LARGEST_TILE, matrix.shape[1])
+    loop = tile_loop(INNER_PRODUCT, FLOAT64, matrix.shape[1])
     tables = upload_tables(gpu, INNER_PRODUCT.parameters, {}, FLOAT64)
     columns = loop.block(gpu, "y", gpu.upload(matrix[None]), tables)
 

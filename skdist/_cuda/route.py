@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from skdist._cuda.blocks import Limits
@@ -20,14 +22,16 @@ from skdist._options import FLOAT32
 from skdist._problem import Problem
 from skdist._spans import Items, item_groups
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
+from skdist_kernels.cuda.launch import parts
 from skdist_kernels.cuda.panels import WIDEST_PACKED, packed_row_bytes
-from skdist_kernels.cuda.tiles import Block, TileLoop, split_product_loop, tile_loop
+from skdist_kernels.cuda.tiles import LARGEST_TILE, Block, TileLoop, split_product_loop, tile_loop
 from skdist_kernels.formula import Formula
 from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
 # Far fewer than on a CPU: a thread that recomputes a pair holds up its whole warp.
 _MOST_RECOMPUTED = 0.005
+_FEWEST_PRODUCT_TERMS = 2**32  # Its trial, norms and packing take the host a fixed time.
 # A split product leaves out low × low, which is not 0 if two whole numbers both exceed 2¹¹. With
 # this share they are then too far apart for their squared distance to be promised exact.
 _EXACT_SHARE = 1 / 2
@@ -46,8 +50,8 @@ class Route:
             and self.prepare.width <= WIDEST_PACKED
         )
         self._splits = self.fits_tensor_cores and self.dtype == FLOAT32
-        parts = recipe.formula.contraction
-        self.pair_instructions = self.prepare.width * parts.term_cost + parts.finish_cost
+        costs = recipe.formula.contraction
+        self.pair_instructions = self.prepare.width * costs.term_cost + costs.finish_cost
 
     @cached_property
     def tables(self) -> DeviceArray:
@@ -57,8 +61,10 @@ class Route:
         return upload_tables(self.gpu, formula.parameters, values, self.dtype)
 
     def loop(self, formula: Formula) -> TileLoop:
-        shorter = min(self.problem.n_rows, self.problem.n_columns)
-        return tile_loop(formula, self.dtype, shorter, self.prepare.width)
+        sides = self.problem.n_rows, self.problem.n_columns
+        n_tiles = math.prod([*self.problem.batch, *(parts(side, LARGEST_TILE) for side in sides)])
+        is_small = min(sides) <= LARGEST_TILE // 2 or n_tiles < self.gpu.n_processors
+        return tile_loop(formula, self.dtype, self.prepare.width, is_small)
 
     def limits(
         self, budget: int, pair_bytes: int = 0, row_bytes: tuple[int, int] = (0, 0)
@@ -88,12 +94,16 @@ class Route:
     def _product(self) -> tuple[Formula, Params] | None:
         """The product form and the first item's values, if few pairs of a sample are in doubt."""
         recipe, euclidean = self.recipe, self.recipe.euclidean
+        problem, width = self.problem, self.prepare.width
+        n_terms = math.prod(problem.batch) * problem.n_rows * problem.n_columns * width
+        if n_terms < _FEWEST_PRODUCT_TERMS:
+            return None
         # Here an absolute value is free, so cityblock's form would save nothing.
-        if euclidean is None or not candidate_formula(self.problem, recipe, self.prepare.width):
+        if euclidean is None or not candidate_formula(problem, recipe, width):
             return None
         is_promised_exact = self._splits and euclidean.finish == SQUARES
         share = _EXACT_SHARE if is_promised_exact else safe_share(euclidean)
-        first = next(item_groups(self.problem.batch, 1))
+        first = next(item_groups(problem.batch, 1))
         wait_for_x = self.gpu.download(self.prepare(self.x, first, self._trial_rows[0]))
         y, values = self.references(first)
         if _share_in_doubt(wait_for_x()[0], y[0], values, share) > _MOST_RECOMPUTED:

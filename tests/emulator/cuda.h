@@ -34,6 +34,18 @@ inline long long __double_as_longlong(double value) { return __builtin_bit_cast(
 inline int __popc(unsigned word) { return __builtin_popcount(word); }
 inline int __ffsll(long long word) { return __builtin_ffsll(word); }
 
+#define memcpy __builtin_memcpy
+
+// Only for a whole block at once, and where its barriers can hide no race: with no shared memory.
+inline int __shfl_xor_sync(unsigned, int word, int gap) {
+    static int words[256];
+    words[threadIdx.x] = word;
+    __syncthreads();
+    word = words[threadIdx.x ^ gap];
+    __syncthreads();
+    return word;
+}
+
 inline unsigned atomicOr(unsigned* at, unsigned bits) {
     const unsigned old = *at;
     *at |= bits;

@@ -57,11 +57,11 @@ class CupyGpu:
 
     def launch(self, kernel: Program, n_blocks: int, arguments: Sequence[Argument]) -> None:
         # CuPy passes a NumPy array of one element by value.
-        values = tuple(
+        values = [
             argument.packed(argument.array.data.ptr) if isinstance(argument, View) else argument
             for argument in arguments
-        )
-        self._function(kernel)((n_blocks,), (THREADS,), values)
+        ]
+        self._function(kernel)((n_blocks,), (THREADS,), tuple(values))
 
     def _function(self, kernel: Program) -> Any:
         with self._lock:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 DeviceArray = Any
-_VIEW = np.dtype([("data", np.uint64), ("shape", np.int64, 3), ("strides", np.int64, 3)])
+_VIEW = struct.Struct("Q6q")
+_VIEW_DTYPE = np.dtype(f"V{_VIEW.size}")
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """An array argument."""
 
     array: DeviceArray
@@ -22,10 +22,15 @@ class View:
 
     def packed(self, address: int) -> np.ndarray:
         """The struct of views.cuh, for the array's first element at ``address``."""
-        shape, itemsize = self.array.shape, self.array.dtype.itemsize
-        steps = zip(shape, self.array.strides, strict=True)
-        strides = [stride // itemsize if length > 1 else 0 for length, stride in steps]
-        return np.array([(address, shape, strides)], _VIEW)
+        # Spelled out, as this runs dozens of times in a call of a hundred microseconds.
+        (items, rows, columns), size = self.array.shape, self.array.itemsize
+        by_item, by_row, by_column = self.array.strides
+        strides = (
+            by_item // size if items > 1 else 0,
+            by_row // size if rows > 1 else 0,
+            by_column // size if columns > 1 else 0,
+        )
+        return np.frombuffer(_VIEW.pack(address, items, rows, columns, *strides), _VIEW_DTYPE)
 
 
 Argument = View | np.generic

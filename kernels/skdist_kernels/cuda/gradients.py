@@ -8,13 +8,12 @@ import numpy as np
 
 from skdist_kernels.backward import GRAD, TIES, Backward
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import THREADS, Kernel, parts
+from skdist_kernels.cuda.launch import RUN, THREADS, Kernel, parts, plain_kernel
 from skdist_kernels.cuda.render import AT_FEATURE, PAIR, Scope
 from skdist_kernels.expression import X, Y, cost
 
 _SIDE, _ROWS = 16, 64  # As in src/gradient.cu.
 _LONG_TERM = 40
-_KNOWN = "Row<const Real> known"
 
 
 class GradientKernel:
@@ -31,7 +30,7 @@ class GradientKernel:
         self.kernels = {"gradient": Kernel("gradient", types, scope.text)}
         if backward.ties is not None:
             scope = self._scope()
-            with scope.block(f"Real count_ties({PAIR}, {_KNOWN})", self._inputs):
+            with scope.block(f"Real count_ties({PAIR}, Row<const Real> known)", self._inputs):
                 scope.write(f"return {scope.whole(backward.ties)};")
             self.kernels["ties"] = Kernel("ties", types, scope.text)
 
@@ -43,7 +42,7 @@ class GradientKernel:
     def _write_coefficients(self, scope: Scope) -> None:
         coefficients = self.backward.coefficients
         scope.write(f"constexpr int N_COEFFICIENTS = {max(len(coefficients), 1)};")
-        arguments = f"Table<Real> table, Real grad, {_KNOWN}, Row<const Real> ties, Index j"
+        arguments = "Table<Real> table, Real grad, const Real* known, Row<const Real> ties, Index j"
         given = self._inputs | {GRAD: "grad", TIES: "ties[j]"}
         with scope.block(f"__forceinline__ bool coefficients({arguments}, Real* out)", given):
             for index, node in enumerate(coefficients.values()):
@@ -65,12 +64,12 @@ class GradientKernel:
                 scope.write(f"run += {scope.evaluate(backward.term)};")
         rows = f"Table<Real> table, Row<const Element> {own}, Row<const Element> {other}"
         features = "Index first, Index stop, int step"
-        head = f"__noinline__ void exact({rows}, Real grad, {features}, Row<double> totals)"
+        head = f"__noinline__ void exact({rows}, Real grad, {features}, Row<Real> sums)"
         with scope.block(head, {GRAD: "grad"}):
             scope.reduce([backward.exact])
             loop = "for (Index feature = first; feature < stop; feature += step)"
             with scope.block(loop, AT_FEATURE):
-                scope.write(f"totals[feature] += {scope.evaluate(backward.exact)};")
+                scope.write(f"sums[feature] += {scope.evaluate(backward.exact)};")
 
     def __call__(
         self,
@@ -96,13 +95,17 @@ class GradientKernel:
         if self.backward.side == "y":
             x, y, planes = y, x, [plane.swapaxes(1, 2) for plane in planes]
         n_items, n_rows, n_features = totals.shape
-        n_blocks = n_items * parts(n_rows, _ROWS) * parts(n_features, _SIDE * self._span)
-        self.kernels["gradient"](gpu, n_blocks, x, y, tables, *planes, totals)
+        runs = gpu.xp.empty((n_items * parts(y.shape[1], RUN), n_rows, n_features), self._dtype)
+        n_blocks = len(runs) * parts(n_rows, _ROWS) * parts(n_features, _SIDE * self._span)
+        self.kernels["gradient"](gpu, n_blocks, x, y, tables, *planes, runs)
+        plain_kernel("add_runs", self._dtype)(gpu, parts(totals.size, THREADS), runs, totals)
 
 
 _gradient_kernel = cache(GradientKernel)
 
 
 def gradient_kernel(backward: Backward, dtype: np.dtype, n_features: int) -> GradientKernel:
-    is_narrow = n_features <= _SIDE or cost([backward.term]) >= _LONG_TERM
-    return _gradient_kernel(backward, dtype, 1 if is_narrow else 4)
+    span = 8 if n_features > 4 * _SIDE and dtype.itemsize == 4 else 4
+    if n_features <= _SIDE or cost([backward.term]) >= _LONG_TERM:
+        span = 1
+    return _gradient_kernel(backward, dtype, span)

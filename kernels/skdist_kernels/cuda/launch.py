@@ -13,7 +13,7 @@ import numpy as np
 
 from skdist_kernels.cuda.gpu import Argument, Gpu, View
 
-THREADS = 256
+THREADS, RUN = 256, 128  # As in src/.
 _MOST_BLOCKS = 2**31 - 1
 _C_TYPES = {
     "bool": "bool",
@@ -32,6 +32,12 @@ _FIXED_TYPES = {"Index": "int64", "int": "int32", "double": "float64"}
 def parts(whole: int, part: int) -> int:
     """How many parts of a given size cover ``whole``."""
     return -(-whole // part)
+
+
+def teams(n_rows: int, n_wanted: int) -> tuple[int, int]:
+    """The blocks and the team size that give each row about ``n_wanted`` threads."""
+    size = min(1 << max(n_wanted - 1, 0).bit_length(), THREADS)
+    return parts(n_rows * size, THREADS), size
 
 
 def _expand(file_name: str, rendered: str, seen: set[str]) -> str:
@@ -68,7 +74,7 @@ class Kernel:
             if not access:
                 arguments.append(dtype.type(operator.index(value) if dtype.kind == "i" else value))
             elif gpu.holds(value) and value.dtype == dtype and value.ndim == 3:
-                arguments.append(View(value, is_written=access == "Out"))
+                arguments.append(View(value, access == "Out"))
             else:
                 raise TypeError(f"{self.name} takes {name} as a 3-D device array of {dtype}.")
         if n_blocks > _MOST_BLOCKS:

@@ -8,16 +8,10 @@ from typing import Any
 import numpy as np
 
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import THREADS, parts, plain_kernel
+from skdist_kernels.cuda.launch import parts, plain_kernel, teams
 
 _NO_INDEX = np.iinfo(np.int64).max
 _FAN_IN = 16
-
-
-def teams(n_lists: int, n_wanted: int) -> tuple[int, int]:
-    """The blocks and the team size that give each list about ``n_wanted`` threads."""
-    size = min(1 << (n_wanted - 1).bit_length(), THREADS)
-    return parts(n_lists * size, THREADS), size
 
 
 def mergeable(n_lists: int) -> int:

@@ -110,7 +110,7 @@ class Scope:
             else:
                 self.write(f"sums.r{index}.add({self.evaluate(term)});")
 
-    def reduce(self, roots: Sequence[Expr]) -> None:
+    def reduce(self, roots: Sequence[Expr], team: str = "Team()") -> None:
         """Make the reductions in ``roots`` known, in a pass over `x` and `y` for each level."""
 
         def is_pending(node: Expr) -> bool:
@@ -120,7 +120,7 @@ class Scope:
             ready = [node for node in pending if not any(map(is_pending, reductions(node.args)))]
             number = next(self._numbers)
             self.declare_sums(f"Pass{number}", ready)
-            call = f"const auto pass{number} = reduce<Pass{number}>(table.n_features, "
+            call = f"const auto pass{number} = reduce<Pass{number}>(table.n_features, {team}, "
             with self.block(f"{call}[&](Pass{number}& sums, Index feature)", AT_FEATURE, ");"):
                 self.add_terms(ready)
             self.known |= results_in(f"pass{number}", ready)

@@ -1,4 +1,4 @@
-"""Kernels that give a thread one row, or one pair of rows."""
+"""Kernels that give a few threads one row, or one pair of rows."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from functools import cache
 import numpy as np
 
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import THREADS, Kernel, parts
+from skdist_kernels.cuda.launch import Kernel, teams
 from skdist_kernels.cuda.render import AT_FEATURE, PAIR, Scope
 from skdist_kernels.expression import Expr, walk
 from skdist_kernels.formula import Formula, Parameters
 
-_MAP_ROW = f"void map_row({PAIR}, Row<Result> out)"
+_MAP_ROW = f"void map_row({PAIR}, Team team, Row<Result> out)"
+_WARP, _FEATURES_PER_THREAD = 32, 8
 
 
 def element_dtype(roots: Sequence[Expr], dtype: np.dtype) -> np.dtype:
@@ -22,10 +23,16 @@ def element_dtype(roots: Sequence[Expr], dtype: np.dtype) -> np.dtype:
 
 
 class RowKernel:
-    """Maps (items, rows, features) to (items, rows, width); a width of None keeps the features."""
+    """Maps (items, rows, features) to (items, rows, width); a width of None keeps the features.
 
-    def __init__(self, scope: Scope, element: np.dtype, result: np.dtype, width: int | None):
+    With ``any_order`` a row is shared by several threads, whose count depends on its length alone.
+    """
+
+    def __init__(
+        self, scope: Scope, element: np.dtype, result: np.dtype, width: int | None, any_order: bool
+    ) -> None:
         self.parameters, self._result, self._width = scope.parameters, result, width
+        self._largest_team = _WARP if any_order else 1
         types = {"Real": scope.dtype, "Element": element, "Result": result}
         self.kernel = Kernel("rows", types, scope.text)
 
@@ -37,18 +44,24 @@ class RowKernel:
         n_items, n_rows = max(len(x), len(y), len(tables)), x.shape[1]
         width = x.shape[2] if self._width is None else self._width
         out = gpu.xp.empty((n_items, n_rows, width), self._result)
-        self.kernel(gpu, parts(n_items * n_rows, THREADS) if width else 0, x, y, tables, out)
+        n_threads = min(x.shape[2] // _FEATURES_PER_THREAD, self._largest_team)
+        n_blocks, team_size = teams(n_items * n_rows if width else 0, n_threads)
+        self.kernel(gpu, n_blocks, x, y, tables, team_size, out)
         return out
 
 
-def totals_kernel(roots: Sequence[Expr], parameters: Parameters, dtype: np.dtype) -> RowKernel:
+def totals_kernel(roots: Sequence[Expr], formula: Formula, dtype: np.dtype) -> RowKernel:
     """Gives each row its own reductions, as float64, which holds any of them exactly."""
-    scope = Scope(dtype, parameters)
+    scope = Scope(dtype, formula.parameters)
     with scope.block(_MAP_ROW):
-        scope.reduce(roots)
-        for index, root in enumerate(roots):
-            scope.write(f"out[{index}] = {scope.evaluate(root)};")
-    return RowKernel(scope, element_dtype(roots, dtype), np.dtype(np.float64), len(roots))
+        scope.reduce(roots, "team")
+        with scope.block("if (team.member == 0 && out.size)"):
+            for index, root in enumerate(roots):
+                scope.write(f"out[{index}] = {scope.evaluate(root)};")
+    # A rounded sum must have the bits that it has in paired_kernel.
+    any_order = formula.any_order or all(root.op == "max" or root.kind == "word" for root in roots)
+    element = element_dtype(roots, dtype)
+    return RowKernel(scope, element, np.dtype(np.float64), len(roots), any_order)
 
 
 @cache
@@ -56,10 +69,12 @@ def row_kernel(root: Expr, dtype: np.dtype) -> RowKernel:
     """Gives each row a new one, with the value of ``root`` at each feature."""
     scope = Scope(dtype, Parameters([root]))
     with scope.block(_MAP_ROW):
-        scope.reduce([root])
-        with scope.block("for (Index feature = 0; feature < out.size; ++feature)", AT_FEATURE):
+        scope.reduce([root], "team")
+        scope.write("#pragma unroll 4")
+        loop = "for (Index feature = team.member; feature < out.size; feature += team.size)"
+        with scope.block(loop, AT_FEATURE):
             scope.write(f"out[feature] = {scope.evaluate(root)};")
-    return RowKernel(scope, dtype, dtype, None)
+    return RowKernel(scope, dtype, dtype, None, any_order=True)
 
 
 @cache
@@ -68,5 +83,5 @@ def paired_kernel(formula: Formula, dtype: np.dtype) -> RowKernel:
     scope = Scope(dtype, formula.parameters)
     scope.define_pair_value("pair_value", formula)
     with scope.block(_MAP_ROW):
-        scope.write("out[0] = pair_value(table, x, y);")
-    return RowKernel(scope, element_dtype([formula.value], dtype), dtype, 1)
+        scope.write("if (out.size) out[0] = pair_value(table, x, y);")
+    return RowKernel(scope, element_dtype([formula.value], dtype), dtype, 1, any_order=False)

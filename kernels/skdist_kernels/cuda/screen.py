@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import Kernel, parts
-from skdist_kernels.cuda.neighbours import Neighbours, teams
+from skdist_kernels.cuda.launch import Kernel, parts, teams
+from skdist_kernels.cuda.neighbours import Neighbours
 from skdist_kernels.cuda.panels import PANEL, Packer
 from skdist_kernels.cuda.render import Scope
 from skdist_kernels.expression import Expr, X, vector

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import Kernel, parts, plain_kernel
+from skdist_kernels.cuda.launch import RUN, Kernel, parts, plain_kernel
 from skdist_kernels.cuda.neighbours import Neighbours
 from skdist_kernels.cuda.panels import PANEL, Packer
 from skdist_kernels.cuda.render import LEAVES, PAIR, Scope, results_in, type_of
@@ -20,7 +20,7 @@ from skdist_kernels.formula import Formula
 from skdist_kernels.layout import Layout
 
 # As in src/.
-_SIDE, _DEPTH, _RUN, _SPLIT_RUN, _MIRROR_TILE = 16, 8, 128, 1024, 32
+_SIDE, _DEPTH, _SPLIT_RUN, _MIRROR_TILE = 16, 8, 1024, 32
 LARGEST_TILE = 128
 _PAGE_BYTES = 40 * 1024  # Of the 48 KiB of static shared memory; a sink needs the rest.
 _LONG_TERM, _LONG_FINISH = 16, 24  # Instructions, from which on unrolling only fills the cache.
@@ -43,6 +43,7 @@ class Block:
         return Block(self.rows[:, rows], totals, panels)
 
 
+@cache
 def _span(formula: Formula, dtype: np.dtype, is_small: bool) -> int:
     """The side of a thread's square of pairs: the largest whose sums fit in its registers."""
     contraction = formula.contraction
@@ -61,7 +62,7 @@ class TileLoop:
         self.formula, self.dtype, self.tile = formula, dtype, _SIDE * span
         self._element = element_dtype([formula.value], dtype)
         self._totals = {
-            side: totals_kernel(nodes, formula.parameters, dtype)
+            side: totals_kernel(nodes, formula, dtype)
             for side, nodes in formula.contraction.totals.items()
             if nodes
         }
@@ -238,11 +239,13 @@ def split_product_loop(formula: Formula, n_features: int) -> SplitProductLoop:
     return _split_product_loop(formula, n_features <= _SPLIT_RUN)
 
 
-def tile_loop(formula: Formula, dtype: np.dtype, n_rows: int, n_features: int) -> TileLoop:
-    """The loop for a matrix whose shorter side has ``n_rows``."""
-    span = _span(formula, dtype, is_small=n_rows <= LARGEST_TILE // 2)
+def tile_loop(
+    formula: Formula, dtype: np.dtype, n_features: int, is_small: bool = False
+) -> TileLoop:
+    """``is_small`` is for a matrix that would not fill the largest tiles, or the card with them."""
+    span = _span(formula, dtype, is_small)
     # Only the largest tile is short of registers, so only it is worth a second compilation.
-    return _tile_loop(formula, dtype, span, span == 8 and n_features <= _RUN)
+    return _tile_loop(formula, dtype, span, span == 8 and n_features <= RUN)
 
 
 def mirror(gpu: Gpu, squares: DeviceArray) -> None:

@@ -9,7 +9,7 @@ KERNEL(1) confirm(
     Index team_size, Index k, Out<Real> distances, Out<Index> indices, Out<int> counts
 ) {
     const Team team(team_size);
-    const Index row = team.list;
+    const Index row = team.number;
     const bool is_open = row < x.rows && counts.data[row] <= indices.columns;
     const Index size = is_open ? counts.data[row] : 0;
     const Neighbours<Real> list = list_at(distances, indices, 0, row);

@@ -43,17 +43,31 @@ inline Number number(Half value) {
     return number(value.bits & 0x8000 ? -result : result);
 }
 
+constexpr int AT_ONCE = 8;  // Loads that wait together, between two looks at `differs`.
+
 // Sets `differs` to 1 at the first difference, which stops every thread.
 KERNEL(1) equal(In<A> a, In<B> b, Index equal_nan, Index n_threads, Out<Index> differs) {
     volatile Index& found = *differs.data;
     const Index size = a.items * a.rows * a.columns;
-    for (Index at = thread_in_grid(); at < size && !found; at += n_threads) {
-        const Index line = at < a.columns ? 0 : at / a.columns, column = at - line * a.columns;
-        const Index item = line < a.rows ? 0 : line / a.rows, row = line - item * a.rows;
-        const Number p = number(AForm{a.row(item, row)[column]});
-        const Number q = number(BForm{b.row(item, row)[column]});
-        const bool same =
-            p.nearest == q.nearest && p.remainder == q.remainder && p.imaginary == q.imaginary;
-        if (!same && !(equal_nan && p.is_nan() && q.is_nan())) found = 1;
+    for (Index first = thread_in_grid(); first < size && !found; first += AT_ONCE * n_threads) {
+        A stored_a[AT_ONCE];
+        B stored_b[AT_ONCE];
+#pragma unroll
+        for (int turn = 0; turn < AT_ONCE; ++turn) {
+            const Index at = lesser(first + turn * n_threads, size - 1);
+            const Index line = at < a.columns ? 0 : at / a.columns, column = at - line * a.columns;
+            const Index item = line < a.rows ? 0 : line / a.rows, row = line - item * a.rows;
+            stored_a[turn] = a.row(item, row)[column];
+            stored_b[turn] = b.row(item, row)[column];
+        }
+        bool all_same = true;
+#pragma unroll
+        for (int turn = 0; turn < AT_ONCE; ++turn) {
+            const Number p = number(AForm{stored_a[turn]}), q = number(BForm{stored_b[turn]});
+            const bool same =
+                p.nearest == q.nearest && p.remainder == q.remainder && p.imaginary == q.imaginary;
+            all_same &= same || (equal_nan && p.is_nan() && q.is_nan());
+        }
+        if (!all_same) found = 1;
     }
 }

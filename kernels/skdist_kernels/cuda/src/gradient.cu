@@ -1,112 +1,111 @@
-// The backward pass for one side. A block owns ROWS rows and WIDTH features of the gradient, and
-// meets the other side's rows in order, DEPTH at a time. So no sum is shared between threads, and
-// nothing is held for each pair and feature.
+// The backward pass for one side. A block has ROWS rows and WIDTH features of the gradient, and sums
+// them over one run of the other side's rows, DEPTH at a time. So no sum is shared between threads,
+// and add_runs.cu can add the runs up in a fixed order.
 //
 // The rendered part supplies N_INPUTS, N_COEFFICIENTS, coefficients, add_term and exact.
 #include "reductions.cuh"
 #include "rendered.cuh"
 
 constexpr int SIDE = 16, DEPTH = 16, ROW_SPAN = 4, ROWS = SIDE * ROW_SPAN, WIDTH = SIDE * SPAN;
+constexpr int CELLS = DEPTH * ROWS / THREADS;
 
-static_assert(SIDE * SIDE == THREADS && RUN % DEPTH == 0);
-
-struct Runs {
-    Real at[SPAN];
-};
-
-// Inlined, this would keep an address in registers for every sum.
-__noinline__ void close_runs(Runs runs, Row<double> totals, Index first) {
-#pragma unroll
-    for (int f = 0; f < SPAN; ++f)
-        if (first + SIDE * f < totals.size) totals[first + SIDE * f] += runs.at[f];
-}
+static_assert(SIDE * SIDE == THREADS && DEPTH == SIDE && RUN % DEPTH == 0);
 
 // `grad` and `ties` are (items, own rows, other rows), and `inputs` has N_INPUTS such planes for
-// each item. The result is added to `totals`, so the other side may come in blocks of whole runs.
-KERNEL(1) gradient(
+// each item. `runs` is (items * runs, own rows, features).
+KERNEL(2) gradient(
     In<Element> own, In<Element> other, In<Real> tables, In<Real> grad, In<Real> inputs,
-    In<Real> ties, Out<double> totals
+    In<Real> ties, Out<Real> runs
 ) {
-    __shared__ Real weights[DEPTH][ROWS + 1][N_COEFFICIENTS];
-    __shared__ bool doubts[DEPTH][ROWS];
-    __shared__ Element others[DEPTH][WIDTH];
+    // A thread's values stand together, for wide loads.
+    alignas(16) __shared__ Real weights[DEPTH][ROWS + ROW_SPAN][N_COEFFICIENTS];
+    alignas(16) __shared__ Element others[DEPTH][SIDE][SPAN];
+    __shared__ unsigned doubts[ROWS][RUN / 32];
 
     const Index n_features = own.columns;
     const unsigned across = parts(n_features, WIDTH), down = parts(own.rows, ROWS);
-    const Index item = blockIdx.x / across / down, top = Index(blockIdx.x / across % down) * ROWS;
+    const unsigned n_runs = parts(other.rows, RUN), plane = blockIdx.x / across / down;
+    const Index item = plane / n_runs, first_other = Index(plane % n_runs) * RUN;
+    const Index top = Index(blockIdx.x / across % down) * ROWS;
     const Index left = Index(blockIdx.x % across) * WIDTH;
+    const int height = lesser(own.rows - top, ROWS), width = lesser(n_features - left, WIDTH);
+    const int n_others = lesser(other.rows - first_other, RUN);
+    const int group = threadIdx.x / SIDE, lane = threadIdx.x % SIDE;
     const Table<Real> table{tables.row(item, 0).data, n_features};
-    const int first_row = threadIdx.x / SIDE, first_feature = threadIdx.x % SIDE;
+    doubts[threadIdx.x / (RUN / 32)][threadIdx.x % (RUN / 32)] = 0;
+    __syncthreads();
 
     // Past an edge a thread repeats the last row or feature, and stores nothing.
-    Index features[SPAN];
+    const auto within = [](int at, int count) { return at < count ? at : count - 1; };
+    const auto feature = [&](int f) { return left + within(lane + SIDE * f, width); };
     Element mine[ROW_SPAN][SPAN];
-    Runs runs[ROW_SPAN] = {};
+    Real sums[ROW_SPAN][SPAN] = {};
 #pragma unroll
-    for (int f = 0; f < SPAN; ++f) {
-        features[f] = lesser(left + first_feature + SIDE * f, n_features - 1);
+    for (int r = 0; r < ROW_SPAN; ++r)
 #pragma unroll
-        for (int r = 0; r < ROW_SPAN; ++r) {
-            const Index i = lesser(top + first_row + SIDE * r, own.rows - 1);
-            mine[r][f] = own.row(item, i)[features[f]];
-        }
-    }
+        for (int f = 0; f < SPAN; ++f)
+            mine[r][f] = own.row(item, top + within(ROW_SPAN * group + r, height))[feature(f)];
 
-    for (Index start = 0; start < other.rows; start += DEPTH) {
-        const int count = lesser(other.rows - start, DEPTH);
-        bool met_doubt = false;
-        for (int cell = threadIdx.x; cell < DEPTH * ROWS; cell += THREADS) {
-            const bool transposed = grad.row_stride == 1;
-            const int depth = transposed ? cell / ROWS : cell % DEPTH;
-            const int row = transposed ? cell % ROWS : cell / DEPTH;
-            if (depth >= count) continue;
-            const Index i = lesser(top + row, own.rows - 1), j = start + depth;
-            const Row<const Real> known{
-                inputs.row(item * N_INPUTS, i).data + j * inputs.column_stride, N_INPUTS,
-                inputs.item_stride,
-            };
-            met_doubt |= doubts[depth][row] = coefficients(
-                table, grad.row(item, i)[j], known, ties.row(item, i), j, weights[depth][row]
-            );
-        }
-        if (first_row < count) {
-#pragma unroll
-            for (int f = 0; f < SPAN; ++f)
-                others[first_row][first_feature + SIDE * f] =
-                    other.row(item, start + first_row)[features[f]];
-        }
-        const bool any_doubt = __syncthreads_or(met_doubt);
+    // Neighbouring threads read neighbouring pairs, whichever way the planes lie.
+    const bool transposed = grad.row_stride == 1;
+    const int pair_depth = transposed ? group : lane, pair_row = transposed ? lane : group;
 
-#pragma unroll 1
+    for (int start = 0; start < n_others; start += DEPTH) {
+        // All the loads come first, so that they wait together.
+        const Index j = first_other + within(start + pair_depth, n_others);
+        Real grads[CELLS], known[CELLS][N_INPUTS + 1];
+#pragma unroll
+        for (int cell = 0; cell < CELLS; ++cell) {
+            const Index i = top + within(pair_row + SIDE * cell, height);
+            grads[cell] = grad.row(item, i)[j];
+#pragma unroll
+            for (int at = 0; at < N_INPUTS; ++at)
+                known[cell][at] = inputs.row(item * N_INPUTS + at, i)[j];
+        }
+        const auto other_row = other.row(item, first_other + within(start + group, n_others));
+#pragma unroll
+        for (int f = 0; f < SPAN; ++f) others[group][lane][f] = other_row[feature(f)];
+#pragma unroll
+        for (int cell = 0; cell < CELLS; ++cell) {
+            const int row = pair_row + SIDE * cell, at = start + pair_depth;
+            const auto row_ties = ties.row(item, top + within(row, height));
+            const bool is_doubted =
+                coefficients(table, grads[cell], known[cell], row_ties, j, weights[pair_depth][row]);
+            if (is_doubted && at < n_others) atomicOr(&doubts[row][at / 32], 1u << at % 32);
+        }
+        __syncthreads();
+
+        const int count = lesser(n_others - start, DEPTH);
+#pragma unroll 2
         for (int depth = 0; depth < count; ++depth)
 #pragma unroll
             for (int r = 0; r < ROW_SPAN; ++r)
 #pragma unroll
                 for (int f = 0; f < SPAN; ++f)
                     add_term(
-                        runs[r].at[f], table, features[f], weights[depth][first_row + SIDE * r],
-                        mine[r][f], others[depth][first_feature + SIDE * f]
+                        sums[r][f], table, feature(f), weights[depth][ROW_SPAN * group + r],
+                        mine[r][f], others[depth][lane][f]
                     );
-
-        // Pairs in doubt go straight to the totals, which only this thread touches.
-        for (int cell = 0; any_doubt && cell < count * ROW_SPAN; ++cell) {
-            const int depth = cell / ROW_SPAN, row = first_row + SIDE * (cell % ROW_SPAN);
-            const Index i = top + row, j = start + depth;
-            if (!doubts[depth][row] || i >= own.rows) continue;
-            exact(
-                table, own.row(item, i), other.row(item, j), grad.row(item, i)[j],
-                left + first_feature, lesser(left + WIDTH, n_features), SIDE, totals.row(item, i)
-            );
-        }
-
-        if ((start + DEPTH) % RUN == 0 || start + DEPTH >= other.rows) {
-#pragma unroll
-            for (int r = 0; r < ROW_SPAN; ++r) {
-                const Index i = top + first_row + SIDE * r;
-                if (i < own.rows) close_runs(runs[r], totals.row(item, i), left + first_feature);
-                runs[r] = {};
-            }
-        }
         __syncthreads();  // The shared arrays are free for the next rows.
     }
+
+#pragma unroll
+    for (int r = 0; r < ROW_SPAN; ++r)
+#pragma unroll
+        for (int f = 0; f < SPAN; ++f)
+            if (ROW_SPAN * group + r < height && lane + SIDE * f < width)
+                runs.row(plane, top + ROW_SPAN * group + r).data[left + lane + SIDE * f] = sums[r][f];
+
+    // Pairs in doubt have added nothing so far.
+#pragma unroll 1
+    for (int row = ROW_SPAN * group; row < lesser(ROW_SPAN * (group + 1), height); ++row)
+#pragma unroll 1
+        for (int word = 0; word < RUN / 32; ++word)
+            for (unsigned pending = doubts[row][word]; pending; pending &= pending - 1) {
+                const Index i = top + row, j = first_other + 32 * word + __ffsll(pending) - 1;
+                exact(
+                    table, own.row(item, i), other.row(item, j), grad.row(item, i)[j], left + lane,
+                    left + width, SIDE, runs.row(plane, i)
+                );
+            }
 }

@@ -59,19 +59,20 @@ KERNEL(BLOCKS_AT_ONCE) nearest(
     // These two are volatile, so that addresses made from them do not crowd out the tile's sums.
     const volatile Index top = Index(blockIdx.x / n_lists) * TILE;
     Real* const volatile values = spare.row(0, blockIdx.x).data;
-    const bool owns_row = row < TILE && top + row < x.rows;
+    const auto owns_row = [&] { return row < TILE && top + row < x.rows; };
 
-    if (owns_row) {
+    if (owns_row()) {
         bounds[row] = distances.row(top + row, list)[0];
         own_indices[row] = self_of(selves, top + row);
         for (int word = 0; word < FLAG_WORDS; ++word) flags[row][word] = 0;
     }
-    for (Index left = Index(list) * TILE; left < y.rows; left += Index(n_lists) * TILE) {
+    for (unsigned tile = list; tile < parts(y.rows, TILE); tile += n_lists) {
+        const Index left = Index(tile) * TILE;
         // The barriers inside come between the owners' writes and the sink's reads.
         const Candidates sink{bounds, flags, values};
         run_tile({x, y, x_totals, y_totals, tables, 0}, top, left, sink);
         __syncthreads();  // Every candidate is flagged.
-        if (!owns_row) continue;
+        if (!owns_row()) continue;
         admit(
             list_at(distances, indices, top + row, list), distances.columns, flags[row],
             values + row * TILE, column0 + left, own_indices[row], bounds[row]

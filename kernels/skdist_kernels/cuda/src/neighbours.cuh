@@ -15,14 +15,6 @@ struct Neighbour {
     }
 };
 
-// The threads of a block are dealt into teams, of a size that is a power of two, one for each list.
-struct Team {
-    int size, member;
-    Index list;
-
-    Team(int size) : size(size), member(threadIdx.x % size), list(thread_in_grid() / size) {}
-};
-
 template <class T>
 struct Neighbours {
     T* distances;

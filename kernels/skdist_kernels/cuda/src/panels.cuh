@@ -23,7 +23,7 @@ struct alignas(16) Quad {
 // but their sum is truncated, and may lose 10 units in the last place.
 inline void multiply_add(const void* a, const void* b, int half, float* sums) {
     const int4 p = *static_cast<const int4*>(a), q = *static_cast<const int4*>(b);
-    asm volatile(
+    asm(
         "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])

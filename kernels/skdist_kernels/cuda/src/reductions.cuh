@@ -45,16 +45,31 @@ struct LargestSize {
     void add(T term) { value = bits_of(term) > bits_of(value) ? term : value; }
 };
 
-// One pass along the features, by one thread. `Sums` holds some of the reducers above.
+// What the thread `gap` lanes away holds. The whole warp must call it.
+template <class T>
+T from_partner(const T& own, int gap) {
+    int words[sizeof(T) / sizeof(int)];
+    memcpy(words, &own, sizeof(T));
+#pragma unroll
+    for (int& word : words) word = __shfl_xor_sync(~0u, word, gap);
+    T other;
+    memcpy(&other, words, sizeof(T));
+    return other;
+}
+
+// One pass along the features. `Sums` holds some of the reducers above. A team of up to a warp
+// deals the features out, so that its loads coalesce, but it then adds in another order.
 template <class Sums, class AddTerms>
-Sums reduce(Index n_features, AddTerms add_terms) {
+Sums reduce(Index n_features, Team team, AddTerms add_terms) {
     Sums total;
-    for (Index start = 0; start < n_features; start += RUN) {
-        const Index stop = lesser(start + RUN, n_features);
+    for (Index start = team.member; start < n_features; start += RUN * team.size) {
+        const Index stop = lesser(start + RUN * team.size, n_features);
         Sums run;
-        for (Index feature = start; feature < stop; ++feature) add_terms(run, feature);
+#pragma unroll 4
+        for (Index feature = start; feature < stop; feature += team.size) add_terms(run, feature);
         total.merge(run);
     }
+    for (int gap = team.size / 2; gap; gap /= 2) total.merge(from_partner(total, gap));
     return total;
 }
 

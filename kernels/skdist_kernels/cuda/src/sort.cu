@@ -4,6 +4,6 @@
 
 KERNEL(1) sort(Index team_size, Out<Real> distances, Out<Index> indices) {
     const Team team(team_size);
-    const Index size = team.list < distances.rows ? distances.columns : 0;
-    list_at(distances, indices, 0, team.list).sort(size, team);
+    const Index size = team.number < distances.rows ? distances.columns : 0;
+    list_at(distances, indices, 0, team.number).sort(size, team);
 }

@@ -37,6 +37,16 @@ inline Index greater(Index a, Index b) { return a > b ? a : b; }
 inline Index parts(Index whole, Index part) { return (whole + part - 1) / part; }
 inline Index thread_in_grid() { return Index(blockIdx.x) * THREADS + threadIdx.x; }
 
+// Neighbouring threads that share one row. Their count is a power of two.
+struct Team {
+    int size = 1, member = 0;
+    Index number = 0;
+
+    Team() = default;
+    explicit Team(int size)
+        : size(size), member(threadIdx.x & (size - 1)), number(thread_in_grid() >> __popc(size - 1)) {}
+};
+
 // Where the pair (i, j) of n rows stands in the condensed form, given j > i.
 inline Index condensed_at(Index n, Index i, Index j) {
     return i * (n - 1) - i * (i + 1) / 2 + j - 1;
