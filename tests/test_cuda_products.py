@@ -76,7 +76,8 @@ def test_products_around_the_tile_edges(gpu_in_each_order, n, m, d):
 
 @pytest.mark.usefixtures("any_products")
 def test_a_pair_has_the_same_bits_either_way_round(gpu):
-    X = normal(130, 24, dtype=np.float32) * np.logspace(-1, 1, 130, dtype=np.float32)[:, None]
+    # With two features that count, a product is large enough for its last bit to show.
+    X = normal(260, 24, dtype=np.float32) * np.float32([1, 1, *[0.1] * 22])
     square = skdist.pairwise_distances(X, **CUDA)
     chunks = skdist.pairwise_distances_chunked(X, device="cuda", working_memory=0.04)
     assert_same_bits(np.vstack(list(chunks)), square)

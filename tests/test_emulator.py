@@ -40,7 +40,7 @@ def test_a_missing_barrier_is_caught(order):
     [
         ("if (depth + f < count) ", "", "heap-buffer-overflow(.|\n)*READ"),
         ("wanted = columns & ", "wanted = ", "heap-buffer-overflow(.|\n)*WRITE"),
-        ("page ^= 1", "++page", "Sanitizer.* in Page.*put"),
+        ("start / DEPTH & 1", "start / DEPTH", "Sanitizer.* in Page.*put"),
         (
             "__syncthreads();  // The pages are free",
             "if (threadIdx.x) __syncthreads();//",

@@ -1,5 +1,6 @@
 // Tensor cores as coarse as the kernels allow for: 8 products and the sum so far are aligned to the
-// largest, with one spare bit, and both that and the result are truncated. It follows worker.cpp.
+// largest, with one spare bit, and both that and the result are truncated.
+// This text is compiled after worker.cpp.
 #include <math.h>
 
 extern "C" unsigned short to_half(float value) {
@@ -30,7 +31,8 @@ static double masked(double value, long long mask) {
     return __builtin_bit_cast(double, __builtin_bit_cast(long long, value) & mask);
 }
 
-__attribute__((no_sanitize("address"))) static float add_eight(float sum, const int* a, const int* b) {
+__attribute__((no_sanitize("address")))
+static float add_eight(float sum, const int* a, const int* b) {
     double terms[9] = {sum}, largest = fabs(sum), plain = sum;
     for (int at = 0; at < 8; ++at) {
         const int word = at / 2 * 4, shift = at % 2 * 16;

@@ -3,7 +3,8 @@
 #include "rendered.cuh"
 
 KERNEL(1) add_runs(In<Real> runs, Out<double> totals) {
-    const Index line = thread_in_grid() / totals.columns, feature = thread_in_grid() % totals.columns;
+    const Index line = thread_in_grid() / totals.columns;
+    const Index feature = thread_in_grid() % totals.columns;
     const Index item = line / totals.rows, row = line % totals.rows;
     if (item >= totals.items) return;
     const Index n_runs = runs.items / totals.items;

@@ -16,7 +16,8 @@ KERNEL(1) confirm(
     for (Index at = k + team.member; at < size; at += team.size) {
         const Index j = list.indices[at], index = column0 + j * spacing;
         const Real value = pair_value({tables.data, x.columns}, x.row(0, row), y.row(0, j));
-        list.set(at, index == self_of(selves, row) ? Neighbour<Real>() : Neighbour<Real>{value, index});
+        if (index == self_of(selves, row)) list.set(at, {});
+        else list.set(at, {value, index});
     }
     list.sort(size, team);
     if (is_open && team.member == 0) counts.data[row] = k;

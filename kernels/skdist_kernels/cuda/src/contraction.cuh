@@ -85,9 +85,10 @@ struct Loader {
         if (is_aligned && count == DEPTH) {
             fetched = *reinterpret_cast<const Fetched*>(source);
         } else {
+            const Element* at = source;
 #pragma unroll
-            for (int f = 0; f < FETCHES; ++f)
-                if (depth + f < count) fetched.at[f] = source[f * stride];
+            for (int f = 0; f < FETCHES; ++f, at += stride)
+                if (depth + f < count) fetched.at[f] = *at;
         }
         source += DEPTH * stride;
     }
@@ -129,11 +130,11 @@ static __forceinline__ void contract(const Pairs& pairs, Index top, Index left, 
     Cells runs;
 
     // The features are never padded, as a term need not be 0 at any particular value.
-    int page = 0, next_count = lesser(n_features, DEPTH);
+    int next_count = lesser(n_features, DEPTH);
     x.fetch(next_count);
     y.fetch(next_count);
-    for (Index start = 0; next_count > 0; start += DEPTH, page ^= 1) {
-        const int count = next_count;
+    for (Index start = 0; next_count > 0; start += DEPTH) {
+        const int page = start / DEPTH & 1, count = next_count;
         next_count = lesser(n_features - start - DEPTH, DEPTH);
         x.stage(x_pages[page], table, start);
         y.stage(y_pages[page], table, start);

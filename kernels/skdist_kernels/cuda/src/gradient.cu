@@ -1,6 +1,6 @@
-// The backward pass for one side. A block has ROWS rows and WIDTH features of the gradient, and sums
-// them over one run of the other side's rows, DEPTH at a time. So no sum is shared between threads,
-// and add_runs.cu can add the runs up in a fixed order.
+// The backward pass for one side. A block has ROWS rows and WIDTH features of the gradient, and
+// sums them over one run of the other side's rows, DEPTH at a time. So no sum is shared between
+// threads, and add_runs.cu can add the runs up in a fixed order.
 //
 // The rendered part supplies N_INPUTS, N_COEFFICIENTS, coefficients, add_term and exact.
 #include "reductions.cuh"
@@ -69,8 +69,8 @@ KERNEL(2) gradient(
         for (int cell = 0; cell < CELLS; ++cell) {
             const int row = pair_row + SIDE * cell, at = start + pair_depth;
             const auto row_ties = ties.row(item, top + within(row, height));
-            const bool is_doubted =
-                coefficients(table, grads[cell], known[cell], row_ties, j, weights[pair_depth][row]);
+            Real* const out = weights[pair_depth][row];
+            const bool is_doubted = coefficients(table, grads[cell], known[cell], row_ties, j, out);
             if (is_doubted && at < n_others) atomicOr(&doubts[row][at / 32], 1u << at % 32);
         }
         __syncthreads();
@@ -94,7 +94,7 @@ KERNEL(2) gradient(
 #pragma unroll
         for (int f = 0; f < SPAN; ++f)
             if (ROW_SPAN * group + r < height && lane + SIDE * f < width)
-                runs.row(plane, top + ROW_SPAN * group + r).data[left + lane + SIDE * f] = sums[r][f];
+                runs.row(plane, top + ROW_SPAN * group + r)[left + lane + SIDE * f] = sums[r][f];
 
     // Pairs in doubt have added nothing so far.
 #pragma unroll 1

@@ -68,9 +68,11 @@ KERNEL(BLOCKS_AT_ONCE) nearest(
     }
     for (unsigned tile = list; tile < parts(y.rows, TILE); tile += n_lists) {
         const Index left = Index(tile) * TILE;
+        const Pairs pairs{x, y, x_totals, y_totals, tables, 0};
+        Cells totals;
         // The barriers inside come between the owners' writes and the sink's reads.
-        const Candidates sink{bounds, flags, values};
-        run_tile({x, y, x_totals, y_totals, tables, 0}, top, left, sink);
+        contract(pairs, top, left, totals);
+        finish_tile(pairs, top, left, totals, Candidates{bounds, flags, values});
         __syncthreads();  // Every candidate is flagged.
         if (!owns_row()) continue;
         admit(

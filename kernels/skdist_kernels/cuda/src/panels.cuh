@@ -18,9 +18,9 @@ struct alignas(16) Quad {
 };
 
 #ifdef __CUDA_ARCH__  // The tests' emulator has its own.
-// Adds the products of the 16 rows in quad `a` with the 8 in one half of quad `b`. Lane 4g + t holds
-// the sums for rows g and g + 8 of `a`, each with rows 2t and 2t + 1 of `b`. The products are exact,
-// but their sum is truncated, and may lose 10 units in the last place.
+// Adds the products of the 16 rows in quad `a` with the 8 in one half of quad `b`. Lane 4g + t
+// holds the sums for rows g and g + 8 of `a`, each with rows 2t and 2t + 1 of `b`. The products are
+// exact, but their sum is truncated, and may lose 10 units in the last place.
 inline void multiply_add(const void* a, const void* b, int half, float* sums) {
     const int4 p = *static_cast<const int4*>(a), q = *static_cast<const int4*>(b);
     asm(

@@ -10,5 +10,6 @@ KERNEL(1) rows(In<Element> x, In<Element> y, In<Real> tables, Index team_size, O
     const Index item = out.items == 1 ? 0 : line / out.rows, row = line - item * out.rows;
     Row<Result> result = out.row(item, row);
     if (line < team.number) result.size = 0;
-    map_row({tables.row(item, 0).data, x.columns}, x.row(item, row), y.row(item, row), team, result);
+    const Table<Real> table{tables.row(item, 0).data, x.columns};
+    map_row(table, x.row(item, row), y.row(item, row), team, result);
 }

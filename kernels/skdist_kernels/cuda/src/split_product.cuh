@@ -1,5 +1,5 @@
-// The contraction for a float32 dot product, on tensor cores: high x high + high x low + low x high.
-// The split, and leaving out low x low, together cost at most 2^-21 of each product.
+// The contraction for a float32 dot product on tensor cores, as high x high + high x low +
+// low x high. The split, and leaving out low x low, together cost at most 2^-21 of each product.
 #include "pairs.cuh"
 #include "panels.cuh"
 
@@ -29,14 +29,15 @@ __forceinline__ void contract(const Pairs& pairs, Index top, Index left, Cells& 
     const Panel x(pairs.x_panels, pairs.item, top), y(pairs.y_panels, pairs.item, left);
     const Quad *x_quad = x.quad(warp_row()), *y_quad = y.quad(warp_column());
     Cells runs;
-#pragma unroll(ONE_RUN ? 1 : 2)
-    for (int steps_left = parts_in(pairs.x_panels) / 2; steps_left > 0; --steps_left) {
-        add_step(runs, x_quad, y_quad);
-        x_quad += 2 * PART_QUADS;
-        y_quad += 2 * PART_QUADS;
-        if (!ONE_RUN && steps_left % STEPS_IN_RUN == 0) close_runs(totals, runs);
-    }
-    close_runs(totals, runs);
+    int steps_left = parts_in(pairs.x_panels) / 2;
+    do {
+        const int count = ONE_RUN ? steps_left : lesser(steps_left, STEPS_IN_RUN);
+#pragma unroll 1
+        for (int step = 0; step < count; ++step, x_quad += 2 * PART_QUADS, y_quad += 2 * PART_QUADS)
+            add_step(runs, x_quad, y_quad);
+        close_runs(totals, runs);
+        steps_left -= count;
+    } while (steps_left);
     const float* const y_scales = y.scales() + first_column();
 #pragma unroll
     for (int i = 0; i < SPAN; ++i)

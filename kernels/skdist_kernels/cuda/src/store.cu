@@ -38,10 +38,13 @@ KERNEL(BLOCKS_AT_ONCE) store(
     const Index first = layout == FULL ? -TILE : greater(row - column + condensed, -TILE);
     if (first >= TILE) return;
 
+    const Pairs pairs{x, y, x_totals, y_totals, tables, place.item, x_panels, y_panels};
+    Cells totals;
+    contract(pairs, place.top, place.left, totals);
+
     const Index offset =
         condensed ? condensed_at(n, row, column) : place.top * out.row_stride + place.left;
     const Index row_stride = condensed ? n - row - 2 : out.row_stride;
     const Store sink{out.row(place.item, 0).data + offset, row_stride, condensed, int(first)};
-    const Pairs pairs{x, y, x_totals, y_totals, tables, place.item, x_panels, y_panels};
-    run_tile(pairs, place.top, place.left, sink);
+    finish_tile(pairs, place.top, place.left, totals, sink);
 }

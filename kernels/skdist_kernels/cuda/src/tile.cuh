@@ -16,10 +16,9 @@ inline unsigned columns_before(int stop) {
 // `sink.unwanted(row)` has a bit for each of the thread's columns to leave out. Pairs whose value
 // is not trusted come last, from the fallback, so that a warp recomputes its pairs side by side.
 template <class Sink>
-__forceinline__ void run_tile(const Pairs& pairs, Index top, Index left, const Sink& sink) {
-    Cells totals;
-    contract(pairs, top, left, totals);
-
+__forceinline__ void finish_tile(
+    const Pairs& pairs, Index top, Index left, const Cells& totals, const Sink& sink
+) {
     const Table<Real> table = pairs.table();
     const int height = lesser(pairs.x.rows - top, TILE);
     const unsigned columns = columns_before(lesser(pairs.y.rows - left, TILE));
@@ -55,7 +54,8 @@ __forceinline__ void run_tile(const Pairs& pairs, Index top, Index left, const S
     if constexpr (HAS_FALLBACK) {
         for (; doubts; doubts &= doubts - 1) {
             const unsigned cell = __ffsll(doubts) - 1;
-            const int row = own_row(cell / SPAN), column = first_column() + cell % SPAN * COLUMN_STEP;
+            const int row = own_row(cell / SPAN);
+            const int column = first_column() + cell % SPAN * COLUMN_STEP;
             const auto x = pairs.x.row(pairs.item, top + row);
             const auto y = pairs.y.row(pairs.item, left + column);
             sink.line(row, column).take(0, fallback_value(table, x, y));

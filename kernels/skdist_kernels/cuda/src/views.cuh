@@ -43,8 +43,10 @@ struct Team {
     Index number = 0;
 
     Team() = default;
-    explicit Team(int size)
-        : size(size), member(threadIdx.x & (size - 1)), number(thread_in_grid() >> __popc(size - 1)) {}
+    explicit Team(int size) : size(size) {
+        member = threadIdx.x & (size - 1);
+        number = thread_in_grid() >> __popc(size - 1);
+    }
 };
 
 // Where the pair (i, j) of n rows stands in the condensed form, given j > i.

@@ -38,9 +38,12 @@ KERNEL(BLOCKS_AT_ONCE) within(
     Real radius, Index skipped, Out<Index> count, Out<Index> places, Out<Real> values
 ) {
     const Place place(x.rows, y.rows);
+    const Pairs pairs{x, y, x_totals, y_totals, tables, 0};
+    Cells totals;
+    contract(pairs, place.top, place.left, totals);
     const Within sink{
         radius, reinterpret_cast<unsigned long long*>(count.data), places, values.row(0, 0),
         place.top, place.left, skipped,
     };
-    run_tile({x, y, x_totals, y_totals, tables, 0}, place.top, place.left, sink);
+    finish_tile(pairs, place.top, place.left, totals, sink);
 }
