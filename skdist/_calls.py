@@ -131,6 +131,7 @@ class Call:
         array = to_array(out, "out") if is_tensor(out) else out
         self.solve(self.pose(*inputs, out=array), array)
         if is_tensor(out):
+            to_tensor(array)  # On a card, this makes PyTorch's stream wait for the values.
             torch.autograd.graph.increment_version(out)
         return out
 

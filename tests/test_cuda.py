@@ -143,6 +143,29 @@ def test_more_batch_items_than_a_grid_has_planes():
     np.testing.assert_allclose(skdist.pdist(X, **CUDA), skdist.pdist(X, device="cpu"), rtol=2e-13)
 
 
+@pytest.mark.gpu
+def test_condensed_positions_past_two_to_the_31():
+    import cupy
+
+    X = np.random.default_rng(0).permutation(65_600).astype(np.float32)[:, None]
+    i, j = np.triu_indices(3000, 1)
+    tail = skdist.pdist(cupy.asarray(X), "cityblock")[-len(i) :]
+    assert_same_bits(tail.get(), abs(X[-3000:, 0][i] - X[-3000:, 0][j]))
+
+
+@pytest.mark.gpu
+def test_large_results_stream_to_the_host():
+    import cupy
+
+    X, Y = normal(9001, 70, dtype=np.float32), normal(8999, 70, dtype=np.float32, seed=1)
+    for function, operands in [(skdist.cdist, (X, Y)), (skdist.cdist, (X, X)), (skdist.pdist, [X])]:
+        expected = function(*map(cupy.asarray, operands)).get()
+        for working_memory in (None, 60):
+            found = function(*operands, device="cuda", working_memory=working_memory)
+            assert np.array_equal(found, expected)
+    assert_accurate(skdist.cdist(X, Y, **CUDA)[::450], X[::450], Y)
+
+
 @pytest.mark.parametrize(("n", "m", "d"), [(0, 3, 2), (3, 0, 2), (3, 2, 0)])
 def test_empty_input(gpu, n, m, d):
     result = skdist.cdist(put(gpu, np.ones((n, d))), put(gpu, np.ones((m, d))))

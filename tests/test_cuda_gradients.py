@@ -115,3 +115,14 @@ def test_cuda_tensors_agree_with_pytorch(p):
         torch.testing.assert_close(*gradients)
         assert all(part.device == x.device for part in skdist.kneighbors(x, y))
         assert skdist.equal(x.bfloat16(), x.bfloat16().double())
+
+
+@pytest.mark.gpu
+def test_out_is_ready_on_pytorchs_own_stream():
+    import torch
+
+    x, y = torch.rand(2, 4000, 2000, device="cuda")
+    expected = skdist.cdist(x, y, "cityblock")[-1].cpu()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        out = torch.zeros(4000, 4000, device="cuda")
+        assert skdist.cdist(x, y, "cityblock", out=out)[-1].cpu().equal(expected)
