@@ -291,3 +291,12 @@ def test_work_on_the_host_comes_back_to_the_card(gpu):
     assert_accurate(get(gpu, result), X, X, "cityblock")
     found = skdist.kneighbors(result, None, 2, metric="precomputed")
     assert_same_bits(get(gpu, found)[1], skdist.kneighbors(X, None, 2, metric="cityblock")[1])
+
+
+@pytest.mark.parametrize("k", [1, 3])
+def test_a_few_queries_share_their_references_among_many_lists(gpu, monkeypatch, k):
+    monkeypatch.setattr(gpu, "n_processors", 13)
+    X, Y = normal(2, 2), normal(6700, 2, seed=1)
+    values, order = sorted_neighbors(X, Y, "cityblock", device="cpu")
+    found = skdist.kneighbors(X, Y, k, metric="cityblock", **CUDA)
+    assert_same_bits(found, (values[:, :k], order[:, :k]))

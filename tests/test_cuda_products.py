@@ -11,6 +11,7 @@ from reference import assert_accurate
 from samples import GEOMETRIES, awkward, normal
 from skdist import _guarded_forms
 from skdist._cuda import route
+from skdist_kernels.cuda.tensor_check import tensor_cores_are_accurate
 
 
 @pytest.fixture
@@ -128,3 +129,10 @@ def test_a_card_with_no_tensor_cores(gpu, monkeypatch):
     plain = skdist.cdist(XA, XB, **CUDA)
     assert_accurate(plain, XA, XB)
     assert not np.array_equal(plain, split)
+
+
+def test_tensor_cores_are_tried_before_they_are_trusted(gpu, monkeypatch):
+    assert tensor_cores_are_accurate(gpu)
+    download = gpu.download
+    monkeypatch.setattr(gpu, "download", lambda block: lambda: download(block)() * (1 - 2.0**-18))
+    assert not tensor_cores_are_accurate(gpu)

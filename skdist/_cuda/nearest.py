@@ -44,13 +44,13 @@ def find_nearest(route: Route, budget: int, skip_self: bool, distances: Any, ind
 
 
 def _screen_pays(route: Route, k: int) -> bool:
-    if not route.fits_tensor_cores or route.recipe.reach is None:
-        return False
     row_cost = route.y.n_rows * route.pair_instructions
     return (
         route.y.n_rows >= _FEWEST_REFERENCES_PER_K * k
         and row_cost >= _FEWEST_SCREENED_FOR_A_ROW
         and row_cost * max(route.x.n_rows, LARGEST_TILE // 2) >= _FEWEST_SCREENED
+        and route.recipe.reach is not None
+        and route.fits_tensor_cores
     )
 
 

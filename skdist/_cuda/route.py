@@ -44,14 +44,17 @@ class Route:
         self.gpu, self.problem, self.recipe, self.dtype = gpu, problem, recipe, problem.dtype
         self.x, self.y = problem.encoded
         self.prepare = Preparation(gpu, recipe, self.dtype, self.x.n_features)
-        self.fits_tensor_cores = (
-            gpu.has_tensor_cores
-            and recipe.euclidean is not None
-            and self.prepare.width <= WIDEST_PACKED
-        )
-        self._splits = self.fits_tensor_cores and self.dtype == FLOAT32
         costs = recipe.formula.contraction
         self.pair_instructions = self.prepare.width * costs.term_cost + costs.finish_cost
+
+    @property
+    def fits_tensor_cores(self) -> bool:
+        is_suitable = self.recipe.euclidean is not None and self.prepare.width <= WIDEST_PACKED
+        return is_suitable and self.gpu.has_tensor_cores
+
+    @property
+    def _splits(self) -> bool:
+        return self.dtype == FLOAT32 and self.fits_tensor_cores
 
     @cached_property
     def tables(self) -> DeviceArray:
@@ -76,7 +79,7 @@ class Route:
 
     def matrix_limits(self, budget: int, pair_bytes: int) -> Limits:
         """For :meth:`fastest`."""
-        is_packed = self._splits and self._product is not None
+        is_packed = self._product is not None and self._splits
         # Batch items are padded to whole tiles, which may double them.
         packed = 2 * packed_row_bytes(self.prepare.width, n_parts=2) if is_packed else 0
         return self.limits(budget, pair_bytes, (packed, packed))

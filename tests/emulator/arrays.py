@@ -7,7 +7,17 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 # Only what CuPy has under the same name, with the same meaning.
-_FUNCTIONS = {"broadcast_to", "cos", "full", "may_share_memory", "sin", "stack", "where", "zeros"}
+_FUNCTIONS = {
+    "ascontiguousarray",
+    "broadcast_to",
+    "cos",
+    "full",
+    "may_share_memory",
+    "sin",
+    "stack",
+    "where",
+    "zeros",
+}
 _METHODS = {
     "astype",
     "fill",

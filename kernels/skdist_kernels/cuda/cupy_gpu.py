@@ -15,6 +15,8 @@ import numpy as np
 from skdist_kernels.cuda.compile import OPTIONS, cached_binary
 from skdist_kernels.cuda.gpu import Argument, DeviceArray, Program, View
 from skdist_kernels.cuda.launch import THREADS
+from skdist_kernels.cuda.tensor_check import tensor_cores_are_accurate
+from skdist_kernels.lazy import cached_property
 
 
 def _build(source: str) -> bytes:
@@ -32,13 +34,16 @@ class CupyGpu:
         properties = cupy.cuda.runtime.getDeviceProperties(index)
         self.name: str = properties["name"].decode()
         self.n_processors: int = properties["multiProcessorCount"]
-        self.has_tensor_cores: bool = properties["major"] >= 8
         self._index = index
         self._target = (properties["major"], properties["minor"], cupy.cuda.nvrtc.getVersion())
         self._functions: dict[str, Any] = {}
         self._lock = threading.Lock()
         with self.selected():
             self._copies = cupy.cuda.Stream(non_blocking=True)
+
+    @cached_property
+    def has_tensor_cores(self) -> bool:
+        return self._target[0] >= 8 and tensor_cores_are_accurate(self)
 
     def selected(self) -> AbstractContextManager[Any]:
         return cupy.cuda.Device(self._index)

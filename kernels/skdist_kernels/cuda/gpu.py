@@ -51,14 +51,16 @@ class Gpu(Protocol):
     xp : the array module.
     out_of_memory : what it raises when the card is full.
     n_processors : the card's streaming multiprocessors.
-    has_tensor_cores : whether it has those of compute capability 8.0, or later ones.
     """
 
     xp: Any
     out_of_memory: type[MemoryError]
     name: str
     n_processors: int
-    has_tensor_cores: bool
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Whether it has ones that the kernels can use. The first asking may compile."""
 
     def selected(self) -> AbstractContextManager[Any]:
         """Make this the calling thread's current card."""

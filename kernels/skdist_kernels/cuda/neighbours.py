@@ -45,8 +45,8 @@ class Neighbours:
         return self._first(gpu, k, n_rows * n_lists // _FAN_IN)._first(gpu, k, n_rows)
 
     def _first(self, gpu: Gpu, k: int, n_lists: int) -> Neighbours:
-        joined = (each.reshape(1, n_lists, -1) for each in (self.distances, self.indices))
-        lists = Neighbours(*joined)
+        joined = map(gpu.xp.ascontiguousarray, (self.distances, self.indices))
+        lists = Neighbours(*(each.reshape(1, n_lists, -1) for each in joined))
         n_blocks, team_size = teams(n_lists, parts(lists.distances.shape[2], 2))
         kernel = plain_kernel("sort", lists.distances.dtype)
         kernel(gpu, n_blocks, team_size, lists.distances, lists.indices)
