@@ -5,7 +5,6 @@ Nothing here sets a fast-math flag: the only fused operation is the explicit :me
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -122,8 +121,7 @@ class Value:
 
     def any(self) -> Value:
         """Whether this condition holds in some lane."""
-        # Folding is cheaper than gathering a bit from each.
-        return self.folded(operator.or_, 4).as_flags().ne(0)
+        return self.as_flags().ne(0)
 
     def at_most(self, ceiling: Operand) -> Value:
         return (self > ceiling).select(ceiling, self)
@@ -153,10 +151,10 @@ class Value:
         half = self.width // 2
         return self.shuffle(range(half)), self.shuffle(range(half, self.width))
 
-    def folded(self, merge: Callable[[Value, Value], Value], width: int = 1) -> Value:
-        """Merge the two halves until at most ``width`` lanes are left."""
+    def folded(self, merge: Callable[[Value, Value], Value]) -> Value:
+        """Merge the two halves until one lane is left."""
         lanes = self
-        while lanes.width > width:
+        while lanes.width > 1:
             lanes = merge(*lanes.halves())
         return lanes
 

@@ -34,19 +34,13 @@ def dealt_run_length(position: Value, dealt: Value) -> Value:
 
 
 @contextmanager
-def each_packed(stop: Value, dealt: Value, at_once: int) -> Iterator[tuple[Value, Value, Value]]:
-    """Loop over groups of ``at_once`` neighbouring features, up to ``stop``.
+def each_dealt(dealt: Value, at_once: int) -> Iterator[tuple[Value, Value, Value]]:
+    """Loop over the ``dealt`` features, in groups of ``at_once`` neighbours.
 
     Gives the first feature, its position among the runs, and how far on each next one stands.
     """
-    code, start = stop.code, stop.code.variable(0)
-    with code.repeat_while(lambda: start.value < stop):
-        first, is_dealt = start.value, start.value < dealt
-        start.value = is_dealt.select((first + SECTION).at_most(dealt), stop)
-        apart = is_dealt.select(dealt_run_length(first, dealt), 1)
-        stride = is_dealt.select(LANES, at_once)
-        with code.loop(0, stride, at_once) as lane:
-            position = code.variable(first + lane * apart)
-            with code.loop(first + lane, start.value, stride) as feature:
-                yield feature, position.value, apart
-                position.value = position.value + is_dealt.select(1, at_once)
+    code = dealt.code
+    with code.loop(0, dealt, SECTION) as first, code.loop(0, LANES, at_once) as lane:
+        apart = dealt_run_length(first, dealt)
+        with code.loop(0, apart) as step:
+            yield first + lane + step * LANES, first + lane * apart + step, apart

@@ -6,7 +6,8 @@ order of their runs. The last panel repeats the last row, so the micro-kernel me
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,9 @@ from skdist_kernels.cpu.transpose import features_at_once, transposed
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Parameters
 
-_FEWEST_TRANSPOSED = 4  # Fewer features are copied one by one before that loop is set up.
+
+def round_up(count: Any, multiple: int) -> Any:
+    return (count + (multiple - 1)) // multiple * multiple
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,16 @@ class Features:
 
     def pack_vectors(self, parameters: Parameters) -> None:
         n_vectors, source = len(parameters.vectors), self.table + len(parameters.scalars)
-        with order.each_packed(self.count, self.dealt, 1) as (feature, position, _):
+
+        def copy(feature: Value, position: Value) -> None:
             for index in range(n_vectors):
                 value = source[self.count * index + feature]
                 self.packed_vectors[position * n_vectors + index] = value
+
+        with order.each_dealt(self.dealt, 1) as (feature, position, _):
+            copy(feature, position)
+        with source.code.loop(self.dealt, self.count) as feature:
+            copy(feature, feature)
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,21 @@ class Rows:
 
     def __getitem__(self, index: Value) -> Pointer:
         return self.start.advance(index.at_most(self.count - 1) * self.row_bytes)
+
+    @contextmanager
+    def each_group(self, size: int, multiple: int) -> Iterator[tuple[Value, list[Pointer]]]:
+        """Loop over ``size`` rows at a time, up to a ``multiple``, with the index of the first."""
+        code, last = self.start.code, self.count - 1
+        start = code.variable(0)
+        offsets = [code.variable(self.row_bytes * row) for row in range(size)]
+        with code.loop(0, round_up(self.count, multiple), size) as first:
+            # Holding every index below the end would take longer than copying a narrow row.
+            with code.when(first + size > self.count, likely=False):
+                start.value = first.at_most(last) * self.row_bytes
+                for row, offset in enumerate(offsets):
+                    offset.value = (last - first).at_least(0).at_most(row) * self.row_bytes
+            yield first, [self.start.advance(start.value).advance(each.value) for each in offsets]
+            start.value = start.value + self.row_bytes * size
 
 
 def _outline(write: Callable[..., None], rows: Rows, features: Features, target: Pointer) -> None:
@@ -89,13 +113,20 @@ class Packer:
 
         def write(code: Code, rows: Rows, features: Features, panels: Pointer) -> None:
             group = self.width if self.width % self.lanes else self.lanes
-            with code.loop(0, rows.count, self.width) as first:
-                panel = self.panel(panels, first, features.count)
-                with code.loop(0, self.width, group) as lane:
-                    some = [rows[first + lane + row] for row in range(group)]
-                    self._write_transpose(some, rows[first + lane + group], features, panel + lane)
-                if any(node.args for node in self.channels):
-                    self._write_channels(panel, features)
+
+            def target(row: Value) -> Pointer:
+                return self.panel(panels, row - row % self.width, features.count) + row % self.width
+
+            # A choice inside the loop would leave a narrow row more set-up than copying.
+            with code.branch(features.count < features_at_once(panels)) as (is_short, is_long):
+                with is_short, rows.each_group(group, self.width) as (first, some):
+                    self._copy_singly(some, features, target(first))
+                with is_long, rows.each_group(group, self.width) as (first, some):
+                    coming = some[0].advance(rows.row_bytes * group)
+                    self._copy_transposed(some, coming, features, target(first))
+            if any(node.args for node in self.channels):
+                with code.loop(0, rows.count, self.width) as first:
+                    self._write_channels(self.panel(panels, first, features.count), features)
 
         _outline(write, rows, features, panels)
 
@@ -114,20 +145,29 @@ class Packer:
         if self.totals:
             _outline(write, rows, features, totals)
 
-    def _write_transpose(
+    def _copy_transposed(
         self, rows: list[Pointer], coming: Pointer, features: Features, panel: Pointer
     ) -> None:
         code, at_once = panel.code, features_at_once(panel)
-        whole = (features.count < _FEWEST_TRANSPOSED).select(0, features.count & -at_once)
         ahead = code.variable(0)
-        with order.each_packed(whole, features.dealt, at_once) as (feature, position, apart):
+
+        def copy(feature: Value, position: Value, apart: Value | int) -> None:
             # So many short streams defeat the CPU's own prefetcher.
             for offset in range(0, len(rows) * at_once, CACHE_LINE // size_of(panel.element)):
                 (coming + (ahead.value + offset)).prefetch()
             ahead.value = ahead.value + len(rows) * at_once
             for index, vector in enumerate(transposed(rows, feature)):
                 panel[(position + apart * index) * self.stride] = vector
-        with code.loop(whole, features.count) as feature:
+
+        # The last few reach back, perhaps into places that the dealt ones then take.
+        with code.loop(features.dealt, features.count, at_once) as start:
+            feature = start.at_most(features.count - at_once)
+            copy(feature, feature, 1)
+        with order.each_dealt(features.dealt, at_once) as place:
+            copy(*place)
+
+    def _copy_singly(self, rows: list[Pointer], features: Features, panel: Pointer) -> None:
+        with panel.code.loop(0, features.count) as feature:
             for lane, row in enumerate(rows):
                 panel[feature * self.stride + lane] = row[feature]
 

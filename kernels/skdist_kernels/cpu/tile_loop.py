@@ -30,7 +30,7 @@ from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.compile import build_kernel
 from skdist_kernels.cpu.ir import CACHE_LINE, I64, Array, Code, Pointer, Value, type_of
 from skdist_kernels.cpu.micro_kernel import MicroKernel
-from skdist_kernels.cpu.packing import Features, Packer, Rows
+from skdist_kernels.cpu.packing import Features, Packer, Rows, round_up
 from skdist_kernels.cpu.pair_loop import row_dtype
 from skdist_kernels.cpu.render import Scope
 from skdist_kernels.cpu.selections import Nearest, Selection
@@ -46,10 +46,6 @@ _UNSHARED_BLOCK_BYTES = 12 * 1024
 _MOST_BLOCK_COLUMNS = 4096
 _PREFETCH_BYTES = 4 * CACHE_LINE
 _FLAG_WORDS = _MOST_BLOCK_COLUMNS // 64 + 1
-
-
-def _round_up(count: Any, multiple: int) -> Any:
-    return (count + (multiple - 1)) // multiple * multiple
 
 
 class TileLoop:
@@ -97,17 +93,17 @@ class TileLoop:
         columns = self.tile.columns
         n_bytes = _BLOCK_BYTES if n > self.tile.rows else _UNSHARED_BLOCK_BYTES
         panels = n_bytes // (self.tile.y.stride * self.itemsize * n_features or 1)
-        block = min(max(panels, 1) * columns, _MOST_BLOCK_COLUMNS, _round_up(m, columns))
+        block = min(max(panels, 1) * columns, _MOST_BLOCK_COLUMNS, round_up(m, columns))
         return block, sum(self._scratch_sizes(n, block, n_features)) + CACHE_LINE
 
     def _scratch_sizes(self, n_rows: Any, block: Any, n_features: Any) -> list[Any]:
         """Bytes for the vector parameters, each side's panels and totals, and the tile's sums."""
         sizes = [n_features * (len(self.parameters.vectors) * self.dtype.itemsize)]
         for packer, count in ((self.tile.x, n_rows), (self.tile.y, block)):
-            padded = _round_up(count, packer.width)
+            padded = round_up(count, packer.width)
             sizes.append(padded * n_features * (packer.stride // packer.width * self.itemsize))
             sizes.append(padded * (len(packer.totals) * self.dtype.itemsize))
-        return [_round_up(size, CACHE_LINE) for size in (*sizes, self.tile.n_bytes)]
+        return [round_up(size, CACHE_LINE) for size in (*sizes, self.tile.n_bytes)]
 
     def _write(self, code: Code, *arguments: Any) -> Value:
         *operands, table, scratch, block = arguments[:7]
@@ -168,7 +164,7 @@ class _Item:
             first, width = start.value, block
             if isinstance(self.sink, Nearest):
                 # Bounds tighten between blocks, and fastest at first.
-                width = _round_up(self.sink.n_met(first) // 2 + 1, tile.columns).at_most(block)
+                width = round_up(self.sink.n_met(first) // 2 + 1, tile.columns).at_most(block)
             width = width.at_most(y.shape[0] - first)
             self.y_rows = Rows(y.row(first), y.strides[0], width)
             tile.y.pack(self.y_rows, self.features, self.y_panels)
