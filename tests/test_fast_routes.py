@@ -12,6 +12,8 @@ from samples import GEOMETRIES, awkward, normal
 from skdist import _guarded_forms
 from skdist._cpu import blocks, guarded, short_calls
 from skdist._operands import clean
+from skdist_kernels.cpu.selections import Nearest
+from skdist_kernels.cpu.sort_loop import sort_loop
 from skdist_kernels.cpu.tile_loop import TileLoop
 
 GUARDED = ["euclidean", "sqeuclidean", "cityblock", "cosine"]
@@ -223,6 +225,30 @@ def test_small_searches_go_the_short_way_to_the_same_bits(k, metric, dtype):
     for references in (Y, None):
         short = short_calls.short_search(X, references, k, metric, {})
         assert_same_bits(short, skdist.kneighbors(X, references, k, metric=metric, n_jobs=1))
+
+
+def test_a_few_long_lists_go_the_short_way_to_the_same_bits():
+    Y, k = np.round(normal(400, 3)), Nearest.LONGEST_SORTED + 1
+    short = short_calls.short_search(Y[:5], Y, k, "euclidean", {})
+    assert_same_bits(short, skdist.kneighbors(Y[:5], Y, k, n_jobs=1))
+
+
+def test_rows_are_sorted_however_their_values_are_spread(dtype):
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    ends = [[], [np.nan], [np.inf], [-np.inf, np.nan], [info.max, -info.max], [1e9], [0, -0.0]]
+    rows = [
+        rng.permutation(np.append(values[:size], extra * 3))
+        for values in (normal(700), np.round(normal(700)), np.ones(700), normal(700) * info.tiny)
+        for size in (0, 1, 2, 9, 700)
+        for extra in ends
+    ]
+    rows += [normal(2**14), normal(2**14 + 1)]
+    sizes = list(map(len, rows))
+    values, indices = np.concatenate(rows).astype(dtype), rng.permutation(sum(sizes))
+    order = np.lexsort([indices, values, np.arange(len(rows)).repeat(sizes)])
+    expected = values[order], indices[order]
+    sort_loop(values.dtype, indices.dtype)(values, indices, np.cumsum([0, *sizes]))
+    assert_same_bits([values, indices], expected)
 
 
 def test_the_short_way_leaves_self_distances_that_can_be_halved():

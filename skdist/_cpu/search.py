@@ -18,9 +18,10 @@ from skdist._progress import progress_bar
 from skdist._results import GRAPH_WAYS_OUT, allocate, check_fits, graph_index_dtype, machine_memory
 from skdist._spans import length, spans
 from skdist._threads import run_tasks
-from skdist_kernels.cpu.block_loops import scatter_loop, sort_loop
+from skdist_kernels.cpu.block_loops import scatter_loop
 from skdist_kernels.cpu.selections import Nearest, Within
 from skdist_kernels.cpu.sinks import SinkType
+from skdist_kernels.cpu.sort_loop import sort_loop
 
 _INT64 = np.dtype(np.int64)
 _GOOD_HEIGHT = 256  # Enough queries to repay packing the references.
@@ -87,7 +88,7 @@ class Searcher:
         edges = starts.searchsorted([*range(0, len(values), 2**14), len(values)]).tolist()
 
         def work(rows: tuple[int, int]) -> Iterator[int]:
-            yield sort((values, indices, starts[rows[0] : rows[1] + 1]))
+            yield sort(values, indices, starts[rows[0] : rows[1] + 1])
 
         run_tasks(work, itertools.pairwise(edges), n_threads)
 

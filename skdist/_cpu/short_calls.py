@@ -9,7 +9,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
-from numpy import empty, ndarray
+from numpy import arange, empty, ndarray
 
 from skdist._arrays import as_array
 from skdist._cpu.blocks import SHORTEST_THREADED_NS
@@ -20,6 +20,7 @@ from skdist._metrics import find_record
 from skdist._options import FLOAT64
 from skdist._scans import all_finite
 from skdist_kernels.cpu.selections import Nearest
+from skdist_kernels.cpu.sort_loop import sort_loop
 from skdist_kernels.layout import Layout
 
 _FULL, _CONDENSED = int(Layout.FULL), int(Layout.CONDENSED)
@@ -91,7 +92,7 @@ def short_search(
     n, m, route = len(X), len(references), _find_route(metric, X, True, params)
     if route is None or route.has_checks or route.record.nan_cause or not route.is_brief(1, n, m):
         return None
-    if not 0 < k <= min(m - skip_self, Nearest.LONGEST_SORTED) or n * k > _MOST_KEPT:
+    if not 0 < k <= m - skip_self or n * k > _MOST_KEPT:
         return None
     for rows in (X,) if Y is None else (X, Y):
         if not (rows.dtype == route.dtype and rows.flags.carray and all_finite(rows.ravel(), 1)):
@@ -99,6 +100,9 @@ def short_search(
     lists, prepare = Nearest.new_lists(n, k, route.dtype), route.direct.prepare
     x = prepare(X)
     route.direct.feed(x, x if Y is None else prepare(Y), Nearest, (0, 0, *lists, 0, skip_self))
+    if k > Nearest.LONGEST_SORTED:
+        distances, indices = (each.ravel() for each in lists)
+        sort_loop(route.dtype, indices.dtype)(distances, indices, arange(n + 1) * k)
     return lists
 
 

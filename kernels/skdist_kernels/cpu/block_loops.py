@@ -10,7 +10,6 @@ import numpy as np
 from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.compile import Kernel, build_kernel
 from skdist_kernels.cpu.ir import CACHE_LINE, Array, Code, Value
-from skdist_kernels.cpu.selections import sift_down
 from skdist_kernels.cpu.sinks import Sink, condensed_start
 from skdist_kernels.cpu.transpose import features_at_once, transposed
 
@@ -29,28 +28,6 @@ def feed_loop(sink_type: type[Sink], dtype: np.dtype) -> Kernel:
 
     arguments = [ArrayType(dtype, 3), *sink_type.arguments(dtype)]
     return build_kernel(write, arguments, "feed", sink_type.__name__)
-
-
-@cache
-def sort_loop(dtype: np.dtype, index_dtype: np.dtype) -> Kernel:
-    """A kernel of ``(values, indices, starts)`` that sorts each row of a graph in place."""
-
-    def write(code: Code, all_values: Array, all_indices: Array, starts: Array) -> None:
-        with code.loop(1, starts.shape[0]) as row:
-            first = starts.data[row - 1]
-            values, indices = all_values.data + first, all_indices.data + first
-            size = starts.data[row] - first
-            with code.loop(0, size // 2) as done:
-                root = size // 2 - 1 - done
-                sift_down(values, indices, size, (values[root], indices[root]), root)
-            with code.loop(1, size) as done:
-                last = size - done
-                moved = values[last], indices[last]
-                values[last], indices[last] = values[0], indices[0]
-                sift_down(values, indices, last, moved)
-
-    arguments = [ArrayType(dtype, 1), ArrayType(index_dtype, 1), ArrayType(np.int64, 1)]
-    return build_kernel(write, arguments, "sort")
 
 
 @cache

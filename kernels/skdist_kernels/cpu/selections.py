@@ -61,12 +61,12 @@ class Nearest(Selection):
 
     Both arrays have shape (block rows, k). They start as NaN, or any distance that k columns will
     beat, and ``NO_INDEX``. Up to ``LONGEST_SORTED`` a row stays in order; a longer one is a heap
-    with the last neighbour on top. For ``may_take`` and ``n_met``, a row must meet its columns in
-    rising order, from ``first`` on.
+    with the last neighbour on top. It fills from its end, while the index on top counts down. For
+    ``may_take`` and ``n_met``, a row must meet its columns in rising order, from ``first`` on.
     """
 
     NO_INDEX = np.iinfo(np.int64).max
-    LONGEST_SORTED = 512
+    LONGEST_SORTED = 128
 
     @staticmethod
     def arguments(dtype: np.dtype) -> list[Any]:
@@ -110,12 +110,16 @@ class Nearest(Selection):
             code.branch(k <= self.LONGEST_SORTED) as (is_sorted, is_heap),
         ):
             with is_sorted:
-                _insert(distances, indices, last, (value, column))
+                insert(distances, indices, last, (value, column))
             with is_heap:
-                sift_down(distances, indices, k, (value, column))
+                # Built from the leaves up, a heap takes a step or two an entry, and not log k.
+                is_full = indices[0] <= self.NO_INDEX - k
+                root = is_full.select(0, k - 1 - (self.NO_INDEX - indices[0]))
+                indices[0] = indices[0] - 1
+                sift_down(distances, indices, k, (value, column), root)
 
 
-def _insert(distances: Pointer, indices: Pointer, last: Value, new: tuple[Value, Value]) -> None:
+def insert(distances: Pointer, indices: Pointer, last: Value, new: tuple[Value, Value]) -> None:
     """Drop the entry at ``last`` of a sorted row, and put ``new`` in its place in the order."""
     code, hole = distances.code, distances.code.variable(last)
 

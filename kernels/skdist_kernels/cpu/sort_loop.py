@@ -1,0 +1,93 @@
+"""The loop that sorts each row of a graph by distance, and then by index.
+
+A row is dealt into as many buckets, of equal width, as it has entries. That leaves most entries a
+step or two from their place. A crowded bucket, or a very long row, takes a heap sort.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from skdist_kernels.cpu.arguments import ArrayType
+from skdist_kernels.cpu.compile import build_kernel
+from skdist_kernels.cpu.ir import I64, Array, Code, Pointer, Value
+from skdist_kernels.cpu.selections import insert, sift_down
+
+_LONGEST_DEALT, _FULLEST_BUCKET = 2**14, 128
+Entries = tuple[Pointer, Pointer]
+
+
+def _heap_sort(code: Code, values: Pointer, indices: Pointer, size: Value) -> None:
+    with code.loop(0, size // 2) as done:
+        root = size // 2 - 1 - done
+        sift_down(values, indices, size, (values[root], indices[root]), root)
+    with code.loop(1, size) as done:
+        last = size - done
+        moved = values[last], indices[last]
+        values[last], indices[last] = values[0], indices[0]
+        sift_down(values, indices, last, moved)
+
+
+def _deal(row: Entries, size: Value, dealt: Entries, ends: Pointer) -> None:
+    """Copy a row to ``dealt``, bucket after bucket. ``ends`` gets a 0, then where each one ends."""
+    code, real = size.code, row[0].element
+    low, high = (code.variable(code.constant(end, real)) for end in (math.inf, -math.inf))
+    ends[0] = code.constant(0, I64, 2)
+    with code.loop(0, size) as entry:
+        value, ends[entry + 2] = row[0][entry], 0
+        low.value = (value < low.value).select(value, low.value)
+        high.value = (value > high.value).select(value, high.value)
+    last = (size - 1).cast(real)
+    scale = last / (high.value - low.value)
+
+    def bucket_of(entry: Value) -> Pointer:
+        # Where a range is empty or infinite, this is NaN only from some value upwards.
+        place = (row[0][entry] - low.value) * scale
+        return ends + (place < last).select(place, last).cast(I64)
+
+    with code.loop(0, size) as entry:
+        count = bucket_of(entry) + 2
+        count[0] = count[0] + 1
+    with code.loop(2, size + 1) as bucket:
+        ends[bucket] = ends[bucket] + ends[bucket - 1]
+    with code.loop(0, size) as entry:
+        cursor = bucket_of(entry) + 1
+        place = cursor[0]
+        dealt[0][place], dealt[1][place], cursor[0] = row[0][entry], row[1][entry], place + 1
+
+
+def _write(code: Code, *arguments: Array) -> None:
+    values, indices, starts, *spare, ends = (each.data for each in arguments)
+    heap_sort = code.function(_heap_sort)
+    with code.loop(1, arguments[2].shape[0]) as stop:
+        first = starts[stop - 1]
+        row, size = (values + first, indices + first), starts[stop] - first
+        with code.branch(size > _LONGEST_DEALT) as (is_long, is_short):
+            with is_long:
+                heap_sort(*row, size)
+            with is_short:
+                _deal(row, size, (spare[0], spare[1]), ends)
+                with code.loop(0, size) as bucket:
+                    count = ends[bucket + 1] - ends[bucket]
+                    with code.when(count > _FULLEST_BUCKET, likely=False):
+                        heap_sort(*(each + ends[bucket] for each in spare), count)
+                with code.loop(0, size) as entry:
+                    insert(*row, entry, (spare[0][entry], spare[1][entry]))
+
+
+@cache
+def sort_loop(dtype: np.dtype, index_dtype: np.dtype) -> Callable[..., int]:
+    """A function of ``(values, indices, starts)`` that sorts each row in place."""
+    lists = [ArrayType(dtype, 1), ArrayType(index_dtype, 1), ArrayType(np.int64, 1)]
+    kernel = build_kernel(_write, lists * 2, "sort")
+
+    def sort(values: np.ndarray, indices: np.ndarray, starts: np.ndarray) -> int:
+        room = min(len(values), _LONGEST_DEALT) + 2
+        scratch = (np.empty(room, each) for each in (dtype, index_dtype, np.int64))
+        return kernel((values, indices, starts, *scratch))
+
+    return sort
