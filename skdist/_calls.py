@@ -22,9 +22,6 @@ from skdist._spans import UNBATCHED
 from skdist._sparse_operand import SparseOperand
 from skdist._tensors import check_partners, is_tensor, to_array, to_tensor
 
-_STEEPEST_FLOAT32 = 40
-"""Past this, even the last bit of a float32 distance would spoil the gradient."""
-
 
 def _check_differentiable(problem: Problem, advice: str = "") -> None:
     if not problem.record.differentiable:
@@ -149,10 +146,7 @@ class Call:
     def _gradients(self, sides: str, grad: Any, distances: Any, inputs: Any) -> list[Any]:
         problem = self.pose(*inputs, out=None)
         _check_differentiable(problem)
-        if (
-            problem.dtype == FLOAT64
-            or problem.record.steepness(problem.params) <= _STEEPEST_FLOAT32
-        ):
+        if not problem.record.is_too_steep(problem.dtype, problem.params):
             return self.gradients(problem, grad, distances, sides)
         found = self.gradients(replace(problem, dtype=FLOAT64), grad, None, sides)
         return [gradient.astype(FLOAT32) for gradient in found]

@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from skdist._calls import cdist_call, pdist_call
+from skdist._cpu.short_backward import short_backward
 from skdist._docs import with_shared_docs
 from skdist._options import check_options
 
@@ -65,6 +66,11 @@ def cdist_backward(
     array([[-0.6, -0.8],
            [ 0. , 10. ]])
     """
+    is_plain = dtype is n_jobs is working_memory is None and progress is False
+    if is_plain and method == device == "auto":
+        found = short_backward(grad, distances, metric, params, XA, XB)
+        if found is not None:
+            return found[0], found[1]
     options = check_options(dtype, method, device, n_jobs, working_memory, progress)
     grad_XA, grad_XB = cdist_call(metric, params, options).pull_back(grad, distances, XA, XB)
     return grad_XA, grad_XB
@@ -114,5 +120,10 @@ def pdist_backward(
            [ 0.],
            [ 2.]])
     """
+    is_plain = dtype is n_jobs is working_memory is None and progress is False
+    if is_plain and method == device == "auto":
+        found = short_backward(grad, distances, metric, params, X)
+        if found is not None:
+            return found[0]
     options = check_options(dtype, method, device, n_jobs, working_memory, progress)
     return pdist_call(metric, params, options).pull_back(grad, distances, X)[0]

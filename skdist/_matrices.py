@@ -15,7 +15,7 @@ from skdist._calls import (
     pdist_call,
     self_gradients,
 )
-from skdist._cpu.short_calls import short_call
+from skdist._cpu.short_calls import short_call, short_call_into
 from skdist._docs import with_shared_docs
 from skdist._metrics import find_record
 from skdist._nan_warnings import warn_of_nan
@@ -67,9 +67,12 @@ def cdist(
     >>> cdist([[0, 0], [1.7e9, 0]], [[3, 4], [1.7e9 + 3, 0]]).diagonal()
     array([5., 3.])
     """
-    is_plain = out is dtype is n_jobs is working_memory is None and progress is False
+    is_plain = dtype is n_jobs is working_memory is None and progress is False
     if is_plain and method == device == "auto" and XB is not None:
-        result = short_call(XA, XB, metric, params)
+        if out is None:
+            result = short_call(XA, XB, metric, params)
+        else:
+            result = short_call_into(out, XA, XB, metric, params)
         if result is not None:
             return result
     options = check_options(dtype, method, device, n_jobs, working_memory, progress)
@@ -112,9 +115,12 @@ def pdist(
     >>> pdist([[0, 0], [3, 4], [3, 0]], "cityblock")
     array([7., 3., 4.])
     """
-    is_plain = out is dtype is n_jobs is working_memory is None and progress is False
+    is_plain = dtype is n_jobs is working_memory is None and progress is False
     if is_plain and method == device == "auto":
-        result = short_call(X, None, metric, params)
+        if out is None:
+            result = short_call(X, None, metric, params)
+        else:
+            result = short_call_into(out, X, None, metric, params)
         if result is not None:
             return result
     options = check_options(dtype, method, device, n_jobs, working_memory, progress)

@@ -66,7 +66,7 @@ class Problem:
     @cached_property
     def recipe(self) -> AnyRecipe:
         boolean = self.x.dtype.kind == self.y.dtype.kind == "b"
-        references = (self.references or self.y) if self.record.learn else None
+        references = (self.references or self.y) if self.record.samples_references else None
         context = Context(self.x.n_features, self.dtype, self.sklearn, boolean, references)
         return self.record.bind(context, self.learned_params)
 

@@ -11,6 +11,8 @@ from reference import assert_accurate
 from samples import GEOMETRIES, awkward, normal
 from skdist import _guarded_forms
 from skdist._cpu import blocks, guarded, short_calls
+from skdist._cpu.short_backward import short_backward
+from skdist._metrics.steps import Binarize
 from skdist._operands import clean
 from skdist_kernels.cpu.selections import Nearest
 from skdist_kernels.cpu.sort_loop import sort_loop
@@ -225,6 +227,103 @@ def test_small_searches_go_the_short_way_to_the_same_bits(k, metric, dtype):
     for references in (Y, None):
         short = short_calls.short_search(X, references, k, metric, {})
         assert_same_bits(short, skdist.kneighbors(X, references, k, metric=metric, n_jobs=1))
+
+
+def outcome(call, *args, **options):
+    try:
+        return call(*args, **options)
+    except (TypeError, ValueError) as error:
+        return type(error), str(error)
+
+
+def assert_same_outcome(call, *args, **options):
+    short, general = (outcome(call, *args, n_jobs=n_jobs, **options) for n_jobs in (None, 1))
+    if isinstance(general, tuple) and isinstance(general[0], type):
+        assert short == general
+    else:
+        assert_same_bits(short, general)
+
+
+@pytest.mark.parametrize(("metric", "name"), [("euclidean", "w"), ("seuclidean", "V")])
+def test_an_array_parameter_is_remembered_by_its_values(metric, name):
+    XA, XB = normal(2, 4, 3)
+    w = np.array([1.0, 2, 3])
+    for _ in range(2):
+        w[0] += 1
+        listed = skdist.cdist(XA, XB, metric, n_jobs=1, **{name: w.tolist()})
+        assert_same_bits(short_calls.short_call(XA, XB, metric, {name: w}), listed)
+        assert_same_bits(skdist.cdist(XA, XB, metric, n_jobs=1, **{name: w}), listed)
+    for other in (w[::-1], w.view(int), w.astype(">f8"), w[None], w[1:], -w, w * 1j, None):
+        assert_same_outcome(skdist.cdist, XA, XB, metric, **{name: other})
+
+
+def test_a_remembered_matrix_follows_its_values():
+    (XA, XB), VI = normal(2, 4, 3), np.eye(3)
+    for _ in range(2):
+        VI[0, 0] += 1
+        listed = skdist.cdist(XA, XB, "mahalanobis", VI=VI.tolist())
+        assert_same_bits(skdist.cdist(XA, XB, "mahalanobis", VI=VI), listed)
+
+
+def test_the_short_way_leaves_values_that_need_a_closer_look():
+    X = np.array([[1, 2], [0, 2]])
+    assert short_calls.short_call(X, X, "hamming", {}) is not None
+    for large in (X + 2**53, -X - 2**53, X.astype("u8") + 2**63):
+        assert_same_bits(skdist.pdist(large, "hamming"), np.array([0.5]))
+    for rows in (X, X.astype("u1")):
+        assert_same_outcome(skdist.pdist, rows, "jaccard", n_bits=16)
+    for XB in (X / 2, X - 0.5, np.where(X, X, np.nan)):
+        assert_same_outcome(skdist.cdist, X / 2, XB, "jensenshannon")
+
+
+@pytest.mark.parametrize("width", [0, 1, 31, 32, 33, 75])
+def test_truths_are_packed_as_numpy_packs_them(width):
+    X = np.round(normal(2, 5, width))
+    for rows in (X, X != 0, X.astype("i1"), np.asfortranarray(X != 0), X[0].astype("i2")):
+        expected = Binarize(width, to_words=True).apply(np.packbits(rows != 0, axis=-1))
+        assert_same_bits(Binarize(None, to_words=True).apply(rows), expected)
+
+
+def test_the_short_way_fills_out_as_the_general_one_does():
+    (XA, XB), out = normal(2, 3, 3), np.empty((3, 3))
+    assert short_calls.short_call_into(out, XA, XB, "euclidean", {}) is out
+    assert_same_bits(out, skdist.cdist(XA, XB, n_jobs=1))
+    for other in (XB, out.T, out[:2], out[None], out.astype("f4"), np.broadcast_to(out, (3, 3))):
+        assert_same_outcome(lambda **options: skdist.cdist(XA, XB, **options).copy(), out=other)
+    whole = XA.astype(int)
+    assert_same_outcome(skdist.cdist, whole, whole, out=whole.copy())
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize(("n", "m", "d"), [(2, 1, 1), (11, 9, 10), (131, 7, 3), (14, 140, 20)])
+def test_small_backward_passes_go_the_short_way_to_the_same_bits(n, m, d, metric):
+    XA, XB = np.asfortranarray(normal(n, d)), normal(m, d, seed=1)
+    XB[0] = XA[0]
+    for forward, backward, *inputs in (
+        (skdist.cdist, skdist.cdist_backward, XA, XB),
+        (skdist.pdist, skdist.pdist_backward, XA),
+    ):
+        distances = forward(*inputs, metric)
+        grad = normal(*distances.shape, dtype=np.float32)[::-1]
+        for given in (None, distances):
+            general = backward(grad, *inputs, metric, distances=given, n_jobs=1)
+            short = short_backward(grad, given, metric, {}, *inputs)
+            assert_same_bits(short, general if len(inputs) == 2 else [general])
+
+
+def test_small_backward_passes_fail_as_the_general_ones_do():
+    (XA, XB), grad = normal(2, 3, 2), normal(3, 3)
+    for arguments, options in (
+        ((grad[:2], XA, XB), {}),
+        ((grad[0], XA, XB), {}),
+        ((grad, XA, XB[:, :1]), {}),
+        ((grad, XA, None), {}),
+        ((grad, XA, XB, "jaccard"), {}),
+        ((grad, XA, XB), {"distances": grad[0]}),
+        ((grad, XA, XB), {"p": 3}),
+    ):
+        assert_same_outcome(skdist.cdist_backward, *arguments, **options)
+    assert short_backward(grad, None, "minkowski", {"p": 50}, *np.float32([XA, XB])) is None
 
 
 def test_a_few_long_lists_go_the_short_way_to_the_same_bits():

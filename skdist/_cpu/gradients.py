@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skdist._cpu.blocks import Block, Costs, Limits
-from skdist._cpu.direct import DirectRoute
+from skdist._cpu.backward_route import BackwardRoute, unfolded
+from skdist._cpu.blocks import Block, Limits
 from skdist._cpu.memo import remembered
-from skdist._cpu.preparation import Preparation
 from skdist._metrics.record import Recipe
 from skdist._operands import Operand, clean
 from skdist._options import FLOAT32, FLOAT64
@@ -22,12 +21,8 @@ from skdist._results import allocate
 from skdist._spans import Items, length, spans
 from skdist._summing import shares_of, summed_gradients
 from skdist._threads import run_tasks
-from skdist_kernels.backward import DISTANCE, backward
-from skdist_kernels.cpu.backward_loop import GROUP, RUN, STRIP, backward_loop
-from skdist_kernels.cpu.block_loops import unfold_loop
-from skdist_kernels.layout import Layout
+from skdist_kernels.cpu.backward_loop import GROUP, RUN, STRIP
 
-_PRODUCT_FEATURES = 16
 _SHORTEST_TASK_NS = 300_000
 
 
@@ -44,41 +39,6 @@ def _round_up(count: float, multiple: int) -> int:
     return max(math.ceil(count / multiple), 1) * multiple
 
 
-class _BackwardRoute(Costs):
-    """The loops for some sides of a recipe, and the forward passes that they need."""
-
-    def __init__(
-        self,
-        recipe: Recipe,
-        dtype: np.dtype,
-        n_features: int,
-        sides: str,
-        method: str,
-        has_distances: bool,
-    ) -> None:
-        self.prepare = Preparation(recipe, dtype, n_features)
-        width = self.prepare.width
-        may_multiply = method == "auto" and width >= _PRODUCT_FEATURES
-        self.loops, self.tables = {}, {}
-        for side in sides:
-            derived = backward(recipe.formula, side, dtype)
-            products = may_multiply and derived.squared_gap is not None
-            self.loops[side] = backward_loop(derived, dtype, products)
-            self.tables[side] = derived.parameters.table(recipe.values, dtype)
-        self.forward = {
-            leaf: DirectRoute(Recipe(formula, recipe.values), dtype, width)
-            for loop in self.loops.values()
-            for leaf, formula in loop.backward.inputs.items()
-            if not (leaf == DISTANCE and has_distances)
-        }
-        work = max(loop.term_cost for loop in self.loops.values())
-        self.pair_ns = 1 + 0.004 * max(width * dtype.itemsize, 32) * work
-        self.pair_ns += sum(route.pair_ns for route in self.forward.values())
-        self.row_ns = self.prepare.row_ns + 10 + width / 4
-        self.pair_bytes = (2 + len(self.forward)) * dtype.itemsize
-        self.row_bytes = self.prepare.row_bytes + 32 * (max(width, n_features) + 16)
-
-
 class _BackwardPass:
     """A problem whose items share one recipe, and the arrays with a number for each pair."""
 
@@ -91,7 +51,7 @@ class _BackwardPass:
         assert isinstance(problem.recipe, Recipe)
         wanted = "xy" if condensed else sides, problem.options.method, distances is not None
         self.route = remembered(
-            _BackwardRoute, problem.recipe, self.dtype, problem.x.n_features, *wanted
+            BackwardRoute, problem.recipe, self.dtype, problem.x.n_features, *wanted
         )
 
     def run(self, results: dict[str, np.ndarray]) -> None:
@@ -156,29 +116,17 @@ class _BackwardPass:
     def _add(
         self, side: str, items: Items, rows: slice, own: np.ndarray, others: slice, totals: Any
     ) -> None:
-        loop = self.route.loops[side]
         other = self.route.prepare(self._other(side).read(items, others))
         x, y = (own, other) if side == "x" else (other, own)
         block = Block(items, rows, others) if side == "x" else Block(items, others, rows)
-        pairs = [self._read(self.grad, block)]
-        for leaf in loop.backward.inputs:
-            if leaf in self.route.forward:
-                pairs.append(np.empty((max(len(x), len(y)), *pairs[0].shape[1:]), self.dtype))
-                self.route.forward[leaf].store(x, y, (0, 0, pairs[-1], Layout.FULL, 0))
-            else:
-                pairs.append(self._read(self.distances, block))
-        loop(x, y, self.route.tables[side], totals, pairs)
+        distances = self._read(self.distances, block) if self.route.reads_distances(side) else None
+        self.route.add(side, x, y, totals, self._read(self.grad, block), distances)
 
     def _read(self, values: np.ndarray, block: Block) -> np.ndarray:
-        """A block of the matrix. A condensed one has zeros on and below the diagonal."""
         items, rows, columns = block
         if not self.condensed:
             return clean(values[(*items, rows, columns)], self.dtype)
-        source, new = values[items], np.empty if rows.stop <= columns.start else np.zeros
-        out = new((len(source), length(rows), length(columns)), self.dtype)
-        place = self.problem.n_rows, rows.start, columns.start
-        unfold_loop(source.dtype, self.dtype)((source, *place, out))
-        return out
+        return unfolded(values[items], self.problem.n_rows, rows, columns, self.dtype)
 
 
 def _unfoldable(values: Any, dtype: np.dtype) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from operator import methodcaller
 
 import numpy as np
 
@@ -89,8 +90,10 @@ class Preparation:
     def for_c_order(self, given: np.dtype) -> BlockMap | None:
         """The quickest way to prepare aligned C-contiguous blocks; None if they are ready."""
         match self._steps:
-            case [] if given == self.dtype:
-                return None
+            case []:
+                return None if given == self.dtype else methodcaller("astype", self.dtype)
+            case [Binarize(to_words=True)]:
+                return self._maps[0]
             case [RowMap()] if given == self.dtype:
                 return self._maps[0]
         return self

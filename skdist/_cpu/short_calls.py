@@ -9,7 +9,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
-from numpy import arange, empty, ndarray
+from numpy import arange, empty, may_share_memory, ndarray
 
 from skdist._arrays import as_array
 from skdist._cpu.blocks import SHORTEST_THREADED_NS
@@ -17,6 +17,7 @@ from skdist._cpu.short_route import ShortRoute, is_read_plainly, short_route
 from skdist._guarded_forms import FEWEST_GUARDED_ROWS
 from skdist._lazy import is_lazy
 from skdist._metrics import find_record
+from skdist._metrics.frozen import frozen
 from skdist._options import FLOAT64
 from skdist._scans import all_finite
 from skdist_kernels.cpu.selections import Nearest
@@ -24,11 +25,11 @@ from skdist_kernels.cpu.sort_loop import sort_loop
 from skdist_kernels.layout import Layout
 
 _FULL, _CONDENSED = int(Layout.FULL), int(Layout.CONDENSED)
-_LONGEST_LIST, _MOST_CONVERTED = 64, 2**16
+_LONGEST_LIST, _MOST_CONVERTED, _MOST_COPIED = 64, 2**16, 2**15
 _MOST_KEPT = 10_000  # Listing so many neighbours is worth a second thread.
 
 _plain_route = lru_cache(maxsize=256)(short_route)
-_route_with = lru_cache(maxsize=256, typed=True)(short_route)  # squared=1 is not squared=True.
+_route_with = lru_cache(maxsize=64, typed=True)(short_route)  # squared=1 is not squared=True.
 
 
 def _converted_call(XA: Any, XB: Any, metric: str, params: dict[str, Any]) -> ndarray | None:
@@ -42,20 +43,20 @@ def _converted_call(XA: Any, XB: Any, metric: str, params: dict[str, Any]) -> nd
         arrays, record = [as_array(each, "") for each in given], find_record(metric)
     except (TypeError, ValueError):
         return None
-    if not all(type(each) is ndarray and is_read_plainly(record, each.dtype) for each in arrays):
+    if not all(type(each) is ndarray and is_read_plainly(each.dtype) for each in arrays):
         return None
     if arrays[0].dtype != arrays[-1].dtype:
-        if record.admit or any(a.size > _MOST_CONVERTED and a.dtype != FLOAT64 for a in arrays):
+        if record.admit or record.encode:
+            return None
+        if any(a.size > _MOST_CONVERTED and a.dtype != FLOAT64 for a in arrays):
             return None
         arrays = [each.astype(FLOAT64, copy=False) for each in arrays]
     return short_call(arrays[0], None if XB is None else arrays[1], metric, params)
 
 
-def _find_route(
-    metric: str, X: ndarray, sklearn: bool, params: dict[str, Any]
-) -> ShortRoute | None:
+def find_route(metric: str, X: ndarray, sklearn: bool, params: dict[str, Any]) -> ShortRoute | None:
     try:
-        return _route_with(metric, X.dtype, X.shape[-1], sklearn, **params)
+        return _route_with(metric, X.dtype, X.shape[-1], sklearn, **frozen(params))
     except (TypeError, ValueError):
         return None
 
@@ -64,7 +65,7 @@ def _batched_call(
     XA: ndarray, XB: ndarray | None, metric: str, params: dict[str, Any]
 ) -> ndarray | None:
     Y = XA if XB is None else XB
-    route = _find_route(metric, XA, False, params)
+    route = find_route(metric, XA, False, params)
     if route is None or route.has_checks or Y.ndim != 3 or Y.shape[::2] != XA.shape[::2]:
         return None
     n_items, n, m = len(XA), XA.shape[1], Y.shape[1]
@@ -89,7 +90,7 @@ def short_search(
         return None
     if not (X.ndim == 2 and X.size and X.shape[1:] == references.shape[1:]):
         return None
-    n, m, route = len(X), len(references), _find_route(metric, X, True, params)
+    n, m, route = len(X), len(references), find_route(metric, X, True, params)
     if route is None or route.has_checks or route.record.nan_cause or not route.is_brief(1, n, m):
         return None
     if not 0 < k <= m - skip_self or n * k > _MOST_KEPT:
@@ -125,7 +126,7 @@ def short_call(XA: Any, XB: Any, metric: Any, params: dict[str, Any]) -> ndarray
             if other_width != width:
                 return None
         if params:
-            route = _route_with(metric, XA.dtype, width, **params)
+            route = _route_with(metric, XA.dtype, width, **frozen(params))
         else:
             route = _plain_route(metric, XA.dtype, width)
     except (TypeError, ValueError):
@@ -138,7 +139,9 @@ def short_call(XA: Any, XB: Any, metric: Any, params: dict[str, Any]) -> ndarray
         if duration > SHORTEST_THREADED_NS and not route.can_share_out(XA, XB, duration):
             return None
     if route.has_checks:
-        route.check_values(params, **({"X": XA} if XB is None else {"XA": XA, "XB": XB}))
+        inputs = {"X": XA} if XB is None else {"XA": XA, "XB": XB}
+        if not route.admits(params, **inputs):
+            return None
     prepare = route.prepare
     x = (prepare(XA) if prepare else XA) if XA.flags.carray else direct.prepare(XA)
     if XB is None:
@@ -152,4 +155,20 @@ def short_call(XA: Any, XB: Any, metric: Any, params: dict[str, Any]) -> ndarray
         direct.store(x, y, (0, 0, out, layout, n))
     else:
         route.fill(x, y, out, duration)
+    return out
+
+
+def short_call_into(
+    out: Any, XA: Any, XB: Any, metric: Any, params: dict[str, Any]
+) -> ndarray | None:
+    """:func:`short_call`, for a result so small that a copy to ``out`` costs next to nothing."""
+    if not (type(out) is ndarray and out.flags.carray and out.size <= _MOST_COPIED):
+        return None
+    for rows in (XA,) if XB is None else (XA, XB):
+        if type(rows) is not ndarray or rows.dtype != out.dtype or may_share_memory(rows, out):
+            return None
+    result = short_call(XA, XB, metric, params)
+    if result is None or result.shape != out.shape or result.dtype != out.dtype:
+        return None
+    out[...] = result
     return out

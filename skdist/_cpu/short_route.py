@@ -14,15 +14,16 @@ from skdist._cpu.direct import ITEM_NS, DirectRoute
 from skdist._cpu.guarded import GuardedRoute
 from skdist._guarded_forms import guarded_formula, trial_rows
 from skdist._metrics import find_record
+from skdist._metrics.frozen import thawed
 from skdist._metrics.record import Context, MetricRecord, Params, Recipe
 from skdist._operands import DenseOperand
 from skdist._options import FLOAT32, FLOAT64, MIB
 from skdist._threads import run_tasks
 from skdist_kernels.layout import Layout
 
-_MOST_TINY = 200
+_MOST_TINY, _EXACT_INTEGERS = 200, 2**53
 _LONGEST_NS, _FEWEST_PAIRS_A_ROW = 8_000_000, 100
-_MOST_SCRATCH = 4 * MIB
+MOST_SCRATCH = 4 * MIB
 """This route does not look up ``working_memory``, so it keeps well within the bound's margin."""
 
 
@@ -39,7 +40,9 @@ class ShortRoute:
         self.recipe, self.dtype, self.n_features = recipe, _result_dtype(given), width
         self.direct = direct = DirectRoute(recipe, self.dtype, width)
         self.table, self.pair_loop = direct.table, self._compile_and_call
-        self.record, self.has_checks = record, record.admit is not None or record.non_negative_input
+        self.record, self._may_warn = record, bool(record.admit) and not record.admits_by_dtype
+        self._may_round = bool(record.encode) and given.kind in "iu" and given.itemsize == 8
+        self.has_checks = self._may_warn or self._may_round or record.non_negative_input
         self.prepare = direct.prepare.for_c_order(given)
         affordable = SHORTEST_THREADED_NS / (direct.pair_ns + 2 * direct.row_ns)
         self.most_tiny = min(_MOST_TINY, int(affordable))
@@ -48,9 +51,18 @@ class ShortRoute:
         self.pair_loop = self.direct.pair_loop
         self.pair_loop(arguments)
 
-    def check_values(self, params: Params, **arrays: np.ndarray) -> None:
-        for name, array in arrays.items():
+    def admits(self, params: Params, **arrays: np.ndarray) -> bool:
+        """False if the general way must look at these values, to refuse or to encode them."""
+        lowest = 0 if self.record.non_negative_input else -_EXACT_INTEGERS
+        if self._may_round or self.record.non_negative_input:
+            for array in arrays.values():
+                if not np.minimum.reduce(array, None, initial=0) >= lowest:
+                    return False
+                if self._may_round and np.maximum.reduce(array, None, initial=0) > _EXACT_INTEGERS:
+                    return False
+        for name, array in arrays.items() if self._may_warn else ():
             self.record.check_values(DenseOperand(array, name), params)
+        return True
 
     def is_brief(self, n_items: int, n: int, m: int) -> bool:
         """Whether such a job is for one thread and the direct route."""
@@ -69,7 +81,7 @@ class ShortRoute:
         if duration > _LONGEST_NS or not (is_ready or n * m >= (n + m) * _FEWEST_PAIRS_A_ROW):
             return False
         could_be_halved = XB is not None and n == m and not (XA[-1] != XB[-1]).any()
-        return self.direct.scratch_bytes(n, m) <= _MOST_SCRATCH and not could_be_halved
+        return self.direct.scratch_bytes(n, m) <= MOST_SCRATCH and not could_be_halved
 
     def _fastest(self, x: np.ndarray, y: np.ndarray) -> DirectRoute | GuardedRoute:
         formula = guarded_formula(self.recipe, 1, len(x), *y.shape)
@@ -107,20 +119,22 @@ def _result_dtype(given: np.dtype) -> np.dtype:
     return FLOAT32 if given == FLOAT32 else FLOAT64
 
 
-def is_read_plainly(record: MetricRecord, given: np.dtype) -> bool:
-    """Whether the metric is content with ``given`` values as they are converted to floats."""
-    is_exact = given in (FLOAT32, FLOAT64) or (given.kind in "biu" and given.itemsize < 8)
-    return is_exact or (given.kind in "iu" and not record.encode)
+def is_read_plainly(given: np.dtype) -> bool:
+    return given in (FLOAT32, FLOAT64) or given.kind in "biu"
 
 
 def short_route(
-    metric: str, given: np.dtype, width: int, sklearn: bool = False, /, **params: Any
+    metric: str, given: np.dtype, width: int, sklearn: bool = False, /, **keys: Any
 ) -> ShortRoute | None:
-    """The route for rows of that dtype and width, if the metric has one."""
-    record = find_record(metric)
-    if record.learn or not is_read_plainly(record, given):
+    """The route for rows of that dtype and width, and frozen parameters, if the metric has one."""
+    record, params = find_record(metric), thawed(keys)
+    if record.samples_references or record.takes_tables or not is_read_plainly(given):
+        return None
+    if record.learn and any(params.get(name) is None for name in record.parameters):
         return None
     record.check_names(params)
+    if record.admits_by_dtype:
+        record.check_values(DenseOperand(np.empty((0, width), given), ""), params)
     context = Context(width, _result_dtype(given), sklearn, boolean=given.kind == "b")
     recipe = record.build(context, **params)
     return ShortRoute(record, recipe, given, width) if isinstance(recipe, Recipe) else None

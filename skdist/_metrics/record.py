@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skdist._metrics.estimator import Estimator
+from skdist._metrics.frozen import are_plain, frozen, thawed
 from skdist._metrics.steps import Step
 from skdist._operands import Operand
 from skdist_kernels.expression import Expr
@@ -18,6 +19,8 @@ from skdist_kernels.formula import Formula
 from skdist_kernels.lazy import cached_property
 
 Params = Mapping[str, Any]
+_STEEPEST_FLOAT32 = 40
+"""Past this, even the last bit of a float32 distance would spoil the gradient."""
 
 
 class Context(NamedTuple):
@@ -104,6 +107,7 @@ class MetricRecord:
     learns_from_both : whether ``cdist`` estimates from both operands, and not the second alone.
     samples_references : whether ``build`` reads the ``sample_rows`` of ``context.references``.
     admit : ``admit(operand, params)`` raises or warns about values that the metric cannot take.
+    admits_by_dtype : whether ``admit`` looks at nothing of an operand but its dtype.
     encode : ``encode(x, y, dtype, params)`` gives the operands that the recipe is to read.
     steepness : ``steepness(params)`` is how many times a gradient magnifies rounding errors.
     zero_diagonal : whether ``pairwise_distances(X)`` sets its diagonal to 0.
@@ -122,6 +126,7 @@ class MetricRecord:
     learns_from_both: bool = True
     samples_references: bool = False
     admit: Callable[[Operand, Params], None] | None = None
+    admits_by_dtype: bool = False
     encode: Callable[[Operand, Operand, np.dtype, Params], tuple[Operand, Operand]] | None = None
     steepness: Callable[[Params], float] = lambda params: 1
     symmetric: bool = True
@@ -154,15 +159,18 @@ class MetricRecord:
 
     @cached_property
     def _remembered_build(self) -> Callable[..., AnyRecipe]:
-        return lru_cache(maxsize=16, typed=True)(self.build)
+        build = self.build
+        return lru_cache(16, typed=True)(lambda context, /, **keys: build(context, **thawed(keys)))
 
     def bind(self, context: Context, params: Params) -> AnyRecipe:
         """The recipe. Small calls would spend a third of their time building it anew."""
-        if self.learn is None and all(
-            type(value) in (int, float, bool) for value in params.values()
-        ):
-            return self._remembered_build(context, **params)
+        if not (self.samples_references or self.is_function) and are_plain(keys := frozen(params)):
+            return self._remembered_build(context, **keys)
         return self.build(context, **params)
+
+    def is_too_steep(self, dtype: np.dtype, params: Params) -> bool:
+        """Whether a gradient has to be worked out in a wider dtype."""
+        return dtype.itemsize == 4 and self.steepness(params) > _STEEPEST_FLOAT32
 
     def check_names(self, params: Params) -> None:
         unknown = [name for name in params if name not in self.parameters]

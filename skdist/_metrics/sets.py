@@ -108,6 +108,7 @@ def _record(
         aliases,
         definition,
         admit=_check_packed,
+        admits_by_dtype=True,
         differentiable=False,
         nan_cause=nan_cause,
     )
@@ -121,6 +122,7 @@ RECORDS = (
         ("h", "ha", "hamm", "matching"),
         definition="the share of features where x ≠ y",
         admit=_check_packed,
+        admits_by_dtype=True,
         encode=encode_exactly,
         differentiable=False,
     ),

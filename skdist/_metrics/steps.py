@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from skdist_kernels.cpu.block_loops import bits_loop
 from skdist_kernels.expression import Expr, X, Y, total
 from skdist_kernels.formula import Formula
 
@@ -68,11 +69,21 @@ class Binarize:
 
     def apply(self, block: np.ndarray) -> np.ndarray:
         if self.n_bits is None:
-            truths = block if block.dtype == bool else block != 0
-            return _as_words(np.packbits(truths, axis=-1), 0) if self.to_words else truths
+            if self.to_words:
+                return _packed(block)
+            return block if block.dtype == bool else block != 0
         if self.to_words:
             return _as_words(block, -self.n_bits % 8)
         return np.unpackbits(block, axis=-1, count=self.n_bits)
+
+
+def _packed(block: np.ndarray) -> np.ndarray:
+    if block.strides[-1] != 1 or block.dtype.char not in "?bB":
+        block = np.not_equal(block, 0, order="C")
+    *rows, width = block.shape
+    words = np.empty((*rows, (width + 31) // 32), np.int32)
+    bits_loop()((block, words))
+    return words
 
 
 def _as_words(packed: np.ndarray, spare_bits: int) -> np.ndarray:

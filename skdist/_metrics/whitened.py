@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from skdist._metrics.cholesky import inverse, upper_factor
 from skdist._metrics.estimator import Estimator
+from skdist._metrics.frozen import are_plain, frozen, thawed
 from skdist._metrics.minkowski import norm_recipe
 from skdist._metrics.parameters import as_floats, check_vector
 from skdist._metrics.record import Context, MetricRecord, Params, Recipe
@@ -169,12 +170,27 @@ def _factor(VI: Any, n_features: int) -> np.ndarray:
     return np.ascontiguousarray((axes * np.sqrt(spectrum.clip(0))).T)
 
 
+@lru_cache(maxsize=16, typed=True)
+def _remembered_factor(n_features: int, **keys: Any) -> np.ndarray:
+    return _factor(thawed(keys)["VI"], n_features)
+
+
+def _median(rows: np.ndarray) -> np.ndarray:
+    """Of each column, with 0 for what is not finite. NumPy's own takes most of a small call."""
+    ordered = np.sort(np.where(np.isfinite(rows), rows, 0), axis=0)
+    return ordered[(len(rows) - 1) // 2 : len(rows) // 2 + 1].mean(axis=0)
+
+
 def _mahalanobis(context: Context, *, VI: Any = None) -> Recipe:
-    matrix = _factor(_required("VI", VI, "mahalanobis"), context.n_features)
+    keys = frozen({"VI": _required("VI", VI, "mahalanobis")})
+    if are_plain(keys):
+        matrix = _remembered_factor(context.n_features, **keys)
+    else:
+        matrix = _factor(VI, context.n_features)
     centre = np.zeros(context.n_features)
     if context.references is not None and context.references.n_rows:
         sample = context.references.read(UNBATCHED, sample_rows(context.references.n_rows))
-        centre = np.median(np.nan_to_num(sample[0].astype(np.float64), posinf=0, neginf=0), axis=0)
+        centre = _median(sample[0].astype(np.float64))
     return replace(norm_recipe(context, 2), steps=(Whiten(centre, matrix),))
 
 

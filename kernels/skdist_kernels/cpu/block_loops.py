@@ -9,7 +9,7 @@ import numpy as np
 
 from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.compile import Kernel, build_kernel
-from skdist_kernels.cpu.ir import CACHE_LINE, Array, Code, Value
+from skdist_kernels.cpu.ir import CACHE_LINE, I8, Array, Code, Pointer, Value
 from skdist_kernels.cpu.sinks import Sink, condensed_start
 from skdist_kernels.cpu.transpose import features_at_once, transposed
 
@@ -99,6 +99,30 @@ def transpose_loop(dtype: np.dtype) -> Kernel:
                 target.row(j)[i] = rows.row(i)[j]
 
     return build_kernel(write, [ArrayType(dtype, 3)] * 2, "transpose")
+
+
+@cache
+def bits_loop() -> Kernel:
+    """A kernel of ``(truths, words)``: ``np.packbits`` of each row of bytes, padded with zeros."""
+    highest_first = [lane ^ 7 for lane in range(32)]
+
+    def write(code: Code, truths: Array, words: Array) -> None:
+        n_items, n_rows, width = truths.shape
+        whole, spare = width & -32, code.stack(I8, 32)
+        spare[0] = code.constant(0, I8, 32)
+
+        def word(source: Pointer) -> Value:
+            return source.load(0, 32).shuffle(highest_first).ne(0).as_flags()
+
+        with code.loop(0, n_items) as item, code.loop(0, n_rows) as i:
+            row, target = truths.item(item).row(i), words.item(item).row(i)
+            with code.loop(0, whole, 32) as first:
+                target[first // 32] = word(row + first)
+            with code.when(whole < width):
+                spare.copy_from(row + whole, width - whole)
+                target[whole // 32] = word(spare)
+
+    return build_kernel(write, [ArrayType(np.uint8, 3), ArrayType(np.int32, 3)], "bits")
 
 
 @cache
