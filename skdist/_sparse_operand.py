@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from skdist._operands import Entries, Operand
+from skdist._operands import DenseOperand, Entries, Operand
 from skdist._spans import Items, entry_spans, spans
 from skdist_kernels.lazy import cached_property
 
@@ -39,7 +39,7 @@ class SparseOperand(Operand):
 
     @cached_property
     def _is_tidy(self) -> bool:
-        return self.data.has_canonical_format and np.count_nonzero(self.data.data) == self.data.nnz
+        return self.data.has_canonical_format and bool(self.data.data.all())
 
     def _tidy_copy(self, rows: slice) -> Any:
         """A copy is made first because SciPy sorts and sums in place."""
@@ -91,6 +91,10 @@ class SparseOperand(Operand):
             *([end.reduce(part, initial=0) for end in ends] for part in self.values())
         )
         return ends[0].reduce(lows), ends[1].reduce(highs)
+
+    def is_surely_finite(self, dtype: np.dtype, n_jobs: int | None) -> bool:
+        stored = DenseOperand(self.data.data[None], self.name)
+        return self._is_tidy and stored.is_surely_finite(dtype, n_jobs)
 
     def has_same_rows(self, other: Operand) -> bool:
         if not isinstance(other, SparseOperand) or self.shape != other.shape:

@@ -26,7 +26,7 @@ from skdist_kernels.zeros import vanishes_at_zero
 
 _ENTRY_BYTES = 96
 """For an entry as read, as prepared and as indexed, with its share of the buckets."""
-_FEWEST_ENTRIES, _MOST_ENTRIES = 2**12, 2**19
+_FEWEST_ENTRIES, _CACHED_ENTRIES, _MOST_ENTRIES = 2**12, 2**16, 2**19
 # Narrow rows that share this much of their columns are faster in dense tiles.
 _DENSE_SHARE, _DENSE_WIDTH = 1 / 50, 2**14
 
@@ -86,29 +86,35 @@ class SparseKernel(BlockKernel):
         n_bits = self.binarize.n_bits if self.binarize else None
         self.width = self.x.n_features if n_bits is None else n_bits
 
+        in_x, in_y = _mean_entries(problem.x), _mean_entries(problem.y)
+        term_ns = 1 + self.sparse.parts.term_cost / 2
+        # Any pair may need a merge, and a block of nothing else must still end within a second.
+        self.pair_ns = 1 + term_ns * in_x * in_y / self.width + (in_x + in_y) / 32
+        self.row_ns = 50 + 10 * max(in_x, in_y)
+        # With few rows on one side, the time goes into getting the others ready.
+        is_thin = min(self.x.n_rows, self.y.n_rows) * self.pair_ns < 2 * self.row_ns
+
         budget = problem.options.budget
         share = budget // 4 // count_threads(problem.options.n_jobs)
-        most = min(max(share // _ENTRY_BYTES, _FEWEST_ENTRIES), _MOST_ENTRIES)
+        most = max(share // _ENTRY_BYTES, _FEWEST_ENTRIES)
+        most = min(most, _CACHED_ENTRIES if is_thin else _MOST_ENTRIES)
         self._most_entries = most if n_bits is None else most // 8
         self._x_starts, self._y_starts = self.x.row_starts, self.y.row_starts
         self._step = even_step(max(self.y.n_rows, 1), MOST_ROWS)
         self._kept: dict[tuple[int, int], tuple[Rows, Index]] = {}
         self._room, self._lock = budget // 4, threading.Lock()
-
-        in_x, in_y = _mean_entries(problem.x), _mean_entries(problem.y)
-        term_ns = 1 + self.sparse.parts.term_cost / 2
-        # Any pair may need a merge, and a block of nothing else must still end within a second.
-        self.pair_ns = 1 + term_ns * in_x * in_y / self.width + (in_x + in_y) / 32
-        keeps_all = int(self._y_starts[-1]) * _ENTRY_BYTES < 2 * self._room
-        self.row_ns = 20 if keeps_all else 50 + 10 * max(in_x, in_y)
+        if is_thin and self.x.n_rows < self.y.n_rows:
+            self._room = 0  # No later rows will want a panel, so each can reuse the last's memory.
+        elif not is_thin and int(self._y_starts[-1]) * _ENTRY_BYTES < 2 * self._room:
+            self.row_ns = 20
         self.row_bytes, self.pair_bytes = 64 + 8 * self.sparse.n_facts, 0
 
-    def _prepare(self, operand: Operand, rows: slice) -> Rows:
-        entries = operand.entries(rows)
+    def _prepare(self, side: str, rows: slice) -> Rows:
+        entries = (self.x if side == "x" else self.y).entries(rows)
         if self.binarize is not None:
             entries = _true_entries(entries, self.binarize.n_bits)
         values = clean(entries.values, row_dtype(self.sparse.formula, self.dtype))
-        return self.sparse.prepare(*entries[:2], values, self.table, self.width)
+        return self.sparse.prepare(side, *entries[:2], values, self.table, self.width)
 
     def _panels(self, columns: slice) -> Iterator[tuple[int, Rows, Index]]:
         """The references, prepared and indexed. The first are kept for the next rows to use."""
@@ -117,7 +123,7 @@ class SparseKernel(BlockKernel):
             for span in entry_spans(self._y_starts, run, self._most_entries):
                 panel = self._kept.get((span.start, span.stop))
                 if panel is None:
-                    rows = self._prepare(self.y, span)
+                    rows = self._prepare("y", span)
                     panel = rows, build_index(rows, self.width)
                     with self._lock:
                         self._room -= sum(part.nbytes for part in (*rows, *panel[1][:2])) + 2048
@@ -134,11 +140,11 @@ class SparseKernel(BlockKernel):
 
     def search(self, rows: slice, sink_type: SinkType, n_wanted: int) -> Search:
         pieces = list(entry_spans(self._x_starts, rows, self._most_entries))
-        whole = self._prepare(self.x, rows) if len(pieces) == 1 else None
+        whole = self._prepare("x", rows) if len(pieces) == 1 else None
 
         def offer(columns: slice, sink: tuple[Any, ...]) -> None:
             for piece in pieces:
-                x = whole or self._prepare(self.x, piece)
+                x = whole or self._prepare("x", piece)
                 self._offer(x, piece.start - rows.start, columns, sink_type, sink)
 
         return offer
@@ -153,7 +159,7 @@ class SparseKernel(BlockKernel):
     def paired(self, rows: slice) -> np.ndarray:
         parts = [
             self.sparse.paired(
-                self._prepare(self.x, piece), self._prepare(self.y, piece), self.table, self.width
+                self._prepare("x", piece), self._prepare("y", piece), self.table, self.width
             )
             for run in entry_spans(self._x_starts, rows, self._most_entries)
             for piece in entry_spans(self._y_starts, run, self._most_entries)

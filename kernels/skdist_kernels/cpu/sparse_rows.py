@@ -8,6 +8,7 @@ value is what the preparation made of 0: that is 0, or NaN in a row that cannot 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -108,14 +109,20 @@ class SparseFormula:
 
     def scratch(self, *operands: Rows) -> np.ndarray:
         """Room to merge a row of each operand."""
-        n_entries = sum(int(np.diff(rows.starts).max()) for rows in operands)
+        n_entries = sum(int((rows.starts[1:] - rows.starts[:-1]).max()) for rows in operands)
         per_entry = 3 + len(self.parameters.vectors)
         return np.empty(n_entries * per_entry + len(self.parameters.scalars), np.int64)
 
     def prepare(
-        self, starts: np.ndarray, columns: np.ndarray, values: np.ndarray, table: Any, width: int
+        self,
+        side: str,
+        starts: np.ndarray,
+        columns: np.ndarray,
+        values: np.ndarray,
+        table: Any,
+        width: int,
     ) -> Rows:
-        """Prepare the CSR parts of at least one row."""
+        """Prepare the CSR parts of at least one row, with the facts for that ``side``."""
         n_rows = len(starts) - 1
         rows = Rows(
             starts + np.arange(n_rows + 1, dtype=np.int64),
@@ -124,7 +131,9 @@ class SparseFormula:
             np.zeros((self.n_facts, n_rows + -n_rows % LANES)),
         )
         columns = np.require(columns, np.int64, ["C", "A"])
-        _prepare_loop(self)((columns, values, table, width, self.scratch(rows), *rows))
+        _prepare_loop(self)(
+            (int(side == "y"), columns, values, table, width, self.scratch(rows), *rows)
+        )
         return rows
 
     def paired(self, x: Rows, y: Rows, table: np.ndarray, width: int) -> np.ndarray:
@@ -194,7 +203,7 @@ def term_alone(scope: Scope, tally: Tally, side: str, value: Value) -> Value:
 
 @cache
 def _prepare_loop(sparse: SparseFormula) -> Kernel:
-    def write(code: Code, columns: Array, values: Array, *arguments: Any) -> None:
+    def write(code: Code, is_y: Value, columns: Array, values: Array, *arguments: Any) -> None:
         tables, width, scratch, *rows = arguments
         table, facts = tables.data, rows[3]
 
@@ -219,15 +228,15 @@ def _prepare_loop(sparse: SparseFormula) -> Kernel:
                 facts.row(sparse.total_line(node))[i] = prepared.evaluate(_as_x(node)).cast(F64)
             is_sound = row.values[row.n_stored].eq(0)
             share = row.n_stored.cast(F64) / width.cast(F64)
-            for tally in sparse.tallies:
-                for side in "xy":
+            for tally, side in itertools.product(sparse.tallies, "xy"):
+                with code.when(is_y.eq(side == "y")):
                     head, *rest = tally.facts(code, partial(each_term, row, tally, side), share)
                     found = [is_sound.select(head, math.nan), *rest]
                     for line, fact in zip(sparse.tally_lines(tally, side), found, strict=True):
                         facts.row(line)[i] = fact
 
     rows = sparse.row_arguments()
-    arguments = [*rows[1:3], *shared_arguments(sparse), *rows]
+    arguments = [INTEGER, *rows[1:3], *shared_arguments(sparse), *rows]
     return build_kernel(write, arguments, "sparse rows", *sparse.identity)
 
 
