@@ -334,6 +334,8 @@ def test_working_memory_bounds_scratch(form, function):
 def test_ordinary_pairs_cost_far_less_than_a_merge(metric):
     X = random_rows(500, 100_000, 400)
     X.data[:] = 1
+    # As with the commonest words of a text, each row's largest entries are in shared columns.
+    X = sparse.hstack([csr(np.full((500, 5), 9.0) + np.arange(5)), X], format="csr")
     copies = X[[0] * 500]
 
     def seconds(rows):
@@ -343,6 +345,17 @@ def test_ordinary_pairs_cost_far_less_than_a_merge(metric):
 
     seconds(X)
     assert min(seconds(X) for _ in range(3)) < seconds(copies) / 3
+
+
+@pytest.mark.parametrize("n_values", [1, 3, 30, 1000])
+def test_the_largest_term_is_found_behind_any_number_of_shared_ones(n_values, never_dense):
+    rng = np.random.default_rng(0)
+    X = 2 * n_values + np.sort(rng.integers(n_values, size=40))[::-1] * np.ones((120, 1))
+    for row in X:
+        row[rng.integers(40) :] *= rng.random() < 0.5
+        row[rng.integers(40)] = 0
+    result = skdist.cdist(spread_out(X), spread_out(X), "chebyshev")
+    assert_same_bits(result, abs(X[:, None] - X).max(axis=2))
 
 
 OWN_METRICS = {

@@ -11,7 +11,7 @@
 
 The index is ``(buckets, records, factor, shift)``. Column c is in the bucket
 ``c * factor >> shift``, so that its size follows the entries however wide the rows are. A record
-is a key, ``column * MOST_ROWS + row``, and then the value.
+is a key, ``column * MOST_ROWS + row``, and then the value and its marks.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ import numpy as np
 from skdist_kernels.cpu.along_rows import scalar_scope
 from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.compile import Kernel, build_kernel
-from skdist_kernels.cpu.ir import CACHE_LINE, GOLDEN_RATIO, I8, Code, Pointer, Value
+from skdist_kernels.cpu.ir import CACHE_LINE, F64, GOLDEN_RATIO, I8, Code, Pointer, Value
 from skdist_kernels.cpu.pair_loop import group_size
 from skdist_kernels.cpu.render import Scope
 from skdist_kernels.cpu.selections import Selection
@@ -51,15 +51,15 @@ _INDEX_ARGUMENTS = [ArrayType(np.int64, 1), ArrayType(np.int64, 2), INTEGER, INT
 _LOOK_AHEAD = 6
 
 Index = tuple[np.ndarray, np.ndarray, int, int]
-Step = Callable[[list[Value], Value], None]
+Step = Callable[[list[Value], list[Pointer]], None]
 
 
 @cache
-def _index_loop(dtype: np.dtype) -> Kernel:
+def _index_loop(dtype: np.dtype, n_marks: int) -> Kernel:
     """A counting sort. ``buckets`` starts as zeros, with a spare place at its end."""
 
     def write(code: Code, *arguments: Any) -> None:
-        rows, (buckets, records, factor, shift) = arguments[:3], arguments[3:]
+        *rows, marks, buckets, records, factor, shift = arguments
 
         def each_entry(offset: int, take: Any) -> None:
             with code.loop(0, rows[0].shape[0] - 1) as j:
@@ -69,10 +69,13 @@ def _index_loop(dtype: np.dtype) -> Kernel:
                     cursor = buckets.data + (((column * factor) >> shift) + offset)
                     place = cursor[0]
                     cursor[0] = place + 1
-                    take(records.data + 2 * place, column * MOST_ROWS + j, row.values[entry])
+                    at = records.data + (2 + n_marks) * place
+                    take(at, column * MOST_ROWS + j, rows[0].data[j] + entry)
 
-        def record(at: Pointer, key: Value, value: Value) -> None:
-            at[0], (at + 1).view(value.element)[0] = key, value
+        def record(at: Pointer, key: Value, entry: Value) -> None:
+            at[0], (at + 1).view(rows[2].data.element)[0] = key, rows[2].data[entry]
+            for index in range(n_marks):
+                at.view(F64)[2 + index] = marks.row(entry)[index]
 
         each_entry(2, lambda *unused: None)
         with code.loop(1, buckets.shape[0]) as bucket:
@@ -80,15 +83,19 @@ def _index_loop(dtype: np.dtype) -> Kernel:
         each_entry(1, record)
 
     rows = [ArrayType(np.int64, 1), ArrayType(np.int64, 1), ArrayType(dtype, 1)]
-    return build_kernel(write, [*rows, *_INDEX_ARGUMENTS], "sparse index")
+    return build_kernel(
+        write, [*rows, ArrayType(np.float64, 2), *_INDEX_ARGUMENTS], "sparse index", n_marks
+    )
 
 
 def build_index(rows: Rows, width: int) -> Index:
     # With this many buckets, two columns whose keys wrap around to one are in different ones.
     bits = max(len(rows.values), MOST_ROWS).bit_length()
     size, factor, shift = (width, 1, 0) if width < 2**bits else (2**bits, GOLDEN_RATIO, 64 - bits)
-    index = np.zeros(size + 2, np.int64), np.empty((len(rows.values), 2), np.int64), factor, shift
-    _index_loop(rows.values.dtype)((*rows[:3], *index))
+    n_entries, n_marks = rows.marks.shape
+    records = np.empty((n_entries, 2 + n_marks), np.int64)
+    index = np.zeros(size + 2, np.int64), records, factor, shift
+    _index_loop(rows.values.dtype, n_marks)((*rows[:3], rows.marks, *index))
     return index
 
 
@@ -100,8 +107,8 @@ class _Writer:
     ) -> None:
         self.sparse, self.code = sparse, code
         cells, values, flags, table, self.width, scratch, self.top = arguments[:7]
-        self.x, self.y, self.index = arguments[7:11], arguments[11:15], arguments[15:19]
-        self.sink: Sink = sink_type(code, code.constant(0), *arguments[19:])
+        self.x, self.y, self.index = arguments[7:12], arguments[12:17], arguments[17:21]
+        self.sink: Sink = sink_type(code, code.constant(0), *arguments[21:])
         self.table, self.scratch = table.data, scratch.data
         self.values, self.flags = values.data, flags.data
         self.n_columns = self.y[0].shape[0] - 1
@@ -136,35 +143,34 @@ class _Writer:
 
     def _step(self, i: Value, first: Value) -> None:
         code, tallies, row = self.code, self.sparse.tallies, Row.of(self.x, i)
-        buckets, records, factor, shift = self.index
-        of_x = [self._facts(tally, "x", i) for tally in tallies]
+        buckets, _, factor, shift = self.index
 
         def bucket_of(entry: Value) -> Pointer:
             return buckets.data + ((row.columns[entry] * factor) >> shift)
 
         with code.loop(0, row.n_stored) as entry:
-            coming = (
-                records.data + 2 * bucket_of((entry + _LOOK_AHEAD).at_most(row.n_stored - 1))[0]
-            )
+            coming = self._record(bucket_of((entry + _LOOK_AHEAD).at_most(row.n_stored - 1))[0])
             for line in range(3):
                 (coming + 8 * line).prefetch()
             column, x, bucket = row.columns[entry], row.values[entry], bucket_of(entry)
             scope = self.sparse.scope_at(self.table, self.width, column)
             x_alone = [term_alone(scope, tally, "x", x) for tally in tallies]
-            step = functools.partial(self._step_pairs, scope, x, x_alone, of_x)
-            self._each_record(records.data, bucket, column, first, step)
+            marks = self.x[4].row(self.x[0].data[i] + entry)
+            x_marks = [marks[place] for place in range(self.sparse.n_marks)]
+            step = functools.partial(self._step_pairs, scope, x, x_alone, x_marks)
+            self._each_record(bucket, column, first, step)
 
-    def _each_record(
-        self, records: Pointer, bucket: Pointer, column: Value, first: Value, step: Step
-    ) -> None:
+    def _record(self, place: Value) -> Pointer:
+        return self.index[1].data + (2 + self.sparse.n_marks) * place
+
+    def _each_record(self, bucket: Pointer, column: Value, first: Value, step: Step) -> None:
         """Call ``step`` with the rows from ``first`` on that store ``column``, a few at a time."""
         code, place, stop = self.code, self.code.variable(bucket[0]), bucket[1]
-        element, size = self.y[2].data.element, group_size(self.sparse.formula)
+        size = group_size(self.sparse.formula)
 
-        def read(count: int) -> tuple[list[Value], Value]:
-            at = [records + 2 * (place.value + member) for member in range(count)]
-            values = joined([(each + 1).view(element)[0] for each in at])
-            return [each[0] - column * MOST_ROWS for each in at], values
+        def read(count: int) -> tuple[list[Value], list[Pointer]]:
+            records = [self._record(place.value + member) for member in range(count)]
+            return [each[0] - column * MOST_ROWS for each in records], records
 
         def are_wanted(rows: list[Value]) -> Value:
             # The key of another column in this bucket gives a row far out of range.
@@ -174,17 +180,17 @@ class _Writer:
             if size > 1:
                 goes_on = code.variable(place.value + size <= stop)
                 with code.repeat_while(lambda: goes_on.value):
-                    rows, values = read(size)
+                    rows, records = read(size)
                     is_whole = are_wanted(rows)
                     with code.when(is_whole, likely=True):
-                        step(rows, values)
+                        step(rows, records)
                         place.value = place.value + size
                     goes_on.value = is_whole & (place.value + size <= stop)
             end = (place.value + size).at_most(stop) if size > 1 else stop
             with code.repeat_while(lambda: place.value < end):
-                rows, values = read(1)
+                rows, records = read(1)
                 with code.when(are_wanted(rows), likely=True):
-                    step(rows, values)
+                    step(rows, records)
                 place.value = place.value + 1
 
     def _step_pairs(
@@ -192,21 +198,25 @@ class _Writer:
         scope: Scope,
         x: Value,
         x_alone: list[Value],
-        of_x: list[list[Value]],
+        x_marks: list[Value],
         rows: list[Value],
-        y: Value,
+        records: list[Pointer],
     ) -> None:
-        """Step the tallies of x's row with ``rows``, whose values are the lanes of ``y``."""
-        n_cells = self.n_cells
+        """Step the tallies of x's row with ``rows``, one in each lane."""
+
+        def field(index: int, element: Any) -> Value:
+            return joined([(record + index).view(element)[0] for record in records])
+
+        n_cells, y = self.n_cells, field(1, x.element)
         before = joined([self.cells.load(j * n_cells, n_cells) for j in rows])
         after: list[Value] = []
-        for tally, alone, facts in zip(self.sparse.tallies, x_alone, of_x, strict=True):
-            of_y = [joined(list(each)) for each in zip(*(self._facts(tally, "y", j) for j in rows))]
+        for tally, alone in zip(self.sparse.tallies, x_alone, strict=True):
+            places = self.sparse.mark_places(tally)
             after += tally.step(
                 [before.shuffle(range(cell, before.width, n_cells)) for cell in self.places[tally]],
                 tally.joint(term_at(scope, tally, x, y)),
                 (alone, term_alone(scope, tally, "y", y)),
-                (facts, of_y),
+                ([x_marks[k] for k in places], [field(2 + k, F64) for k in places]),
             )
         for member, j in enumerate(rows if after else ()):
             cells = after[0].shuffle([member]).spread(n_cells)

@@ -1,9 +1,10 @@
 """Sparse rows: their preparation, and the exact value of one pair by merging two of them.
 
-Prepared rows are ``(starts, columns, values, facts)``. Each row ends in a *blank*, one more
+Prepared rows are ``(starts, columns, values, facts, marks)``. Each row ends in a *blank*, one more
 entry that stands for all the columns which the row does not store. Its column is the width. Its
 value is what the preparation made of 0: that is 0, or NaN in a row that cannot be prepared.
 ``facts`` has a line for each number that the main loop needs of a row, and a column for each row.
+``marks`` has a row for each entry, which most formulas leave empty.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ class Rows(NamedTuple):
     columns: np.ndarray
     values: np.ndarray
     facts: np.ndarray
+    marks: np.ndarray
 
 
 class Row(NamedTuple):
@@ -96,6 +98,14 @@ class SparseFormula:
     def n_facts(self) -> int:
         return sum(map(len, self._lines.values()))
 
+    @cached_property
+    def n_marks(self) -> int:
+        return sum(tally.n_marks for tally in self.tallies)
+
+    def mark_places(self, tally: Tally) -> range:
+        first = sum(each.n_marks for each in self.tallies[: self.tallies.index(tally)])
+        return range(first, first + tally.n_marks)
+
     def total_line(self, node: Expr) -> int:
         """The line of ``facts`` for a reduction over one row."""
         return self._lines[_as_x(node)][0]
@@ -105,7 +115,7 @@ class SparseFormula:
 
     def row_arguments(self) -> list[Any]:
         indices, values = ArrayType(np.int64, 1), ArrayType(row_dtype(self.formula, self.dtype), 1)
-        return [indices, indices, values, ArrayType(np.float64, 2)]
+        return [indices, indices, values, *[ArrayType(np.float64, 2)] * 2]
 
     def scratch(self, *operands: Rows) -> np.ndarray:
         """Room to merge a row of each operand."""
@@ -129,6 +139,7 @@ class SparseFormula:
             np.empty(len(values) + n_rows, np.int64),
             np.empty(len(values) + n_rows, values.dtype),
             np.zeros((self.n_facts, n_rows + -n_rows % LANES)),
+            np.empty((len(values) + n_rows, self.n_marks)),
         )
         columns = np.require(columns, np.int64, ["C", "A"])
         _prepare_loop(self)(
@@ -205,13 +216,15 @@ def term_alone(scope: Scope, tally: Tally, side: str, value: Value) -> Value:
 def _prepare_loop(sparse: SparseFormula) -> Kernel:
     def write(code: Code, is_y: Value, columns: Array, values: Array, *arguments: Any) -> None:
         tables, width, scratch, *rows = arguments
-        table, facts = tables.data, rows[3]
+        table, (facts, marks) = tables.data, rows[3:]
 
         @contextmanager
-        def each_term(row: Row, tally: Tally, side: str) -> Iterator[Value]:
+        def each_term(i: Value, tally: Tally, side: str) -> Iterator[tuple[Value, Pointer]]:
+            row = Row.of(rows, i)
             with code.loop(0, row.n_stored) as entry:
                 scope = sparse.scope_at(table, width, row.columns[entry])
-                yield term_alone(scope, tally, side, row.values[entry])
+                own = marks.row(rows[0].data[i] + entry) + sparse.mark_places(tally).start
+                yield term_alone(scope, tally, side, row.values[entry]), own
 
         with code.loop(0, rows[0].shape[0] - 1) as i:
             row, first = Row.of(rows, i), rows[0].data[i] - i
@@ -230,7 +243,7 @@ def _prepare_loop(sparse: SparseFormula) -> Kernel:
             share = row.n_stored.cast(F64) / width.cast(F64)
             for tally, side in itertools.product(sparse.tallies, "xy"):
                 with code.when(is_y.eq(side == "y")):
-                    head, *rest = tally.facts(code, partial(each_term, row, tally, side), share)
+                    head, *rest = tally.facts(code, partial(each_term, i, tally, side), share)
                     found = [is_sound.select(head, math.nan), *rest]
                     for line, fact in zip(sparse.tally_lines(tally, side), found, strict=True):
                         facts.row(line)[i] = fact
@@ -251,7 +264,7 @@ def _paired_loop(sparse: SparseFormula) -> Kernel:
         code: Code, out: Array, table: Array, width: Value, scratch: Array, *rows: Any
     ) -> None:
         with code.loop(0, out.shape[0]) as i:
-            pair = Row.of(rows[:4], i), Row.of(rows[4:], i)
+            pair = Row.of(rows[:5], i), Row.of(rows[5:], i)
             out.data[i] = sparse.merged_value(table.data, width, scratch.data, *pair)
 
     arguments = [ArrayType(sparse.dtype, 1), *shared_arguments(sparse), *sparse.row_arguments() * 2]

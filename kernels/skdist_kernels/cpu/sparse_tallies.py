@@ -12,20 +12,22 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from skdist_kernels.cpu.ir import F64, Code, Value
+from skdist_kernels.cpu.ir import F64, I64, Code, Pointer, Value
 from skdist_kernels.cpu.render import reducer_for
+from skdist_kernels.cpu.transpose import by_lane
 from skdist_kernels.expression import Expr, walk
 
 Values = Sequence[Value]
-EachTerm = Callable[[], AbstractContextManager[Value]]
-"""Opens a loop over the terms of one row alone."""
+EachTerm = Callable[[], AbstractContextManager[tuple[Value, Pointer]]]
+"""Opens a loop over the terms of one row alone, each with the place for its entry's marks."""
 
 
 class Tally:
-    """``n_facts`` numbers describe a row, and ``n_cells`` follow a pair."""
+    """``n_facts`` numbers describe a row and ``n_marks`` an entry. ``n_cells`` follow a pair."""
 
     n_facts: int
     n_cells: int
+    n_marks = 0
 
     def __init__(self, node: Expr, real: Any) -> None:
         self.node, self.term = node, node.args[0]
@@ -40,8 +42,8 @@ class Tally:
         """The facts of a row. NaN in the first makes all of its pairs doubtful."""
         raise NotImplementedError
 
-    def step(self, cells: Values, joint: Value, alone: Values, facts: Sequence[Values]) -> Values:
-        """The cells after one more shared column. ``alone`` and ``facts`` have x's, then y's."""
+    def step(self, cells: Values, joint: Value, alone: Values, marks: Sequence[Values]) -> Values:
+        """The cells after one more shared column. ``alone`` and ``marks`` have x's, then y's."""
         raise NotImplementedError
 
     def finish(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
@@ -72,13 +74,13 @@ class _Sum(Tally):
 
     def facts(self, code: Code, each_term: EachTerm, share_stored: Value) -> Values:
         size, *cells = (code.variable(code.constant(0, F64)) for _ in range(1 + self.n_cells))
-        with each_term() as term:
+        with each_term() as (term, _):
             size.value = size.value + abs(term)
             for cell, value in zip(cells, self._add([each.value for each in cells], term)):
                 cell.value = value
         return [sum((cell.value for cell in cells[1:]), cells[0].value), size.value]
 
-    def step(self, cells: Values, joint: Value, alone: Values, facts: Sequence[Values]) -> Values:
+    def step(self, cells: Values, joint: Value, alone: Values, marks: Sequence[Values]) -> Values:
         return self._add(cells, joint - (alone[0] + alone[1]))
 
     def finish(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
@@ -113,38 +115,55 @@ class _UnboundedSum(_Sum):
 
 
 class _Maximum(Tally):
-    """A row's peak alone counts unless every column that reaches it is shared."""
+    """The highest joint term, and each row's highest term alone at a column that is not shared.
 
-    n_facts = n_cells = 3
+    A row lists its ``_LISTED`` highest terms alone, and marks the n-th with 2⁻ⁿ. So the first bit
+    of the marks that are not shared is a place in that list. Equal terms take the mark of the last
+    of them, and however many end the list, their marks add up to less than any other.
+    """
+
+    _LISTED, _LAST_MARK = 16, 2.0**-52
+    n_facts, n_cells, n_marks = 2 + _LISTED, 3, 1
 
     def __init__(self, node: Expr, real: Any) -> None:
         super().__init__(node, real)
         self._higher = reducer_for(node, F64).merge
 
-    def facts(self, code: Code, each_term: EachTerm, share_stored: Value) -> Values:
-        peak, n_peaks = (code.variable(code.constant(0, F64)) for _ in range(2))
-        with each_term() as term:
-            peak.value = self._higher(peak.value, term)
-        with each_term() as term:
-            n_peaks.value = n_peaks.value + term.eq(peak.value).select(term.like(1), 0)
-        return [peak.value, n_peaks.value, share_stored]
+    def _mark(self, term: Value, listed: Value) -> Value:
+        place = (listed >= term).as_flags().intrinsic("ctpop").cast(I64)
+        mark = (place.like(1 << self._LISTED) >> place).cast(F64) * 2.0**-self._LISTED
+        last = listed.shuffle([self._LISTED - 1])
+        mark = (term > last).select(mark, term.eq(last).select(term.like(self._LAST_MARK), 0))
+        return term.eq(term).select(mark, math.nan)
 
-    def step(self, cells: Values, joint: Value, alone: Values, facts: Sequence[Values]) -> Values:
-        shared = (
-            count + term.eq(row[0]).select(term.like(1), 0)
-            for count, term, row in zip(cells[1:], alone, facts, strict=True)
-        )
+    def facts(self, code: Code, each_term: EachTerm, share_stored: Value) -> Values:
+        listed, total = (code.variable(code.constant(0, F64, n)) for n in (self._LISTED, 1))
+        with each_term() as (term, _):
+            above = listed.value.shuffle([0, *range(self._LISTED - 1)]).with_lane(0, term)
+            listed.value = listed.value.at_least(term.at_most(above))
+        with each_term() as (term, marks):
+            marks[0] = mark = self._mark(term, listed.value)
+            total.value = total.value + mark
+        return [total.value, share_stored, *by_lane(listed.value, 1)]
+
+    def step(self, cells: Values, joint: Value, alone: Values, marks: Sequence[Values]) -> Values:
+        shared = (cell + mark for cell, [mark] in zip(cells[1:], marks, strict=True))
         return [self._higher(cells[0], joint), *shared]
 
     def finish(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
         best = cells[0]
-        for n_shared, (peak, n_peaks, _) in zip(cells[1:], (x, y), strict=True):
-            best = ((n_shared < n_peaks) & (peak > best)).select(peak, best)
-        trusted = (best >= x[0]) & (best >= y[0])
+        for shared, (total, _, *listed) in zip(cells[1:], (x, y), strict=True):
+            unshared = total - shared
+            alone = (unshared > 0).select(listed[-1], 0)
+            for place in reversed(range(1, self._LISTED)):
+                alone = (unshared >= 2.0**-place).select(listed[place - 1], alone)
+            best = best.at_least(alone)
+        # No term that is not listed can be higher.
+        trusted = (best >= x[-1]) & (best >= y[-1]) & (x[0] + y[0] >= 0)
         if self.term.op == "abs":
             return best, trusted
         # The 0 that the cells start at is a term only if some column is zero in both rows.
-        return best, trusted & ((best > 0) | (x[2] + y[2] < 1))
+        return best, trusted & ((best > 0) | (x[1] + y[1] < 1))
 
 
 def tally_for(node: Expr, real: Any) -> Tally:
