@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from skdist._cpu.backward_route import BackwardRoute, unfolded
-from skdist._cpu.blocks import SHORTEST_THREADED_NS
+from skdist._cpu.blocks import SHORTEST_THREADED_NS, threads_for
 from skdist._cpu.memo import remembered
 from skdist._cpu.short_calls import find_route
 from skdist._cpu.short_route import MOST_SCRATCH
 from skdist._operands import clean
+from skdist._threads import run_tasks
+
+_LONGEST_NS = {1: SHORTEST_THREADED_NS, 2: 4 * SHORTEST_THREADED_NS}
+"""By the number of inputs, since each one's gradient takes one thread."""
 
 
-def _brief_route(
+def _plain_route(
     XA: Any, XB: Any, metric: Any, params: dict[str, Any], has_distances: bool
 ) -> BackwardRoute | None:
     if not (type(XA) is type(XB) is np.ndarray and type(metric) is str and XA.dtype == XB.dtype):
@@ -26,11 +31,8 @@ def _brief_route(
         return None
     if not forward.record.differentiable or forward.record.is_too_steep(XA.dtype, params):
         return None
-    (n, width), m = XA.shape, len(XB)
-    route = remembered(BackwardRoute, forward.recipe, XA.dtype, width, "xy", "auto", has_distances)
-    duration = 2 * n * m * route.pair_ns + (n + m) * route.row_ns
-    scratch = n * m * route.pair_bytes + (n + m) * route.row_bytes
-    return route if duration <= SHORTEST_THREADED_NS and scratch <= MOST_SCRATCH else None
+    wanted = XA.dtype, XA.shape[1], "xy", "auto", has_distances
+    return remembered(BackwardRoute, forward.recipe, *wanted)
 
 
 def short_backward(
@@ -38,11 +40,15 @@ def short_backward(
 ) -> tuple[np.ndarray, ...] | None:
     """The gradient of ``cdist`` by two inputs, or of ``pdist`` by one, or None."""
     XA, XB = inputs[0], inputs[-1]
-    route = _brief_route(XA, XB, metric, params, distances is not None)
+    route = _plain_route(XA, XB, metric, params, distances is not None)
     if route is None:
         return None
-    n, is_condensed = len(XA), len(inputs) == 1
-    shape = (n * (n - 1) // 2,) if is_condensed else (n, len(XB))
+    n, m, is_condensed = len(XA), len(XB), len(inputs) == 1
+    duration = 2 * n * m * route.pair_ns + (n + m) * route.row_ns
+    scratch = n * m * route.pair_bytes + (n + m) * route.row_bytes
+    if duration > _LONGEST_NS[len(inputs)] or scratch > MOST_SCRATCH:
+        return None
+    shape = (n * (n - 1) // 2,) if is_condensed else (n, m)
     pairs: list[Any] = [grad, None]
     for index, values in enumerate([grad] if distances is None else [grad, distances]):
         if not (type(values) is np.ndarray and values.shape == shape and values.dtype.kind == "f"):
@@ -52,11 +58,16 @@ def short_backward(
             pairs[index] = unfolded(pairs[index][None], n, slice(0, n), slice(0, n), XA.dtype)
     x = route.prepare(XA[None])
     y = x if is_condensed else route.prepare(XB[None])
-    gradients = []
-    for raw, own, sides in zip(inputs, (x, y), ["yx"] if is_condensed else "xy"):
-        totals = route.loops[sides[0]].new_totals(*own.shape)
+    gradients = [np.empty(rows.shape, XA.dtype) for rows in inputs]
+
+    def work(index: int) -> Iterator[int]:
+        sides = "yx" if is_condensed else "xy"[index]
+        totals = route.loops[sides[0]].new_totals(*(x, y)[index].shape)
         for side in sides:
             route.add(side, x, y, totals, *pairs)
         with np.errstate(all="ignore"):
-            gradients.append(route.prepare.pull_back(raw[None], totals)[0].astype(XA.dtype))
+            gradients[index][...] = route.prepare.pull_back(inputs[index][None], totals)
+        yield 0
+
+    run_tasks(work, range(len(inputs)), min(threads_for(duration, None), len(inputs)))
     return tuple(gradients)
