@@ -219,6 +219,16 @@ def test_small_batches_go_the_short_way_to_the_same_bits(n, m, d, metric):
     assert_same_bits(short, general)
 
 
+def test_the_short_way_shares_batches_and_backward_passes_among_threads(monkeypatch):
+    monkeypatch.setattr(blocks, "count_threads", lambda n_jobs: n_jobs or 3)
+    XA, XB = normal(8001, 3, 2), normal(8001, 5, 2, seed=1)
+    short = [short_calls.short_call(XA, other, "euclidean", {}) for other in (XB, None)]
+    assert_same_bits(short, [skdist.cdist(XA, XB, n_jobs=1), skdist.pdist(XA, n_jobs=1)])
+    XA, XB, grad = normal(280, 20), normal(290, 20, seed=1), normal(280, 290)
+    short = short_backward(grad, None, "euclidean", {}, XA, XB)
+    assert_same_bits(short, skdist.cdist_backward(grad, XA, XB, n_jobs=1))
+
+
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 @pytest.mark.parametrize("k", [1, 6, 29])
 def test_small_searches_go_the_short_way_to_the_same_bits(k, metric, dtype):
@@ -366,6 +376,16 @@ def test_a_few_rows_on_either_side_of_many(few, d, dtype):
         assert_same_bits(skdist.cdist(X, Y[:few], metric), tall[:, :few])
         batched = skdist.cdist(X.reshape(2, -1, d), Y[:few], metric)
         assert_same_bits(batched.reshape(-1, few), tall[:, :few])
+
+
+@pytest.mark.parametrize(("n", "m"), [(1, 1), (1, 3), (4, 1), (2, 2)])
+@pytest.mark.parametrize("d", [3, 70])
+def test_many_items_of_a_few_pairs(n, m, d):
+    XA, XB = normal(203, n, d), normal(203, m, d, seed=1)
+    XB[5, 0], XB[7] = XA[5, 0], XB[7] * 1e200
+    expected = np.stack([skdist.cdist(*item) for item in zip(XA, XB, strict=True)])
+    for n_jobs in (None, 1):
+        assert_same_bits(skdist.cdist(XA, XB, n_jobs=n_jobs), expected)
 
 
 @pytest.mark.parametrize("shape", [(4099, 1), (1367, 3), (131, 37), (2, 2049), (3, 70, 21)])

@@ -20,9 +20,10 @@ from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
 _NS_PER_INSTRUCTION_BYTE = 0.003
-ITEM_NS = 200
+ITEM_NS = 80
 """For setting up the loops of one batch item."""
 _FEWEST_TILED_PAIRS, _PAIRS_A_PACKED_ROW = 24, 5  # Up to these, packing costs more than it saves.
+_FEW_PAIRS, _MANY_ITEMS = 4, 200
 _LONG_SIDE, _TRANSPOSED_ROWS = 512, 4096
 _FULL = int(Layout.FULL)
 
@@ -70,7 +71,10 @@ class DirectRoute:
         else:
             is_thin = n * m <= _FEWEST_TILED_PAIRS or (m <= 3 and n < _LONG_SIDE)
         if is_thin:
-            self.pair_loop((x, y, self.table, 0) + sink)
+            if n * m <= _FEW_PAIRS and is_full and x.ndim == 3 and _MANY_ITEMS <= len(x) == len(y):
+                self._store_across_items(x, y, sink)
+            else:
+                self.pair_loop((x, y, self.table, 0) + sink)
         elif n < _LONG_SIDE > m:
             self.tile_loop(x, y, self.table, sink)
         elif is_full and self._is_tall(n, m):
@@ -91,6 +95,13 @@ class DirectRoute:
         if n == 1 and m >= _LONG_SIDE:
             return tile_loop(formula, self.dtype, single_row=True)
         return self.tile_loop if formula is self.formula else tile_loop(formula, self.dtype)
+
+    def _store_across_items(self, x: np.ndarray, y: np.ndarray, sink: tuple[Any, ...]) -> None:
+        """Setting up an item would take longer than its pairs, so the items become paired rows."""
+        top, left, out, *_ = sink
+        for i in range(x.shape[1]):
+            target = out[:, top + i, left : left + y.shape[1]].T[..., None]
+            self.pair_loop((x[:, i], y.swapaxes(0, 1), self.table, 1, 0, 0, target, _FULL, 0))
 
     def _store_transposed(self, x: np.ndarray, y: np.ndarray, sink: tuple[Any, ...]) -> None:
         """So few columns would leave most lanes of a tile idle, while the rows can fill them."""

@@ -12,7 +12,7 @@ from typing import Any
 from numpy import arange, empty, may_share_memory, ndarray
 
 from skdist._arrays import as_array
-from skdist._cpu.blocks import SHORTEST_THREADED_NS
+from skdist._cpu.blocks import SHORTEST_THREADED_NS, threads_for
 from skdist._cpu.short_route import ShortRoute, is_read_plainly, short_route
 from skdist._guarded_forms import FEWEST_GUARDED_ROWS
 from skdist._lazy import is_lazy
@@ -27,6 +27,7 @@ from skdist_kernels.layout import Layout
 _FULL, _CONDENSED = int(Layout.FULL), int(Layout.CONDENSED)
 _LONGEST_LIST, _MOST_CONVERTED, _MOST_COPIED = 64, 2**16, 2**15
 _MOST_KEPT = 10_000  # Listing so many neighbours is worth a second thread.
+_FEWEST_ITEMS_A_THREAD = 8  # With fewer, whole items would not share out evenly.
 
 _plain_route = lru_cache(maxsize=256)(short_route)
 _route_with = lru_cache(maxsize=64, typed=True)(short_route)  # squared=1 is not squared=True.
@@ -69,15 +70,24 @@ def _batched_call(
     if route is None or route.has_checks or Y.ndim != 3 or Y.shape[::2] != XA.shape[::2]:
         return None
     n_items, n, m = len(XA), XA.shape[1], Y.shape[1]
-    if not route.is_brief(n_items, n, m):
-        return None
+    duration, n_threads = route.direct_ns(n_items, n, m), 1
+    if duration > SHORTEST_THREADED_NS:
+        if not route.can_share_out(XA, XB, duration):
+            return None
+        n_threads = threads_for(duration, None)
+        if n_items < n_threads * _FEWEST_ITEMS_A_THREAD:
+            return None
     x = route.direct.prepare(XA)
     if XB is None:
         out = empty((n_items, n * (n - 1) // 2), route.dtype)
-        route.direct.store(x, x, (0, 0, out[:, None], _CONDENSED, n))
+        y, sink = x, (0, 0, out[:, None], _CONDENSED, n)
     else:
         out = empty((n_items, n, m), route.dtype)
-        route.direct.store(x, route.direct.prepare(XB), (0, 0, out, _FULL, n))
+        y, sink = route.direct.prepare(XB), (0, 0, out, _FULL, n)
+    if n_threads == 1:
+        route.direct.store(x, y, sink)
+    else:
+        route.fill_items(x, y, sink, n_threads)
     return out
 
 
@@ -91,7 +101,9 @@ def short_search(
     if not (X.ndim == 2 and X.size and X.shape[1:] == references.shape[1:]):
         return None
     n, m, route = len(X), len(references), find_route(metric, X, True, params)
-    if route is None or route.has_checks or route.record.nan_cause or not route.is_brief(1, n, m):
+    if route is None or route.has_checks or route.record.nan_cause:
+        return None
+    if route.direct_ns(1, n, m) > SHORTEST_THREADED_NS:
         return None
     if not 0 < k <= m - skip_self or n * k > _MOST_KEPT:
         return None

@@ -64,18 +64,17 @@ class ShortRoute:
             self.record.check_values(DenseOperand(array, name), params)
         return True
 
-    def is_brief(self, n_items: int, n: int, m: int) -> bool:
-        """Whether such a job is for one thread and the direct route."""
+    def direct_ns(self, n_items: int, n: int, m: int) -> float:
+        """About the time for such a job, or infinity if it calls for a trial of a guarded form."""
         direct = self.direct
-        duration = n_items * (n * m * direct.pair_ns + (n + m) * direct.row_ns + ITEM_NS)
-        return duration <= SHORTEST_THREADED_NS and not guarded_formula(
-            self.recipe, n_items, n, m, direct.prepare.width
-        )
+        if guarded_formula(self.recipe, n_items, n, m, direct.prepare.width):
+            return math.inf
+        return n_items * (n * m * direct.pair_ns + (n + m) * direct.row_ns + ITEM_NS)
 
     def can_share_out(self, XA: np.ndarray, XB: np.ndarray | None, duration: float) -> bool:
         """Whether a call that is worth some threads would gain nothing from the general way."""
         Y = XA if XB is None else XB
-        n, m = len(XA), len(Y)
+        n, m = XA.shape[-2], Y.shape[-2]
         is_ready = self.prepare is None and XA.flags.carray and Y.flags.carray
         # Here rows are prepared all at once, on one thread.
         if duration > _LONGEST_NS or not (is_ready or n * m >= (n + m) * _FEWEST_PAIRS_A_ROW):
@@ -93,13 +92,24 @@ class ShortRoute:
 
     def fill(self, x: np.ndarray, y: np.ndarray, out: np.ndarray, duration: float) -> None:
         """Fill a matrix, or a condensed one, from prepared rows, on the threads that it repays."""
-        route, n_threads = self._fastest(x, y), threads_for(duration, None)
+        n_threads = threads_for(duration, None)
+        _store_all(self._fastest(x, y), _even_blocks(x, y, out, n_threads))
 
-        def work(block: tuple[Any, ...]) -> Iterator[int]:
-            route.store(*block)
-            yield 0
+    def fill_items(self, x: np.ndarray, y: np.ndarray, sink: tuple[Any, ...], count: int) -> None:
+        """Fill a batch from prepared rows, on ``count`` threads."""
+        top, left, out, *rest = sink
+        edges = pairwise(len(x) * part // count for part in range(count + 1))
+        _store_all(self.direct, [(x[a:b], y[a:b], (top, left, out[a:b], *rest)) for a, b in edges])
 
-        run_tasks(work, _even_blocks(x, y, out, n_threads), n_threads)
+
+def _store_all(route: DirectRoute | GuardedRoute, blocks: list[Any]) -> None:
+    """On a thread for each block."""
+
+    def work(block: tuple[Any, ...]) -> Iterator[int]:
+        route.store(*block)
+        yield 0
+
+    run_tasks(work, blocks, len(blocks))
 
 
 def _even_blocks(x: np.ndarray, y: np.ndarray, out: np.ndarray, count: int) -> list[Any]:
