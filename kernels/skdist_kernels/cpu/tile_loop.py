@@ -44,6 +44,7 @@ _BLOCK_BYTES = 192 * 1024
 _UNSHARED_BLOCK_BYTES = 12 * 1024
 """The same for a block that meets one panel of x, and can stay in the first-level cache."""
 _MOST_BLOCK_COLUMNS = 4096
+_BYTE = np.dtype(np.uint8)
 _PREFETCH_BYTES = 4 * CACHE_LINE
 _FLAG_WORDS = _MOST_BLOCK_COLUMNS // 64 + 1
 
@@ -85,12 +86,12 @@ class TileLoop:
     ) -> int:
         """Run blocks of shape (items, rows, features), and count the pairs that were flagged."""
         tiled_x, tiled_y = screened or (x, y)
-        block, size = self._layout(x.shape[-2], *tiled_y.shape[-2:])
-        return self._kernel((tiled_x, tiled_y, x, y, table, np.empty(size, np.uint8), block, *sink))
+        block, size = self._layout(x.shape, tiled_y.shape)
+        return self._kernel((tiled_x, tiled_y, x, y, table, np.empty(size, _BYTE), block, *sink))
 
-    def _find_layout(self, n: int, m: int, n_features: int) -> tuple[int, int]:
-        """The columns in a packed block, and the bytes of scratch."""
-        columns = self.tile.columns
+    def _find_layout(self, x: tuple[int, ...], y: tuple[int, ...]) -> tuple[int, int]:
+        """For blocks of these shapes: the columns in a packed block, and the bytes of scratch."""
+        n, (m, n_features), columns = x[-2], y[-2:], self.tile.columns
         n_bytes = _BLOCK_BYTES if n > self.tile.rows else _UNSHARED_BLOCK_BYTES
         panels = n_bytes // (self.tile.y.stride * self.itemsize * n_features or 1)
         block = min(max(panels, 1) * columns, _MOST_BLOCK_COLUMNS, round_up(m, columns))
