@@ -56,6 +56,14 @@ def missing(rng: Generator, count: int, d: int) -> Rows:
     return np.where(uniform(rng, count, d) < 0.1, np.nan, uniform(rng, count, d))
 
 
+def truths(rng: Generator, count: int, d: int) -> Rows:
+    return rng.integers(2, size=(count, d))
+
+
+def levels(rng: Generator, count: int, d: int) -> Rows:
+    return rng.integers(256, size=(count, d))
+
+
 def packed(rng: Generator, count: int, d: int) -> Rows:
     """`d` random bits a row, eight to a byte."""
     return rng.integers(256, size=(count, d // 8))

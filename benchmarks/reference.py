@@ -40,8 +40,10 @@ def nan_euclidean(x: ndarray, y: ndarray) -> ndarray:
     return np.sqrt(x.shape[-1] * np.nanmean((x - y) ** 2, axis=-1))
 
 
-def packed_jaccard(x: ndarray, y: ndarray, n_bits: int) -> ndarray:
-    x, y = (np.unpackbits(rows.astype(np.uint8), axis=-1, count=n_bits) for rows in (x, y))
+def jaccard(x: ndarray, y: ndarray, n_bits: int | None = None) -> ndarray:
+    x, y = x.astype(np.uint8), y.astype(np.uint8)
+    if n_bits is not None:
+        x, y = (np.unpackbits(rows, axis=-1, count=n_bits) for rows in (x, y))
     return (x ^ y).sum(-1, dtype=np.longdouble) / (x | y).sum(-1)
 
 
@@ -57,7 +59,8 @@ FORMULAS: dict[str, Callable[..., ndarray]] = {
     "jensenshannon": jensenshannon,
     "haversine": haversine,
     "nan_euclidean": nan_euclidean,
-    "jaccard": packed_jaccard,
+    "hamming": lambda x, y: (x != y).mean(-1, dtype=np.longdouble),
+    "jaccard": jaccard,
 }
 
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from itertools import cycle
+from typing import Any
 
 import numpy as np
+import scipy.spatial.distance
 
 import skdist
-from benchmarks import workloads
+from benchmarks import accuracy, workloads
 from benchmarks.comparison import Comparison, compared
-from benchmarks.data import Data, digits, duplicates, patches, words
+from benchmarks.data import Data, digits, duplicates, levels, patches, truths, words
 from benchmarks.peers import GENERAL
 from benchmarks.row import Row
 
@@ -53,8 +55,51 @@ def layouts_and_data() -> Iterator[Row]:
     yield matrix("cityblock", Data("float64", 1001, 999, 100, fortran=True))
     yield matrix("cosine", Data("float32", 1001, 999, 192, patches))
     yield matrix("cosine", Data("float64", 2001, 1999, 30_000, words))
-    for *shape, batch in [(13, 45, 47, 2), (6, 20, 4, 2541), (3, 21, 2, 476), (201, 199, 9, 33)]:
+    for n, m in [(1, 20_000), (1, 2000), (20_000, 1)]:
+        yield matrix("euclidean", Data("float64", n, m, 30_000, words))
+    batches = [(13, 45, 47, 2), (6, 20, 4, 2541), (3, 21, 2, 476), (201, 199, 9, 33)]
+    for *shape, batch in [*batches, (4, 4, 3, 5001), (1, 1, 8, 3001)]:
         yield matrix("euclidean", Data("float32", *shape, batch=batch))
+
+
+def with_parameters(metric: str, data: Data, **params: Any) -> Row:
+    def build() -> Comparison:
+        X, Y = data.operands()
+        return Comparison(
+            lambda: skdist.cdist(X, Y, metric, **params),
+            {"SciPy": lambda: scipy.spatial.distance.cdist(X, Y, metric, **params)},
+        )
+
+    return compared(f"{metric} {data} with {' '.join(params) or 'an estimate'}", 1.0, build)
+
+
+def small_calls() -> Iterator[Row]:
+    shape = 31, 29, 12
+    yield matrix("jaccard", Data("bool", *shape, truths))
+    for dtype, source in [("bool", truths), ("uint8", levels), ("int64", levels)]:
+        yield matrix("hamming", Data(dtype, *shape, source))
+    yield workloads.matrix("cityblock", Data("uint8", *shape, levels), 1.0, ["scipy"])
+    data, weights = Data("float64", *shape), np.linspace(1, 2, shape[2])
+    yield with_parameters("euclidean", data, w=weights)
+    yield with_parameters("euclidean", data, out=np.empty(shape[:2]))
+    yield with_parameters("seuclidean", data, V=weights)
+    yield with_parameters("mahalanobis", data, VI=np.diag(weights))
+    yield from (with_parameters(metric, data) for metric in ("seuclidean", "mahalanobis"))
+
+
+def sparse_chebyshev() -> Row:
+    """No peer takes it on sparse rows, so it is held against another metric."""
+    data = Data("float64", 1001, 999, 30_000, words)
+
+    def build() -> Comparison:
+        X, Y = data.operands()
+        return Comparison(
+            lambda: skdist.cdist(X, Y, "chebyshev"),
+            {"built-in cityblock": lambda: skdist.cdist(X, Y, "cityblock")},
+            accuracy.of_matrix(X, Y, "chebyshev"),
+        )
+
+    return compared(f"chebyshev {data}", 0.5, build)
 
 
 def searches_and_gradients() -> Iterator[Row]:
@@ -94,6 +139,8 @@ def tenfold(name: str, job: Callable[[np.ndarray, np.ndarray], object]) -> Row:
 ROWS = [
     *shapes(),
     *layouts_and_data(),
+    *small_calls(),
+    sparse_chebyshev(),
     *searches_and_gradients(),
     tenfold("euclidean", skdist.cdist),
     tenfold("cityblock", lambda X, Y: skdist.cdist(X, Y, "cityblock")),
