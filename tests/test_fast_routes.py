@@ -378,10 +378,9 @@ def test_a_few_rows_on_either_side_of_many(few, d, dtype):
         assert_same_bits(batched.reshape(-1, few), tall[:, :few])
 
 
-@pytest.mark.parametrize(("n", "m"), [(1, 1), (1, 3), (4, 1), (2, 2)])
-@pytest.mark.parametrize("d", [3, 70])
+@pytest.mark.parametrize(("n", "m", "d"), [(1, 1, 3), (1, 1, 70), (1, 3, 9), (4, 1, 2), (4, 4, 3)])
 def test_many_items_of_a_few_pairs(n, m, d):
-    XA, XB = normal(203, n, d), normal(203, m, d, seed=1)
+    XA, XB = normal(403, n, d), normal(403, m, d, seed=1)
     XB[5, 0], XB[7] = XA[5, 0], XB[7] * 1e200
     expected = np.stack([skdist.cdist(*item) for item in zip(XA, XB, strict=True)])
     for n_jobs in (None, 1):

@@ -23,7 +23,7 @@ _NS_PER_INSTRUCTION_BYTE = 0.003
 ITEM_NS = 80
 """For setting up the loops of one batch item."""
 _FEWEST_TILED_PAIRS, _PAIRS_A_PACKED_ROW = 24, 5  # Up to these, packing costs more than it saves.
-_FEW_PAIRS, _MANY_ITEMS = 4, 200
+_FEW_TERMS, _MANY_ITEMS = 64, 100
 _LONG_SIDE, _TRANSPOSED_ROWS = 512, 4096
 _FULL = int(Layout.FULL)
 
@@ -43,6 +43,7 @@ class DirectRoute:
         self.row_ns = self.prepare.row_ns + 2 + self.row_bytes / 16
         # The pair loop is quick only on rows that are long enough to fill its vectors.
         self._is_dealt = self.prepare.width >= SHORTEST_DEALT_ROW
+        self._few_pairs = max(_FEW_TERMS // max(self.prepare.width, 4), 1)
         self._few_columns = 2 * current_target().vector_bytes // dtype.itemsize * 5 // 8
 
     @cached_property
@@ -71,7 +72,8 @@ class DirectRoute:
         else:
             is_thin = n * m <= _FEWEST_TILED_PAIRS or (m <= 3 and n < _LONG_SIDE)
         if is_thin:
-            if n * m <= _FEW_PAIRS and is_full and x.ndim == 3 and _MANY_ITEMS <= len(x) == len(y):
+            is_batch = x.ndim == 3 and _MANY_ITEMS * n <= len(x) == len(y)
+            if is_batch and is_full and n * m <= self._few_pairs:
                 self._store_across_items(x, y, sink)
             else:
                 self.pair_loop((x, y, self.table, 0) + sink)
