@@ -27,6 +27,7 @@ from skdist_kernels.zeros import vanishes_at_zero
 _ENTRY_BYTES = 96
 """For an entry as read, as prepared and as indexed, with its share of the buckets."""
 _FEWEST_ENTRIES, _CACHED_ENTRIES, _MOST_ENTRIES = 2**12, 2**16, 2**19
+_ONE_STRIP = 16  # So few rows are not cut up, unless their entries call for it.
 # Narrow rows that share this much of their columns are faster in dense tiles.
 _DENSE_SHARE, _DENSE_WIDTH = 1 / 50, 2**14
 
@@ -92,7 +93,7 @@ class SparseKernel(BlockKernel):
         self.pair_ns = 1 + term_ns * in_x * in_y / self.width + (in_x + in_y) / 32
         self.row_ns = 50 + 10 * max(in_x, in_y)
         # With few rows on one side, the time goes into getting the others ready.
-        is_thin = min(self.x.n_rows, self.y.n_rows) * self.pair_ns < 2 * self.row_ns
+        is_thin = min(self.x.n_rows, self.y.n_rows) * self.pair_ns < self.row_ns / 2
 
         budget = problem.options.budget
         share = budget // 4 // count_threads(problem.options.n_jobs)
@@ -103,7 +104,7 @@ class SparseKernel(BlockKernel):
         self._step = even_step(max(self.y.n_rows, 1), MOST_ROWS)
         self._kept: dict[tuple[int, int], tuple[Rows, Index]] = {}
         self._room, self._lock = budget // 4, threading.Lock()
-        if is_thin and self.x.n_rows < self.y.n_rows:
+        if self.x.n_rows <= _ONE_STRIP:
             self._room = 0  # No later rows will want a panel, so each can reuse the last's memory.
         elif not is_thin and int(self._y_starts[-1]) * _ENTRY_BYTES < 2 * self._room:
             self.row_ns = 20
