@@ -58,7 +58,7 @@ class BackwardRoute(Costs):
         y: np.ndarray,
         totals: np.ndarray,
         grad: np.ndarray,
-        distances: np.ndarray | None,
+        distances: np.ndarray | None = None,
     ) -> None:
         """Add the pairs of two prepared blocks to the ``totals`` of one of them."""
         loop, pairs = self.loops[side], [grad]

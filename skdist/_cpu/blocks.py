@@ -12,7 +12,6 @@ from skdist._options import MIB, Options
 from skdist._spans import UNBATCHED, Items, item_groups, length, spans
 from skdist._threads import count_threads
 from skdist_kernels.cpu.block_loops import feed_loop
-from skdist_kernels.cpu.packing import round_up
 from skdist_kernels.cpu.sinks import SinkType, Store
 from skdist_kernels.layout import Layout
 
@@ -154,7 +153,8 @@ def cut_matrix(
     n_items = min(limits.pairs // (n * m // (2 if upper else 1) or 1), limits.side // max(n, m))
     if n_items:
         longest = max(batch, default=1)
-        n_groups = round_up(math.ceil(longest / n_items), limits.n_threads)
+        n_groups = math.ceil(longest / n_items)
+        n_groups += -n_groups % limits.n_threads
         for items in item_groups(batch, math.ceil(longest / n_groups)):
             yield Block(items, rows, slice(0, m))
         return
