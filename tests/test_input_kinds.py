@@ -152,6 +152,7 @@ def test_columns_with_other_names_match_by_position():
 
 
 @for_each(ALL_CASES)
+@pytest.mark.filterwarnings("ignore:.*distances hold NaN")
 def test_inputs_and_parameters_are_left_alone(case):
     for shape in [PAIRS, (50, 53, 40)]:
         XA, XB, params = arguments = case.operands(*shape)

@@ -1,7 +1,6 @@
 """SciPy sparse input: every metric, function and format, at a cost that follows the entries."""
 
 import pickle
-import time
 
 import numba
 import numpy as np
@@ -27,6 +26,7 @@ from reference import assert_accurate
 from registry import ALL_CASES, PLAIN_CASES, for_each, plain_cases
 from samples import GEOMETRIES, Case, awkward, normal
 from skdist._sparse_operand import SparseOperand
+from skdist_kernels.cpu.sparse_loop import SparseLoop
 
 csr = sparse.csr_array
 MILLION = 10**6
@@ -331,20 +331,17 @@ def test_working_memory_bounds_scratch(form, function):
 
 
 @pytest.mark.parametrize("metric", ["cityblock", "chebyshev", "kl_divergence"])
-def test_ordinary_pairs_cost_far_less_than_a_merge(metric):
+def test_ordinary_pairs_need_no_merge(metric, monkeypatch):
     X = random_rows(500, 100_000, 400)
     X.data[:] = 1
     # As with the commonest words of a text, each row's largest entries are in shared columns.
     X = sparse.hstack([csr(np.full((500, 5), 9.0) + np.arange(5)), X], format="csr")
-    copies = X[[0] * 500]
-
-    def seconds(rows):
-        start = time.thread_time()
-        skdist.cdist(rows[:250], rows, metric, n_jobs=1)
-        return time.thread_time() - start
-
-    seconds(X)
-    assert min(seconds(X) for _ in range(3)) < seconds(copies) / 3
+    merges, call = [], SparseLoop.__call__
+    monkeypatch.setattr(SparseLoop, "__call__", lambda *given: merges.append(call(*given)))
+    skdist.cdist(X[:250], X[250:], metric)
+    assert set(merges) == {0}
+    skdist.cdist(X[[0] * 20], X[[0] * 30], metric)
+    assert sum(merges) == 600
 
 
 @pytest.mark.parametrize("n_values", [1, 3, 30, 1000])

@@ -116,7 +116,8 @@ class _Writer:
         places = iter(range(self.n_cells))
         self.places = {each: [next(places) for _ in range(each.n_cells)] for each in sparse.tallies}
 
-    def write(self) -> None:
+    def write(self) -> Value:
+        n_merged = self.code.variable(0)
         with self.code.loop(0, self.x[0].shape[0] - 1) as i:
             first = self.sink.first_column(self.top + i)
             with self.code.when(first < self.n_columns):
@@ -124,9 +125,10 @@ class _Writer:
                 sink = self.sink
                 values = sink.row(self.top + i) if isinstance(sink, Store) else self.values
                 with self.code.when(self._finish(i, first, values).ne(0)):
-                    self._settle(i, first, values)
+                    n_merged.value = n_merged.value + self._settle(i, first, values)
                 if isinstance(sink, Selection):
                     sink.take_row(self.top + i, self.values, self.n_columns)
+        return n_merged.value
 
     def _facts(self, tally: Tally, side: str, index: Value, width: int = 1) -> list[Value]:
         facts = (self.x if side == "x" else self.y)[3]
@@ -252,8 +254,9 @@ class _Writer:
                 flagged.value = flagged.value | doubts
         return flagged.value
 
-    def _settle(self, i: Value, first: Value, values: Pointer) -> None:
-        code = self.code
+    def _settle(self, i: Value, first: Value, values: Pointer) -> Value:
+        """Merge the rows of each flagged pair, and count those pairs."""
+        code, count = self.code, self.code.variable(0)
         with code.loop(first & -LANES, self.n_columns, LANES) as left:
             flags = self.flags[left // LANES].cast(left.element, signed=False)
             stop = flags.eq(0).select(0, (left + LANES).at_most(self.n_columns))
@@ -263,6 +266,8 @@ class _Writer:
             ):
                 pair = Row.of(self.x, i), Row.of(self.y, j)
                 values[j] = self.sparse.merged_value(self.table, self.width, self.scratch, *pair)
+                count.value = count.value + 1
+        return count.value
 
     def _put(self, values: Pointer, j: Value, first: Value, lanes: Value) -> None:
         code, stop = self.code, self.n_columns
@@ -297,12 +302,13 @@ class SparseLoop:
 
     def __call__(
         self, x: Rows, top: int, y: Rows, index: Index, table: np.ndarray, width: int, sink: Any
-    ) -> None:
-        """Run ``x``, which starts at row ``top`` of the sink's block, against ``y``."""
+    ) -> int:
+        """Run ``x``, from row ``top`` of the sink's block, against ``y``, and count the merges."""
         sparse, padded = self.sparse, y.facts.shape[1]
         cells = np.zeros(_count_cells(sparse) * padded + CACHE_LINE // 8)
         buffers = cells, np.empty(padded, sparse.dtype), np.empty(padded // LANES, np.uint8)
-        self._kernel((*buffers, table, width, sparse.scratch(x, y), top, *x, *y, *index, *sink))
+        shared = table, width, sparse.scratch(x, y)
+        return self._kernel((*buffers, *shared, top, *x, *y, *index, *sink))
 
 
 @cache
