@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from skdist._cpu.engine import CpuEngine
+from skdist._cpu.tree import suits_a_tree
 from skdist._cuda.cards import card_of, find_card, require_card
 from skdist._metrics import PRECOMPUTED
 from skdist._mixed_operands import MixedOperand
@@ -86,6 +87,10 @@ class _EitherEngine:
         self._cuda = self._cuda or _cuda_engine(self._problem, gpu)
         return self._cuda
 
+    def _searcher(self, n_values: int) -> Engine:
+        # A card looks at every pair, and a tree at hardly any.
+        return self._cpu if suits_a_tree(self._cpu.kernel) else self._engine(n_values)
+
     def matrix(self, out: Any, rows: slice) -> Any:
         return self._engine(self._n_pairs).matrix(out, rows)
 
@@ -101,10 +106,10 @@ class _EitherEngine:
         return self._engine(self._n_pairs, n_passes=2).condensed_backward(grad, distances)
 
     def nearest(self, k: int, skip_self: bool) -> tuple[Any, Any]:
-        return self._engine(3 * k * self._problem.n_rows).nearest(k, skip_self)
+        return self._searcher(3 * k * self._problem.n_rows).nearest(k, skip_self)
 
     def within(self, radius: Any, skip_self: bool) -> tuple[Any, Any, Any]:
-        return self._engine(0).within(radius, skip_self)
+        return self._searcher(0).within(radius, skip_self)
 
 
 def plan(problem: Problem, **others: Any) -> Engine:

@@ -142,7 +142,7 @@ def test_a_function_of_two_rows_says_that_it_cannot_run_there(emulated):
 def test_auto_weighs_the_copies(emulated, monkeypatch):
     monkeypatch.setattr(_plan, "_FEWEST_GPU_TERMS", 0)
     monkeypatch.setattr(_plan, "count_threads", lambda n_jobs: 1)
-    rows = normal(300, 1)
+    rows = normal(200, 1)
     skdist.kneighbors(rows, None, 1, n_jobs=1)
     assert not emulated.launches
     monkeypatch.setattr(_plan, "_GPU_START_NS", 0)
@@ -150,6 +150,18 @@ def test_auto_weighs_the_copies(emulated, monkeypatch):
     assert not emulated.launches
     assert isinstance(skdist.kneighbors(rows, None, 1, n_jobs=1)[0], np.ndarray)
     assert emulated.launches
+
+
+@pytest.mark.usefixtures("large_jobs")
+@pytest.mark.parametrize("search", [skdist.kneighbors, skdist.radius_neighbors])
+@pytest.mark.parametrize(
+    ("n_features", "metric", "is_sent"),
+    [(5, "euclidean", False), (6, "euclidean", True), (5, "canberra", True)],
+)
+def test_auto_keeps_a_search_that_suits_a_tree(emulated, search, n_features, metric, is_sent):
+    rows = normal(300, n_features)
+    search(rows[:3], rows, metric=metric, working_memory=1e-3)
+    assert bool(emulated.launches) == is_sent
 
 
 @pytest.mark.usefixtures("large_jobs")

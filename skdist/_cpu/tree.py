@@ -10,6 +10,7 @@ import numpy as np
 
 from skdist._cpu.blocks import BlockKernel, Search, threads_for
 from skdist._cpu.dense import DenseKernel
+from skdist._options import MIB
 from skdist._reach import UNDERFLOW, squared_limit
 from skdist._scans import all_finite
 from skdist._spans import UNBATCHED, sample_rows, spans
@@ -24,6 +25,7 @@ _MOST_REFERENCES = 2**24  # One split of so many takes a fraction of the second 
 _LONGEST_TASK = 2**16
 _ORDER_NS, _STEP_NS = 60, 20
 _MOST_STEPS = 2**20
+_USUAL_BUDGET = 1024 * MIB  # scikit-learn's default.
 _SURE_FEATURES = 5
 """With no more than these a tree nearly always pays. With more it is a gamble."""
 
@@ -125,18 +127,25 @@ class TreeKernel(BlockKernel):
         return offer
 
 
+def _has_room(kernel: DenseKernel, budget: int) -> bool:
+    m, tree_row_bytes = kernel.y.n_rows, kernel.row_bytes + 2 * kernel.route.row_bytes
+    return _FEWEST_REFERENCES <= m <= _MOST_REFERENCES and m * tree_row_bytes <= budget // 2
+
+
+def suits_a_tree(kernel: BlockKernel) -> bool:
+    """Whether a large search would nearly always take a tree, with the default memory."""
+    if not isinstance(kernel, DenseKernel) or kernel.recipe.reach is None:
+        return False
+    return kernel.route.prepare.width <= _SURE_FEATURES and _has_room(kernel, _USUAL_BUDGET)
+
+
 def tree_kernel(kernel: BlockKernel, trial: Trial) -> TreeKernel | None:
     """A kernel to search with in place of ``kernel``, if a tree fits the memory and is faster."""
     if not isinstance(kernel, DenseKernel) or kernel.recipe.reach is None:
         return None
     n, m, width = kernel.x.n_rows, kernel.y.n_rows, kernel.route.prepare.width
     options = kernel.problem.options
-    if n * m < _FEWEST_PAIRS or not _FEWEST_REFERENCES <= m <= _MOST_REFERENCES:
-        return None
-    if (
-        width > MOST_FEATURES
-        or m * (kernel.row_bytes + 2 * kernel.route.row_bytes) > options.budget // 2
-    ):
+    if n * m < _FEWEST_PAIRS or width > MOST_FEATURES or not _has_room(kernel, options.budget):
         return None
     ns_a_query = m * kernel.searched_pair_ns + trial.selection_ns
     building_ns = m * (_ORDER_NS + kernel.row_ns)
