@@ -25,6 +25,8 @@ def _own_csr(matrix: Any, name: str) -> Any:
             matrix = container((matrix.data, matrix.indices, matrix.indptr), shape=matrix.shape)
             # Compiled code, here and in SciPy, trusts the indices.
             matrix.check_format(full_check=True)
+            if not matrix.nnz and matrix.indptr.any():  # SciPy does not look at this case.
+                raise ValueError("indptr must be a non-decreasing sequence")
         # A function of two rows may rely on what * means for the caller's class.
         return (sparse.csr_array if is_array else sparse.csr_matrix)(matrix)
     except ValueError as error:

@@ -464,6 +464,10 @@ def test_bad_input_names_its_cause():
     X.indices[0] = 3
     with rejected("X is not a valid sparse matrix", "indices"):
         skdist.pdist(X)
+    X = csr((2, 3))
+    X.indptr[1] = 5
+    with rejected("X is not a valid sparse matrix", "indptr"):
+        skdist.pdist(X)
 
 
 def test_importing_skdist_imports_no_container_library():

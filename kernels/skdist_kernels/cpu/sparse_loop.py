@@ -27,7 +27,7 @@ import numpy as np
 from skdist_kernels.cpu.along_rows import scalar_scope
 from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.compile import Kernel, build_kernel
-from skdist_kernels.cpu.ir import CACHE_LINE, F64, GOLDEN_RATIO, I8, Code, Pointer, Value
+from skdist_kernels.cpu.ir import CACHE_LINE, F64, GOLDEN_RATIO, I8, I64, Code, Pointer, Value
 from skdist_kernels.cpu.pair_loop import group_size
 from skdist_kernels.cpu.render import Scope
 from skdist_kernels.cpu.selections import Selection
@@ -150,8 +150,14 @@ class _Writer:
         def bucket_of(entry: Value) -> Pointer:
             return buckets.data + ((row.columns[entry] * factor) >> shift)
 
+        # Listed with no branch, the entries that meet nothing cost no wrong guess.
+        met, n_met = self.scratch, code.variable(0)
         with code.loop(0, row.n_stored) as entry:
-            coming = self._record(bucket_of((entry + _LOOK_AHEAD).at_most(row.n_stored - 1))[0])
+            bucket, met[n_met.value] = bucket_of(entry), entry
+            n_met.value = n_met.value + (bucket[0] < bucket[1]).cast(I64)
+        with code.loop(0, n_met.value) as place:
+            entry, later = met[place], met[(place + _LOOK_AHEAD).at_most(n_met.value - 1)]
+            coming = self._record(bucket_of(later)[0])
             for line in range(3):
                 (coming + 8 * line).prefetch()
             column, x, bucket = row.columns[entry], row.values[entry], bucket_of(entry)
