@@ -1,9 +1,13 @@
-"""The polynomial logarithm, exponential, power and arctangent, over the whole range."""
+"""The logarithm, exponential, power, arctangent and square root, over the whole range."""
 
 import numpy as np
 import pytest
 
+from helpers import assert_same_bits
+from skdist_kernels.cpu.arguments import ArrayType
+from skdist_kernels.cpu.compile import build_kernel
 from skdist_kernels.cpu.row_loop import row_loop
+from skdist_kernels.cpu.square_root import is_nearest_root, square_root
 from skdist_kernels.expression import X, apply, scalar, with_rough_ends
 
 SPECIAL = [0, 1, -1, np.inf, -np.inf, np.nan]
@@ -53,3 +57,47 @@ def test_power_with_rough_ends_errs_only_at_the_ends(p, dtype):
     assert (result[small] <= 4 * info.tiny).all()
     assert (result[values == 0] == 0).all()
     assert not (result[~small & ~ordinary] < info.max / 4).any()
+
+
+def in_vectors(function, *operands):
+    """``function`` on 16 lanes at a time, which is a row of a float64 tile under AVX-512."""
+
+    def write(code, out, *arrays):
+        with code.loop(0, out.shape[0], 16) as first:
+            out.data[first] = function(*(each.data.load(first, 16) for each in arrays))
+
+    count = len(operands[0])
+    padded = [np.resize(each, count + -count % 16) for each in (operands[0], *operands)]
+    types = [ArrayType(np.float64, 1)] * len(padded)
+    build_kernel(write, types, "test", function.__name__)(tuple(padded))
+    return padded[0][:count]
+
+
+def squares_near_ties():
+    """The roots of those beside a power of 4 are the closest of all to halfway between floats."""
+    steps = np.arange(-400, 400)
+    beside_powers = (np.array([[1.0], [2.0], [4.0]]).view(np.int64) + steps).view(np.float64)
+    roots = np.random.default_rng(0).uniform(1, 2, 20_000)
+    return np.r_[beside_powers.ravel(), roots * np.nextafter(roots, 2), np.arange(1.0, 2000) ** 2]
+
+
+def test_the_square_root_is_correctly_rounded():
+    scaled = [squares_near_ties() * 2.0**power for power in (0, -1040, -1000, -960, 1000)]
+    values = np.r_[*scaled, every_binade(np.float64), -0.0, np.finfo(np.float64).max]
+    with np.errstate(invalid="ignore"):
+        expected = np.sqrt(values)
+    result, is_number = in_vectors(square_root, values), ~np.isnan(expected)
+    assert_same_bits(result[is_number], expected[is_number])
+    assert np.isnan(result[~is_number]).all()
+
+
+def test_only_the_nearest_root_passes_the_test():
+    def passes(root, square):
+        return is_nearest_root(root, square).select(root.like(1), 0)
+
+    ordinary = np.random.default_rng(0).uniform(1, 4, 10_000)
+    assert in_vectors(passes, np.sqrt(ordinary), ordinary).all()
+    squares = np.r_[squares_near_ties(), abs(every_binade(np.float64))]
+    for side in (0, np.inf):
+        neighbours = np.nextafter(np.sqrt(squares), side)
+        assert not in_vectors(passes, neighbours, squares).any()

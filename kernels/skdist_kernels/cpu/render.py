@@ -11,6 +11,7 @@ import numpy as np
 
 from skdist_kernels.cpu import elementary
 from skdist_kernels.cpu.ir import F64, I8, I16, I32, Code, Value
+from skdist_kernels.cpu.square_root import square_root
 from skdist_kernels.cpu.target import Target
 from skdist_kernels.cpu.transpose import joined
 from skdist_kernels.expression import (
@@ -55,7 +56,8 @@ def _llvm(name: str) -> Callable[[Value], Value]:
 _OPERATIONS: dict[str, Callable[..., Value]] = {
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "lt", "le")},
     **{op: getattr(elementary, op) for op in ("log", "log1p", "exp", "expm1", "atan")},
-    **{op: _llvm(op) for op in ("sqrt", "floor", "sin", "cos")},
+    **{op: _llvm(op) for op in ("floor", "sin", "cos")},
+    "sqrt": square_root,
     "div": operator.truediv,
     "fmod": operator.mod,
     "pow": elementary.power,
