@@ -275,6 +275,30 @@ def test_a_remembered_matrix_follows_its_values():
         assert_same_bits(skdist.cdist(XA, XB, "mahalanobis", VI=VI), listed)
 
 
+@pytest.mark.parametrize(
+    ("n", "m", "d"), [(1, 1, 1), (0, 4, 3), (4, 0, 3), (31, 30, 12), (3, 401, 5), (800, 900, 50)]
+)
+def test_the_short_way_centres_mahalanobis_as_the_general_one_does(n, m, d, dtype):
+    VI = np.eye(d) + 0.5
+    for offset in (1e4, -3e5):  # The second call must not keep the first one's centre.
+        XA, XB = (normal(rows, d, dtype=dtype, seed=rows) + offset for rows in (n, m))
+        XB[2:3, 0] = np.nan
+        for layout in (np.asarray, np.asfortranarray, lambda rows: np.nan_to_num(rows).astype(int)):
+            a, b = layout(XA), layout(XB)
+            short = [short_calls.short_call(a, y, "mahalanobis", {"VI": VI}) for y in (b, None)]
+            options = {"metric": "mahalanobis", "VI": VI, "n_jobs": 1}
+            assert_same_bits(short, [skdist.cdist(a, b, **options), skdist.pdist(a, **options)])
+
+
+def test_other_small_calls_centre_mahalanobis_too():
+    (XA, XB), options = normal(2, 5, 3) + 1e9, {"metric": "mahalanobis", "VI": np.eye(3) + 0.5}
+    assert_same_outcome(skdist.cdist, XA[None], XB[None], **options)
+    assert_same_outcome(skdist.kneighbors, XA, XB, 2, **options)
+    assert_same_outcome(skdist.cdist_backward, normal(5, 5), XA, XB, **options)
+    for VI in (-np.eye(3), np.eye(2), np.full((3, 3), np.nan)):
+        assert_same_outcome(skdist.cdist, XA, XB, "mahalanobis", VI=VI)
+
+
 def test_the_short_way_leaves_values_that_need_a_closer_look():
     X = np.array([[1, 2], [0, 2]])
     assert short_calls.short_call(X, X, "hamming", {}) is not None

@@ -34,7 +34,7 @@ def _backward_route(
     XA: np.ndarray, m: int, metric: str, params: dict[str, Any], has_distances: bool
 ) -> BackwardRoute | None:
     forward = find_route(metric, XA, False, params)
-    if forward is None or forward.has_checks or forward.dtype != XA.dtype:
+    if forward is None or forward.needs_values or forward.dtype != XA.dtype:
         return None
     if not forward.record.differentiable or forward.record.is_too_steep(XA.dtype, params):
         return None

@@ -67,7 +67,7 @@ def _batched_call(
 ) -> ndarray | None:
     Y = XA if XB is None else XB
     route = find_route(metric, XA, False, params)
-    if route is None or route.has_checks or Y.ndim != 3 or Y.shape[::2] != XA.shape[::2]:
+    if route is None or route.needs_values or Y.ndim != 3 or Y.shape[::2] != XA.shape[::2]:
         return None
     n_items, n, m = len(XA), XA.shape[1], Y.shape[1]
     duration, n_threads = route.direct_ns(n_items, n, m), 1
@@ -101,7 +101,7 @@ def short_search(
     if not (X.ndim == 2 and X.size and X.shape[1:] == references.shape[1:]):
         return None
     n, m, route = len(X), len(references), find_route(metric, X, True, params)
-    if route is None or route.has_checks or route.record.nan_cause:
+    if route is None or route.needs_values or route.record.nan_cause:
         return None
     if route.direct_ns(1, n, m) > SHORTEST_THREADED_NS:
         return None
@@ -150,16 +150,18 @@ def short_call(XA: Any, XB: Any, metric: Any, params: dict[str, Any]) -> ndarray
         duration = n_pairs * direct.pair_ns + (n + m) * direct.row_ns
         if duration > SHORTEST_THREADED_NS and not route.can_share_out(XA, XB, duration):
             return None
-    if route.has_checks:
+    prepare, prepare_any = route.prepare, direct.prepare
+    if route.needs_values:
         inputs = {"X": XA} if XB is None else {"XA": XA, "XB": XB}
         if not route.admits(params, **inputs):
             return None
-    prepare = route.prepare
-    x = (prepare(XA) if prepare else XA) if XA.flags.carray else direct.prepare(XA)
+        if route.record.samples_references and m:
+            prepare = prepare_any = route.preparation_for(other)
+    x = (prepare(XA) if prepare else XA) if XA.flags.carray else prepare_any(XA)
     if XB is None:
         y, out, layout = x, empty(n_pairs, route.dtype), _CONDENSED
     else:
-        y = (prepare(XB) if prepare else XB) if XB.flags.carray else direct.prepare(XB)
+        y = (prepare(XB) if prepare else XB) if XB.flags.carray else prepare_any(XB)
         out, layout = empty((n, m), route.dtype), _FULL
     if is_tiny:
         route.pair_loop((x, y, route.table, 0, 0, 0, out, layout, n))

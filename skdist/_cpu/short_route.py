@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -12,12 +13,15 @@ import numpy as np
 from skdist._cpu.blocks import SHORTEST_THREADED_NS, threads_for
 from skdist._cpu.direct import ITEM_NS, DirectRoute
 from skdist._cpu.guarded import GuardedRoute
+from skdist._cpu.preparation import Preparation
 from skdist._guarded_forms import guarded_formula, trial_rows
 from skdist._metrics import find_record
 from skdist._metrics.frozen import thawed
 from skdist._metrics.record import Context, MetricRecord, Params, Recipe
+from skdist._metrics.steps import Whiten
 from skdist._operands import DenseOperand
 from skdist._options import FLOAT32, FLOAT64, MIB
+from skdist._spans import sample_rows
 from skdist._threads import run_tasks
 from skdist_kernels.layout import Layout
 
@@ -32,6 +36,7 @@ class ShortRoute:
 
     Attributes
     ----------
+    needs_values : whether a call must go through ``admits``, and perhaps ``preparation_for``.
     prepare : for aligned C-contiguous rows, or None if those are ready as they are.
     most_tiny : the most pairs that can go to ``pair_loop`` with no further thought.
     """
@@ -42,7 +47,8 @@ class ShortRoute:
         self.table, self.pair_loop = direct.table, self._compile_and_call
         self.record, self._may_warn = record, bool(record.admit) and not record.admits_by_dtype
         self._may_round = bool(record.encode) and given.kind in "iu" and given.itemsize == 8
-        self.has_checks = self._may_warn or self._may_round or record.non_negative_input
+        has_checks = self._may_warn or self._may_round or record.non_negative_input
+        self.needs_values = has_checks or record.samples_references
         self.prepare = direct.prepare.for_c_order(given)
         affordable = SHORTEST_THREADED_NS / (direct.pair_ns + 2 * direct.row_ns)
         self.most_tiny = min(_MOST_TINY, int(affordable))
@@ -63,6 +69,12 @@ class ShortRoute:
         for name, array in arrays.items() if self._may_warn else ():
             self.record.check_values(DenseOperand(array, name), params)
         return True
+
+    def preparation_for(self, references: np.ndarray) -> Preparation:
+        """For a metric that samples the references, of which there must be one at least."""
+        sample = references[sample_rows(len(references))]
+        steps = [s.centred_on(sample) if isinstance(s, Whiten) else s for s in self.recipe.steps]
+        return Preparation(replace(self.recipe, steps=tuple(steps)), self.dtype, self.n_features)
 
     def direct_ns(self, n_items: int, n: int, m: int) -> float:
         """About the time for such a job, or infinity if it calls for a trial of a guarded form."""
@@ -138,7 +150,7 @@ def short_route(
 ) -> ShortRoute | None:
     """The route for rows of that dtype and width, and frozen parameters, if the metric has one."""
     record, params = find_record(metric), thawed(keys)
-    if record.samples_references or record.takes_tables or not is_read_plainly(given):
+    if record.takes_tables or not is_read_plainly(given):
         return None
     if record.learn and any(params.get(name) is None for name in record.parameters):
         return None

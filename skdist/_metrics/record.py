@@ -105,7 +105,8 @@ class MetricRecord:
     definition : the formula for rows x and y, as the manual's table prints it.
     learn : ``learn(operands, params)`` gives ``params`` with the missing ones estimated.
     learns_from_both : whether ``cdist`` estimates from both operands, and not the second alone.
-    samples_references : whether ``build`` reads the ``sample_rows`` of ``context.references``.
+    samples_references : whether ``build`` centres a ``Whiten`` step on the ``sample_rows`` of
+        ``context.references``.
     admit : ``admit(operand, params)`` raises or warns about values that the metric cannot take.
     admits_by_dtype : whether ``admit`` looks at nothing of an operand but its dtype.
     encode : ``encode(x, y, dtype, params)`` gives the operands that the recipe is to read.

@@ -32,6 +32,15 @@ class Whiten:
     centre: np.ndarray
     matrix: np.ndarray
 
+    def centred_on(self, sample: np.ndarray) -> Whiten:
+        """The step around the median of each column, with 0 for what is not finite."""
+        # NumPy's own median would take most of a small call.
+        ordered = sample.astype(np.float64)
+        ordered[~np.isfinite(ordered)] = 0
+        ordered.sort(axis=0)
+        low, high = ordered[(len(sample) - 1) // 2], ordered[len(sample) // 2]
+        return Whiten(low / 2 + high / 2, self.matrix)
+
 
 @dataclass(frozen=True)
 class ToSphere:

@@ -175,23 +175,17 @@ def _remembered_factor(n_features: int, **keys: Any) -> np.ndarray:
     return _factor(thawed(keys)["VI"], n_features)
 
 
-def _median(rows: np.ndarray) -> np.ndarray:
-    """Of each column, with 0 for what is not finite. NumPy's own takes most of a small call."""
-    ordered = np.sort(np.where(np.isfinite(rows), rows, 0), axis=0)
-    return ordered[(len(rows) - 1) // 2 : len(rows) // 2 + 1].mean(axis=0)
-
-
 def _mahalanobis(context: Context, *, VI: Any = None) -> Recipe:
     keys = frozen({"VI": _required("VI", VI, "mahalanobis")})
     if are_plain(keys):
         matrix = _remembered_factor(context.n_features, **keys)
     else:
         matrix = _factor(VI, context.n_features)
-    centre = np.zeros(context.n_features)
+    step = Whiten(np.zeros(context.n_features), matrix)
     if context.references is not None and context.references.n_rows:
         sample = context.references.read(UNBATCHED, sample_rows(context.references.n_rows))
-        centre = _median(sample[0].astype(np.float64))
-    return replace(norm_recipe(context, 2), steps=(Whiten(centre, matrix),))
+        step = step.centred_on(sample[0])
+    return replace(norm_recipe(context, 2), steps=(step,))
 
 
 _V = _estimator("V", _variances, full=False)
