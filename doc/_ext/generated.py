@@ -1,4 +1,4 @@
-"""Write the tables and the chart that the pages include, into doc/_generated, before a build."""
+"""Write the tables and the charts that the pages include, into doc/_generated, before a build."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -92,10 +92,11 @@ def benchmark_chart(rows: list[Row]) -> Figure:
 def generate(app: Sphinx) -> None:
     folder = Path(app.srcdir, "_generated")
     folder.mkdir(exist_ok=True)
-    run = json.loads(Path(app.srcdir, "benchmarks.json").read_text())
     (folder / "metrics.rst").write_text(metrics_table(), encoding="utf-8")
-    (folder / "benchmarks.rst").write_text(benchmark_tables(run), encoding="utf-8")
-    benchmark_chart(run["rows"]).savefig(folder / "benchmarks.png", dpi=110)
+    for path in Path(app.srcdir).glob("benchmarks*.json"):
+        run = json.loads(path.read_text())
+        (folder / f"{path.stem}.rst").write_text(benchmark_tables(run), encoding="utf-8")
+        benchmark_chart(run["rows"]).savefig(folder / f"{path.stem}.png", dpi=110)
 
 
 def setup(app: Sphinx) -> None:
