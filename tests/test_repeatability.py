@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 import skdist
 from helpers import FUNCTIONS, assert_same_bits, outputs
@@ -115,3 +116,15 @@ def test_an_extreme_row_leaves_the_direct_values_of_others_alone(case, intruder,
     XA[0] = XB[0, ::2] = getattr(np.finfo(dtype), intruder, np.nan)
     result = skdist.cdist(XA, XB, case.metric, method="direct", **params)
     assert_same_bits(result[1:, 1:], expected)
+
+
+@pytest.mark.parametrize(("n", "d"), [(70_000, 1), (9000, 3), (400, 150)])
+def test_an_estimated_covariance_does_not_depend_on_the_threads_of_blas(n, d):
+    X, results = normal(n, d), []
+    for count in (1, 2, 3):
+        with threadpool_limits(count, "blas"):
+            results.append(skdist.cdist(X[:5], X[5:], "mahalanobis"))
+    assert_same_bits(results[1:], results[:-1])
+    VI = np.linalg.inv(np.atleast_2d(np.cov(X.T)))
+    given = skdist.cdist(X[:5], X[5:], "mahalanobis", VI=VI)
+    np.testing.assert_allclose(results[0], given, rtol=1e-13, atol=1e-13)

@@ -9,31 +9,20 @@ from operator import methodcaller
 import numpy as np
 
 from skdist._metrics.record import Params, Recipe
-from skdist._metrics.steps import INNER_PRODUCT, Binarize, RowMap, Step, ToSphere, Whiten
+from skdist._metrics.steps import Binarize, RowMap, Step, ToSphere, Whiten, inner_products
 from skdist._operands import clean
 from skdist._options import FLOAT64
 from skdist_kernels.cpu.pair_loop import row_dtype
 from skdist_kernels.cpu.row_loop import row_loop
-from skdist_kernels.cpu.tile_loop import tile_loop
 from skdist_kernels.derivative import pullback
 from skdist_kernels.expression import cost
-from skdist_kernels.layout import Layout
 
 BlockMap = Callable[[np.ndarray], np.ndarray]
 
 
-def _multiply(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """``rows @ matrix.T`` in float64."""
-    out = np.empty(rows.shape)
-    no_parameters = np.empty((1, 0))
-    loop = tile_loop(INNER_PRODUCT, FLOAT64)
-    loop(rows, matrix[None], no_parameters, (0, 0, out, Layout.FULL, 0))
-    return out
-
-
 def _whiten(step: Whiten, block: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
-        return _multiply(np.subtract(block, step.centre, order="C"), step.matrix)
+        return inner_products(np.subtract(block, step.centre, order="C"), step.matrix)
 
 
 def _to_sphere(block: np.ndarray) -> np.ndarray:
@@ -118,7 +107,7 @@ class Preparation:
                     gradient = loop(rows, table, clean(gradient, dtype), out)
                 case Whiten():
                     matrix = np.ascontiguousarray(step.matrix.T)
-                    gradient = _multiply(clean(gradient, FLOAT64), matrix)
+                    gradient = inner_products(clean(gradient, FLOAT64), matrix)
                 case ToSphere():
                     gradient = ToSphere.pull_back(np, rows, gradient)
         return gradient

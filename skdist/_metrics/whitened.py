@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +15,12 @@ from skdist._metrics.frozen import are_plain, frozen, thawed
 from skdist._metrics.minkowski import norm_recipe
 from skdist._metrics.parameters import as_floats, check_vector
 from skdist._metrics.record import Context, MetricRecord, Params, Recipe
-from skdist._metrics.steps import Whiten
+from skdist._metrics.steps import Whiten, inner_products
 from skdist._operands import Operand
-from skdist._spans import UNBATCHED, sample_rows
+from skdist._spans import UNBATCHED, sample_rows, spans
 
 _EPSILON, _TINY = float(np.finfo(np.float64).eps), float(np.finfo(np.float64).tiny)
+_MOST_PACKED = 4096  # Rows. A few columns are padded to a whole tile, which takes memory.
 
 
 class _Moments(NamedTuple):
@@ -41,11 +42,17 @@ def _diagonal(products: np.ndarray) -> np.ndarray:
     return products.diagonal() if products.ndim == 2 else products
 
 
+def _outer_products(rows: np.ndarray) -> np.ndarray:
+    """``rows.T @ rows``, whose bits under BLAS depend on its number of threads."""
+    parts = (np.ascontiguousarray(rows[span].T) for span in spans(0, len(rows), _MOST_PACKED))
+    return reduce(np.add, (inner_products(columns, columns) for columns in parts))
+
+
 def _moments(block: np.ndarray, full: bool) -> _Moments:
     shifted = block - block[0]
     mean = shifted.mean(axis=0)
     shifted -= mean
-    products = shifted.T @ shifted if full else np.square(shifted).sum(axis=0)
+    products = _outer_products(shifted) if full else np.square(shifted).sum(axis=0)
     varies = _diagonal(products) != 0
     varies[~varies] = shifted[:, ~varies].any(axis=0)
     finite = bool(np.isfinite(mean).all() or np.isfinite(block).all())
