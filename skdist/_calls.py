@@ -10,6 +10,7 @@ import numpy as np
 
 from skdist._gate import as_numbers
 from skdist._lazy import refuse_lazy
+from skdist._metrics.parameters import own_copy, snapshot
 from skdist._metrics.record import Params
 from skdist._mixed_operands import FrameOperand
 from skdist._operands import DenseOperand, Operand
@@ -120,6 +121,8 @@ class Call:
         is_tracked = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         if out is None:
             operation = replace(self, pose=self._pose_tracked) if is_tracked else self
+            if is_tracked:
+                inputs = tuple(each if is_tensor(each) else snapshot(each) for each in inputs)
             return Distances.apply(operation, *(*inputs, None)[:2])
         if is_tracked:
             raise ValueError("out cannot be used where a gradient is required. Leave it out.")
@@ -164,6 +167,7 @@ class Call:
 
 
 def cdist_call(metric: Any, params: Params, options: Options) -> Call:
+    params = own_copy(params)
     return Call(
         lambda XA, XB, out: pose_scipy({"XA": XA, "XB": XB}, metric, params, options, out),
         matrix_gradients,
@@ -172,6 +176,7 @@ def cdist_call(metric: Any, params: Params, options: Options) -> Call:
 
 
 def pdist_call(metric: Any, params: Params, options: Options) -> Call:
+    params = own_copy(params)
     return Call(
         lambda X, out: pose_scipy({"X": X}, metric, params, options, out),
         _condensed_gradients,

@@ -12,6 +12,7 @@ from skdist._docs import with_shared_docs
 from skdist._lazy import refuse_lazy
 from skdist._matrices import sklearn_matrix
 from skdist._metrics import PRECOMPUTED
+from skdist._metrics.parameters import own_copy
 from skdist._nan_warnings import warn_of_nan
 from skdist._options import check_options
 from skdist._plan import plan
@@ -113,5 +114,5 @@ def pairwise_distances_chunked(
         raise TypeError(f"reduce_func must be a function or None, got {reduce_func!r}.")
     ensure_all_finite = params.pop("ensure_all_finite", True)  # scikit-learn passes it on too.
     quiet = replace(options, progress=False)
-    problem = pose_sklearn(X, Y, metric, params, quiet, None, ensure_all_finite)
+    problem = pose_sklearn(X, Y, metric, own_copy(params), quiet, None, ensure_all_finite)
     return _chunks(problem, plan(problem), reduce_func, options.progress, (X, Y))

@@ -18,6 +18,7 @@ from skdist._calls import (
 from skdist._cpu.short_calls import short_call, short_call_into
 from skdist._docs import with_shared_docs
 from skdist._metrics import find_record
+from skdist._metrics.parameters import own_copy
 from skdist._nan_warnings import warn_of_nan
 from skdist._options import check_options
 from skdist._plan import plan
@@ -186,6 +187,8 @@ def pairwise_distances(
     """
     options = check_options(dtype, method, device, n_jobs, working_memory, progress)
 
+    params = own_copy(params)
+
     def pose(X: Any, Y: Any = None, *, out: Any) -> Problem:
         return pose_sklearn(X, Y, metric, params, options, out, ensure_all_finite)
 
@@ -240,6 +243,8 @@ def paired_distances(
     refuse_precomputed(find_record(metric))
     if Y is None:
         raise TypeError("Y must hold a partner for each row of X, got None.")
+
+    params = own_copy(params)
 
     def pose(X: Any, Y: Any, out: None) -> Problem:
         problem = pose_sklearn(X, Y, metric, params, options)

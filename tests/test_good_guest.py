@@ -267,8 +267,13 @@ def test_a_stale_cache_is_not_used(tmp_path):
     assert run() == 3
     # numba itself watches only the file that holds the compiled function, which is another.
     with (tmp_path / "skdist_kernels/cpu/render.py").open("a") as source:
-        source.write("_OPERATIONS['sub'] = operator.add\n")
+        source.write("from skdist_kernels.cpu.deep.er import sub\n_OPERATIONS['sub'] = sub\n")
+    nested = tmp_path / "skdist_kernels/cpu/deep/er.py"
+    nested.parent.mkdir()
+    nested.write_text("from operator import add as sub")
     assert run() == 5
+    nested.write_text("from operator import mul as sub  # Another size, for Python's own cache.")
+    assert run() == 4
 
 
 def test_a_read_only_install_with_nowhere_to_cache(tmp_path):

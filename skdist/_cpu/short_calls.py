@@ -17,7 +17,7 @@ from skdist._cpu.short_route import ShortRoute, is_read_plainly, short_route
 from skdist._guarded_forms import FEWEST_GUARDED_ROWS
 from skdist._lazy import is_lazy
 from skdist._metrics import find_record
-from skdist._metrics.frozen import frozen
+from skdist._metrics.frozen import are_plain, frozen
 from skdist._options import FLOAT64
 from skdist._scans import all_finite
 from skdist_kernels.cpu.selections import Nearest
@@ -57,7 +57,10 @@ def _converted_call(XA: Any, XB: Any, metric: str, params: dict[str, Any]) -> nd
 
 def find_route(metric: str, X: ndarray, sklearn: bool, params: dict[str, Any]) -> ShortRoute | None:
     try:
-        return _route_with(metric, X.dtype, X.shape[-1], sklearn, **frozen(params))
+        keys = frozen(params)
+        return (
+            _route_with(metric, X.dtype, X.shape[-1], sklearn, **keys) if are_plain(keys) else None
+        )
     except (TypeError, ValueError):
         return None
 
@@ -138,7 +141,7 @@ def short_call(XA: Any, XB: Any, metric: Any, params: dict[str, Any]) -> ndarray
             if other_width != width:
                 return None
         if params:
-            route = _route_with(metric, XA.dtype, width, **frozen(params))
+            route = find_route(metric, XA, False, params)
         else:
             route = _plain_route(metric, XA.dtype, width)
     except (TypeError, ValueError):

@@ -46,6 +46,22 @@ def upper_factor(matrix: np.ndarray) -> np.ndarray:
     return np.triu(work)
 
 
+def pivoted_factor(matrix: np.ndarray) -> np.ndarray:
+    """A square F for which ``F.T @ F`` is ``matrix``, which may be only semi-definite."""
+    factor, remaining = np.zeros_like(matrix), matrix.diagonal().copy()
+    noise = len(matrix) * np.finfo(matrix.dtype).eps * abs(remaining)
+    for i, row in enumerate(factor):
+        remaining[remaining <= noise] = 0
+        pivot = remaining.argmax()
+        if not (root := math.sqrt(remaining[pivot])):
+            break
+        residual = matrix[pivot] - np.einsum("k,kj->j", factor[:i, pivot], factor[:i])
+        # Only rounding can make an entry exceed the pivot, and it must not be magnified.
+        row[:] = residual.clip(-remaining[pivot], remaining[pivot]) / root
+        remaining -= row * row
+    return factor
+
+
 def inverse(matrix: np.ndarray) -> np.ndarray:
     n = len(matrix)
     work, result = np.hstack([matrix, np.eye(n)]), np.zeros((n, n))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,19 @@ from skdist_kernels.expression import Expr, vector
 WEIGHT = vector("w")
 
 
-def _is_mutable_data(value: Any) -> bool:
-    is_pandas = is_instance(value, "pandas", "Series", "DataFrame")
-    return is_pandas or isinstance(value, np.ndarray | list | dict | set)
+def snapshot(value: Any) -> Any:
+    """A copy that the caller's later changes cannot reach, unless ``value`` is not plain data."""
+    if isinstance(value, np.memmap) and value.mode == "r":
+        return value
+    if is_instance(value, "torch", "Tensor"):
+        return value.clone()
+    is_data = hasattr(value, "shape") or isinstance(value, list | tuple | dict | set)
+    return copy.deepcopy(value) if is_data else value
 
 
 def own_copy(params: Params) -> Params:
     """For use after the call has returned, when the caller may have changed their arrays."""
-    return {name: each.copy() if _is_mutable_data(each) else each for name, each in params.items()}
+    return {name: snapshot(value) for name, value in params.items()}
 
 
 def as_floats(name: str, value: Any) -> np.ndarray:

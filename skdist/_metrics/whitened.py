@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skdist._metrics.cholesky import inverse, upper_factor
+from skdist._metrics.cholesky import inverse, pivoted_factor, upper_factor
 from skdist._metrics.estimator import Estimator
 from skdist._metrics.frozen import are_plain, frozen, thawed
 from skdist._metrics.minkowski import norm_recipe
@@ -168,13 +168,13 @@ def _factor(VI: Any, n_features: int) -> np.ndarray:
     try:
         return upper_factor(matrix)
     except np.linalg.LinAlgError:
-        spectrum, axes = np.linalg.eigh(matrix)
+        spectrum = np.linalg.eigvalsh(matrix)
     # The slack admits a pseudo-inverse that was computed in float32.
     if spectrum[0] < -1e-6 * abs(spectrum[-1]):
         raise ValueError(
             f"VI must be positive semi-definite, but has the negative eigenvalue {spectrum[0]:g}."
         )
-    return np.ascontiguousarray((axes * np.sqrt(spectrum.clip(0))).T)
+    return pivoted_factor(matrix)
 
 
 @lru_cache(maxsize=16, typed=True)

@@ -50,9 +50,8 @@ def _emit(typing_context: Any, key: Any, arguments: Any) -> Any:
 
 @cache
 def _generator_digest() -> str:
-    """numba notices edits to this file alone, and every file here shapes the machine code."""
-    here = Path(__file__).parent
-    sources = sorted([*here.glob("*.py"), *here.parent.glob("*.py")])
+    """numba notices edits to this file alone, but any file of the package may shape the code."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
