@@ -8,19 +8,19 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from skdist._docs import with_shared_docs
-from skdist._lazy import refuse_lazy
+from skdist._backends.dispatch import plan
+from skdist._core.nan_warnings import warn_of_nan
+from skdist._core.problem import Engine, Problem
+from skdist._core.validation import pose_sklearn
+from skdist._inputs.dask_array import refuse_lazy
+from skdist._inputs.tensors import as_kind_of
 from skdist._matrices import sklearn_matrix
 from skdist._metrics import PRECOMPUTED
 from skdist._metrics.parameters import own_copy
-from skdist._nan_warnings import warn_of_nan
-from skdist._options import check_options
-from skdist._plan import plan
-from skdist._posing import pose_sklearn
-from skdist._problem import Engine, Problem
-from skdist._progress import progress_bar
-from skdist._spans import length, spans
-from skdist._tensors import as_kind_of
+from skdist._utils.chunking import length, spans
+from skdist._utils.docstrings import with_shared_docs
+from skdist._utils.options import check_options
+from skdist._utils.reporting import progress_bar
 
 
 def _check_reduced(reduced: Any, n_rows: int) -> None:

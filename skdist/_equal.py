@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from skdist._arrays import as_array, is_real
-from skdist._comparison import are_equal, first_look, widened
-from skdist._cuda.cards import adopt, card_index
-from skdist._lazy import refuse_lazy
-from skdist._options import BFLOAT16_BITS, check_flag
-from skdist._tensors import check_partners, is_tensor, to_array
+from skdist._inputs.arrays import as_array, is_real
+from skdist._inputs.dask_array import refuse_lazy
+from skdist._inputs.devices import adopt, card_index
+from skdist._inputs.tensors import check_partners, is_tensor, to_array
+from skdist._utils.compare import are_equal, first_look, widened
+from skdist._utils.options import BFLOAT16_BITS, check_flag
 from skdist_kernels.cpu.equality import EQUAL, UNDECIDED
 
 _ARRAY = np.ndarray  # Looking it up in the module would add a twentieth to the shortest call.
@@ -82,7 +82,7 @@ def equal(a: Any, b: Any, *, equal_nan: bool = False) -> bool:
     refuse_lazy("equal", "(a == b).all() compares block by block.", a=a, b=b)
     check_partners(a, b)
     if card_index(a) is not None and card_index(b) is not None:
-        from skdist._cuda.equality import equal_on_card
+        from skdist._backends.cuda.equality import equal_on_card
 
         return equal_on_card(a, b, equal_nan)
     a, b = _as_array(a, "a"), _as_array(b, "b")

@@ -6,10 +6,10 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from skdist._calls import cdist_call, pdist_call
-from skdist._cpu.short_backward import short_backward
-from skdist._docs import with_shared_docs
-from skdist._options import check_options
+from skdist._backends.cpu.short_backward import short_backward
+from skdist._ops.operation import cdist_call, pdist_call
+from skdist._utils.docstrings import with_shared_docs
+from skdist._utils.options import check_options
 
 
 @with_shared_docs

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from skdist._calls import (
+from skdist._backends.cpu.fast_path import short_call, short_call_into
+from skdist._backends.dispatch import plan
+from skdist._core.nan_warnings import warn_of_nan
+from skdist._core.problem import Engine, Problem
+from skdist._core.validation import pose_sklearn, refuse_precomputed
+from skdist._inputs.devices import beside
+from skdist._metrics import find_record
+from skdist._metrics.parameters import own_copy
+from skdist._ops.operation import (
     Call,
     cdist_call,
     matrix_gradients,
@@ -15,16 +23,8 @@ from skdist._calls import (
     pdist_call,
     self_gradients,
 )
-from skdist._cpu.short_calls import short_call, short_call_into
-from skdist._docs import with_shared_docs
-from skdist._metrics import find_record
-from skdist._metrics.parameters import own_copy
-from skdist._nan_warnings import warn_of_nan
-from skdist._options import check_options
-from skdist._plan import plan
-from skdist._posing import pose_sklearn, refuse_precomputed
-from skdist._problem import Engine, Problem
-from skdist._results import beside
+from skdist._utils.docstrings import with_shared_docs
+from skdist._utils.options import check_options
 
 
 @with_shared_docs

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from skdist._cpu.short_calls import short_search
-from skdist._docs import with_shared_docs
+from skdist._backends.cpu.fast_path import short_search
+from skdist._backends.dispatch import plan
+from skdist._core.nan_warnings import warn_of_nan
+from skdist._core.problem import Problem
+from skdist._core.results import as_graph
+from skdist._core.validation import pose_sklearn
+from skdist._inputs.mixed import indexable_data
+from skdist._inputs.sparse import SparseOperand
+from skdist._inputs.tensors import as_kind_of
 from skdist._metrics import PRECOMPUTED, Exchanged, find_record
-from skdist._metrics.record import Params
-from skdist._mixed_operands import indexable_data
-from skdist._nan_warnings import warn_of_nan
-from skdist._options import Options, check_count, check_options, check_radius, is_integer
-from skdist._plan import plan
-from skdist._posing import pose_sklearn
-from skdist._problem import Problem
-from skdist._results import as_graph
-from skdist._sparse_operand import SparseOperand
-from skdist._tensors import as_kind_of
+from skdist._metrics.spec import Params
+from skdist._utils.docstrings import with_shared_docs
+from skdist._utils.options import Options, check_count, check_options, check_radius, is_integer
 
 
 def _refuse_graph(problem: Problem) -> None:

@@ -12,25 +12,33 @@ from numpy.typing import DTypeLike
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from skdist._arrays import is_frame
-from skdist._docs import with_shared_docs
-from skdist._gate import as_operand, check_finite
-from skdist._lazy import refuse_lazy
+from skdist._backends.dispatch import plan
+from skdist._core.nan_warnings import warn_of_nan
+from skdist._core.problem import Problem
+from skdist._core.results import as_graph
+from skdist._core.validation import pose_sklearn
+from skdist._inputs.arrays import is_frame
+from skdist._inputs.convert import as_operand, check_finite
+from skdist._inputs.dask_array import refuse_lazy
+from skdist._inputs.devices import beside, on_host
+from skdist._inputs.mixed import indexable_data
+from skdist._inputs.operand import ObjectOperand, Operand
+from skdist._inputs.tensors import as_kind_of
 from skdist._matrices import sklearn_matrix
 from skdist._metrics import PRECOMPUTED, find_record
 from skdist._metrics.parameters import own_copy
-from skdist._metrics.record import Params
-from skdist._mixed_operands import indexable_data
-from skdist._nan_warnings import warn_of_nan
+from skdist._metrics.spec import Params
 from skdist._neighbors import find_nearest, find_within
-from skdist._operands import ObjectOperand, Operand
-from skdist._options import FLOAT64, Options, check_count, check_number, check_options, check_radius
-from skdist._plan import plan
-from skdist._posing import pose_sklearn
-from skdist._problem import Problem
-from skdist._results import as_graph, beside, on_host
-from skdist._spans import sample_rows
-from skdist._tensors import as_kind_of
+from skdist._utils.chunking import sample_rows
+from skdist._utils.docstrings import with_shared_docs
+from skdist._utils.options import (
+    FLOAT64,
+    Options,
+    check_count,
+    check_number,
+    check_options,
+    check_radius,
+)
 
 _MODES = ("distance", "knn", "radius", "kernel")
 _FORMAT, _FORMAT_KEY = 1, "_skdist_format"

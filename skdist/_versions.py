@@ -3,8 +3,8 @@
 import platform
 from importlib import metadata
 
-from skdist._cuda.cards import describe_card
-from skdist._threads import count_threads
+from skdist._inputs.devices import describe_card
+from skdist._utils.threads import count_threads
 from skdist_kernels.cpu.target import current_target
 
 __version__ = "0.1.0"

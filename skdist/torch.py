@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from skdist import _matrices
-from skdist._calls import cdist_call, pdist_call
-from skdist._options import check_options
-from skdist._tensors import to_array, to_tensor
+from skdist._inputs.tensors import to_array, to_tensor
+from skdist._ops.operation import cdist_call, pdist_call
+from skdist._utils.options import check_options
 
 try:
     import torch
 except ImportError as error:
     raise ImportError("skdist.torch needs PyTorch. Install it, or skdist's torch extra.") from error
 
-from skdist._autograd import Distances
+from skdist._ops.torch_autograd import Distances
 
 __all__ = ["cdist", "pdist"]
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = ("", "_products", "_screen", "_gradients", "_equal")
-TESTS = [f"tests/test_cuda{part}.py" for part in PARTS]
+TESTS = [f"tests/cuda/test_cuda{part}.py" for part in PARTS]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *TESTS]
 PROBE = "import skdist; skdist.cdist([[0.0]], [[1.0]], device='cuda'); skdist.show_versions()"
 

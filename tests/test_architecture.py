@@ -40,7 +40,11 @@ def imported_by(prefix):
 
 def test_there_is_no_cycle():
     order = list(graphlib.TopologicalSorter(IMPORTS).static_order())
-    assert order.index("skdist._gate") < order.index("skdist._plan") < order.index("skdist")
+    assert (
+        order.index("skdist._inputs.convert")
+        < order.index("skdist._backends.dispatch")
+        < order.index("skdist")
+    )
 
 
 def test_the_kernels_import_neither_the_package_nor_scikit_learn():
@@ -57,5 +61,10 @@ def test_the_kernels_know_no_metric():
 
 
 def test_the_metrics_know_no_back_end():
-    back_ends = ("skdist._cpu", "skdist._cuda", "skdist._dask", "skdist_kernels.cuda")
+    back_ends = (
+        "skdist._backends.cpu",
+        "skdist._backends.cuda",
+        "skdist._backends.dask",
+        "skdist_kernels.cuda",
+    )
     assert not [name for name in imported_by("skdist._metrics") if name.startswith(back_ends)]

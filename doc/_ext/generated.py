@@ -11,7 +11,7 @@ from sphinx.application import Sphinx
 
 from benchmarks.report import format_error, format_figure
 from skdist._metrics import METRICS
-from skdist._metrics.record import MetricRecord
+from skdist._metrics.spec import MetricRecord
 
 Row = dict[str, Any]
 

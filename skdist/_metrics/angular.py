@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from skdist._inputs.operand import Operand
 from skdist._metrics.minkowski import safe_range
 from skdist._metrics.parameters import check_relative_weights, weigh
-from skdist._metrics.record import SQUARES, Context, Euclidean, MetricRecord, Params, Recipe
+from skdist._metrics.spec import SQUARES, Context, Euclidean, MetricRecord, Params, Recipe
 from skdist._metrics.steps import RowMap, ToSphere
-from skdist._operands import Operand
-from skdist._warnings import warn
+from skdist._utils.reporting import warn
 from skdist_kernels.expression import (
     Expr,
     X,

@@ -10,7 +10,7 @@ import numpy as np
 
 from skdist._metrics.angular import chord_formula
 from skdist._metrics.minkowski import safe_range
-from skdist._metrics.record import SQUARES, Context, Euclidean, MetricRecord, Recipe
+from skdist._metrics.spec import SQUARES, Context, Euclidean, MetricRecord, Recipe
 from skdist._metrics.steps import RowMap
 from skdist_kernels.expression import (
     X,

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from skdist._metrics.record import Params
-from skdist._mixed_operands import OBJECT, MixedOperand
-from skdist._operands import Entries, Operand, clean, placeholder
-from skdist._spans import Items
+from skdist._inputs.mixed import OBJECT, MixedOperand
+from skdist._inputs.operand import Entries, Operand, clean, placeholder
+from skdist._metrics.spec import Params
+from skdist._utils.chunking import Items
 
 
 class _Unrounded(Operand):

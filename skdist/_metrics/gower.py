@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from skdist._metrics.estimator import Estimator
+from skdist._inputs.operand import Operand
+from skdist._inputs.tables import CATEGORY, TableOperand
+from skdist._metrics.fitting import Estimator
 from skdist._metrics.parameters import WEIGHT, as_floats, check_relative_weights, check_vector
-from skdist._metrics.record import Context, MetricRecord, Params, Recipe
+from skdist._metrics.spec import Context, MetricRecord, Params, Recipe
 from skdist._metrics.table_coding import encode_tables
-from skdist._operands import Operand
-from skdist._options import is_integer
-from skdist._tables import CATEGORY, TableOperand
+from skdist._utils.options import is_integer
 from skdist_kernels.expression import X, Y, at_most, isnan, total, vector, where
 from skdist_kernels.formula import Formula
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from skdist._metrics.parameters import WEIGHT, as_floats, check_vector, check_weights, weigh
-from skdist._metrics.record import SQUARES, Context, Euclidean, MetricRecord, Params, Recipe
+from skdist._metrics.spec import SQUARES, Context, Euclidean, MetricRecord, Params, Recipe
 from skdist._metrics.steps import RowMap
-from skdist._options import check_flag, check_number
+from skdist._utils.options import check_flag, check_number
 from skdist_kernels.expression import (
     ROUGHEST_POWER,
     Expr,

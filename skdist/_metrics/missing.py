@@ -8,9 +8,9 @@ from functools import cache
 from typing import Any
 
 from skdist._metrics.minkowski import guarded, safe_range, scale_of
-from skdist._metrics.record import Context, MetricRecord, Recipe
+from skdist._metrics.spec import Context, MetricRecord, Recipe
 from skdist._metrics.steps import RowMap
-from skdist._options import check_flag
+from skdist._utils.options import check_flag
 from skdist_kernels.expression import Expr, X, Y, isnan, scalar, sqrt, square, total, where
 from skdist_kernels.formula import Formula
 

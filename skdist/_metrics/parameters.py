@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from skdist._arrays import is_instance
-from skdist._metrics.record import Params
+from skdist._inputs.arrays import is_instance
+from skdist._metrics.spec import Params
 from skdist_kernels.expression import Expr, vector
 
 WEIGHT = vector("w")

@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any
 
 from skdist._metrics.parameters import check_relative_weights, check_weights, weigh
-from skdist._metrics.record import Context, MetricRecord, Recipe
-from skdist._options import FLOAT64
+from skdist._metrics.spec import Context, MetricRecord, Recipe
+from skdist._utils.options import FLOAT64
 from skdist_kernels.expression import (
     LARGEST_SHARED_DIVISOR,
     Expr,

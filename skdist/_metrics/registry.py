@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from skdist._metrics import angular, distributions, gower, minkowski, missing, ratio, sets, whitened
-from skdist._metrics.record import (
+from skdist._metrics.spec import (
     AnyRecipe,
     Context,
     FunctionRecipe,

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from skdist._inputs.operand import Operand
 from skdist._metrics.exact_values import encode_exactly
 from skdist._metrics.parameters import WEIGHT, check_relative_weights, weigh
-from skdist._metrics.record import Context, MetricRecord, Params, Recipe
+from skdist._metrics.spec import Context, MetricRecord, Params, Recipe
 from skdist._metrics.steps import Binarize
-from skdist._operands import Operand
-from skdist._options import check_count
+from skdist._utils.options import check_count
 from skdist_kernels.expression import X_WORD, Y_WORD, Expr, X, Y, count_bits, scalar, total, where
 from skdist_kernels.formula import Formula
 

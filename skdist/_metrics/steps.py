@@ -8,10 +8,7 @@ from typing import Any
 import numpy as np
 
 from skdist_kernels.cpu.block_loops import bits_loop
-from skdist_kernels.cpu.tile_loop import tile_loop
-from skdist_kernels.expression import Expr, X, Y, total
-from skdist_kernels.formula import Formula
-from skdist_kernels.layout import Layout
+from skdist_kernels.expression import Expr
 
 
 @dataclass(frozen=True)
@@ -19,18 +16,6 @@ class RowMap:
     """Replaces each feature by an expression of ``X``, which may reduce over the row."""
 
     expression: Expr
-
-
-INNER_PRODUCT = Formula(total(X * Y), any_order=True)
-
-
-def inner_products(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """``rows @ matrix.T`` for contiguous float64 rows on the host, with no help from BLAS."""
-    out = np.empty((*rows.shape[:-1], len(matrix)))
-    no_parameters = np.empty((1, 0))
-    loop = tile_loop(INNER_PRODUCT, out.dtype)
-    loop(rows, matrix[None], no_parameters, (0, 0, out, Layout.FULL, 0))
-    return out
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from skdist import _tables
-from skdist._metrics.record import Params
-from skdist._operands import Operand, placeholder
-from skdist._options import FLOAT64
-from skdist._spans import Items
-from skdist._tables import CATEGORY, NUMBER, Column, TableOperand
+from skdist._inputs import tables
+from skdist._inputs.operand import Operand, placeholder
+from skdist._inputs.tables import CATEGORY, NUMBER, Column, TableOperand
+from skdist._metrics.spec import Params
+from skdist._utils.chunking import Items
+from skdist._utils.options import FLOAT64
 
 _NUMBERS: Column = {"kind": NUMBER, "values": np.zeros(1)}
 """Stands for any column of an operand that is not a table."""
@@ -31,7 +31,7 @@ class _Coded(Operand):
             block = self._source.read(items, rows)[0]
             columns = [{"kind": NUMBER, "values": values} for values in block.T]
         else:
-            columns = [_tables.cut(column, rows) for column in self._table]
+            columns = [tables.cut(column, rows) for column in self._table]
         floats = [read(column) for read, column in zip(self._readers, columns, strict=True)]
         return np.stack(floats, axis=1, dtype=np.float64)[None]
 
@@ -46,8 +46,8 @@ def _can_meet(own: Column, reference: Column) -> bool:
     if own["kind"] == reference["kind"]:
         return True
     if reference["kind"] == CATEGORY:
-        return own["kind"] in map(_tables.kind_of, reference["categories"])
-    return set(map(_tables.kind_of, own.get("categories", ()))) == {reference["kind"]}
+        return own["kind"] in map(tables.kind_of, reference["categories"])
+    return set(map(tables.kind_of, own.get("categories", ()))) == {reference["kind"]}
 
 
 def _category_reader(own: Column, reference: Column) -> _Reader:
@@ -62,7 +62,7 @@ def _category_reader(own: Column, reference: Column) -> _Reader:
         return lambda column: translated[column["values"]]
 
     def read(column: Column) -> np.ndarray:
-        column = _tables.as_categories(column)
+        column = tables.as_categories(column)
         return translation(column)[column["values"]]
 
     return read
@@ -80,8 +80,8 @@ def _match(own: Column, reference: Column, origin: Any, where: str) -> tuple[Col
     if reference["kind"] == CATEGORY:
         return own, _category_reader(own, reference)
     if own["kind"] == CATEGORY:
-        own = _tables.as_measures(own)
-    return own, lambda column: _tables.as_floats(column, origin)
+        own = tables.as_measures(own)
+    return own, lambda column: tables.as_floats(column, origin)
 
 
 def _code(operand: Operand, references: list[Column], origins: list[Any]) -> Operand:
@@ -108,7 +108,7 @@ def encode_tables(
         return _code(x, [_NUMBERS] * y.n_features, [None] * y.n_features) if is_table else x, y
     # As codes, identifiers stay distinct that would round to one float.
     references = [
-        _tables.as_categories(column) if is_categorical else column
+        tables.as_categories(column) if is_categorical else column
         for column, is_categorical in zip(y.table, params["categorical"], strict=True)
     ]
     coded_y = y.with_table(references)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from skdist._metrics.parameters import as_floats
-from skdist._metrics.record import (
+from skdist._metrics.spec import (
     Context,
     FunctionRecipe,
     MetricRecord,

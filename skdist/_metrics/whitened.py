@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skdist._metrics.cholesky import inverse, pivoted_factor, upper_factor
-from skdist._metrics.estimator import Estimator
-from skdist._metrics.frozen import are_plain, frozen, thawed
+from skdist._inputs.operand import Operand
+from skdist._metrics.fitting import Estimator
 from skdist._metrics.minkowski import norm_recipe
 from skdist._metrics.parameters import as_floats, check_vector
-from skdist._metrics.record import Context, MetricRecord, Params, Recipe
-from skdist._metrics.steps import Whiten, inner_products
-from skdist._operands import Operand
-from skdist._spans import UNBATCHED, sample_rows, spans
+from skdist._metrics.spec import Context, MetricRecord, Params, Recipe
+from skdist._metrics.steps import Whiten
+from skdist._utils.cache_keys import are_plain, frozen, thawed
+from skdist._utils.chunking import UNBATCHED, sample_rows, spans
+from skdist._utils.linalg import inner_products, inverse, pivoted_factor, upper_factor
 
 _EPSILON, _TINY = float(np.finfo(np.float64).eps), float(np.finfo(np.float64).tiny)
 _MOST_PACKED = 4096  # Rows. A few columns are padded to a whole tile, which takes memory.

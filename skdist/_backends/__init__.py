@@ -1,0 +1,1 @@
+"""The engines that compute, one folder for each. None imports another."""

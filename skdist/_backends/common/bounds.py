@@ -1,0 +1,25 @@
+"""How far a search must look, in euclidean terms, so that it misses nothing within a bound."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from skdist._utils.options import FLOAT32, FLOAT64
+from skdist_kernels.expression import Expr, scalar, square
+
+_RELATIVE_SLACK = 1 + 1e-4
+UNDERFLOW = {dtype: {"underflow": math.sqrt(np.finfo(dtype).tiny)} for dtype in (FLOAT32, FLOAT64)}
+"""A squared distance below the dtype's range says nothing of the distance itself."""
+
+
+def generous(reach: Expr) -> Expr:
+    """``reach`` with room for the direct route's own error. It reads ``UNDERFLOW``."""
+    return reach * _RELATIVE_SLACK + scalar("underflow")
+
+
+@lru_cache(maxsize=32)
+def squared_limit(reach: Expr) -> Expr:
+    return square(generous(reach))

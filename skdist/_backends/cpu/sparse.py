@@ -1,0 +1,168 @@
+"""The kernel for sparse rows, under a recipe that can ignore the columns where both are zero."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from skdist._backends.cpu.blocks import Block, BlockKernel, Search, even_step
+from skdist._backends.cpu.memo import remembered
+from skdist._core.problem import Problem
+from skdist._inputs.operand import Entries, Operand, clean
+from skdist._inputs.sparse import SparseOperand
+from skdist._metrics.spec import Recipe
+from skdist._metrics.steps import Binarize, RowMap
+from skdist._utils.chunking import entry_spans, spans
+from skdist._utils.threads import count_threads
+from skdist_kernels.cpu.pair_loop import row_dtype
+from skdist_kernels.cpu.sinks import SinkType, Store
+from skdist_kernels.cpu.sparse_loop import MOST_ROWS, Index, build_index, sparse_loop
+from skdist_kernels.cpu.sparse_rows import Rows, SparseFormula
+from skdist_kernels.layout import Layout
+from skdist_kernels.zeros import vanishes_at_zero
+
+_ENTRY_BYTES = 96
+"""For an entry as read, as prepared and as indexed, with its share of the buckets."""
+_FEWEST_ENTRIES, _CACHED_ENTRIES, _MOST_ENTRIES = 2**12, 2**16, 2**19
+_ONE_STRIP = 16  # So few rows are not cut up, unless their entries call for it.
+# Narrow rows that share this much of their columns are faster in dense tiles.
+_DENSE_SHARE, _DENSE_WIDTH = 1 / 50, 2**14
+
+
+_SparseRoute = tuple[SparseFormula, np.ndarray]
+"""A formula and its table."""
+
+
+def _sparse_route(recipe: Recipe, dtype: np.dtype) -> _SparseRoute | None:
+    """None unless the recipe can ignore the columns where both rows are zero."""
+    if not all(isinstance(step, RowMap | Binarize) for step in recipe.steps):
+        return None
+    maps = tuple(step.expression for step in recipe.steps if isinstance(step, RowMap))
+    if not vanishes_at_zero([*recipe.formula.roots, *maps], recipe.values, dtype):
+        return None
+    sparse = SparseFormula(recipe.formula, maps, dtype)
+    return sparse, sparse.parameters.table(recipe.values, dtype)
+
+
+def _mean_entries(operand: Operand) -> float:
+    if isinstance(operand, SparseOperand):
+        return operand.n_entries / max(operand.n_rows, 1)
+    return operand.n_features
+
+
+def sparse_kernel(problem: Problem, recipe: Recipe) -> SparseKernel | None:
+    """A kernel for the problem, unless dense blocks suit it better."""
+    x, y = problem.x, problem.y
+    if not (isinstance(x, SparseOperand) or isinstance(y, SparseOperand)) or problem.batch:
+        return None
+    width = x.n_features
+    if width <= _DENSE_WIDTH and _mean_entries(x) * _mean_entries(y) >= _DENSE_SHARE * width**2:
+        return None
+    route = remembered(_sparse_route, recipe, problem.dtype)
+    return None if route is None else SparseKernel(problem, recipe, route)
+
+
+def _true_entries(entries: Entries, n_bits: int | None) -> Entries:
+    """A 1 for each value that is true, or for each set bit of packed bytes."""
+    starts, columns, values = entries
+    if n_bits is not None:
+        places = np.flatnonzero(np.unpackbits(values))
+        columns = columns[places // 8] * np.int64(8) + places % 8
+        kept = columns < n_bits
+        starts, columns = places[kept].searchsorted(starts * np.int64(8)), columns[kept]
+    return Entries(starts, columns, np.ones(len(columns), bool))
+
+
+class SparseKernel(BlockKernel):
+    """Blocks are cut again by their entries, since a few rows may hold most of those."""
+
+    def __init__(self, problem: Problem, recipe: Recipe, route: _SparseRoute) -> None:
+        super().__init__(problem.dtype)
+        self.x, self.y = problem.encoded
+        self.sparse, self.table = route
+        self.binarize = next((step for step in recipe.steps if isinstance(step, Binarize)), None)
+        n_bits = self.binarize.n_bits if self.binarize else None
+        self.width = self.x.n_features if n_bits is None else n_bits
+
+        in_x, in_y = _mean_entries(problem.x), _mean_entries(problem.y)
+        term_ns = 1 + self.sparse.parts.term_cost / 2
+        # Any pair may need a merge, and a block of nothing else must still end within a second.
+        self.pair_ns = 1 + term_ns * in_x * in_y / self.width + (in_x + in_y) / 32
+        self.row_ns = 50 + 10 * max(in_x, in_y)
+        # With few rows on one side, the time goes into getting the others ready.
+        is_thin = min(self.x.n_rows, self.y.n_rows) * self.pair_ns < self.row_ns / 2
+
+        budget = problem.options.budget
+        share = budget // 4 // count_threads(problem.options.n_jobs)
+        most = max(share // _ENTRY_BYTES, _FEWEST_ENTRIES)
+        most = min(most, _CACHED_ENTRIES if is_thin else _MOST_ENTRIES)
+        self._most_entries = most if n_bits is None else most // 8
+        self._x_starts, self._y_starts = self.x.row_starts, self.y.row_starts
+        self._step = even_step(max(self.y.n_rows, 1), MOST_ROWS)
+        self._kept: dict[tuple[int, int], tuple[Rows, Index]] = {}
+        self._room, self._lock = budget // 4, threading.Lock()
+        if self.x.n_rows <= _ONE_STRIP:
+            self._room = 0  # No later rows will want a panel, so each can reuse the last's memory.
+        elif not is_thin and int(self._y_starts[-1]) * _ENTRY_BYTES < 2 * self._room:
+            self.row_ns = 20
+        self.row_bytes, self.pair_bytes = 64 + 8 * self.sparse.n_facts, 0
+
+    def _prepare(self, side: str, rows: slice) -> Rows:
+        entries = (self.x if side == "x" else self.y).entries(rows)
+        if self.binarize is not None:
+            entries = _true_entries(entries, self.binarize.n_bits)
+        values = clean(entries.values, row_dtype(self.sparse.formula, self.dtype))
+        return self.sparse.prepare(side, *entries[:2], values, self.table, self.width)
+
+    def _panels(self, columns: slice) -> Iterator[tuple[int, Rows, Index]]:
+        """The references, prepared and indexed. The first are kept for the next rows to use."""
+        for run in spans(columns.start - columns.start % self._step, columns.stop, self._step):
+            run = slice(max(run.start, columns.start), run.stop)
+            for span in entry_spans(self._y_starts, run, self._most_entries):
+                panel = self._kept.get((span.start, span.stop))
+                if panel is None:
+                    rows = self._prepare("y", span)
+                    panel = rows, build_index(rows, self.width)
+                    with self._lock:
+                        self._room -= sum(part.nbytes for part in (*rows, *panel[1][:2])) + 2048
+                        if self._room > 0:
+                            self._kept[span.start, span.stop] = panel
+                yield span.start, *panel
+
+    def _offer(
+        self, x: Rows, top: int, columns: slice, sink_type: SinkType, sink: tuple[Any, ...]
+    ) -> None:
+        loop, (row0, _, *own) = sparse_loop(self.sparse, sink_type), sink
+        for left, y, index in self._panels(columns):
+            loop(x, top, y, index, self.table, self.width, (row0, left, *own))
+
+    def search(self, rows: slice, sink_type: SinkType, n_wanted: int) -> Search:
+        pieces = list(entry_spans(self._x_starts, rows, self._most_entries))
+        whole = self._prepare("x", rows) if len(pieces) == 1 else None
+
+        def offer(columns: slice, sink: tuple[Any, ...]) -> None:
+            for piece in pieces:
+                x = whole or self._prepare("x", piece)
+                self._offer(x, piece.start - rows.start, columns, sink_type, sink)
+
+        return offer
+
+    def store(self, block: Block, sink: tuple[Any, ...]) -> None:
+        first = block.columns.start
+        if sink[3] != Layout.FULL and first == block.rows.start:
+            # The sink skips what is left of the diagonal, so all strips can share one index.
+            first -= first % self._step
+        self.search(block.rows, Store, 0)(slice(first, block.columns.stop), sink)
+
+    def paired(self, rows: slice) -> np.ndarray:
+        parts = [
+            self.sparse.paired(
+                self._prepare("x", piece), self._prepare("y", piece), self.table, self.width
+            )
+            for run in entry_spans(self._x_starts, rows, self._most_entries)
+            for piece in entry_spans(self._y_starts, run, self._most_entries)
+        ]
+        return np.concatenate(parts)

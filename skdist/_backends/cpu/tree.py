@@ -1,0 +1,159 @@
+"""Search among rows with few features, where boxes around them rule out nearly every pair."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skdist._backends.common.bounds import UNDERFLOW, squared_limit
+from skdist._backends.cpu.blocks import BlockKernel, Search, threads_for
+from skdist._backends.cpu.dense import DenseKernel
+from skdist._utils.chunking import UNBATCHED, sample_rows, spans
+from skdist._utils.options import MIB
+from skdist._utils.scans import all_finite
+from skdist._utils.threads import run_tasks
+from skdist_kernels.cpu.selections import Nearest
+from skdist_kernels.cpu.sinks import SinkType
+from skdist_kernels.cpu.tree_loop import FAN, MOST_FEATURES, Tree, tree_loop
+from skdist_kernels.cpu.tree_order import ordering_loop
+
+_FEWEST_PAIRS, _FEWEST_REFERENCES = 2**18, 256
+_MOST_REFERENCES = 2**24  # One split of so many takes a fraction of the second that Ctrl-C has.
+_LONGEST_TASK = 2**16
+_ORDER_NS, _STEP_NS = 60, 20
+_MOST_STEPS = 2**20
+_USUAL_BUDGET = 1024 * MIB  # scikit-learn's default.
+_SURE_FEATURES = 5
+"""With no more than these a tree nearly always pays. With more it is a gamble."""
+
+
+def _ordered(rows: np.ndarray, n_threads: int) -> np.ndarray:
+    """The indices of ``rows`` in the order of a tree."""
+    m, split = len(rows), ordering_loop(rows.dtype)
+    order, keys, size = np.arange(m), np.empty(m, rows.dtype), 1 << (m - 1).bit_length()
+
+    def work(part: slice) -> Iterator[int]:
+        yield split((rows, order[part], keys[part], size, smallest))
+
+    while size > FAN:
+        is_last = size <= _LONGEST_TASK and (n_threads == 1 or size * n_threads <= m)
+        smallest = FAN if is_last else size // 2
+        run_tasks(work, spans(0, m, size), min(n_threads, math.ceil(m / size)))
+        size = smallest
+    return order
+
+
+def build_tree(rows: np.ndarray, n_threads: int) -> Tree:
+    order, counts = _ordered(rows, n_threads), [math.ceil(len(rows) / FAN)]
+    while counts[-1] > 1:
+        counts.append(math.ceil(counts[-1] / FAN))
+    # A row is both corners of its own box.
+    starts = np.cumsum([0, counts[0], *np.repeat(counts[1:], 2)])
+    levels = np.r_[0, starts[:-1]].reshape(-1, 2)
+    boxes = np.empty((starts[-1], rows.shape[1], FAN), rows.dtype)
+
+    def fill(first: int, entries: np.ndarray) -> None:
+        """Write entries of shape (count, features). The last node repeats the last of them."""
+        places = np.arange(len(entries) + -len(entries) % FAN).reshape(-1, FAN)
+        boxes[first : first + len(places)] = entries.take(places, 0, mode="clip").swapaxes(1, 2)
+
+    for part in spans(0, len(rows), _LONGEST_TASK):
+        fill(part.start // FAN, rows.take(order[part], axis=0))
+    for below, level, count in zip(levels, levels[1:], counts):
+        for source, target, extreme in zip(below, level, (np.minimum, np.maximum), strict=True):
+            corners = boxes[source : source + count]
+            while corners.shape[2] > 1:  # NumPy is slow to reduce so short an axis.
+                corners = extreme(corners[..., ::2], corners[..., 1::2])
+            fill(target, corners[..., 0])
+    return Tree(boxes, levels, order)
+
+
+class Trial(NamedTuple):
+    """What a search wants, so that a tree can be tried for it.
+
+    Attributes
+    ----------
+    new_sink : ``new_sink(n)`` is a sink for n queries, whose finds are thrown away.
+    k, selection_ns : the length of a query's list, and the time to fill it without a tree.
+    """
+
+    sink_type: SinkType
+    new_sink: Callable[[int], tuple[Any, ...]]
+    k: int
+    selection_ns: float
+
+
+class TreeKernel(BlockKernel):
+    """Its columns are the places in the tree. A sink still gets the references' own indices."""
+
+    holds_columns = True
+
+    def __init__(self, dense: DenseKernel, tree: Tree, sink_type: SinkType) -> None:
+        super().__init__(dense.dtype)
+        recipe = dense.recipe
+        assert recipe.reach is not None
+        self._dense, self._tree = dense, tree
+        self._loop = tree_loop(recipe.formula, squared_limit(recipe.reach), self.dtype, sink_type)
+        values = {**recipe.values, **UNDERFLOW[self.dtype]}
+        self._table = self._loop.parameters.table(values, self.dtype)
+        self.pair_bytes, self.row_ns, self.row_bytes = 0, dense.row_ns, dense.row_bytes
+
+    def _queries(self, rows: slice) -> np.ndarray:
+        return self._dense.prepared(self._dense.x, UNBATCHED, rows)[0]
+
+    def takes_less(self, ns_a_query: float, trial: Trial) -> bool:
+        """Try a sample of the queries, which also sets ``pair_ns``."""
+        x, m = self._queries(sample_rows(self._dense.x.n_rows, 16)), len(self._tree.order)
+        step_ns = _STEP_NS + x.shape[1] + min(trial.k, Nearest.LONGEST_SORTED) / 8
+        allowed = min(int(len(x) * ns_a_query / step_ns), 4 * _MOST_STEPS)
+        sink = trial.new_sink(len(x))
+        _, left = self._loop(x, 0, self._tree, slice(0, m), self._table, sink, allowed)
+        self.pair_ns = (allowed - left + 1) * step_ns / len(x) / m
+        return left > 0
+
+    def search(self, rows: slice, sink_type: SinkType, n_wanted: int) -> Search:
+        x = self._queries(rows)
+
+        def offer(columns: slice, sink: tuple[Any, ...]) -> Iterator[None]:
+            done = 0
+            while done < len(x):
+                if done:
+                    yield
+                done, _ = self._loop(x, done, self._tree, columns, self._table, sink, _MOST_STEPS)
+
+        return offer
+
+
+def _has_room(kernel: DenseKernel, budget: int) -> bool:
+    m, tree_row_bytes = kernel.y.n_rows, kernel.row_bytes + 2 * kernel.route.row_bytes
+    return _FEWEST_REFERENCES <= m <= _MOST_REFERENCES and m * tree_row_bytes <= budget // 2
+
+
+def suits_a_tree(kernel: BlockKernel) -> bool:
+    """Whether a large search would nearly always take a tree, with the default memory."""
+    if not isinstance(kernel, DenseKernel) or kernel.recipe.reach is None:
+        return False
+    return kernel.route.prepare.width <= _SURE_FEATURES and _has_room(kernel, _USUAL_BUDGET)
+
+
+def tree_kernel(kernel: BlockKernel, trial: Trial) -> TreeKernel | None:
+    """A kernel to search with in place of ``kernel``, if a tree fits the memory and is faster."""
+    if not isinstance(kernel, DenseKernel) or kernel.recipe.reach is None:
+        return None
+    n, m, width = kernel.x.n_rows, kernel.y.n_rows, kernel.route.prepare.width
+    options = kernel.problem.options
+    if n * m < _FEWEST_PAIRS or width > MOST_FEATURES or not _has_room(kernel, options.budget):
+        return None
+    ns_a_query = m * kernel.searched_pair_ns + trial.selection_ns
+    building_ns = m * (_ORDER_NS + kernel.row_ns)
+    if n * ns_a_query < building_ns * (2 if width <= _SURE_FEATURES else 20):
+        return None
+    rows = np.ascontiguousarray(kernel.prepared(kernel.y, UNBATCHED, slice(0, m))[0])
+    if not all_finite(rows.ravel(), options.n_jobs):
+        return None
+    n_threads = threads_for(building_ns, options.n_jobs)
+    tree = TreeKernel(kernel, build_tree(rows, n_threads), trial.sink_type)
+    return tree if tree.takes_less(ns_a_query, trial) else None

@@ -1,0 +1,100 @@
+"""How a job is cut to fit a card's memory, and to let Ctrl-C through."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from skdist._utils.chunking import Items, item_groups, length, spans
+from skdist._utils.options import MIB
+from skdist_kernels.cuda.gpu import Gpu
+from skdist_kernels.cuda.tiles import LARGEST_TILE
+
+_MOST_INSTRUCTION_BYTES = 2**39  # Milliseconds on a large card, and under a second on a small one.
+_MOST_PAIRS = 2**34
+_MOST_STREAMED_BYTES = 64 * MIB  # Small enough that copying overlaps computing.
+_MOST_ROW_BYTES = 1024 * MIB
+_SMALLEST_BUDGET = MIB // 16
+TALLEST_STRIP = 2**16
+
+T = TypeVar("T")
+
+
+def within_memory(gpu: Gpu, budget: int, job: Callable[[int], T]) -> T:
+    """Run ``job(bytes)`` on the card. No bit depends on the bytes, so it can restart with fewer."""
+    with gpu.selected():
+        budget = min(budget, int(0.8 * gpu.free_bytes()))
+        while budget > _SMALLEST_BUDGET:
+            try:
+                return job(budget)
+            except gpu.out_of_memory:  # Fragmentation, or another user of the card.
+                budget //= 4
+        return job(budget)
+
+
+def whole_tiles(count: float) -> int:
+    return max(int(count) // LARGEST_TILE, 1) * LARGEST_TILE
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most rows of each side, and the most pairs, that a block may have."""
+
+    rows: int
+    columns: int
+    pairs: int
+
+    @classmethod
+    def of(cls, budget: int, row_bytes: tuple[int, int], pair_bytes: int, pair_cost: int) -> Limits:
+        """A quarter of the budget goes to each side, and half to the pairs.
+
+        ``pair_cost`` is the instructions for one pair, times the bytes of the dtype.
+        """
+        sides = (whole_tiles(min(budget // 4, _MOST_ROW_BYTES) / max(n, 1)) for n in row_bytes)
+        rows, columns = sides
+        pairs = min(_MOST_INSTRUCTION_BYTES // max(pair_cost, 1), _MOST_PAIRS)
+        if pair_bytes:
+            pairs = min(pairs, min(budget // 2, 4 * _MOST_STREAMED_BYTES) // pair_bytes)
+        return cls(rows, columns, max(pairs, LARGEST_TILE**2))
+
+    def shape(self, n: int, m: int) -> tuple[int, int]:
+        """The height and width of the blocks of an n by m matrix, each whole or in whole tiles."""
+        if n <= self.rows and m <= self.columns and n * m <= self.pairs:
+            return max(n, 1), max(m, 1)
+        # Wide blocks are the quickest to copy, but columns that do not stay on the card have to
+        # be sent again for each strip.
+        lowest = LARGEST_TILE if m <= self.columns else math.isqrt(self.pairs)
+        height = min(n, self.rows, whole_tiles(max(self.pairs / min(m, self.columns), lowest)))
+        return height, min(m, self.columns, whole_tiles(self.pairs / height))
+
+    def items(self, n: int, m: int) -> int:
+        """How many batch items go into one block."""
+        tiled = max(n, LARGEST_TILE // 4) * max(m, LARGEST_TILE // 4)
+        return max(min(self.pairs // tiled, self.rows // max(n, 1), self.columns // max(m, 1)), 1)
+
+
+def cut_matrix(
+    limits: Limits, batch: tuple[int, ...], rows: slice, m: int, upper: bool
+) -> Iterator[tuple[Items, slice, slice]]:
+    """Cover ``rows`` of a matrix, or of its upper triangle, where a strip starts with a square."""
+    height, width = limits.shape(length(rows), m)
+    if upper:
+        height = min(height, limits.columns, whole_tiles(math.isqrt(limits.pairs) + LARGEST_TILE))
+    for items in item_groups(batch, limits.items(length(rows), m)):
+        for strip in spans(rows.start, rows.stop, height):
+            if upper:
+                yield items, strip, strip
+            for columns in spans(strip.stop if upper else 0, m, width):
+                yield items, strip, columns
+
+
+def condensed_rows(n: int, rows: slice, columns: slice) -> Iterator[tuple[Any, Any]]:
+    """For each row of a block, the index of its pairs j > i there and in the condensed form."""
+    for i in range(rows.start, min(rows.stop, columns.stop - 1)):
+        first, start = max(columns.start, i + 1), i * (n - 1) - i * (i + 1) // 2 - 1
+        in_block = np.s_[:, i - rows.start, first - columns.start :]
+        yield in_block, np.s_[:, start + first : start + columns.stop]

@@ -1,0 +1,76 @@
+"""The radius graph, found on a card and sorted on the host."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from skdist._backends.cuda.blocks import TALLEST_STRIP
+from skdist._backends.cuda.route import Pairs, Route
+from skdist._core.results import graph_index_dtype
+from skdist._utils.chunking import UNBATCHED, length, spans
+from skdist._utils.memory import GRAPH_WAYS_OUT, check_fits
+from skdist._utils.reporting import progress_bar
+from skdist_kernels.cuda.launch import parts
+from skdist_kernels.cuda.tiles import LARGEST_TILE
+
+_HIT_BYTES, _MOST_HITS = 96, 2**20  # As found, in pinned memory, joined and sorted.
+
+
+class RadiusSearch:
+    """Builds the graph on the host, from strips low enough for their hits to fit the budget."""
+
+    def __init__(self, route: Route, budget: int, radius: Any, skip_self: bool) -> None:
+        self._route, self._radius, self._skip_self = route, radius, skip_self
+        self._limits = route.limits(budget)
+        # One row always fits.
+        self._capacity = max(min(budget // 2 // _HIT_BYTES, _MOST_HITS), route.y.n_rows)
+
+    def run(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        route, limits = self._route, self._limits
+        n, m = route.x.n_rows, route.y.n_rows
+        pairs, counts = route.direct(UNBATCHED, limits), np.zeros(n + 1, np.int64)
+        values = np.empty(0, route.dtype)
+        indices: np.ndarray = np.empty(0, graph_index_dtype(0, (n, m)))
+        height = tallest = min(n, limits.rows, TALLEST_STRIP, limits.pairs // LARGEST_TILE)
+        first = 0
+        with progress_bar(route.problem.options.progress, n * m) as report:
+            while first < n:
+                rows = slice(first, min(first + height, n))
+                hits = self._strip(pairs, rows)
+                if hits is None:
+                    height = parts(length(rows), 4)
+                    continue
+                i, j, found = hits
+                order, start = np.lexsort((j, found, i)), len(values)
+                size = start + len(found)
+                what = f"A radius graph of at least {size:,} entries"
+                check_fits(size * (values.itemsize + indices.itemsize), what, GRAPH_WAYS_OUT)
+                for whole, part in ((values, found), (indices, j)):
+                    whole.resize(size, refcheck=False)  # In place, and so never beside a copy.
+                    whole[start:] = part[order]
+                counts[1:][rows] = np.bincount(i, minlength=length(rows))
+                if 4 * len(found) < self._capacity:
+                    height = min(2 * height, tallest)
+                if report is not None:
+                    report(length(rows) * m)
+                first = rows.stop
+        return values, indices, np.cumsum(counts, out=counts)
+
+    def _strip(self, pairs: Pairs, rows: slice) -> list[np.ndarray] | None:
+        """The rows within the strip, the columns and the values, or None if there are too many."""
+        route, room, hits = self._route, self._capacity, []
+        width = min(self._limits.columns, self._limits.pairs // length(rows))
+        for columns in spans(0, route.y.n_rows, width):
+            own = self._radius, rows.start - columns.start if self._skip_self else None
+            capacity = min(room, length(rows) * length(columns))
+            found = pairs.loop.within(
+                route.gpu, pairs.x(rows), pairs.y(columns), pairs.tables, *own, capacity
+            )
+            if found is None:
+                return None
+            (i, j), values = found
+            hits.append((i, j + columns.start, values))
+            room -= len(values)
+        return [np.concatenate(each) for each in zip(*hits, strict=True)]

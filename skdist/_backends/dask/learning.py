@@ -1,0 +1,72 @@
+"""The part of a graph that learns from all the rows, before any distance is computed."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from skdist._backends.dask import layout, tasks
+from skdist._backends.dask.graph import Graph, Key
+from skdist._core.problem import Problem
+from skdist._inputs.convert import as_operand
+from skdist._inputs.dask_array import LazyOperand
+from skdist._inputs.operand import DenseOperand, Operand
+from skdist._metrics.fitting import Estimator, block_height
+from skdist._metrics.parameters import own_copy
+from skdist._utils.chunking import length, sample_rows, spans
+
+
+def _without_rows(operand: Operand) -> Operand:
+    return DenseOperand(np.empty((0, operand.n_features)), operand.name)
+
+
+def _needed_estimator(problem: Problem) -> Estimator | None:
+    estimator, operands = problem.record.learn, problem.learns_from
+    if estimator is not None and operands and estimator.is_needed(problem.params, operands[0]):
+        return estimator
+    return None
+
+
+def looks_at_all_rows(problem: Problem) -> bool:
+    return problem.record.samples_references or _needed_estimator(problem) is not None
+
+
+def check_given_parameters(problem: Problem) -> None:
+    """Those of a metric that can learn would otherwise first be checked in a task."""
+    if _needed_estimator(problem) is None:
+        _ = replace(problem, references=_without_rows(problem.y)).recipe
+
+
+def _add_summary(graph: Graph, estimator: Estimator, operand: Operand, place: int) -> Key:
+    # A power of two of the estimator's own blocks is a whole branch of its tree.
+    unit = block_height(operand.n_features)
+    height = unit * 2 ** int(math.log2(max(max(layout.row_sizes(operand)) // unit, 1)))
+    sizes = tuple(map(length, spans(0, operand.n_rows, height)))
+    block, constants = graph.cut(operand, [sizes]), {"estimator": estimator, "name": operand.name}
+    leaves = [
+        graph.add("summarise", (place, i), tasks.summarise, block(i), **constants)
+        for i in range(len(sizes))
+    ]
+    return graph.add_tree("summary", place, tasks.merge_summaries, leaves, estimator=estimator)
+
+
+def add_job(graph: Graph, problem: Problem, job: tasks.Job) -> Key:
+    """The key of the job, complete with what it learns."""
+    estimator, operands = _needed_estimator(problem), problem.learns_from
+    if estimator is None or not any(isinstance(each, LazyOperand) for each in operands):
+        job = replace(job, params=own_copy(problem.learned_params))
+        key = graph.add("job", (0,), tasks.constant, value=job)
+    else:
+        parts = [_add_summary(graph, estimator, each, i) for i, each in enumerate(operands)]
+        summary = graph.add_tree("stack", 0, tasks.merge_summaries, parts, estimator=estimator)
+        constants = {"job": job, "estimator": estimator, "columns": _without_rows(operands[0])}
+        key = graph.add("job", (0,), tasks.with_estimate, summary, **constants)
+    if problem.record.samples_references:
+        # A sample is too short to be thinned again, so each task takes all of it.
+        rows = problem.y.data_of(sample_rows(problem.y.n_rows))
+        sample = as_operand(rows, problem.y.name, batched=False)
+        block = graph.cut(sample, [(sample.n_rows,)])
+        key = graph.add("sample", (0,), tasks.with_sample, key, block(0))
+    return key

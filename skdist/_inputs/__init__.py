@@ -1,0 +1,1 @@
+"""Anything that a user passes, as rows that are read a block at a time."""

@@ -1,0 +1,208 @@
+"""The input gate: whatever a user passes becomes an operand, or gets an error with the cause."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Any
+
+import numpy as np
+
+from skdist._inputs.arrays import as_array, as_real, as_written, is_frame, is_instance, is_real
+from skdist._inputs.dask_array import LazyOperand, check_dask_array, is_lazy
+from skdist._inputs.devices import adopt, card_index
+from skdist._inputs.frames import frame_operand
+from skdist._inputs.mixed import (
+    FrameOperand,
+    MaskedIntegerOperand,
+    has_large_integers,
+    indexable_data,
+)
+from skdist._inputs.operand import DenseOperand, ObjectOperand, Operand
+from skdist._inputs.sparse import SparseOperand
+from skdist._inputs.tables import TableOperand, is_table, table_of_array, table_of_frame
+from skdist._inputs.tensors import BFloat16Operand, is_tensor, to_array, widened_array
+from skdist._utils.options import BFLOAT16_BITS, FLOAT32, FLOAT64, sklearn_setting
+
+
+def as_numbers(value: Any, name: str) -> Any:
+    """Real numbers of any shape, with NaN for masked ones."""
+    if not is_tensor(value) and card_index(value) is not None:
+        return as_real(adopt(value), name)
+    array = widened_array(value, name) if is_tensor(value) else as_array(value, name)
+    array = as_real(array, name)
+    return np.where(array.mask, np.nan, array.data) if hasattr(array, "mask") else array
+
+
+def _check_axes(shape: tuple[int, ...], name: str, batched: bool) -> None:
+    if len(shape) == 2 or (batched and len(shape) > 2):
+        return
+    wanted = "(..., n_rows, n_features)" if batched else "(n_rows, n_features)"
+    advice = "Only cdist and pdist take batches."
+    if len(shape) < 2:
+        advice = (
+            f"Reshape your data with {name}.reshape(-1, 1) if it is one feature, "
+            f"or {name}.reshape(1, -1) if it is one row."
+        )
+    raise ValueError(
+        f"{name} must be a 2D array of shape {wanted}, got a {len(shape)}D one of shape {shape}. "
+        + advice
+    )
+
+
+def _as_any_rows(value: Any, name: str, batched: bool) -> Operand:
+    """For a Python function, which may compare anything."""
+    if is_frame(value):
+        with contextlib.suppress(TypeError, ValueError):  # Not all is numbers.
+            return frame_operand(value, name)
+    try:
+        array = as_written(value, name)
+    except ValueError:
+        array = np.fromiter(value, object)
+    if array.ndim == 1 and not (batched and is_real(array.dtype)):
+        return ObjectOperand(array, name)
+    _check_axes(array.shape, name, batched)
+    return DenseOperand(array, name, list(value.columns) if is_frame(value) else None)
+
+
+def _as_device_operand(array: Any, name: str, batched: bool) -> Operand:
+    from skdist._inputs.gpu_array import DeviceOperand
+
+    _check_axes(array.shape, name, batched)
+    return DeviceOperand(as_real(array, name), name)
+
+
+def _as_sparse(matrix: Any, name: str) -> Operand:
+    _check_axes(matrix.shape, name, batched=len(matrix.shape) > 2)
+    if len(matrix.shape) > 2:
+        raise ValueError(f"{name} is sparse, so it must be 2D, got shape {matrix.shape}.")
+    as_real(np.empty(0, matrix.dtype), name)
+    return SparseOperand(matrix, name)
+
+
+def _as_table(value: Any, name: str, batched: bool) -> Operand:
+    """A table, unless all is numbers that an array holds as well."""
+    if is_table(value):
+        return TableOperand(value, name)
+    if is_frame(value):
+        if not all(str(dtype).lower().startswith("float") for dtype in value.dtypes):
+            return table_of_frame(value, name)
+        return as_operand(value, name, batched=batched)
+    array = as_written(value, name)
+    if array.dtype.kind in "OSUTMm" and array.ndim == 2 and array.shape[1]:
+        return table_of_array(array, name)
+    return as_operand(array, name, batched=batched)
+
+
+def _as_lazy(value: Any, name: str, batched: bool, any_rows: bool, tables: bool) -> Operand:
+    check_dask_array(value, name)
+    if tables and not is_real(value.dtype):
+        # Each block would decide for itself what kind of column it holds.
+        raise ValueError(
+            f"{name} is a Dask array, so it must hold real numbers, got dtype {value.dtype}. Give "
+            "categories as numeric codes, and list their columns in categorical."
+        )
+    if not any_rows:
+        as_real(np.empty(0, value.dtype), name)
+    if not (any_rows and value.ndim == 1 and not (batched and is_real(value.dtype))):
+        _check_axes(value.shape, name, batched)
+    return LazyOperand(value, name)
+
+
+def as_operand(
+    value: Any, name: str, *, batched: bool, any_rows: bool = False, tables: bool = False
+) -> Operand:
+    if type(value) is np.ndarray and value.ndim == 2 and value.dtype.kind in "biuf":
+        return DenseOperand(value, name)  # The usual case, which every test below would pass.
+    if isinstance(value, Operand):
+        return value
+    if is_lazy(value):
+        return _as_lazy(value, name, batched, any_rows, tables)
+    if is_instance(value, "scipy.sparse", "sparray", "spmatrix"):
+        return _as_sparse(value, name)
+    if is_tensor(value):
+        value = widened_array(value, name) if tables else to_array(value, name)
+    if isinstance(value, np.ndarray) and value.dtype == BFLOAT16_BITS:
+        _check_axes(value.shape, name, batched)
+        return BFloat16Operand(value, name)
+    if card_index(value) is not None:
+        return _as_device_operand(adopt(value), name, batched)
+    if tables:
+        return _as_table(value, name, batched)
+    if is_table(value):
+        return FrameOperand(value, name)
+    if any_rows:
+        return _as_any_rows(value, name, batched)
+    if is_frame(value):
+        return frame_operand(value, name)
+    array = as_array(value, name)
+    _check_axes(array.shape, name, batched)
+    if hasattr(array, "mask") and has_large_integers(array):
+        return MaskedIntegerOperand(array, name)
+    return DenseOperand(as_real(array, name), name)
+
+
+def as_alike(operands: list[Operand]) -> list[Operand]:
+    """Beside sequences of several lengths, those that happen to have one length are objects too."""
+    firsts = (first for each in operands if type(each) is ObjectOperand for first in each.data[:1])
+    if not any(isinstance(first, list | tuple | np.ndarray) for first in firsts):
+        return operands
+    return [
+        ObjectOperand(np.fromiter(indexable_data(each).copy(), object), each.name)
+        if type(each) in (DenseOperand, FrameOperand) and not each.batch
+        else each
+        for each in operands
+    ]
+
+
+def check_compatible(x: Operand, y: Operand) -> None:
+    if x.n_features != y.n_features:
+        raise ValueError(
+            f"Incompatible dimension: {x.name} has {x.n_features} features and {y.name} has "
+            f"{y.n_features}. They must have the same number of columns."
+        )
+    if x.columns and y.columns and x.columns != y.columns and set(x.columns) == set(y.columns):
+        raise ValueError(
+            f"{x.name} and {y.name} have the same columns in another order: {x.columns} and "
+            f"{y.columns}. Columns match by position, so pass {y.name}[list({x.name}.columns)]."
+        )
+
+
+def broadcast_batch(x: Operand, y: Operand) -> tuple[int, ...]:
+    try:
+        return x.batch if x.batch == y.batch else np.broadcast_shapes(x.batch, y.batch)
+    except ValueError:
+        raise ValueError(
+            f"The batch axes do not broadcast: {x.name} has shape {x.shape} and {y.name} has "
+            f"shape {y.shape}."
+        ) from None
+
+
+def default_dtype(x: Operand, y: Operand) -> np.dtype:
+    return FLOAT32 if x.is_narrow and y.is_narrow else FLOAT64
+
+
+def check_not_empty(operand: Operand) -> None:
+    for count, what in ((operand.n_rows, "sample"), (operand.n_features, "feature")):
+        if count == 0:
+            raise ValueError(
+                f"{operand.name} is empty. Found array with 0 {what}(s) (shape={operand.shape}) "
+                "while a minimum of 1 is required."
+            )
+
+
+def check_finite(operand: Operand, dtype: np.dtype, allow_nan: bool, n_jobs: int | None) -> None:
+    if operand.dtype.kind in "biu" or not is_real(operand.dtype):
+        return
+    if sklearn_setting("assume_finite", False):
+        return
+    low, high = operand.extent(n_jobs, skip_nan=allow_nan)
+    if math.isnan(high):
+        raise ValueError(
+            f"Input {operand.name} contains NaN. Impute or drop the missing values, or use "
+            "metric='nan_euclidean' or metric='gower'."
+        )
+    if max(-low, high) > np.finfo(dtype).max:
+        raise ValueError(
+            f"Input {operand.name} contains infinity or a value too large for {dtype}."
+        )

@@ -1,0 +1,73 @@
+"""Dask arrays at the gate. Nothing here imports Dask, or computes anything."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from skdist._inputs.operand import Operand
+from skdist._utils.chunking import Items
+
+
+def is_lazy(value: object) -> bool:
+    """Whether ``np.asarray(value)`` would make Dask compute."""
+    if "dask" not in sys.modules or type(value) is np.ndarray:
+        return False
+    if isinstance(value, list | tuple):
+        return any(map(is_lazy, {type(each): each for each in value}.values()))
+    # An xarray object has the method even when its values are in memory.
+    has_method = hasattr(type(value), "__dask_graph__")
+    return has_method and sys.modules["dask"].is_dask_collection(value)
+
+
+def no_dask_form(caller: str, name: str, advice: str) -> TypeError:
+    return TypeError(
+        f"{caller} cannot take a Dask array as {name}, and will not load it unasked. "
+        f"If it fits in memory, pass {name}.compute(). {advice}".rstrip()
+    )
+
+
+def refuse_lazy(caller: str, advice: str, /, **inputs: object) -> None:
+    for name, value in inputs.items():
+        if is_lazy(value):
+            raise no_dask_form(caller, name, advice)
+
+
+def check_dask_array(value: Any, name: str) -> None:
+    array_type: Any = getattr(sys.modules.get("dask.array"), "Array", ())
+    if not isinstance(value, array_type):
+        raise TypeError(
+            f"{name} is a {type(value).__name__} that Dask has yet to compute, but not a Dask "
+            "array. Make it one, with .to_dask_array(lengths=True) for a DataFrame, .data for "
+            "xarray, or dask.array.stack for a list."
+        )
+    if any(map(math.isnan, value.shape)):
+        raise ValueError(
+            f"{name} has unknown chunk sizes (its shape is {value.shape}). Call "
+            f"{name}.compute_chunk_sizes() first, or use to_dask_array(lengths=True)."
+        )
+
+
+class LazyOperand(Operand):
+    """A Dask array. No value is at hand, so each task checks the values of its own blocks."""
+
+    def __init__(self, data: Any, name: str) -> None:
+        # One axis is a sequence of objects for a Python function.
+        super().__init__(data[:, None] if data.ndim == 1 else data, name)
+        self.data = data
+
+    def read(self, items: Items, rows: slice) -> np.ndarray:
+        raise TypeError(f"{self.name} is a Dask array, which only its tasks may read.")
+
+    def blocks(self, n_bytes: int = 0) -> Iterator[tuple[Items, slice]]:
+        return iter(())
+
+    def extent(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[Any, Any]:
+        return 0, 0
+
+    def has_same_rows(self, other: Operand) -> bool:
+        return isinstance(other, LazyOperand) and self.data.name == other.data.name

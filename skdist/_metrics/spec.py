@@ -1,0 +1,184 @@
+"""What a metric is, before and after it meets its parameters."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from skdist._inputs.operand import Operand
+from skdist._metrics.fitting import Estimator
+from skdist._metrics.steps import Step
+from skdist._utils.cache_keys import are_plain, frozen, thawed
+from skdist_kernels.expression import Expr
+from skdist_kernels.formula import Formula
+from skdist_kernels.lazy import cached_property
+
+Params = Mapping[str, Any]
+_STEEPEST_FLOAT32 = 40
+"""Past this, even the last bit of a float32 distance would spoil the gradient."""
+
+
+class Context(NamedTuple):
+    """What a metric may know of the call.
+
+    Attributes
+    ----------
+    sklearn : whether scikit-learn's conventions hold, and not SciPy's.
+    boolean : whether both operands are of dtype bool.
+    references : the second operand. Only a metric with ``samples_references`` may look at it.
+    """
+
+    n_features: int
+    dtype: np.dtype
+    sklearn: bool = False
+    boolean: bool = False
+    references: Operand | None = None
+
+
+SQUARES = Expr("squares")
+"""Stands for the squared euclidean distance between two prepared rows."""
+
+
+@dataclass(frozen=True)
+class Euclidean:
+    """Says that a metric grows with ``SQUARES``, which opens the product form and the screen.
+
+    Attributes
+    ----------
+    finish : the metric, in terms of ``SQUARES``.
+    rooted : whether the finish is a square root, which halves the relative error.
+    """
+
+    finish: Expr
+    rooted: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """A metric with its parameters: run ``steps`` on each row, then ``formula`` on each pair.
+
+    The rest is optional, and opens faster routes.
+
+    Attributes
+    ----------
+    reach : the largest euclidean distance between prepared rows whose value is at most ``BOUND``.
+    guarded : a faster form for large matrices on the CPU, with ``formula`` as its fallback.
+    """
+
+    formula: Formula
+    values: Params = field(default_factory=dict)
+    steps: tuple[Step, ...] = ()
+    euclidean: Euclidean | None = None
+    reach: Expr | None = None
+    guarded: Formula | None = None
+
+
+@dataclass(frozen=True)
+class FunctionRecipe:
+    """A function of two rows, its keyword arguments, and whether it takes ``y`` before ``x``."""
+
+    function: Callable[..., Any]
+    params: Params
+    exchanged: bool = False
+
+
+@dataclass(frozen=True)
+class PrecomputedRecipe:
+    """The first operand is the matrix."""
+
+
+AnyRecipe = Recipe | FunctionRecipe | PrecomputedRecipe
+
+
+@dataclass(frozen=True)
+class MetricRecord:
+    """A metric.
+
+    Attributes
+    ----------
+    build : ``build(context, *, parameter=default, ...)`` checks the parameters and gives a recipe.
+    definition : the formula for rows x and y, as the manual's table prints it.
+    learn : ``learn(operands, params)`` gives ``params`` with the missing ones estimated.
+    learns_from_both : whether ``cdist`` estimates from both operands, and not the second alone.
+    samples_references : whether ``build`` centres a ``Whiten`` step on the ``sample_rows`` of
+        ``context.references``.
+    admit : ``admit(operand, params)`` raises or warns about values that the metric cannot take.
+    admits_by_dtype : whether ``admit`` looks at nothing of an operand but its dtype.
+    encode : ``encode(x, y, dtype, params)`` gives the operands that the recipe is to read.
+    steepness : ``steepness(params)`` is how many times a gradient magnifies rounding errors.
+    zero_diagonal : whether ``pairwise_distances(X)`` sets its diagonal to 0.
+    signed : whether a value can be negative.
+    is_function : whether it is a function of two rows, which has no formula.
+    takes_any_rows : whether rows may be anything, and not only numbers.
+    takes_tables : whether columns may hold times and categories.
+    nan_cause : what makes a result NaN when the input is finite, if anything can.
+    """
+
+    name: str
+    build: Callable[..., AnyRecipe]
+    aliases: tuple[str, ...] = ()
+    definition: str = ""
+    learn: Estimator | None = None
+    learns_from_both: bool = True
+    samples_references: bool = False
+    admit: Callable[[Operand, Params], None] | None = None
+    admits_by_dtype: bool = False
+    encode: Callable[[Operand, Operand, np.dtype, Params], tuple[Operand, Operand]] | None = None
+    steepness: Callable[[Params], float] = lambda params: 1
+    symmetric: bool = True
+    zero_diagonal: bool = True
+    signed: bool = False
+    differentiable: bool = True
+    allows_nan: bool = False
+    non_negative_input: bool = False
+    is_function: bool = False
+    takes_any_rows: bool = False
+    takes_tables: bool = False
+    nan_cause: str | None = None
+
+    @cached_property
+    def _signature(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.build).parameters.values())
+
+    @cached_property
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self._signature if each.kind is each.KEYWORD_ONLY)
+
+    def check_values(self, operand: Operand, params: Params) -> None:
+        if self.non_negative_input and (lowest := operand.extent(skip_nan=True)[0]) < 0:
+            raise ValueError(
+                f"Negative values in data: metric={self.name!r} needs non-negative values, but "
+                f"{operand.name} holds {lowest}."
+            )
+        if self.admit is not None:
+            self.admit(operand, params)
+
+    @cached_property
+    def _remembered_build(self) -> Callable[..., AnyRecipe]:
+        build = self.build
+        return lru_cache(16, typed=True)(lambda context, /, **keys: build(context, **thawed(keys)))
+
+    def bind(self, context: Context, params: Params) -> AnyRecipe:
+        """The recipe. Small calls would spend a third of their time building it anew."""
+        if not (self.samples_references or self.is_function) and are_plain(keys := frozen(params)):
+            return self._remembered_build(context, **keys)
+        return self.build(context, **params)
+
+    def is_too_steep(self, dtype: np.dtype, params: Params) -> bool:
+        """Whether a gradient has to be worked out in a wider dtype."""
+        return dtype.itemsize == 4 and self.steepness(params) > _STEEPEST_FLOAT32
+
+    def check_names(self, params: Params) -> None:
+        unknown = [name for name in params if name not in self.parameters]
+        if unknown and self._signature[-1].kind is not inspect.Parameter.VAR_KEYWORD:
+            raise unknown_parameter(unknown[0], self.name, self.parameters)
+
+
+def unknown_parameter(name: str, metric: str, known: Sequence[str]) -> TypeError:
+    own = f"Its parameters are {', '.join(known)}." if known else "It takes no parameters."
+    return TypeError(f"The metric {metric!r} got an unexpected keyword argument {name!r}. {own}")

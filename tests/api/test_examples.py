@@ -1,0 +1,60 @@
+"""The scripts in examples/, some on fewer rows."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from reference import TOLERANCE
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def load(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"]
+
+
+@pytest.fixture
+def draw(tmp_path):
+    """Run an example that saves a figure, and return what it returns."""
+
+    def run(name, **sizes):
+        figure = tmp_path / "figure.png"
+        result = load(name)(str(figure), **sizes)
+        assert figure.read_bytes().startswith(b"\x89PNG")
+        return result
+
+    return run
+
+
+def test_the_stress_of_mds_is_as_low_as_scikit_learns(draw):
+    ours, theirs = draw("mds_embedding", n_rows=300).values()
+    assert ours <= theirs
+
+
+def test_the_best_metric_classifies_digits(draw):
+    assert draw("knn_metric_search") > 0.97
+
+
+def test_dbscan_finds_each_region_once(draw):
+    assert draw("dbscan_radius_graph", n_rows=15_000, km=300) == 6
+
+
+def test_gower_finds_the_groups_that_euclidean_misses(draw):
+    scores = draw("gower_clustering")
+    assert scores["gower"] > 0.8 > scores["euclidean"]
+
+
+def test_each_fingerprint_finds_its_source():
+    assert load("fingerprint_search")(n_rows=5000, n_queries=50) == 1
+
+
+def test_the_robust_metric_finds_the_centres(draw):
+    misses = draw("own_metric")
+    assert misses["cauchy"] < 0.2 < misses["sqeuclidean"]
+
+
+def test_the_error_stays_within_tolerance_at_every_offset(draw):
+    for dtype, error in draw("error_by_offset").items():
+        assert error <= TOLERANCE[np.dtype(dtype)]

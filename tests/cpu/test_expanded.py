@@ -1,0 +1,106 @@
+"""The forms that are faster than a metric's formula, and fall back to it pair by pair."""
+
+import numpy as np
+import pytest
+
+import skdist
+from helpers import assert_same_bits
+from reference import assert_accurate
+from routes import GUARDED
+from samples import GEOMETRIES, awkward, normal
+
+
+@pytest.fixture
+def guarded_cdist(always_guarded):
+    # Any option keeps a small call off the short path.
+    return lambda *args, n_jobs=1, **options: skdist.cdist(*args, n_jobs=n_jobs, **options)
+
+
+@pytest.mark.parametrize("metric", GUARDED)
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_the_guard_keeps_the_accuracy_promise(guarded_cdist, geometry, metric, dtype):
+    XA, XB = awkward(geometry, 37, 45, 70, dtype)
+    assert_accurate(guarded_cdist(XA, XB, metric), XA, XB, metric)
+
+
+@pytest.mark.parametrize("metric", GUARDED[:3])
+@pytest.mark.parametrize("d", [128, 1000, 10_000])
+def test_constant_rows_whose_errors_all_point_one_way(guarded_cdist, d, metric, dtype):
+    a, b = normal(2, 300, 1, dtype=dtype)
+    exact = abs(a.astype(np.longdouble) - b.T) ** (1 if metric == "cityblock" else 2) * d
+    exact = np.sqrt(exact) if metric == "euclidean" else exact
+    result = guarded_cdist(a.repeat(d, axis=1), b.repeat(d, axis=1), metric)
+    assert (abs(result - exact) <= (1e-5 if dtype == np.float32 else 1e-13) * exact).all()
+
+
+@pytest.mark.parametrize("metric", ["sqeuclidean", "cityblock"])
+def test_integers_stay_exact(guarded_cdist, metric, dtype):
+    XA, XB = np.random.default_rng(0).integers(10**6, 10**6 + 256, (2, 50, 64))
+    exact = (abs(XA[:, None] - XB) ** (1 if metric == "cityblock" else 2)).sum(axis=2)
+    assert_same_bits(guarded_cdist(XA, XB, metric, dtype=dtype), exact.astype(dtype))
+
+
+@pytest.mark.parametrize("metric", GUARDED)
+def test_bad_values_spoil_their_own_pairs_alone(guarded_cdist, metric, dtype):
+    XA, XB = normal(2, 40, 30, dtype=dtype)
+    XA[0, 3] = XB[0, 5] = np.nan
+    XA[1, 2] = XB[1, 7] = np.inf
+    result, direct = guarded_cdist(XA, XB, metric), skdist.cdist(XA, XB, metric, method="direct")
+    assert_same_bits([result[:2], result[:, :2]], [direct[:2], direct[:, :2]])
+    assert_accurate(result[2:, 2:], XA[2:], XB[2:], metric)
+
+
+@pytest.mark.parametrize("metric", GUARDED)
+def test_the_guarded_form_repeats_to_the_bit(guarded_cdist, metric, dtype):
+    X = normal(2, 301, 40, dtype=dtype)
+    X[:, ::3] += 3
+    whole = guarded_cdist(X, X, metric)
+    assert_same_bits(whole, whole.transpose(0, 2, 1))
+    assert_same_bits(guarded_cdist(X, X.copy(), metric, n_jobs=3, working_memory=0.05), whole)
+    assert_same_bits(skdist.pdist(X[1], metric, n_jobs=2), whole[1][np.triu_indices(301, 1)])
+    chunks = skdist.pairwise_distances_chunked(X[1], metric=metric, working_memory=0.02)
+    assert_same_bits(np.vstack(list(chunks)), whole[1])
+
+
+@pytest.mark.parametrize("metric", GUARDED)
+def test_the_route_follows_the_data(tile_runs, metric):
+    def last_route(X, **options):
+        skdist.cdist(X[:600], X[600:], metric, **options)
+        return tile_runs[-1][0]
+
+    X = normal(1200, 128, dtype=np.float32)
+    assert last_route(X + 1000) == "guarded"
+    assert last_route(X, method="direct") == "direct"
+    X[np.random.default_rng(0).random(1200) < 0.5] += 1000
+    X -= 500
+    assert last_route(X) == "direct"
+
+
+def test_self_distances_cost_half(tile_runs):
+    X = normal(3000, 64, dtype=np.float32)
+    skdist.cdist(X, X.copy(), working_memory=0.5)
+    assert sum(pairs for _, pairs, _ in tile_runs) < 0.56 * 3000**2
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_shared_divisions_keep_the_accuracy_promise(guarded_cdist, geometry):
+    XA, XB = awkward(geometry, 37, 45, 70)
+    XA[:, ::3] = XB[:, ::2] = 0
+    assert_accurate(guarded_cdist(XA, XB, "canberra"), XA, XB, "canberra")
+
+
+@pytest.mark.parametrize("exponent", [-1074, -130, -120, -66, -64, -62, 0, 118, 119, 130, 1023])
+def test_shared_divisions_at_the_ends_of_their_range(guarded_cdist, exponent):
+    X = np.random.default_rng(0).uniform(1, 1.99, (30, 40)) * 2.0**exponent
+    X[::2] *= -1
+    X[::3], X[1, :20], X[4], X[5, 0] = 0, 0, 1, np.nan
+    result = guarded_cdist(X[:15], X, "canberra")
+    direct = skdist.cdist(X[:15], X, "canberra", method="direct")
+    np.testing.assert_allclose(result, direct, rtol=1e-14)
+    assert_same_bits(result[:, :15], result[:, :15].T)
+
+
+def test_shared_divisions_take_zeros_in_their_stride(tile_runs):
+    X = np.maximum(normal(1200, 128), 0)
+    skdist.cdist(X[:600], X[600:], "canberra")
+    assert {(kind, flagged) for kind, _, flagged in tile_runs} == {("guarded", 0)}

@@ -1,0 +1,191 @@
+"""The fast path gives the bits and the errors of the general one."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import skdist
+from helpers import assert_same_bits
+from samples import awkward, normal
+from skdist._backends.cpu import blocks, fast_path
+from skdist._backends.cpu.short_backward import short_backward
+from skdist_kernels.cpu.selections import Nearest
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize(
+    ("n", "m", "d"), [(700, 650, 5), (520, 530, 130), (130, 2100, 130), (2, 3, 9), (40, 50, 70)]
+)
+def test_the_short_way_gives_the_bits_of_the_general_one(monkeypatch, n, m, d, metric):
+    monkeypatch.setattr(blocks, "count_threads", lambda n_jobs: 3)
+    XA, XB = awkward("offset", n, m, d, np.float32)
+    for layout in (np.asarray, np.asfortranarray):
+        short = fast_path.short_call(layout(XA), XB, metric, {})
+        assert_same_bits(short, skdist.cdist(XA, XB, metric, n_jobs=1))
+    short = fast_path.short_call(XA, None, metric, {})
+    assert_same_bits(short, skdist.pdist(XA, metric, n_jobs=1))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "hamming", "jaccard"])
+def test_the_short_way_converts_lists_and_dtypes_as_the_general_one_does(metric):
+    X = np.array([[2**53, 1], [2**53 + 1, 0], [3, 0]])
+    kinds = [X, X.tolist(), list(X), X > 0, *(X.astype(dtype) for dtype in ("f4", "f8", "u1"))]
+    kinds += [X.clip(0, 9).astype("f2"), list(np.ma.masked_equal(X, 3))]
+    for XA, XB in itertools.product(kinds, repeat=2):
+        assert_same_bits(skdist.cdist(XA, XB, metric), skdist.cdist(XA, XB, metric, n_jobs=1))
+    assert fast_path.short_call([[0, 1]], X / 2, "euclidean", {}) is not None
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize(("n", "m", "d"), [(1, 1, 1), (5, 3, 4), (20, 30, 70), (0, 3, 2)])
+def test_small_batches_go_the_short_way_to_the_same_bits(n, m, d, metric):
+    XA, XB = normal(4, n, d), normal(4, m, d, seed=1)[::-1]
+    short = [fast_path.short_call(XA, other, metric, {}) for other in (XB, None)]
+    general = skdist.cdist(XA, XB, metric, n_jobs=1), skdist.pdist(XA, metric, n_jobs=1)
+    assert_same_bits(short, general)
+
+
+def test_the_short_way_shares_batches_and_backward_passes_among_threads(monkeypatch):
+    monkeypatch.setattr(blocks, "count_threads", lambda n_jobs: n_jobs or 3)
+    XA, XB = normal(8001, 3, 2), normal(8001, 5, 2, seed=1)
+    short = [fast_path.short_call(XA, other, "euclidean", {}) for other in (XB, None)]
+    assert_same_bits(short, [skdist.cdist(XA, XB, n_jobs=1), skdist.pdist(XA, n_jobs=1)])
+    XA, XB, grad = normal(280, 20), normal(290, 20, seed=1), normal(280, 290)
+    short = short_backward(grad, None, "euclidean", {}, XA, XB)
+    assert_same_bits(short, skdist.cdist_backward(grad, XA, XB, n_jobs=1))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("k", [1, 6, 29])
+def test_small_searches_go_the_short_way_to_the_same_bits(k, metric, dtype):
+    X, Y = np.round(normal(2, 30, 3, dtype=dtype))
+    X[4] = Y[7] = 0
+    for references in (Y, None):
+        short = fast_path.short_search(X, references, k, metric, {})
+        assert_same_bits(short, skdist.kneighbors(X, references, k, metric=metric, n_jobs=1))
+
+
+def outcome(call, *args, **options):
+    try:
+        return call(*args, **options)
+    except (TypeError, ValueError) as error:
+        return type(error), str(error)
+
+
+def assert_same_outcome(call, *args, **options):
+    short, general = (outcome(call, *args, n_jobs=n_jobs, **options) for n_jobs in (None, 1))
+    if isinstance(general, tuple) and isinstance(general[0], type):
+        assert short == general
+    else:
+        assert_same_bits(short, general)
+
+
+@pytest.mark.parametrize(("metric", "name"), [("euclidean", "w"), ("seuclidean", "V")])
+def test_an_array_parameter_is_remembered_by_its_values(metric, name):
+    XA, XB = normal(2, 4, 3)
+    w = np.array([1.0, 2, 3])
+    for _ in range(2):
+        w[0] += 1
+        listed = skdist.cdist(XA, XB, metric, n_jobs=1, **{name: w.tolist()})
+        assert_same_bits(fast_path.short_call(XA, XB, metric, {name: w}), listed)
+        assert_same_bits(skdist.cdist(XA, XB, metric, n_jobs=1, **{name: w}), listed)
+    for other in (w[::-1], w.view(int), w.astype(">f8"), w[None], w[1:], -w, w * 1j, None):
+        assert_same_outcome(skdist.cdist, XA, XB, metric, **{name: other})
+
+
+def test_a_remembered_matrix_follows_its_values():
+    (XA, XB), VI = normal(2, 4, 3), np.eye(3)
+    for _ in range(2):
+        VI[0, 0] += 1
+        listed = skdist.cdist(XA, XB, "mahalanobis", VI=VI.tolist())
+        assert_same_bits(skdist.cdist(XA, XB, "mahalanobis", VI=VI), listed)
+
+
+@pytest.mark.parametrize(
+    ("n", "m", "d"), [(1, 1, 1), (0, 4, 3), (4, 0, 3), (31, 30, 12), (3, 401, 5), (800, 900, 50)]
+)
+def test_the_short_way_centres_mahalanobis_as_the_general_one_does(n, m, d, dtype):
+    VI = np.eye(d) + 0.5
+    for offset in (1e4, -3e5):  # The second call must not keep the first one's centre.
+        XA, XB = (normal(rows, d, dtype=dtype, seed=rows) + offset for rows in (n, m))
+        XB[2:3, 0] = np.nan
+        for layout in (np.asarray, np.asfortranarray, lambda rows: np.nan_to_num(rows).astype(int)):
+            a, b = layout(XA), layout(XB)
+            short = [fast_path.short_call(a, y, "mahalanobis", {"VI": VI}) for y in (b, None)]
+            options = {"metric": "mahalanobis", "VI": VI, "n_jobs": 1}
+            assert_same_bits(short, [skdist.cdist(a, b, **options), skdist.pdist(a, **options)])
+
+
+def test_other_small_calls_centre_mahalanobis_too():
+    (XA, XB), options = normal(2, 5, 3) + 1e9, {"metric": "mahalanobis", "VI": np.eye(3) + 0.5}
+    assert_same_outcome(skdist.cdist, XA[None], XB[None], **options)
+    assert_same_outcome(skdist.kneighbors, XA, XB, 2, **options)
+    assert_same_outcome(skdist.cdist_backward, normal(5, 5), XA, XB, **options)
+    for VI in (-np.eye(3), np.eye(2), np.full((3, 3), np.nan)):
+        assert_same_outcome(skdist.cdist, XA, XB, "mahalanobis", VI=VI)
+
+
+def test_the_short_way_leaves_values_that_need_a_closer_look():
+    X = np.array([[1, 2], [0, 2]])
+    assert fast_path.short_call(X, X, "hamming", {}) is not None
+    for large in (X + 2**53, -X - 2**53, X.astype("u8") + 2**63):
+        assert_same_bits(skdist.pdist(large, "hamming"), np.array([0.5]))
+    for rows in (X, X.astype("u1")):
+        assert_same_outcome(skdist.pdist, rows, "jaccard", n_bits=16)
+    for XB in (X / 2, X - 0.5, np.where(X, X, np.nan)):
+        assert_same_outcome(skdist.cdist, X / 2, XB, "jensenshannon")
+
+
+def test_the_short_way_fills_out_as_the_general_one_does():
+    (XA, XB), out = normal(2, 3, 3), np.empty((3, 3))
+    assert fast_path.short_call_into(out, XA, XB, "euclidean", {}) is out
+    assert_same_bits(out, skdist.cdist(XA, XB, n_jobs=1))
+    for other in (XB, out.T, out[:2], out[None], out.astype("f4"), np.broadcast_to(out, (3, 3))):
+        assert_same_outcome(lambda **options: skdist.cdist(XA, XB, **options).copy(), out=other)
+    whole = XA.astype(int)
+    assert_same_outcome(skdist.cdist, whole, whole, out=whole.copy())
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize(("n", "m", "d"), [(2, 1, 1), (11, 9, 10), (131, 7, 3), (14, 140, 20)])
+def test_small_backward_passes_go_the_short_way_to_the_same_bits(n, m, d, metric):
+    XA, XB = np.asfortranarray(normal(n, d)), normal(m, d, seed=1)
+    XB[0] = XA[0]
+    for forward, backward, *inputs in (
+        (skdist.cdist, skdist.cdist_backward, XA, XB),
+        (skdist.pdist, skdist.pdist_backward, XA),
+    ):
+        distances = forward(*inputs, metric)
+        grad = normal(*distances.shape, dtype=np.float32)[::-1]
+        for given in (None, distances):
+            general = backward(grad, *inputs, metric, distances=given, n_jobs=1)
+            short = short_backward(grad, given, metric, {}, *inputs)
+            assert_same_bits(short, general if len(inputs) == 2 else [general])
+
+
+def test_small_backward_passes_fail_as_the_general_ones_do():
+    (XA, XB), grad = normal(2, 3, 2), normal(3, 3)
+    for arguments, options in (
+        ((grad[:2], XA, XB), {}),
+        ((grad[0], XA, XB), {}),
+        ((grad, XA, XB[:, :1]), {}),
+        ((grad, XA, None), {}),
+        ((grad, XA, XB, "jaccard"), {}),
+        ((grad, XA, XB), {"distances": grad[0]}),
+        ((grad, XA, XB), {"p": 3}),
+    ):
+        assert_same_outcome(skdist.cdist_backward, *arguments, **options)
+    assert short_backward(grad, None, "minkowski", {"p": 50}, *np.float32([XA, XB])) is None
+
+
+def test_a_few_long_lists_go_the_short_way_to_the_same_bits():
+    Y, k = np.round(normal(400, 3)), Nearest.LONGEST_SORTED + 1
+    short = fast_path.short_search(Y[:5], Y, k, "euclidean", {})
+    assert_same_bits(short, skdist.kneighbors(Y[:5], Y, k, n_jobs=1))
+
+
+def test_the_short_way_leaves_self_distances_that_can_be_halved():
+    X = normal(700, 20, dtype=np.float32)
+    assert fast_path.short_call(X, X[::-1].copy(), "euclidean", {}) is not None
+    assert fast_path.short_call(X, X.copy(), "euclidean", {}) is None

@@ -1,0 +1,54 @@
+"""The int16 prefilter changes the speed of a search, and never its result."""
+
+import numpy as np
+import pytest
+
+import skdist
+from helpers import assert_graph, assert_same_bits, sorted_neighbors
+from routes import GUARDED
+from samples import GEOMETRIES, awkward, normal
+
+
+@pytest.mark.parametrize("metric", GUARDED)
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_the_screen_never_changes_a_search(tile_runs, geometry, metric, dtype):
+    X, Y = awkward(geometry, 30, 1800, 17, dtype)
+    distances, indices = sorted_neighbors(X, Y, metric=metric)
+    found = skdist.kneighbors(X, Y, 7, metric=metric, n_jobs=1)
+    assert_same_bits(found, [distances[:, :7], indices[:, :7]])
+    assert "screen" in {kind for kind, _, _ in tile_runs}
+    radius = distances[0, 5]
+    graph = skdist.radius_neighbors(X, Y, radius, metric=metric)
+    assert_graph(graph, distances, indices, distances <= radius, len(Y))
+
+
+@pytest.mark.parametrize("metric", GUARDED)
+@pytest.mark.parametrize("d", [1, 33, 700])
+def test_outliers_and_corners_do_not_overflow_the_screen(metric, d):
+    rng = np.random.default_rng(0)
+    X, Y = (rng.standard_normal((n, d)).astype(np.float32) for n in (30, 1100))
+    X[::2], Y[5::97] = np.sign(X[::2]) * 1e6, np.sign(Y[5::97]) * 1e6
+    Y[7], Y[8] = -X[0], X[0]
+    distances, indices = sorted_neighbors(X, Y, metric=metric)
+    found = skdist.kneighbors(X, Y, 3, metric=metric, n_jobs=1)
+    assert_same_bits(found, [distances[:, :3], indices[:, :3]])
+
+
+@pytest.mark.parametrize("metric", GUARDED)
+def test_the_screen_rules_out_nearly_every_pair(tile_runs, metric):
+    skdist.kneighbors(normal(40, 24) + 100, normal(20_000, 24, seed=1) + 100, 5, metric=metric)
+    assert {kind for kind, _, _ in tile_runs} == {"screen"}
+    assert sum(flagged for _, _, flagged in tile_runs) < 0.01 * 40 * 20_000
+
+
+def test_a_screen_that_cannot_tell_pairs_apart_is_dropped(tile_runs):
+    Y = normal(40_000, 8)
+    Y[np.random.default_rng(0).random(len(Y)) < 0.5] += 1e9
+    skdist.kneighbors(Y[:40], Y, 3, n_jobs=1, working_memory=4)
+    assert (tile_runs[0][0], tile_runs[-1][0]) == ("screen", "direct")
+
+
+def test_duplicates_do_not_pass_a_screen_once_the_list_is_full_of_them(tile_runs):
+    Y = normal(5, 24)[np.arange(20_000) % 5]
+    skdist.kneighbors(Y[:40], Y, 5, n_jobs=1)
+    assert sum(flagged for _, _, flagged in tile_runs) < 0.01 * 40 * 20_000

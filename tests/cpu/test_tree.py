@@ -1,0 +1,111 @@
+"""A search through a tree of boxes finds what a look at every pair finds."""
+
+import numpy as np
+import pytest
+
+import skdist
+from helpers import check_neighbors
+from registry import for_each, plain_cases
+from samples import GEOMETRIES, Case, awkward, normal
+from skdist._backends.cpu import tree
+from skdist_kernels.cpu.tree_loop import FAN, TreeLoop
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The steps of each run of the loop that was not a trial."""
+    taken, call = [], TreeLoop.__call__
+
+    def recorded(loop, x, first, *arguments):
+        done, left = call(loop, x, first, *arguments)
+        if arguments[-1] == tree._MOST_STEPS:
+            taken.append(arguments[-1] - left)
+        return done, left
+
+    monkeypatch.setattr(TreeLoop, "__call__", recorded)
+    return taken
+
+
+@pytest.fixture
+def forced(monkeypatch, steps):
+    for name in ("_FEWEST_PAIRS", "_FEWEST_REFERENCES", "_ORDER_NS"):
+        monkeypatch.setattr(tree, name, 0)
+    monkeypatch.setattr(tree.DenseKernel, "searched_pair_ns", 1e9)
+    yield
+    assert steps
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_awkward_data(forced, geometry, dtype):
+    X, Y = awkward(geometry, 40, 700, 3, dtype)
+    check_neighbors(X, Y, [6, 1, 600])
+    check_neighbors(Y, None, [6])
+
+
+@for_each(
+    [
+        *plain_cases("sqeuclidean", "cityblock", "chebyshev", "cosine", "correlation"),
+        *plain_cases("seuclidean", "mahalanobis", "hellinger", "haversine"),
+        Case("minkowski", ("p",)),
+        Case("chebyshev", ("w",)),
+    ]
+)
+def test_every_metric_with_a_reach(forced, case):
+    X, Y, params = case.operands(60, 900, 4)
+    if "w" in params:
+        params["w"] = np.array([1e-3, 1, 5, 0.1])
+    Y[::30] = X[:30]
+    check_neighbors(X, Y, [8], case.metric, **params)
+
+
+@pytest.mark.parametrize("m", [2, FAN, FAN + 1, FAN**2, FAN**2 + 1, FAN**3 + 1])
+@pytest.mark.parametrize("d", [1, 16])
+def test_sizes_around_whole_nodes_with_many_ties(forced, m, d):
+    X, Y = (np.round(normal(count, d, seed=count)) for count in (30, m))
+    check_neighbors(X, Y, [2, min(m, 40)], n_jobs=3)
+
+
+def test_distances_that_underflow_tie_however_far_apart_the_rows_are(forced):
+    X, Y = normal(2, 300, 2, dtype=np.float32) * np.float32(1e-10)
+    check_neighbors(X, Y, [3], "sqeuclidean", w=[1e-30, 1e-30])
+
+
+def test_a_query_with_nan_and_zero_rows_under_cosine(forced):
+    X, Y = abs(normal(40, 3)), -abs(normal(300, 3, seed=1))
+    X[3] = Y[1] = Y[5] = 0
+    check_neighbors(X, Y, [3], "cosine")
+    with pytest.warns(RuntimeWarning, match="NaN"):
+        check_neighbors(X, Y[6:], [3], "correlation")
+
+
+def test_a_long_search_is_cut_into_steps(forced, monkeypatch, steps):
+    monkeypatch.setattr(tree, "_MOST_STEPS", 3000)
+    monkeypatch.setattr(tree.TreeKernel, "takes_less", lambda *_: True)
+    # So many hits overflow the lists of a radius search, which then takes parts of the tree.
+    check_neighbors(normal(60, 2), normal(1500, 2, seed=1), [400], working_memory=0.5)
+    assert len(steps) > 20
+
+
+@pytest.mark.parametrize("n_threads", [1, 3])
+def test_the_order_splits_at_medians(monkeypatch, n_threads):
+    monkeypatch.setattr(tree, "_LONGEST_TASK", 256)
+    rows = np.round(normal(1001, 1), 1)
+    ordered = rows[tree.build_tree(rows, n_threads).order, 0]
+    leaves = [np.sort(ordered[first : first + FAN]) for first in range(0, len(rows), FAN)]
+    np.testing.assert_array_equal(np.concatenate(leaves), np.sort(rows[:, 0]))
+
+
+def test_the_work_for_a_query_hardly_grows_with_the_references(steps):
+    X = normal(3000, 3)
+    for m in (3000, 100_000):
+        steps.clear()
+        skdist.kneighbors(X, normal(m, 3, seed=1), 5)
+        assert 0 < sum(steps) < 100 * len(X)
+
+
+@pytest.mark.parametrize(
+    ("d", "spread", "options"), [(3, 0, {}), (16, 1, {}), (3, 1, {"working_memory": 0.1})]
+)
+def test_no_tree_is_used_where_it_would_be_slow_or_too_large(steps, d, spread, options):
+    skdist.kneighbors(spread * normal(5000, d), None, 5, **options)
+    assert not steps

@@ -1,0 +1,111 @@
+"""Run a peer's installed tests with skdist's functions in the place of its own.
+
+To see why one fails: ``python tests/support/upstream.py scipy -k test_cdist_out``.
+"""
+
+import functools
+import importlib
+import inspect
+import os
+import re
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import skdist
+
+# peer: (its test module, the module that those tests import from, the names to swap)
+SUITES = {
+    "scipy": ("scipy.spatial.tests.test_distance", "scipy.spatial.distance", ["cdist", "pdist"]),
+    "sklearn": (
+        "sklearn.metrics.tests.test_pairwise",
+        "sklearn.metrics.pairwise",
+        [
+            "pairwise_distances",
+            "pairwise_distances_argmin",
+            "pairwise_distances_argmin_min",
+            "pairwise_distances_chunked",
+            "paired_distances",
+        ],
+    ),
+}
+
+
+class Swap:
+    """A pytest plugin that selects the relevant tests and records how they end."""
+
+    def __init__(self, peer):
+        self.peer = peer
+        self.tests, home, self.names = SUITES[peer]
+        self.home = importlib.import_module(home)
+        self.calls = dict.fromkeys(self.names, 0)
+        self.calls_before = 0
+        self.passed_through_skdist = []
+        self.failures = {}
+
+    def substitute(self, name):
+        original = getattr(self.home, name)
+
+        @functools.wraps(original)
+        def function(*args, **kwargs):
+            if self.peer == "scipy":
+                # "test_euclidean" and the like name SciPy's slow twins, which its tests
+                # compare with. Left to SciPy, they become a check of skdist against it.
+                given = (*args, kwargs.get("metric"))
+                if any(isinstance(arg, str) and arg.startswith("test_") for arg in given):
+                    return original(*args, **kwargs)
+                # SciPy widens float32. Asking for the same keeps dozens of tests useful.
+                kwargs.setdefault("dtype", np.float64)
+            self.calls[name] += 1
+            return getattr(skdist, name)(*args, **kwargs)
+
+        return function
+
+    def import_tests(self):
+        # The tests bind the names as they are imported, also in wrappers and in marks.
+        # Restoring them afterwards leaves the peer's own code, the yardstick, as it was.
+        substitutes = {name: self.substitute(name) for name in self.names}
+        with mock.patch.multiple(self.home, **substitutes):
+            module = importlib.import_module(self.tests)
+        assert all(getattr(module, name) is substitutes[name] for name in self.names)
+
+    @pytest.fixture(params=[np.float32, np.float64])
+    def global_dtype(self, request):
+        """Stand in for the one fixture that is needed from scikit-learn's conftest."""
+        return request.param
+
+    def pytest_collection_modifyitems(self, items):
+        mention = re.compile("|".join(self.names))
+        items[:] = [
+            item
+            for item in items
+            if mention.search(inspect.getsource(item.function)) and "array_api" not in item.name
+        ]
+
+    def pytest_runtest_setup(self):
+        self.calls_before = sum(self.calls.values())
+
+    def pytest_runtest_logreport(self, report):
+        name = report.nodeid.split("::")[-1]
+        reached_skdist = sum(self.calls.values()) > self.calls_before
+        if report.failed:
+            self.failures[name] = report.longreprtext
+        elif report.when == "call" and report.passed and reached_skdist:
+            self.passed_through_skdist.append(name)
+
+
+def run(peer, *options):
+    """Run one suite in this process, which it leaves unfit for other tests."""
+    swap = Swap(peer)
+    swap.import_tests()
+    isolation = ["-c", os.devnull, "--noconftest", "-p", "no:cacheprovider", "--assert=plain"]
+    arguments = [*isolation, "-q", "--tb=short", "--disable-warnings", *options]
+    status = pytest.main([*arguments, "--pyargs", swap.tests], plugins=[swap])
+    assert status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), status
+    return {"calls": swap.calls, "passed": swap.passed_through_skdist, "failures": swap.failures}
+
+
+if __name__ == "__main__":
+    run(*sys.argv[1:])
