@@ -16,7 +16,7 @@ def uniform(rng: Generator, count: int, d: int) -> Rows:
 
 
 def blobs(rng: Generator, count: int, d: int) -> Rows:
-    """Ten clusters, shuffled: a product form cancels on the tenth of pairs within a cluster."""
+    """Ten clusters, shuffled: a expanded form cancels on the tenth of pairs within a cluster."""
     return rng.choice(rng.uniform(-10, 10, (10, d)), count) + rng.normal(size=(count, d))
 
 

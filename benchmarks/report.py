@@ -69,8 +69,8 @@ def _describe_machine() -> dict[str, str]:
         **{name: installed[name] for name in PACKAGES if name in installed},
     }
     if cupy := sys.modules.get("cupy"):  # Only the gpu group imports it.
-        card = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-        machine |= {"gpu": card, "cupy": cupy.__version__}
+        gpu = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+        machine |= {"gpu": gpu, "cupy": cupy.__version__}
     return machine
 
 

@@ -10,7 +10,7 @@ from typing import Any
 Call = Callable[[], Any]
 
 # A run of a quicker call is a loop of about this many seconds.
-SHORTEST_RUN = 0.01
+MIN_RUN = 0.01
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Stopwatch:
         return result
 
     def run(self) -> None:
-        calls = math.ceil(SHORTEST_RUN / self.best)
+        calls = math.ceil(MIN_RUN / self.best)
         self._record(timeit.timeit(self.call, number=calls), calls)
 
     def finished(self, effort: Effort) -> bool:

@@ -8,16 +8,16 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from skdist._backends.dispatch import plan
+from skdist._backends.dispatch import select_engine
 from skdist._core.nan_warnings import warn_of_nan
 from skdist._core.problem import Engine, Problem
 from skdist._core.validation import pose_sklearn
-from skdist._inputs.dask_array import refuse_lazy
+from skdist._inputs.dask_array import refuse_dask
 from skdist._inputs.tensors import as_kind_of
 from skdist._matrices import sklearn_matrix
 from skdist._metrics import PRECOMPUTED
 from skdist._metrics.parameters import own_copy
-from skdist._utils.chunking import length, spans
+from skdist._utils.chunking import gen_slices, length
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import check_options
 from skdist._utils.reporting import progress_bar
@@ -48,9 +48,9 @@ def _chunks(
 ) -> Iterator[Any]:
     n, m = problem.n_rows, problem.n_columns
     # Eight bytes an entry whatever the dtype, so that the chunks are those of scikit-learn.
-    step = n if problem.record is PRECOMPUTED else max(problem.options.budget // (8 * m), 1)
+    step = n if problem.spec is PRECOMPUTED else max(problem.options.budget // (8 * m), 1)
     with progress_bar(progress, n * m) as report:
-        for rows in spans(0, n, step):
+        for rows in gen_slices(0, n, step):
             chunk = sklearn_matrix(problem, engine, None, rows)
             warn_of_nan(problem, chunk, rows.start)
             chunk = as_kind_of(chunk, *inputs)
@@ -109,10 +109,10 @@ def pairwise_distances_chunked(
     """
     options = check_options(dtype, method, device, n_jobs, working_memory, progress)
     advice = "pairwise_distances gives a lazy array, whose blocks Dask can reduce."
-    refuse_lazy("pairwise_distances_chunked", advice, X=X, Y=Y)
+    refuse_dask("pairwise_distances_chunked", advice, X=X, Y=Y)
     if reduce_func is not None and not callable(reduce_func):
         raise TypeError(f"reduce_func must be a function or None, got {reduce_func!r}.")
     ensure_all_finite = params.pop("ensure_all_finite", True)  # scikit-learn passes it on too.
     quiet = replace(options, progress=False)
     problem = pose_sklearn(X, Y, metric, own_copy(params), quiet, None, ensure_all_finite)
-    return _chunks(problem, plan(problem), reduce_func, options.progress, (X, Y))
+    return _chunks(problem, select_engine(problem), reduce_func, options.progress, (X, Y))

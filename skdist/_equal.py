@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from skdist._inputs.arrays import as_array, is_real
-from skdist._inputs.dask_array import refuse_lazy
-from skdist._inputs.devices import adopt, card_index
+from skdist._inputs.dask_array import refuse_dask
+from skdist._inputs.devices import as_cupy, gpu_index
 from skdist._inputs.tensors import check_partners, is_tensor, to_array
 from skdist._utils.compare import are_equal, first_look, widened
 from skdist._utils.options import BFLOAT16_BITS, check_flag
@@ -20,7 +20,7 @@ _ARRAY = np.ndarray  # Looking it up in the module would add a twentieth to the 
 
 def _as_array(value: Any, name: str) -> np.ndarray:
     array = to_array(value, name) if is_tensor(value) else value
-    array = as_array(array, name) if card_index(array) is None else adopt(array).get()
+    array = as_array(array, name) if gpu_index(array) is None else as_cupy(array).get()
     if array.dtype.kind == "O":
         holds_numbers = all(isinstance(each, numbers.Number) for each in array.flat)
     else:
@@ -79,12 +79,12 @@ def equal(a: Any, b: Any, *, equal_nan: bool = False) -> bool:
         if kernel and (verdict := kernel((a, b))) != UNDECIDED:
             return verdict == EQUAL
     equal_nan = check_flag("equal_nan", equal_nan)
-    refuse_lazy("equal", "(a == b).all() compares block by block.", a=a, b=b)
+    refuse_dask("equal", "(a == b).all() compares block by block.", a=a, b=b)
     check_partners(a, b)
-    if card_index(a) is not None and card_index(b) is not None:
-        from skdist._backends.cuda.equality import equal_on_card
+    if gpu_index(a) is not None and gpu_index(b) is not None:
+        from skdist._backends.cuda.equality import equal_on_gpu
 
-        return equal_on_card(a, b, equal_nan)
+        return equal_on_gpu(a, b, equal_nan)
     a, b = _as_array(a, "a"), _as_array(b, "b")
     if a.shape != b.shape:
         return False

@@ -72,7 +72,7 @@ def cdist_backward(
         if found is not None:
             return found[0], found[1]
     options = check_options(dtype, method, device, n_jobs, working_memory, progress)
-    grad_XA, grad_XB = cdist_call(metric, params, options).pull_back(grad, distances, XA, XB)
+    grad_XA, grad_XB = cdist_call(metric, params, options).vjp(grad, distances, XA, XB)
     return grad_XA, grad_XB
 
 
@@ -126,4 +126,4 @@ def pdist_backward(
         if found is not None:
             return found[0]
     options = check_options(dtype, method, device, n_jobs, working_memory, progress)
-    return pdist_call(metric, params, options).pull_back(grad, distances, X)[0]
+    return pdist_call(metric, params, options).vjp(grad, distances, X)[0]

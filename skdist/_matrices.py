@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from skdist._backends.cpu.fast_path import short_call, short_call_into
-from skdist._backends.dispatch import plan
+from skdist._backends.dispatch import select_engine
 from skdist._core.nan_warnings import warn_of_nan
 from skdist._core.problem import Engine, Problem
 from skdist._core.validation import pose_sklearn, refuse_precomputed
-from skdist._inputs.devices import beside
-from skdist._metrics import find_record
+from skdist._inputs.devices import device_context
+from skdist._metrics import find_spec
 from skdist._metrics.parameters import own_copy
 from skdist._ops.operation import (
-    Call,
+    Operation,
     cdist_call,
     matrix_gradients,
     paired_gradients,
@@ -131,10 +131,10 @@ def pdist(
 def sklearn_matrix(problem: Problem, engine: Engine, out: Any, rows: slice) -> Any:
     """Some rows of the matrix, with scikit-learn's zero diagonal; Dask's tasks set their own."""
     result = engine.matrix(out, rows)
-    if problem.y is problem.x and problem.record.zero_diagonal and not problem.is_lazy:
+    if problem.y is problem.x and problem.spec.zero_diagonal and not problem.is_dask:
         # An np.matrix, given as ``out``, would stay 2D.
         plain = np.asarray(result) if isinstance(result, np.ndarray) else result
-        with beside(result):
+        with device_context(result):
             plain.reshape(-1)[rows.start :: problem.n_columns + 1] = 0
     return result
 
@@ -193,13 +193,13 @@ def pairwise_distances(
         return pose_sklearn(X, Y, metric, params, options, out, ensure_all_finite)
 
     def solve(problem: Problem, out: Any) -> Any:
-        result = sklearn_matrix(problem, plan(problem), out, slice(0, problem.n_rows))
+        result = sklearn_matrix(problem, select_engine(problem), out, slice(0, problem.n_rows))
         warn_of_nan(problem, result)
         return result
 
     if Y is None or Y is X:
-        return Call(pose, self_gradients, solve)(X, out=out)
-    return Call(pose, matrix_gradients, solve)(X, Y, out=out)
+        return Operation(pose, self_gradients, solve)(X, out=out)
+    return Operation(pose, matrix_gradients, solve)(X, Y, out=out)
 
 
 @with_shared_docs
@@ -240,7 +240,7 @@ def paired_distances(
     array([5., 1.])
     """
     options = check_options(dtype, method, device, n_jobs, working_memory, progress)
-    refuse_precomputed(find_record(metric))
+    refuse_precomputed(find_spec(metric))
     if Y is None:
         raise TypeError("Y must hold a partner for each row of X, got None.")
 
@@ -255,8 +255,8 @@ def paired_distances(
         return problem
 
     def solve(problem: Problem, out: None) -> Any:
-        result = plan(problem).paired()
+        result = select_engine(problem).paired()
         warn_of_nan(problem, result)
         return result
 
-    return Call(pose, paired_gradients, solve)(X, Y)
+    return Operation(pose, paired_gradients, solve)(X, Y)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from skdist._backends.cpu.fast_path import short_search
-from skdist._backends.dispatch import plan
+from skdist._backends.dispatch import select_engine
 from skdist._core.nan_warnings import warn_of_nan
 from skdist._core.problem import Problem
 from skdist._core.results import as_graph
@@ -17,14 +17,14 @@ from skdist._core.validation import pose_sklearn
 from skdist._inputs.mixed import indexable_data
 from skdist._inputs.sparse import SparseOperand
 from skdist._inputs.tensors import as_kind_of
-from skdist._metrics import PRECOMPUTED, Exchanged, find_record
+from skdist._metrics import PRECOMPUTED, Exchanged, find_spec
 from skdist._metrics.spec import Params
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import Options, check_count, check_options, check_radius, is_integer
 
 
 def _refuse_graph(problem: Problem) -> None:
-    if problem.record is PRECOMPUTED and isinstance(problem.x, SparseOperand):
+    if problem.spec is PRECOMPUTED and isinstance(problem.x, SparseOperand):
         raise TypeError(
             f"{problem.x.name} is a sparse matrix of precomputed distances, whose absent entries "
             "would all count as neighbours at distance 0. Pass a dense matrix."
@@ -39,7 +39,7 @@ def find_nearest(problem: Problem, k: int, skip_self: bool) -> tuple[Any, Any]:
         raise ValueError(
             f"n_neighbors={k} is too large: each query has only {available} references{others}."
         )
-    return plan(problem).nearest(k, skip_self)
+    return select_engine(problem).nearest(k, skip_self)
 
 
 def find_within(problem: Problem, radius: Any, skip_self: bool) -> Any:
@@ -49,7 +49,7 @@ def find_within(problem: Problem, radius: Any, skip_self: bool) -> Any:
         bound = problem.dtype.type(radius)
         if bound > radius:
             bound = np.nextafter(bound, problem.dtype.type(-np.inf))
-    return as_graph(*plan(problem).within(bound, skip_self), problem.n_columns)
+    return as_graph(*select_engine(problem).within(bound, skip_self), problem.n_columns)
 
 
 @with_shared_docs
@@ -153,7 +153,7 @@ def radius_neighbors(
     """
     options = check_options(dtype, method, device, n_jobs, working_memory, progress)
     problem = pose_sklearn(X, Y, metric, params, options)
-    return find_within(problem, check_radius(radius, problem.record.signed), skip_self=Y is None)
+    return find_within(problem, check_radius(radius, problem.spec.signed), skip_self=Y is None)
 
 
 def _argmin(
@@ -170,7 +170,7 @@ def _argmin(
     params = {**(metric_kwargs or {}), **params}
     if axis == 1:
         problem = pose_sklearn(X, Y, metric, params, options)
-    elif find_record(metric) is PRECOMPUTED:
+    elif find_spec(metric) is PRECOMPUTED:
         matrix = indexable_data(pose_sklearn(X, Y, metric, params, options).x)
         problem = pose_sklearn(matrix.T, matrix, metric, params, options)
     else:

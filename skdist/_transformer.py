@@ -12,20 +12,20 @@ from numpy.typing import DTypeLike
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from skdist._backends.dispatch import plan
+from skdist._backends.dispatch import select_engine
 from skdist._core.nan_warnings import warn_of_nan
 from skdist._core.problem import Problem
 from skdist._core.results import as_graph
 from skdist._core.validation import pose_sklearn
 from skdist._inputs.arrays import is_frame
 from skdist._inputs.convert import as_operand, check_finite
-from skdist._inputs.dask_array import refuse_lazy
-from skdist._inputs.devices import beside, on_host
+from skdist._inputs.dask_array import refuse_dask
+from skdist._inputs.devices import device_context, on_host
 from skdist._inputs.mixed import indexable_data
 from skdist._inputs.operand import ObjectOperand, Operand
 from skdist._inputs.tensors import as_kind_of
 from skdist._matrices import sklearn_matrix
-from skdist._metrics import PRECOMPUTED, find_record
+from skdist._metrics import PRECOMPUTED, find_spec
 from skdist._metrics.parameters import own_copy
 from skdist._metrics.spec import Params
 from skdist._neighbors import find_nearest, find_within
@@ -47,7 +47,7 @@ _MEDIAN_ROWS = 1000
 
 def _check_values_before_width(operand: Operand, metric: Any, n_fit: int) -> None:
     """In a precomputed matrix with both faults, scikit-learn expects to hear of NaN first."""
-    if find_record(metric) is PRECOMPUTED and operand.n_features != n_fit:
+    if find_spec(metric) is PRECOMPUTED and operand.n_features != n_fit:
         check_finite(operand, FLOAT64, allow_nan=False, n_jobs=1)
 
 
@@ -69,7 +69,7 @@ def _inverse_median(distances: np.ndarray) -> float:
 def _to_kernel(distances: Any, gamma: float) -> None:
     """Turn distances into exp(-gamma * distances), in place."""
     info = np.finfo(distances.dtype)
-    with beside(distances), np.errstate(over="ignore", under="ignore"):
+    with device_context(distances), np.errstate(over="ignore", under="ignore"):
         # Rounded to infinity or 0, gamma would give NaN for a distance of 0 or infinity.
         if not float(info.tiny) <= gamma <= float(info.max):
             gamma, exponent = math.frexp(gamma)
@@ -222,10 +222,10 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
 
     def _as_operand(self, X: Any, metric: Any, name: str = "X") -> Operand:
         advice = "pairwise_distances, kneighbors and radius_neighbors work on Dask arrays."
-        refuse_lazy(type(self).__name__, advice, X=X)
-        record = find_record(metric)
+        refuse_dask(type(self).__name__, advice, X=X)
+        spec = find_spec(metric)
         return as_operand(
-            X, name, batched=False, any_rows=record.takes_any_rows, tables=record.takes_tables
+            X, name, batched=False, any_rows=spec.takes_any_rows, tables=spec.takes_tables
         )
 
     def _check_features(self, X: Any, operand: Operand | None, reset: bool) -> None:
@@ -244,7 +244,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         if self.metric_params is not None and not isinstance(self.metric_params, Mapping):
             raise TypeError(f"metric_params must be a dict or None, got {self.metric_params!r}.")
         check_count("n_neighbors", self.n_neighbors)
-        check_radius(self.radius, find_record(self.metric).signed)
+        check_radius(self.radius, find_spec(self.metric).signed)
         if self.gamma is not None and check_number("gamma", self.gamma, positive=True) == math.inf:
             raise ValueError("gamma must be finite, got inf.")
         return check_options(
@@ -253,45 +253,45 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
 
     def _fit(self, X: Any) -> Problem:
         options, params = self._check_settings(), dict(self.metric_params or {})
-        if find_record(self.metric).name == "minkowski":
+        if find_spec(self.metric).name == "minkowski":
             params.setdefault("p", self.p)
         operand = self._as_operand(X, self.metric)
         _check_values_before_width(operand, self.metric, operand.n_rows)
         problem = pose_sklearn(operand, None, self.metric, params, options)
-        _ = plan(problem), problem.recipe
-        gamma = self._learn_gamma(problem) if self.mode == "kernel" else None
+        _ = select_engine(problem), problem.metric
+        gamma = self._fit_gamma(problem) if self.mode == "kernel" else None
         references = operand.copy_of_data()
         # Nothing is set before all has gone well, so that a failed refit leaves the old fit whole.
         self._check_features(X, operand, reset=True)
         self._references, self.n_samples_fit_ = references, operand.n_rows
         # The parameters mean something only to this metric, whatever set_params does later.
         self._metric, self._columns = self.metric, operand.columns
-        self.effective_metric_params_ = own_copy(problem.learned_params)
+        self.effective_metric_params_ = own_copy(problem.fitted_params)
         if gamma is not None:
             self.gamma_ = gamma
         elif hasattr(self, "gamma_"):
             del self.gamma_
         return problem
 
-    def _learn_gamma(self, problem: Problem) -> float:
+    def _fit_gamma(self, problem: Problem) -> float:
         if self.gamma is not None:
             return float(self.gamma)
         rows = sample_rows(problem.n_rows, _MEDIAN_ROWS)
-        x, is_matrix = problem.x, problem.record is PRECOMPUTED
+        x, is_matrix = problem.x, problem.spec is PRECOMPUTED
         sample = indexable_data(x)[rows, rows] if is_matrix else x.data_of(rows)
         quiet = replace(problem.options, progress=False)
-        sampled = pose_sklearn(sample, None, self.metric, problem.learned_params, quiet)
-        return _inverse_median(on_host(plan(sampled).condensed(None)))
+        sampled = pose_sklearn(sample, None, self.metric, problem.fitted_params, quiet)
+        return _inverse_median(on_host(select_engine(sampled).condensed(None)))
 
     def _solve(self, problem: Problem, X: Any) -> Any:
         if self.mode == "radius":
-            radius = check_radius(self.radius, problem.record.signed)
+            radius = check_radius(self.radius, problem.spec.signed)
             return find_within(problem, radius, skip_self=False)
         if self.mode == "knn":
             return self._knn_graph(problem)
         if self.mode == "kernel":
             check_is_fitted(self, "gamma_")
-        result = sklearn_matrix(problem, plan(problem), None, slice(0, problem.n_rows))
+        result = sklearn_matrix(problem, select_engine(problem), None, slice(0, problem.n_rows))
         warn_of_nan(problem, result)
         if self.mode == "kernel":
             _to_kernel(result, self.gamma_)
@@ -318,14 +318,14 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         try:
-            record = find_record(self.metric)
+            spec = find_spec(self.metric)
             if self.dtype is not None:
                 tags.transformer_tags.preserves_dtype = [np.dtype(self.dtype).name]
         except (TypeError, ValueError):  # Tags are read before fit, which is where errors belong.
             return tags
-        tags.input_tags.allow_nan = record.allows_nan
-        tags.input_tags.positive_only = record.non_negative_input
-        tags.input_tags.pairwise = record is PRECOMPUTED
+        tags.input_tags.allow_nan = spec.allows_nan
+        tags.input_tags.positive_only = spec.non_negative_input
+        tags.input_tags.pairwise = spec is PRECOMPUTED
         return tags
 
     def __getstate__(self) -> dict[str, Any]:

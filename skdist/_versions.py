@@ -3,7 +3,7 @@
 import platform
 from importlib import metadata
 
-from skdist._inputs.devices import describe_card
+from skdist._inputs.devices import describe_gpu
 from skdist._utils.threads import count_threads
 from skdist_kernels.cpu.target import current_target
 
@@ -34,7 +34,7 @@ def show_versions() -> None:
         **{package: _version_of(package) for package in _PACKAGES},
         "CPU target": current_target().name,
         "threads": count_threads(None),
-        "GPU": describe_card(),
+        "GPU": describe_gpu(),
     }
     for name, fact in facts.items():
         print(f"{name}: {fact}")

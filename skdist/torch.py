@@ -44,17 +44,17 @@ def _forward_shape(rows: list[Any], p: float, method: str) -> Any:
 
 
 def _backward(
-    sides: str, grad: Any, distances: Any, rows: list[Any], p: float, method: str
+    wrt: str, grad: Any, distances: Any, rows: list[Any], p: float, method: str
 ) -> list[Any]:
     bind = cdist_call if len(rows) == 2 else pdist_call
     call = bind("minkowski", {"p": p}, check_options(None, method, "auto", None, None, False))
-    return list(call.backward(sides, grad, distances, *rows))
+    return list(call.backward(wrt, grad, distances, *rows))
 
 
 def _backward_shapes(
-    sides: str, grad: Any, distances: Any, rows: list[Any], p: float, method: str
+    wrt: str, grad: Any, distances: Any, rows: list[Any], p: float, method: str
 ) -> list[Any]:
-    return [distances.new_empty(rows["xy".index(side)].shape) for side in sides]
+    return [distances.new_empty(rows["xy".index(side)].shape) for side in wrt]
 
 
 def _working_dtype(rows: list[Any]) -> Any:
@@ -84,8 +84,8 @@ class _Minkowski:
     def forward(self, *inputs: Any) -> Any:
         return torch.ops.skdist.minkowski(list(inputs), self.p, self.method)
 
-    def backward(self, sides: str, grad: Any, distances: Any, *inputs: Any) -> tuple[Any, ...]:
-        arguments = sides, grad, distances, list(inputs), self.p, self.method
+    def backward(self, wrt: str, grad: Any, distances: Any, *inputs: Any) -> tuple[Any, ...]:
+        arguments = wrt, grad, distances, list(inputs), self.p, self.method
         return tuple(torch.ops.skdist.minkowski_backward(*arguments))
 
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("helpers", "reference", "emulator")
-pytest_plugins = ["cards", "routes"]
+pytest_plugins = ["gpus", "routes"]
 
 # A first call compiles, so no example can be held to a deadline.
 settings.register_profile(

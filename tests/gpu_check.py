@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PARTS = ("", "_products", "_screen", "_gradients", "_equal")
+PARTS = ("", "_products", "_prefilter", "_gradients", "_equal")
 TESTS = [f"tests/cuda/test_cuda{part}.py" for part in PARTS]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *TESTS]
 PROBE = "import skdist; skdist.cdist([[0.0]], [[1.0]], device='cuda'); skdist.show_versions()"
@@ -37,7 +37,7 @@ def _sanitized(tool):
 
 
 STEPS = [
-    Step("find the card", 30, [sys.executable, "-c", PROBE], is_shown=True),
+    Step("find the GPU", 30, [sys.executable, "-c", PROBE], is_shown=True),
     Step("gpu tests", 190, [*PYTEST, "-n", "auto", "--maxprocesses", "12"]),
     _sanitized("memcheck"),
     _sanitized("racecheck"),
@@ -63,7 +63,7 @@ def run(step):
     try:
         output = process.communicate(timeout=step.seconds)[0]
     except subprocess.TimeoutExpired:
-        # The group holds the step's own children, which would keep the card busy.
+        # The group holds the step's own children, which would keep the GPU busy.
         os.killpg(process.pid, signal.SIGKILL)
         return "TIMED OUT", process.communicate()[0]
     return "FAILED" if process.returncode else "passed", output

@@ -15,7 +15,7 @@ from benchmarks.timing import Effort, Stopwatch, race
 
 N_WORKERS, WORKER_MEBIBYTES = 2, 768
 K, N_FEATURES = 10, 128
-SHORTEST_JOB = 10.0
+MIN_JOB = 10.0
 
 
 @contextmanager
@@ -89,7 +89,7 @@ def against_threads(effort: Effort) -> Result:
         # The queries are as many as make the job long enough on this machine.
         start = time.perf_counter()
         skdist.kneighbors(Y[:1024], Y, K, n_jobs=N_WORKERS)
-        n_blocks = int(1.4 * SHORTEST_JOB / (time.perf_counter() - start) * 1024 / 2048) + 1
+        n_blocks = int(1.4 * MIN_JOB / (time.perf_counter() - start) * 1024 / 2048) + 1
         queries = generated(2048 * n_blocks, 2048, seed=2).persist()
         X = queries.compute()
         wait([queries, references])
@@ -98,7 +98,7 @@ def against_threads(effort: Effort) -> Result:
         if not all(map(np.array_equal, local.probe(), cluster.probe())):
             raise RuntimeError("The cluster's neighbours differ from the local ones.")
         race([local, cluster], effort)
-    if local.best < SHORTEST_JOB:
+    if local.best < MIN_JOB:
         raise RuntimeError(f"The job took only {local.best:.1f} s, too short to judge by.")
     return Result(cluster.best, {f"{N_WORKERS} local threads": local.best}, target=0.7)
 

@@ -1,7 +1,7 @@
-"""The CUDA back end beside PyTorch on the same card. Needs CuPy and a CUDA build of PyTorch.
+"""The CUDA back end beside PyTorch on the same GPU. Needs CuPy and a CUDA build of PyTorch.
 
-Operands and results stay on the card, unless a row says NumPy. A time runs from the call until the
-card is idle, so it includes the Python around the kernels.
+Operands and results stay on the GPU, unless a row says NumPy. A time runs from the call until the
+GPU is idle, so it includes the Python around the kernels.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ BACKWARD = Data("float32", 4096, 4096, 128)
 DIRECT_FLOOR = 2 * SQUARE.n * SQUARE.m * SQUARE.d / 33.5e12
 
 
-def _on_card(*arrays: np.ndarray) -> list[Any]:
+def _on_gpu(*arrays: np.ndarray) -> list[Any]:
     import torch
 
     return [torch.from_numpy(array).cuda() for array in arrays]
@@ -52,7 +52,7 @@ def matrix(data: Data, metric: str, **options: Any) -> Comparison:
     from torch.nn.functional import normalize
 
     X, Y = data.operands()
-    x, y = _on_card(X, Y)
+    x, y = _on_gpu(X, Y)
     theirs = {
         "cityblock": lambda: torch.cdist(x, y, 1),
         "euclidean": lambda: torch.cdist(x, y),
@@ -76,7 +76,7 @@ def condensed() -> Comparison:
     import torch
 
     X, _ = CONDENSED.operands()
-    (x,) = _on_card(X)
+    (x,) = _on_gpu(X)
     error = accuracy.of_condensed(X, "euclidean")
     return _compare(lambda: skdist.pdist(x), lambda: torch.pdist(x), error)
 
@@ -85,7 +85,7 @@ def neighbours(data: Data, k: int) -> Comparison:
     import torch
 
     X, Y = data.operands()
-    x, y = _on_card(X, Y)
+    x, y = _on_gpu(X, Y)
 
     def search() -> tuple[Any, ...]:
         found = [torch.cdist(chunk, y).topk(k, largest=False) for chunk in x.split(1024)]
@@ -100,7 +100,7 @@ def backward(p: int) -> Comparison:
 
     X, Y = BACKWARD.operands()
     weights = random_matrix(BACKWARD)
-    grad, x, y = _on_card(weights, X, Y)
+    grad, x, y = _on_gpu(weights, X, Y)
     leaves = [operand.clone().requires_grad_() for operand in (x, y)]
     theirs = torch.cdist(*leaves, p)
     distances = theirs.detach()
@@ -117,7 +117,7 @@ def through_the_host() -> Comparison:
     X, Y = SQUARE.operands()
     return Comparison(
         lambda: skdist.cdist(X, Y, device="cuda"),
-        {"PyTorch": lambda: torch.cdist(*_on_card(X, Y)).cpu().numpy()},
+        {"PyTorch": lambda: torch.cdist(*_on_gpu(X, Y)).cpu().numpy()},
         accuracy.of_matrix(X, Y, "euclidean"),
     )
 

@@ -11,7 +11,7 @@ from sphinx.application import Sphinx
 
 from benchmarks.report import format_error, format_figure
 from skdist._metrics import METRICS
-from skdist._metrics.spec import MetricRecord
+from skdist._metrics.spec import MetricSpec
 
 Row = dict[str, Any]
 
@@ -23,7 +23,7 @@ def list_table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(lines) + "\n\n"
 
 
-def metric_cells(record: MetricRecord) -> list[str]:
+def metric_cells(record: MetricSpec) -> list[str]:
     notes = {
         "asymmetric": not record.symmetric,
         "can be negative": record.signed,

@@ -1,13 +1,13 @@
 """The backward pass of a formula, for any device.
 
-The gradient by row i of one side is a sum over the rows j of the other::
+The gradient with respect to row i of one side is a sum over the rows j of the other::
 
     for each pair (i, j):
         GRAD = grad[i, j], and each leaf in `inputs` = its formula's value for the pair
         TIES = `ties`, if there is such a reduction
         each leaf in `coefficients` = its expression        # 0 for a pair in doubt
         for each feature: gradient[i, feature] += `term`
-        if `doubt`:
+        if `needs_recompute`:
             for each feature: gradient[i, feature] += `exact`
 
 ``X`` is always the row of the first operand and ``Y`` that of the second, whichever the side.
@@ -64,25 +64,31 @@ class Backward:
         the caller may have kept.
     ties : for a maximum, a sum over the features that reads ``inputs``; its value is ``TIES``.
     coefficients : the leaves that ``term`` reads, from ``GRAD``, ``inputs``, ``TIES`` and scalars.
-    doubt : from the same leaves, whether the coefficients would be out of range or inaccurate.
+    needs_recompute : from the same leaves, whether a coefficient is out of range or inaccurate.
     term : from the coefficients, ``X``, ``Y`` and parameters. It holds no reduction.
     exact : from ``GRAD``, ``X``, ``Y`` and parameters alone. Its reductions nest.
     squared_gap : where ``term`` is one coefficient times ``X - Y``, and ``inputs`` give the
-        squared euclidean distance, that distance. It can guard a matrix-product form.
+        squared euclidean distance, that distance. It can guard a expanded (GEMM) form.
     """
 
     side: str
     inputs: dict[Expr, Formula]
     ties: Expr | None
     coefficients: dict[Expr, Expr]
-    doubt: Expr
+    needs_recompute: Expr
     term: Expr
     exact: Expr
     squared_gap: Expr | None
 
     @cached_property
     def roots(self) -> list[Expr]:
-        roots = [self.ties, *self.coefficients.values(), self.doubt, self.term, self.exact]
+        roots = [
+            self.ties,
+            *self.coefficients.values(),
+            self.needs_recompute,
+            self.term,
+            self.exact,
+        ]
         return [root for root in (*roots, self.squared_gap) if root is not None]
 
     @cached_property
@@ -168,11 +174,11 @@ def _sources(formula: Formula) -> tuple[Expr, dict[Expr, Formula], dict[Expr, Ex
     """What to differentiate, the forward passes, the nodes they give, and when all that holds."""
     value, limits = _unclamped(formula.value)
     known, conditions = _from_distance(value), [DISTANCE.ne(limit) for limit in limits]
-    tests = [test for test in formula.trusted if not reductions([substitute(test, known)])]
-    if set(reductions([value])) <= known.keys() and (tests or not formula.trusted):
+    tests = [test for test in formula.guards if not reductions([substitute(test, known)])]
+    if set(reductions([value])) <= known.keys() and (tests or not formula.guards):
         inputs = {DISTANCE: formula}
     else:
-        value, tests, conditions = formula.value, list(formula.trusted[:1]), []
+        value, tests, conditions = formula.value, list(formula.guards[:1]), []
         needed = reductions([value, *tests])
         known = {node: _pair_leaf(f"reduction{index}") for index, node in enumerate(needed)}
         inputs = {name: Formula(node) for node, name in known.items()}
@@ -198,7 +204,7 @@ def backward(formula: Formula, side: str, dtype: np.dtype) -> Backward:
     if not _is_flat_at_zero(formula.value):
         conditions.append(abs(distance) > 0)
         # A sum that may have underflowed is no evidence of zero distance.
-        if DISTANCE in inputs or not formula.trusted:
+        if DISTANCE in inputs or not formula.guards:
             idle |= distance.eq(0)
     for size in (abs(GRAD * weight) for weight in weights if weight.args):
         conditions.append((size >= float(np.finfo(dtype).tiny)) & (size < math.inf))
@@ -213,9 +219,9 @@ def backward(formula: Formula, side: str, dtype: np.dtype) -> Backward:
 
     is_gap = [each.expr() for _, each in parts] == [X - Y]
     squared_gap = known.get(total(square(X - Y))) if is_gap else None
-    doubt, term = ~(sound | idle), add_all(terms)
-    used = set(walk(filter(None, [doubt, ties, *coefficients.values(), squared_gap])))
+    needs_recompute, term = ~(sound | idle), add_all(terms)
+    used = set(walk(filter(None, [needs_recompute, ties, *coefficients.values(), squared_gap])))
     inputs = {name: source for name, source in inputs.items() if name in used}
     return Backward(
-        side, inputs, ties, coefficients, doubt, term, _exact(formula, leaf), squared_gap
+        side, inputs, ties, coefficients, needs_recompute, term, _exact(formula, leaf), squared_gap
     )

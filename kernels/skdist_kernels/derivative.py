@@ -303,8 +303,8 @@ def add_all(terms: list[Expr]) -> Expr:
 
 
 @functools.cache
-def pullback(prepared: Expr) -> Expr:
-    """The gradient by ``X``, where ``Y`` is the gradient by the row ``prepared`` from ``X``."""
+def row_vjp(prepared: Expr) -> Expr:
+    """The VJP of the row map ``prepared``, with ``X`` as its input and ``Y`` as the gradient."""
     parts = gradient_parts(total(prepared * Y), X)
     # With the row's size taken out of the sum, a gradient past the range is infinite and not NaN.
     return sum((once * each for once, each in parts), ZERO).expr()

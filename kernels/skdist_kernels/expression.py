@@ -22,10 +22,10 @@ from typing import Literal
 
 Kind = Literal["float", "bool", "word"]
 REDUCTIONS = ("sum", "max")
-ROUGH_ENDS, ROUGHEST_POWER = "rough ends", 1000
-SHARED_DIVISION, LARGEST_SHARED_DIVISOR = "shared division", 2.0**120
-LARGEST_MIN2_HALF = 1023
-_LARGEST_MULTIPLIED_POWER = 8
+ROUGH_ENDS, MAX_ROUGH_POWER = "rough ends", 1000
+SHARED_DIVISION, MAX_SHARED_DIVISOR = "shared division", 2.0**120
+MAX_MIN2_HALF = 1023
+_MAX_MULTIPLIED_POWER = 8
 
 
 class Expr:
@@ -183,7 +183,7 @@ def with_rough_ends(node: Expr) -> Expr:
     """Let a ``log`` or ``pow`` skip its special cases, which take a third of its time.
 
     The logarithm is then right for positive normal numbers alone. The power, whose exponent must
-    lie between 1 and ``ROUGHEST_POWER``, may give 0 for a result near the bottom of the range, and
+    lie between 1 and ``MAX_ROUGH_POWER``, may give 0 for a result near the bottom of the range, and
     infinity for one near the top or for NaN.
     """
     return Expr(node.op, *node.args, label=ROUGH_ENDS)
@@ -192,7 +192,7 @@ def with_rough_ends(node: Expr) -> Expr:
 def with_shared_division(quotient: Expr) -> Expr:
     """Let a float64 sum of such quotients bring several onto one denominator, and divide once.
 
-    No divisor, nor its reciprocal, may exceed ``LARGEST_SHARED_DIVISOR``. No quotient may exceed 1
+    No divisor, nor its reciprocal, may exceed ``MAX_SHARED_DIVISOR``. No quotient may exceed 1
     or be negative.
     """
     return Expr(quotient.op, *quotient.args, label=SHARED_DIVISION)
@@ -222,7 +222,7 @@ def count_bits(word: Expr) -> Expr:
 
 def is_multiplied_out(exponent: float) -> bool:
     """Whether :func:`power` needs no logarithm for this exponent."""
-    return 0 < exponent <= _LARGEST_MULTIPLIED_POWER and (2 * exponent) % 1 == 0
+    return 0 < exponent <= _MAX_MULTIPLIED_POWER and (2 * exponent) % 1 == 0
 
 
 def power(base: Expr, exponent: Term) -> Expr:

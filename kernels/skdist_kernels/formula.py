@@ -38,18 +38,18 @@ class Parameters:
         self.scalars = [node for node in leaves if node.op == "scalar"]
         self.vectors = [node for node in leaves if node.op == "vector"]
 
-    def table(self, values: Values, dtype: np.dtype) -> np.ndarray:
+    def to_buffer(self, values: Values, dtype: np.dtype) -> np.ndarray:
         """Lay out ``values``, whose vectors have shape (features,) or (items, features)."""
         scalars = [values[str(node.label)] for node in self.scalars]
         vectors = [values[str(node.label)] for node in self.vectors]
         n_items = max((len(vector) for vector in vectors if vector.ndim == 2), default=1)
         start, width = len(scalars), vectors[0].shape[-1] if vectors else 0
-        table = np.empty((n_items, start + len(vectors) * width), dtype)
+        param_buffer = np.empty((n_items, start + len(vectors) * width), dtype)
         with np.errstate(over="ignore", under="ignore"):
-            table[:, :start] = scalars
+            param_buffer[:, :start] = scalars
             for index, vector in enumerate(vectors):
-                table[:, start + index * width : start + (index + 1) * width] = vector
-        return table
+                param_buffer[:, start + index * width : start + (index + 1) * width] = vector
+        return param_buffer
 
 
 @dataclass(frozen=True)
@@ -59,24 +59,24 @@ class Formula:
     Attributes
     ----------
     value : an expression over reductions. Only in a fallback may one hold another.
-    trusted : ``value`` stands where any of these holds; the cheapest test comes first.
+    guards : ``value`` stands where any of these holds; the cheapest test comes first.
     fallback : gives the other pairs, one at a time.
     any_order : the terms need not be added in the order that all direct routes share.
     """
 
     value: Expr
-    trusted: tuple[Expr, ...] = ()
+    guards: tuple[Expr, ...] = ()
     fallback: Formula | None = None
     any_order: bool = False
 
     @cached_property
     def roots(self) -> tuple[Expr, ...]:
         """Every expression, the fallback's included."""
-        return (self.value, *self.trusted, *(self.fallback.roots if self.fallback else ()))
+        return (self.value, *self.guards, *(self.fallback.roots if self.fallback else ()))
 
     @cached_property
     def digest(self) -> str:
-        own = [node.digest for node in (self.value, *self.trusted)]
+        own = [node.digest for node in (self.value, *self.guards)]
         return digest_of(own, self.fallback and self.fallback.digest, self.any_order)
 
     @cached_property
@@ -89,15 +89,15 @@ class Formula:
 
     @cached_property
     def contraction(self) -> Contraction:
-        return Contraction([self.value, *self.trusted])
+        return Contraction([self.value, *self.guards])
 
     @cached_property
     def exchanged(self) -> Formula:
         """The formula with its two rows the other way round."""
         swaps = {X: Y, Y: X, X_WORD: Y_WORD, Y_WORD: X_WORD}
-        value, *trusted = (substitute(root, swaps) for root in (self.value, *self.trusted))
+        value, *guards = (substitute(root, swaps) for root in (self.value, *self.guards))
         fallback = self.fallback and self.fallback.exchanged
-        return Formula(value, tuple(trusted), fallback, self.any_order)
+        return Formula(value, tuple(guards), fallback, self.any_order)
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -112,7 +112,7 @@ class Contraction:
     totals : for each side, the reductions that need that row alone.
     channels : for each side, the per-feature values of that row that the joint terms read.
         A logarithm of ``x`` is a channel, so it is taken once a row and not once a pair.
-    term_cost, finish_cost : instructions for each feature of a pair, and for each pair.
+    term_cost, epilogue_cost : instructions for each feature of a pair, and for each pair.
     """
 
     def __init__(self, roots: list[Expr]) -> None:
@@ -124,7 +124,7 @@ class Contraction:
         }
         self.channels = {side: self._channels(side) for side in "xy"}
         self.term_cost = cost(self.joint, [*self.channels["x"], *self.channels["y"]])
-        self.finish_cost = cost(roots, found)
+        self.epilogue_cost = cost(roots, found)
 
     def _channels(self, side: str) -> list[Expr]:
         def one_sided(node: Expr) -> bool:
@@ -142,7 +142,7 @@ class Contraction:
 
 
 @dataclass(frozen=True)
-class Screen:
+class Prefilter:
     """A cheap test, on rows of its own, that rules pairs out of a neighbour search.
 
     A pair whose distance is at most ``BOUND`` must have a ``formula`` value below ``limit``.

@@ -9,17 +9,17 @@ import numpy as np
 from skdist._core.problem import Problem
 from skdist._core.results import dtype_of_out
 from skdist._inputs import convert
-from skdist._inputs.dask_array import refuse_lazy
+from skdist._inputs.dask_array import refuse_dask
 from skdist._inputs.operand import Operand
 from skdist._inputs.tensors import as_constant, check_partners
-from skdist._metrics import PRECOMPUTED, find_record
-from skdist._metrics.spec import MetricRecord, Params
+from skdist._metrics import PRECOMPUTED, find_spec
+from skdist._metrics.spec import MetricSpec, Params
 from skdist._utils.options import Options
 
 
 def _pose(
     metric: Any,
-    record: MetricRecord,
+    spec: MetricSpec,
     params: Params,
     x: Operand,
     y: Operand,
@@ -27,32 +27,32 @@ def _pose(
     out: Any,
     sklearn: bool,
 ) -> Problem:
-    record.check_names(params)
+    spec.check_names(params)
     if params:
-        refuse_lazy(f"The metric {record.name!r}", "", **params)
-    if params and not record.takes_any_rows:
+        refuse_dask(f"The metric {spec.name!r}", "", **params)
+    if params and not spec.takes_any_rows:
         params = {name: as_constant(value, name) for name, value in params.items()}
     dtype = dtype_of_out(out, options.dtype)
     if dtype is None:
-        dtype = convert.default_dtype(x, x if record is PRECOMPUTED else y)
-    if y is x or not record.learns_from_both:
-        learns_from: tuple[Operand, ...] = (y,)
+        dtype = convert.default_dtype(x, x if spec is PRECOMPUTED else y)
+    if y is x or not spec.fits_on_both:
+        fits_on: tuple[Operand, ...] = (y,)
     else:
-        learns_from = () if sklearn else (x, y)
+        fits_on = () if sklearn else (x, y)
     batch = convert.broadcast_batch(x, y)
-    return Problem(record, params, x, y, batch, dtype, options, sklearn, learns_from, metric=metric)
+    return Problem(spec, params, x, y, batch, dtype, options, sklearn, fits_on, given_metric=metric)
 
 
 def _admit(problem: Problem, operands: list[Operand]) -> None:
     """Make every error surface before any work, the cheap ones first."""
-    if problem.record.learn is None:
-        _ = problem.recipe
+    if problem.spec.fitter is None:
+        _ = problem.metric
     for operand in operands:
-        problem.record.check_values(operand, problem.params)
+        problem.spec.check_values(operand, problem.params)
 
 
-def refuse_precomputed(record: MetricRecord) -> None:
-    if record is PRECOMPUTED:
+def refuse_precomputed(spec: MetricSpec) -> None:
+    if spec is PRECOMPUTED:
         raise ValueError(
             "metric='precomputed' has no meaning here. It works in pairwise_distances, its "
             "chunked and argmin forms, kneighbors and radius_neighbors."
@@ -63,18 +63,18 @@ def pose_scipy(
     inputs: dict[str, Any], metric: Any, params: Params, options: Options, out: Any = None
 ) -> Problem:
     """Bind one or two named inputs under SciPy's conventions."""
-    record = find_record(metric)
-    refuse_precomputed(record)
+    spec = find_spec(metric)
+    refuse_precomputed(spec)
     check_partners(*inputs.values())
     operands = [
         convert.as_operand(
-            value, name, batched=True, any_rows=record.takes_any_rows, tables=record.takes_tables
+            value, name, batched=True, any_rows=spec.takes_any_rows, tables=spec.takes_tables
         )
         for name, value in inputs.items()
     ]
     operands = convert.as_alike(operands)
     convert.check_compatible(operands[0], operands[-1])
-    problem = _pose(metric, record, params, operands[0], operands[-1], options, out, sklearn=False)
+    problem = _pose(metric, spec, params, operands[0], operands[-1], options, out, sklearn=False)
     _admit(problem, operands)
     return problem
 
@@ -94,12 +94,12 @@ def pose_sklearn(
         raise ValueError(
             f"ensure_all_finite must be True, False or 'allow-nan', got {ensure_all_finite!r}."
         )
-    record = find_record(metric)
+    spec = find_spec(metric)
     check_partners(X, Y)
     inputs = list(zip(names, [X] if Y is None or Y is X else [X, Y]))
     operands = [
         convert.as_operand(
-            value, name, batched=False, any_rows=record.takes_any_rows, tables=record.takes_tables
+            value, name, batched=False, any_rows=spec.takes_any_rows, tables=spec.takes_tables
         )
         for name, value in inputs
     ]
@@ -107,7 +107,7 @@ def pose_sklearn(
     x, y = operands[0], operands[-1]
     for operand in operands:
         convert.check_not_empty(operand)
-    if record is not PRECOMPUTED:
+    if spec is not PRECOMPUTED:
         convert.check_compatible(x, y)
     elif x.n_features == y.n_rows:
         operands = [x]
@@ -116,8 +116,8 @@ def pose_sklearn(
             "Precomputed metric requires shape (n_queries, n_indexed), square if there is no Y. "
             f"Got {x.shape} for {y.n_rows} indexed."
         )
-    problem = _pose(metric, record, params, x, y, options, out, sklearn=True)
-    allow_nan = record.allows_nan or ensure_all_finite == "allow-nan"
+    problem = _pose(metric, spec, params, x, y, options, out, sklearn=True)
+    allow_nan = spec.allows_nan or ensure_all_finite == "allow-nan"
     for operand in operands if ensure_all_finite else ():
         if not operand.is_surely_finite(problem.dtype, options.n_jobs):
             convert.check_finite(operand, problem.dtype, allow_nan, options.n_jobs)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from skdist._inputs.arrays import as_array, as_real, as_written, is_frame, is_instance, is_real
-from skdist._inputs.dask_array import LazyOperand, check_dask_array, is_lazy
-from skdist._inputs.devices import adopt, card_index
+from skdist._inputs.dask_array import DaskOperand, check_dask_array, is_dask
+from skdist._inputs.devices import as_cupy, gpu_index
 from skdist._inputs.frames import frame_operand
 from skdist._inputs.mixed import (
     FrameOperand,
@@ -27,8 +27,8 @@ from skdist._utils.options import BFLOAT16_BITS, FLOAT32, FLOAT64, sklearn_setti
 
 def as_numbers(value: Any, name: str) -> Any:
     """Real numbers of any shape, with NaN for masked ones."""
-    if not is_tensor(value) and card_index(value) is not None:
-        return as_real(adopt(value), name)
+    if not is_tensor(value) and gpu_index(value) is not None:
+        return as_real(as_cupy(value), name)
     array = widened_array(value, name) if is_tensor(value) else as_array(value, name)
     array = as_real(array, name)
     return np.where(array.mask, np.nan, array.data) if hasattr(array, "mask") else array
@@ -94,7 +94,7 @@ def _as_table(value: Any, name: str, batched: bool) -> Operand:
     return as_operand(array, name, batched=batched)
 
 
-def _as_lazy(value: Any, name: str, batched: bool, any_rows: bool, tables: bool) -> Operand:
+def _as_dask(value: Any, name: str, batched: bool, any_rows: bool, tables: bool) -> Operand:
     check_dask_array(value, name)
     if tables and not is_real(value.dtype):
         # Each block would decide for itself what kind of column it holds.
@@ -106,7 +106,7 @@ def _as_lazy(value: Any, name: str, batched: bool, any_rows: bool, tables: bool)
         as_real(np.empty(0, value.dtype), name)
     if not (any_rows and value.ndim == 1 and not (batched and is_real(value.dtype))):
         _check_axes(value.shape, name, batched)
-    return LazyOperand(value, name)
+    return DaskOperand(value, name)
 
 
 def as_operand(
@@ -116,8 +116,8 @@ def as_operand(
         return DenseOperand(value, name)  # The usual case, which every test below would pass.
     if isinstance(value, Operand):
         return value
-    if is_lazy(value):
-        return _as_lazy(value, name, batched, any_rows, tables)
+    if is_dask(value):
+        return _as_dask(value, name, batched, any_rows, tables)
     if is_instance(value, "scipy.sparse", "sparray", "spmatrix"):
         return _as_sparse(value, name)
     if is_tensor(value):
@@ -125,8 +125,8 @@ def as_operand(
     if isinstance(value, np.ndarray) and value.dtype == BFLOAT16_BITS:
         _check_axes(value.shape, name, batched)
         return BFloat16Operand(value, name)
-    if card_index(value) is not None:
-        return _as_device_operand(adopt(value), name, batched)
+    if gpu_index(value) is not None:
+        return _as_device_operand(as_cupy(value), name, batched)
     if tables:
         return _as_table(value, name, batched)
     if is_table(value):
@@ -196,7 +196,7 @@ def check_finite(operand: Operand, dtype: np.dtype, allow_nan: bool, n_jobs: int
         return
     if sklearn_setting("assume_finite", False):
         return
-    low, high = operand.extent(n_jobs, skip_nan=allow_nan)
+    low, high = operand.min_max(n_jobs, skip_nan=allow_nan)
     if math.isnan(high):
         raise ValueError(
             f"Input {operand.name} contains NaN. Impute or drop the missing values, or use "

@@ -13,12 +13,12 @@ from skdist._inputs.operand import Operand
 from skdist._utils.chunking import Items
 
 
-def is_lazy(value: object) -> bool:
+def is_dask(value: object) -> bool:
     """Whether ``np.asarray(value)`` would make Dask compute."""
     if "dask" not in sys.modules or type(value) is np.ndarray:
         return False
     if isinstance(value, list | tuple):
-        return any(map(is_lazy, {type(each): each for each in value}.values()))
+        return any(map(is_dask, {type(each): each for each in value}.values()))
     # An xarray object has the method even when its values are in memory.
     has_method = hasattr(type(value), "__dask_graph__")
     return has_method and sys.modules["dask"].is_dask_collection(value)
@@ -31,9 +31,9 @@ def no_dask_form(caller: str, name: str, advice: str) -> TypeError:
     )
 
 
-def refuse_lazy(caller: str, advice: str, /, **inputs: object) -> None:
+def refuse_dask(caller: str, advice: str, /, **inputs: object) -> None:
     for name, value in inputs.items():
-        if is_lazy(value):
+        if is_dask(value):
             raise no_dask_form(caller, name, advice)
 
 
@@ -52,7 +52,7 @@ def check_dask_array(value: Any, name: str) -> None:
         )
 
 
-class LazyOperand(Operand):
+class DaskOperand(Operand):
     """A Dask array. No value is at hand, so each task checks the values of its own blocks."""
 
     def __init__(self, data: Any, name: str) -> None:
@@ -66,8 +66,8 @@ class LazyOperand(Operand):
     def blocks(self, n_bytes: int = 0) -> Iterator[tuple[Items, slice]]:
         return iter(())
 
-    def extent(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[Any, Any]:
+    def min_max(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[Any, Any]:
         return 0, 0
 
     def has_same_rows(self, other: Operand) -> bool:
-        return isinstance(other, LazyOperand) and self.data.name == other.data.name
+        return isinstance(other, DaskOperand) and self.data.name == other.data.name

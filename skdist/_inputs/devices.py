@@ -1,4 +1,4 @@
-"""Find out, once, whether a card works, and if it does not, why."""
+"""Find out, once, whether a GPU works, and if it does not, why."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class _UnusableError(Exception):
 
 def _after_fork() -> None:
     global _lock, _is_forked
-    # The cards stay referenced, as even freeing them would call the driver.
+    # The GPUs stay referenced, as even freeing them would call the driver.
     _lock, _is_forked = threading.Lock(), _was_started
 
 
@@ -35,7 +35,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def _count_cards() -> int:
+def _count_gpus() -> int:
     global _was_started  # noqa: PLW0603
     try:
         import cupy
@@ -61,7 +61,7 @@ def _count_cards() -> int:
 
 
 def _open(index: int) -> Gpu:
-    count = _count_cards()
+    count = _count_gpus()
     if index >= count:
         raise _UnusableError(
             f"There is no CUDA device {index}: the driver shows {count}. "
@@ -73,7 +73,7 @@ def _open(index: int) -> Gpu:
 
 
 def _probe(index: int) -> Gpu | str:
-    """A card that has compiled and run a kernel, or what stands in the way."""
+    """A GPU that has compiled and run a kernel, or what stands in the way."""
     try:
         gpu = _open(index)
         from skdist_kernels.cuda.launch import plain_kernel
@@ -96,8 +96,8 @@ def _probe(index: int) -> Gpu | str:
     return gpu
 
 
-def find_card(index: int = 0) -> Gpu | str:
-    """The card, or the reason why it cannot be used and the remedy."""
+def find_gpu(index: int = 0) -> Gpu | str:
+    """The GPU, or the reason why it cannot be used and the remedy."""
     if _is_forked:
         return (
             "This process was forked from one that had used CUDA, which does not survive a fork. "
@@ -109,50 +109,50 @@ def find_card(index: int = 0) -> Gpu | str:
         return _found[index]
 
 
-def require_card(index: int) -> Gpu:
-    found = find_card(index)
+def require_gpu(index: int) -> Gpu:
+    found = find_gpu(index)
     if isinstance(found, str):
         raise RuntimeError(f"No GPU can be used. {found} Or pass device='cpu' with host arrays.")
     return found
 
 
-def card_index(value: Any) -> int | None:
-    """The card that an array is on, or None for anything else."""
+def gpu_index(value: Any) -> int | None:
+    """The GPU that an array is on, or None for anything else."""
     if isinstance(value, np.ndarray) or not hasattr(type(value), "__dlpack_device__"):
         return None
     kind, index = value.__dlpack_device__()
     return index if kind in (_DLPACK_CUDA, _DLPACK_MANAGED) else None
 
 
-def adopt(value: Any) -> Any:
-    """Any library's array on a card as CuPy's, with no copy and in stream order; else ``value``."""
-    index = card_index(value)
+def as_cupy(value: Any) -> Any:
+    """Any library's array on a GPU as CuPy's, with no copy and in stream order; else ``value``."""
+    index = gpu_index(value)
     if index is None:
         return value
-    gpu = require_card(index)
+    gpu = require_gpu(index)
     with gpu.selected():
         return value if gpu.holds(value) else gpu.xp.from_dlpack(value)
 
 
-def card_of(arrays: Mapping[str, Any]) -> Gpu | None:
-    """The one card that holds any of the named arrays."""
-    names = {card_index(array): name for name, array in arrays.items()}
+def gpu_of(arrays: Mapping[str, Any]) -> Gpu | None:
+    """The one GPU that holds any of the named arrays."""
+    names = {gpu_index(array): name for name, array in arrays.items()}
     indices = [index for index in names if index is not None]
     if len(indices) > 1:
         raise ValueError(
             f"{' and '.join(names[index] for index in indices)} are on different GPUs. "
             "Move them to one."
         )
-    return require_card(indices[0]) if indices else None
+    return require_gpu(indices[0]) if indices else None
 
 
-def describe_card() -> str:
-    found = find_card()
+def describe_gpu() -> str:
+    found = find_gpu()
     return f"none. {found}" if isinstance(found, str) else found.name
 
 
-def beside(result: Any) -> contextlib.AbstractContextManager[Any]:
-    """CuPy works on an array only while the array's card is the current one."""
+def device_context(result: Any) -> contextlib.AbstractContextManager[Any]:
+    """CuPy works on an array only while the array's GPU is the current one."""
     return contextlib.nullcontext() if isinstance(result, np.ndarray) else result.device
 
 

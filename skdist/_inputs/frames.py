@@ -13,7 +13,7 @@ from skdist._inputs.operand import DenseOperand, Operand
 from skdist._inputs.tables import is_polars, series_of, table_of_numbers
 from skdist._utils.options import MIB
 
-_MOST_JOINED_VALUES = MIB // 4
+_MAX_JOINED_VALUES = MIB // 4
 """Up to this, one copy of the whole is the quickest, and too small to count as scratch."""
 
 
@@ -38,7 +38,7 @@ def _polars_values(series: Any) -> np.ndarray:
 
 
 def _is_small(frame: Any) -> bool:
-    return math.prod(frame.shape) <= _MOST_JOINED_VALUES
+    return math.prod(frame.shape) <= _MAX_JOINED_VALUES
 
 
 def _is_one_array(frame: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Inputs that are on a card already."""
+"""Inputs that are on a GPU already."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from skdist._inputs.devices import require_card
+from skdist._inputs.devices import require_gpu
 from skdist._inputs.operand import Operand
 from skdist._utils.chunking import Items
 from skdist._utils.options import MIB
@@ -19,10 +19,10 @@ class DeviceOperand(Operand):
 
     def __init__(self, data: DeviceArray, name: str) -> None:
         super().__init__(data, name)
-        self.gpu = require_card(data.device.id)
+        self.gpu = require_gpu(data.device.id)
 
     def view(self, items: Items, rows: slice) -> DeviceArray:
-        """What ``read`` gives, but on the card."""
+        """What ``read`` gives, but on the GPU."""
         block = self.data[(*self.own_index(items), rows)]
         return block if block.ndim == 3 else block[None]
 
@@ -44,7 +44,7 @@ class DeviceOperand(Operand):
         with self.gpu.selected():
             return self.data.get()
 
-    def extent(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[Any, Any]:
+    def min_max(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[Any, Any]:
         if not self.data.size:
             return 0, 0
         with self.gpu.selected():

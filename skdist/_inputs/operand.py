@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skdist._utils.chunking import UNBATCHED, Items, item_groups, spans
+from skdist._utils.chunking import UNBATCHED, Items, gen_slices, item_groups
 from skdist._utils.compare import are_equal
 from skdist._utils.options import FLOAT32, MIB
 from skdist._utils.scans import all_finite
@@ -17,7 +17,7 @@ from skdist._utils.threads import count_threads, run_tasks
 from skdist_kernels.cpu.block_loops import transpose_loop
 
 _SCAN_BYTES = MIB // 2
-_FEWEST_TRANSPOSED = 2**12
+_MIN_TRANSPOSED = 2**12
 
 
 class Entries(NamedTuple):
@@ -28,19 +28,19 @@ class Entries(NamedTuple):
     values: np.ndarray
 
 
-def is_clean(block: np.ndarray, dtype: np.dtype) -> bool:
+def is_contiguous(block: np.ndarray, dtype: np.dtype) -> bool:
     """Whether a kernel can read ``block`` in place."""
     adjacent = block.strides[-1] == dtype.itemsize or block.shape[-1] <= 1
     return block.dtype == dtype and adjacent and block.flags.aligned
 
 
-def clean(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if is_clean(block, dtype):
+def as_contiguous(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if is_contiguous(block, dtype):
         return block
-    if block.size >= _FEWEST_TRANSPOSED and 2 <= block.ndim <= 3:
+    if block.size >= _MIN_TRANSPOSED and 2 <= block.ndim <= 3:
         # A DataFrame's columns lie side by side, and NumPy transposes one value at a time.
         columns = block.swapaxes(-1, -2)
-        if is_clean(columns, dtype):
+        if is_contiguous(columns, dtype):
             out = np.empty(block.shape, dtype)
             transpose_loop(dtype)((columns, out))
             return out
@@ -125,10 +125,10 @@ class Operand:
         """Cover the operand with blocks of about ``n_bytes`` as float64."""
         step = max(n_bytes // (8 * self.n_features or 1), 1)
         for items in item_groups(self.batch, max(step // (self.n_rows or 1), 1)):
-            for rows in spans(0, self.n_rows, step):
+            for rows in gen_slices(0, self.n_rows, step):
                 yield items, rows
 
-    def extent(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[Any, Any]:
+    def min_max(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[Any, Any]:
         """The lowest and highest of the values and 0; NaN if there is one, unless skipped."""
         lowest, highest = (np.fmin, np.fmax) if skip_nan else (np.minimum, np.maximum)
         found: list[list[Any]] = []
@@ -146,7 +146,7 @@ class Operand:
         return reduce(lowest, lows), reduce(highest, highs)
 
     def is_surely_finite(self, dtype: np.dtype, n_jobs: int | None) -> bool:
-        """Whether a quicker look than :meth:`extent` finds all values finite in ``dtype``."""
+        """Whether a quicker look than :meth:`min_max` finds all values finite in ``dtype``."""
         return False
 
     def own_index(self, items: Items) -> Items:
@@ -176,7 +176,7 @@ class DenseOperand(Operand):
         return block if block.ndim == 3 else block[None]
 
     def reads_in_place(self, dtype: np.dtype) -> bool:
-        return not self._is_masked and is_clean(self._array, dtype)
+        return not self._is_masked and is_contiguous(self._array, dtype)
 
     def is_surely_finite(self, dtype: np.dtype, n_jobs: int | None) -> bool:
         array, flags = self._array, self._array.flags

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from skdist._inputs.operand import DenseOperand, Entries, Operand
-from skdist._utils.chunking import Items, entry_spans, spans
+from skdist._utils.chunking import Items, entry_slices, gen_slices
 from skdist_kernels.lazy import cached_property
 
 _SCAN_ENTRIES = 2**16
@@ -65,8 +65,8 @@ class SparseOperand(Operand):
             part = self._tidy_copy(rows)
             return Entries(part.indptr, part.indices, part.data)
         starts = self.data.indptr[rows.start : rows.stop + 1]
-        span = slice(starts[0], starts[-1])
-        return Entries(starts - starts[0], self.data.indices[span], self.data.data[span])
+        chunk = slice(starts[0], starts[-1])
+        return Entries(starts - starts[0], self.data.indices[chunk], self.data.data[chunk])
 
     @property
     def row_starts(self) -> np.ndarray:
@@ -78,16 +78,18 @@ class SparseOperand(Operand):
         return sum(map(len, self.values())) - 1
 
     def _scan(self) -> Iterator[slice]:
-        return entry_spans(self.row_starts, slice(0, self.n_rows), _SCAN_ENTRIES)
+        return entry_slices(self.row_starts, slice(0, self.n_rows), _SCAN_ENTRIES)
 
     def values(self) -> Iterator[np.ndarray]:
         yield np.zeros(1, self.dtype)
         if self._is_tidy:
-            yield from (self.data.data[span] for span in spans(0, self.data.nnz, _SCAN_ENTRIES))
+            yield from (
+                self.data.data[chunk] for chunk in gen_slices(0, self.data.nnz, _SCAN_ENTRIES)
+            )
         else:
             yield from (self.entries(rows).values for rows in self._scan())
 
-    def extent(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[Any, Any]:
+    def min_max(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[Any, Any]:
         ends = (np.fmin, np.fmax) if skip_nan else (np.minimum, np.maximum)
         lows, highs = zip(
             *([end.reduce(part, initial=0) for end in ends] for part in self.values())

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from skdist._inputs.devices import adopt, beside, card_index
+from skdist._inputs.devices import as_cupy, device_context, gpu_index
 from skdist._inputs.operand import DenseOperand
 from skdist._utils.chunking import Items
 from skdist._utils.compare import widened
@@ -39,7 +39,7 @@ def to_array(tensor: Any, name: str) -> Any:
         tensor = tensor.float()
     if tensor.is_cpu:
         return tensor.numpy(force=True)
-    return adopt(tensor.detach().resolve_conj().resolve_neg())
+    return as_cupy(tensor.detach().resolve_conj().resolve_neg())
 
 
 def widened_array(tensor: Any, name: str) -> Any:
@@ -52,7 +52,7 @@ def to_tensor(array: Any) -> Any:
 
     if isinstance(array, np.ndarray):
         return torch.from_numpy(array)
-    with beside(array):
+    with device_context(array):
         return torch.from_dlpack(array)
 
 
@@ -62,9 +62,9 @@ def as_kind_of(result: Any, *inputs: Any) -> Any:
 
 
 def as_constant(value: Any, name: str) -> Any:
-    """A metric's parameter, on the host if it is a tensor or on a card."""
+    """A metric's parameter, on the host if it is a tensor or on a GPU."""
     if not is_tensor(value):
-        return value if card_index(value) is None else adopt(value).get()
+        return value if gpu_index(value) is None else as_cupy(value).get()
     if value.requires_grad:
         raise ValueError(
             f"{name} requires a gradient, but a metric's parameters are constants. "

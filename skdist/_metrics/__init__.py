@@ -1,6 +1,6 @@
 """The metrics: one record each, one file a family."""
 
-from skdist._metrics.registry import METRICS, PRECOMPUTED, Exchanged, find_record
+from skdist._metrics.registry import METRICS, PRECOMPUTED, Exchanged, find_spec
 from skdist._metrics.user import Metric
 
-__all__ = ["METRICS", "PRECOMPUTED", "Exchanged", "Metric", "find_record"]
+__all__ = ["METRICS", "PRECOMPUTED", "Exchanged", "Metric", "find_spec"]

@@ -11,7 +11,7 @@ import numpy as np
 from skdist._inputs.operand import Operand
 from skdist._metrics.minkowski import safe_range
 from skdist._metrics.parameters import check_relative_weights, weigh
-from skdist._metrics.spec import SQUARES, Context, Euclidean, MetricRecord, Params, Recipe
+from skdist._metrics.spec import SQUARES, BoundMetric, Context, Euclidean, MetricSpec, Params
 from skdist._metrics.steps import RowMap, ToSphere
 from skdist._utils.reporting import warn
 from skdist_kernels.expression import (
@@ -33,12 +33,12 @@ from skdist_kernels.expression import (
 from skdist_kernels.formula import BOUND, Formula
 
 _SQUARED_CHORD = total(square(X - Y))
-_REACH_OF_COSINE = sqrt(2 * BOUND)
+_COSINE_PRUNING_RADIUS = sqrt(2 * BOUND)
 
 
 def chord_formula(euclidean: Euclidean) -> Formula:
     """The direct form for prepared rows no longer than 1, whose squares cannot overflow."""
-    return Formula(substitute(euclidean.finish, {SQUARES: _SQUARED_CHORD}))
+    return Formula(substitute(euclidean.epilogue, {SQUARES: _SQUARED_CHORD}))
 
 
 def _centred(weighted: bool) -> Expr:
@@ -64,23 +64,23 @@ def _angle_parts(centred: bool, weighted: bool, keeps_zero: bool) -> tuple[Formu
     return chord_formula(euclidean), RowMap(row * (1 / norm)), euclidean
 
 
-def _angle(context: Context, w: Any, centred: bool) -> Recipe:
+def _angle(context: Context, w: Any, centred: bool) -> BoundMetric:
     w = check_relative_weights(w, context.n_features, context.sklearn)
     if not context.n_features:  # Rows with no features have no direction.
-        return Recipe(Formula(_SQUARED_CHORD * math.nan))
+        return BoundMetric(Formula(_SQUARED_CHORD * math.nan))
     formula, step, euclidean = _angle_parts(centred, w is not None, context.sklearn and not centred)
     values: dict[str, Any] = safe_range(2, context.dtype)
     values |= {"total_w": context.n_features, "tiny": np.finfo(context.dtype).tiny}
     if w is not None:
         values |= {"w": w, "root_w": np.sqrt(w), "total_w": w.sum()}
-    return Recipe(formula, values, (step,), euclidean, _REACH_OF_COSINE)
+    return BoundMetric(formula, values, (step,), euclidean, _COSINE_PRUNING_RADIUS)
 
 
-def _cosine(context: Context, *, w: Any = None) -> Recipe:
+def _cosine(context: Context, *, w: Any = None) -> BoundMetric:
     return _angle(context, w, centred=False)
 
 
-def _correlation(context: Context, *, w: Any = None) -> Recipe:
+def _correlation(context: Context, *, w: Any = None) -> BoundMetric:
     return _angle(context, w, centred=True)
 
 
@@ -88,13 +88,15 @@ _HAVERSINE = Formula(2 * apply("atan", sqrt(_SQUARED_CHORD / total(square(X + Y)
 _NEGATED_PRODUCT = Formula(0 - total(X * Y))
 
 
-def _haversine(context: Context) -> Recipe:
+def _haversine(context: Context) -> BoundMetric:
     if context.n_features != 2:
         raise ValueError(
             "haversine needs 2 features, latitude and longitude in radians, "
             f"got {context.n_features}."
         )
-    return Recipe(_HAVERSINE, steps=(ToSphere(),), reach=BOUND)  # A chord is within its arc.
+    return BoundMetric(
+        _HAVERSINE, steps=(ToSphere(),), pruning_radius=BOUND
+    )  # A chord is within its arc.
 
 
 def _warn_of_degrees(operand: Operand, params: Params) -> None:
@@ -106,24 +108,24 @@ def _warn_of_degrees(operand: Operand, params: Params) -> None:
         )
 
 
-RECORDS = (
-    MetricRecord("cosine", _cosine, ("cos",), definition="1 − x·y / (‖x‖ ‖y‖)"),
-    MetricRecord(
+SPECS = (
+    MetricSpec("cosine", _cosine, ("cos",), definition="1 − x·y / (‖x‖ ‖y‖)"),
+    MetricSpec(
         "correlation",
         _correlation,
         ("co",),
         definition="cosine of x − mean(x) and y − mean(y)",
         nan_cause="a constant row has no variance",
     ),
-    MetricRecord(
+    MetricSpec(
         "haversine",
         _haversine,
         definition="the great-circle angle between x and y",
-        admit=_warn_of_degrees,
+        check_input=_warn_of_degrees,
     ),
-    MetricRecord(
+    MetricSpec(
         "neg_inner_product",
-        lambda context: Recipe(_NEGATED_PRODUCT),
+        lambda context: BoundMetric(_NEGATED_PRODUCT),
         definition="−x·y",
         zero_diagonal=False,
         signed=True,

@@ -10,7 +10,7 @@ import numpy as np
 
 from skdist._metrics.angular import chord_formula
 from skdist._metrics.minkowski import safe_range
-from skdist._metrics.spec import SQUARES, Context, Euclidean, MetricRecord, Recipe
+from skdist._metrics.spec import SQUARES, BoundMetric, Context, Euclidean, MetricSpec
 from skdist._metrics.steps import RowMap
 from skdist_kernels.expression import (
     X,
@@ -30,7 +30,7 @@ from skdist_kernels.formula import BOUND, Formula
 # Huge rows are shrunk by a power of two, which is exact, so that their sum cannot overflow.
 _SHRUNK = X * where(largest(abs(X)) > 2.0**100, 2.0**-32, 1)
 _SHARE = _SHRUNK / total(_SHRUNK)
-_SERIES_REACH = 1 / 3
+_SERIES_LIMIT = 1 / 3
 
 
 @cache
@@ -51,33 +51,35 @@ def _jensenshannon_formula(dtype: np.dtype) -> Formula:
     x_part, y_part = (
         row * (where(row.eq(0), sqrt(row), log(2 * row)) - log_size) for row in (X, Y)
     )
-    term = where(t_squared < _SERIES_REACH**2, size * series, x_part + y_part)
+    term = where(t_squared < _SERIES_LIMIT**2, size * series, x_part + y_part)
     return Formula(sqrt(total(term) * 0.5))
 
 
-def _jensenshannon(context: Context) -> Recipe:
-    return Recipe(_jensenshannon_formula(context.dtype), steps=(RowMap(_SHARE),))
+def _jensenshannon(context: Context) -> BoundMetric:
+    return BoundMetric(_jensenshannon_formula(context.dtype), steps=(RowMap(_SHARE),))
 
 
 _HELLINGER = Euclidean(at_most(sqrt(SQUARES * 0.5), 1), rooted=True)
 _HELLINGER_PARTS: Any = chord_formula(_HELLINGER), (RowMap(sqrt(_SHARE)),)
 
 
-def _hellinger(context: Context) -> Recipe:
+def _hellinger(context: Context) -> BoundMetric:
     formula, steps = _HELLINGER_PARTS
-    return Recipe(formula, safe_range(2, context.dtype), steps, _HELLINGER, BOUND * math.sqrt(2))
+    return BoundMetric(
+        formula, safe_range(2, context.dtype), steps, _HELLINGER, BOUND * math.sqrt(2)
+    )
 
 
 # Where x is 0 the term is 0 whatever y is, unless all of y is NaN.
 _KL_TERM = X * where(X.eq(0), 0, log(X) - log(Y))
-_KL_DIVERGENCE = Recipe(Formula(at_least(total(_KL_TERM), 0)), steps=(RowMap(_SHARE),))
+_KL_DIVERGENCE = BoundMetric(Formula(at_least(total(_KL_TERM), 0)), steps=(RowMap(_SHARE),))
 
 
-def _record(
+def _spec(
     name: str, definition: str, build: Any, *aliases: str, symmetric: bool = True
-) -> MetricRecord:
+) -> MetricSpec:
     cause = "a row of zeros is not a distribution"
-    return MetricRecord(
+    return MetricSpec(
         name,
         build,
         aliases,
@@ -88,10 +90,10 @@ def _record(
     )
 
 
-RECORDS = (
-    _record("jensenshannon", "√(½ KL(x, m) + ½ KL(y, m)), m = (x + y) / 2", _jensenshannon, "js"),
-    _record("hellinger", "√(½ Σ (√x − √y)²)", _hellinger),
-    _record(
+SPECS = (
+    _spec("jensenshannon", "√(½ KL(x, m) + ½ KL(y, m)), m = (x + y) / 2", _jensenshannon, "js"),
+    _spec("hellinger", "√(½ Σ (√x − √y)²)", _hellinger),
+    _spec(
         "kl_divergence",
         "KL(x, y) = Σ x log(x / y)",
         lambda context: _KL_DIVERGENCE,

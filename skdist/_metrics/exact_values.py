@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from skdist._inputs.mixed import OBJECT, MixedOperand
-from skdist._inputs.operand import Entries, Operand, clean, placeholder
+from skdist._inputs.operand import Entries, Operand, as_contiguous, placeholder
 from skdist._metrics.spec import Params
 from skdist._utils.chunking import Items
 
@@ -29,12 +29,13 @@ def _survives(operand: Operand, dtype: np.dtype) -> bool:
     if operand.dtype == OBJECT:
         return False
     if operand.dtype.kind in "iu":
-        lowest, highest = operand.extent()
+        lowest, highest = operand.min_max()
         return max(-int(lowest), int(highest)) <= 2 ** (np.finfo(dtype).nmant + 1)
     if operand.dtype.itemsize <= dtype.itemsize:
         return True
     return all(
-        np.array_equal(clean(part, dtype), part, equal_nan=True) for part in operand.values()
+        np.array_equal(as_contiguous(part, dtype), part, equal_nan=True)
+        for part in operand.values()
     )
 
 

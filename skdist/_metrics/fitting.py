@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from skdist._inputs.operand import Operand
-from skdist._utils.chunking import UNBATCHED, spans
+from skdist._utils.chunking import UNBATCHED, gen_slices
 
 _BLOCK_VALUES = 2**16
 
@@ -23,7 +23,7 @@ def block_height(n_features: int) -> int:
 
 
 @dataclass(frozen=True)
-class Estimator:
+class ParameterFitter:
     """How a metric learns from the data.
 
     Attributes
@@ -48,7 +48,7 @@ class Estimator:
         return self.complete(params, operands[0], summary)
 
     def summary_of(self, operand: Operand) -> Any:
-        cuts = spans(0, operand.n_rows, block_height(operand.n_features))
+        cuts = gen_slices(0, operand.n_rows, block_height(operand.n_features))
         blocks = (operand.read(UNBATCHED, rows)[0].astype(np.float64, order="C") for rows in cuts)
         return self.merge_all(map(self.summarise, blocks))
 

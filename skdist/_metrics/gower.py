@@ -11,9 +11,9 @@ import numpy as np
 
 from skdist._inputs.operand import Operand
 from skdist._inputs.tables import CATEGORY, TableOperand
-from skdist._metrics.fitting import Estimator
+from skdist._metrics.fitting import ParameterFitter
 from skdist._metrics.parameters import WEIGHT, as_floats, check_relative_weights, check_vector
-from skdist._metrics.spec import Context, MetricRecord, Params, Recipe
+from skdist._metrics.spec import BoundMetric, Context, MetricSpec, Params
 from skdist._metrics.table_coding import encode_tables
 from skdist._utils.options import is_integer
 from skdist_kernels.expression import X, Y, at_most, isnan, total, vector, where
@@ -125,7 +125,7 @@ def _complete(params: Params, references: Operand, ends: _Ends | None) -> Params
 
 def _gower(
     context: Context, *, ranges: Any = None, categorical: Any = None, w: Any = None
-) -> Recipe:
+) -> BoundMetric:
     """It is given what :func:`_complete` made of the parameters."""
     too_wide = ranges > float(np.finfo(context.dtype).max)
     if too_wide.any():
@@ -134,16 +134,16 @@ def _gower(
             "Scale that column down."
         )
     w = check_relative_weights(w, context.n_features, context.sklearn)
-    return Recipe(_formula(w is not None), {"ranges": ranges, "w": w})
+    return BoundMetric(_formula(w is not None), {"ranges": ranges, "w": w})
 
 
-RECORDS = (
-    MetricRecord(
+SPECS = (
+    MetricSpec(
         "gower",
         _gower,
         definition="mean of min(|x − y| / range, 1), or of x ≠ y for categories",
-        learn=Estimator(_lacks_ranges, _ends, _merge, _complete),
-        learns_from_both=False,
+        fitter=ParameterFitter(_lacks_ranges, _ends, _merge, _complete),
+        fits_on_both=False,
         encode=encode_tables,
         zero_diagonal=False,
         differentiable=False,

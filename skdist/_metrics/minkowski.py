@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from skdist._metrics.parameters import WEIGHT, as_floats, check_vector, check_weights, weigh
-from skdist._metrics.spec import SQUARES, Context, Euclidean, MetricRecord, Params, Recipe
+from skdist._metrics.spec import SQUARES, BoundMetric, Context, Euclidean, MetricSpec, Params
 from skdist._metrics.steps import RowMap
 from skdist._utils.options import check_flag, check_number
 from skdist_kernels.expression import (
-    ROUGHEST_POWER,
+    MAX_ROUGH_POWER,
     Expr,
     X,
     Y,
@@ -38,7 +38,10 @@ LOW, HIGH = scalar("low"), scalar("high")
 _COARSE = scalar("coarse")
 _EUCLIDEAN = {False: Euclidean(sqrt(SQUARES), rooted=True), True: Euclidean(SQUARES, rooted=False)}
 _LOOSE_BOUND = BOUND + scalar("tiny")  # Light weights can make a value underflow.
-_REACH = {False: _LOOSE_BOUND * scalar("stretch"), True: sqrt(_LOOSE_BOUND) * scalar("stretch")}
+_PRUNING_RADIUS = {
+    False: _LOOSE_BOUND * scalar("stretch"),
+    True: sqrt(_LOOSE_BOUND) * scalar("stretch"),
+}
 _WRAP = RowMap(apply("fmod", X, vector("period")))
 _NEAREST_IMAGE = (X - Y) - vector("box") * apply("round", (X - Y) * vector("per_box"))
 
@@ -98,7 +101,7 @@ def _formula(
             return power(abs(size), scalar("p"))
         return power(size if p % 2 == 0 else abs(size), p)
 
-    def finish(powers: Expr) -> Expr:
+    def epilogue(powers: Expr) -> Expr:
         return powers if squared else _root(powers, p)
 
     term = with_rough_ends(raised(delta)) if rough else raised(delta)
@@ -107,8 +110,8 @@ def _formula(
         return Formula(powers)
     size = vector("root_w") * delta if weighted else delta
     scale = scale_of(size)
-    rescaled = finish(total(raised(size / scale))) * scale * (scale if squared else as_expr(1))
-    return guarded(powers, finish(powers), rescaled, plain=not periodic)
+    rescaled = epilogue(total(raised(size / scale))) * scale * (scale if squared else as_expr(1))
+    return guarded(powers, epilogue(powers), rescaled, plain=not periodic)
 
 
 def _box_values(boxsize: Any, n_features: int) -> dict[str, np.ndarray]:
@@ -119,13 +122,13 @@ def _box_values(boxsize: Any, n_features: int) -> dict[str, np.ndarray]:
     return {"period": period, "box": np.where(period < np.inf, period, 0), "per_box": 1 / period}
 
 
-def norm_recipe(
+def bind_norm(
     context: Context, p: float, w: Any = None, boxsize: Any = None, squared: bool = False
-) -> Recipe:
+) -> BoundMetric:
     w = check_weights(w, context.n_features)
     values: dict[str, Any] = {"w": w}
     fixed = p in (0, math.inf) or is_multiplied_out(p)
-    rough = not fixed and 1 < p <= ROUGHEST_POWER
+    rough = not fixed and 1 < p <= MAX_ROUGH_POWER
     formula = _formula(p if fixed else None, squared, w is not None, boxsize is not None, rough)
     if 0 < p < math.inf:
         values |= {"p": p, "per_p": 1 / p}
@@ -135,41 +138,41 @@ def norm_recipe(
     elif 1 <= p < math.inf:
         values |= safe_range(p, context.dtype, w) | {"root_w": None if w is None else w ** (1 / p)}
     if boxsize is not None:
-        return Recipe(formula, values | _box_values(boxsize, context.n_features), (_WRAP,))
+        return BoundMetric(formula, values | _box_values(boxsize, context.n_features), (_WRAP,))
     euclidean = _EUCLIDEAN[squared] if p == 2 and w is None else None
     if p < 1 or not (w is None or w.all()):
-        return Recipe(formula, values, (), euclidean)
+        return BoundMetric(formula, values, (), euclidean)
     # No weight shrinks a norm more than the lightest, and only one above p = 2 is below euclidean.
     lightest = 1 if w is None else float(w.min(initial=1e300)) ** (1 / p)
     values["stretch"] = context.n_features ** max(1 / 2 - 1 / p, 0) / lightest
     values["tiny"] = np.finfo(context.dtype).tiny
-    return Recipe(formula, values, (), euclidean, _REACH[squared])
+    return BoundMetric(formula, values, (), euclidean, _PRUNING_RADIUS[squared])
 
 
 def _euclidean(
     context: Context, *, w: Any = None, boxsize: Any = None, squared: Any = False
-) -> Recipe:
-    return norm_recipe(context, 2, w, boxsize, check_flag("squared", squared))
+) -> BoundMetric:
+    return bind_norm(context, 2, w, boxsize, check_flag("squared", squared))
 
 
-def _sqeuclidean(context: Context, *, w: Any = None, boxsize: Any = None) -> Recipe:
-    return norm_recipe(context, 2, w, boxsize, squared=True)
+def _sqeuclidean(context: Context, *, w: Any = None, boxsize: Any = None) -> BoundMetric:
+    return bind_norm(context, 2, w, boxsize, squared=True)
 
 
-def _cityblock(context: Context, *, w: Any = None, boxsize: Any = None) -> Recipe:
-    return norm_recipe(context, 1, w, boxsize)
+def _cityblock(context: Context, *, w: Any = None, boxsize: Any = None) -> BoundMetric:
+    return bind_norm(context, 1, w, boxsize)
 
 
-def _chebyshev(context: Context, *, w: Any = None, boxsize: Any = None) -> Recipe:
-    return norm_recipe(context, math.inf, w, boxsize)
+def _chebyshev(context: Context, *, w: Any = None, boxsize: Any = None) -> BoundMetric:
+    return bind_norm(context, math.inf, w, boxsize)
 
 
-def _minkowski(context: Context, *, p: Any = 2, w: Any = None, boxsize: Any = None) -> Recipe:
+def _minkowski(context: Context, *, p: Any = 2, w: Any = None, boxsize: Any = None) -> BoundMetric:
     p = check_number("p", p)
     if 0 < p < math.inf:
         # No result changes beyond these, while p or 1 / p would overflow.
         p = min(max(p, 1e-30), 1e30)
-    return norm_recipe(context, p, w, boxsize)
+    return bind_norm(context, p, w, boxsize)
 
 
 def _steepness(params: Params) -> float:
@@ -177,16 +180,16 @@ def _steepness(params: Params) -> float:
     return p if p < math.inf else 1
 
 
-RECORDS = (
-    MetricRecord("euclidean", _euclidean, ("l2", "e", "eu", "euclid"), definition="√Σ (x − y)²"),
-    MetricRecord("sqeuclidean", _sqeuclidean, ("sqe", "sqeuclid"), definition="Σ (x − y)²"),
-    MetricRecord(
+SPECS = (
+    MetricSpec("euclidean", _euclidean, ("l2", "e", "eu", "euclid"), definition="√Σ (x − y)²"),
+    MetricSpec("sqeuclidean", _sqeuclidean, ("sqe", "sqeuclid"), definition="Σ (x − y)²"),
+    MetricSpec(
         "cityblock", _cityblock, ("manhattan", "l1", "c", "cb", "cblock"), definition="Σ |x − y|"
     ),
-    MetricRecord(
+    MetricSpec(
         "chebyshev", _chebyshev, ("ch", "cheb", "cheby", "chebychev"), definition="max |x − y|"
     ),
-    MetricRecord(
+    MetricSpec(
         "minkowski",
         _minkowski,
         ("m", "mi", "pnorm"),

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from skdist._metrics.minkowski import guarded, safe_range, scale_of
-from skdist._metrics.spec import Context, MetricRecord, Recipe
+from skdist._metrics.spec import BoundMetric, Context, MetricSpec
 from skdist._metrics.steps import RowMap
 from skdist._utils.options import check_flag
 from skdist_kernels.expression import Expr, X, Y, isnan, scalar, sqrt, square, total, where
@@ -23,12 +23,12 @@ def _formula(squared: bool) -> Formula:
     delta = where(absent, 0, X - Y)
     stretch = scalar("n_features") / total(where(absent, 0, 1))
 
-    def finish(squares: Expr) -> Expr:
+    def epilogue(squares: Expr) -> Expr:
         return squares * stretch if squared else sqrt(squares * stretch)
 
     squares, scale = total(square(delta)), scale_of(delta)
-    rescaled = finish(total(square(delta / scale))) * scale
-    return guarded(squares, finish(squares), rescaled * scale if squared else rescaled)
+    rescaled = epilogue(total(square(delta / scale))) * scale
+    return guarded(squares, epilogue(squares), rescaled * scale if squared else rescaled)
 
 
 def _marker(missing_values: Any) -> float:
@@ -42,16 +42,16 @@ def _marker(missing_values: Any) -> float:
 
 def _nan_euclidean(
     context: Context, *, squared: Any = False, missing_values: Any = math.nan
-) -> Recipe:
+) -> BoundMetric:
     marker, values = _marker(missing_values), safe_range(2, context.dtype)
     values["high"] /= max(context.n_features, 1)  # The sum is stretched by up to this much.
     values |= {"n_features": context.n_features, "missing": marker}
     steps = () if math.isnan(marker) else (_MARK_MISSING,)
-    return Recipe(_formula(check_flag("squared", squared)), values, steps)
+    return BoundMetric(_formula(check_flag("squared", squared)), values, steps)
 
 
-RECORDS = (
-    MetricRecord(
+SPECS = (
+    MetricSpec(
         "nan_euclidean",
         _nan_euclidean,
         definition="√(n · mean (x − y)²), over the features that both have",

@@ -24,7 +24,7 @@ def snapshot(value: Any) -> Any:
     return copy.deepcopy(value) if is_data else value
 
 
-def own_copy(params: Params) -> Params:
+def own_copy(params: Params) -> dict[str, Any]:
     """For use after the call has returned, when the caller may have changed their arrays."""
     return {name: snapshot(value) for name, value in params.items()}
 

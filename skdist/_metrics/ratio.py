@@ -7,10 +7,10 @@ from functools import cache
 from typing import Any
 
 from skdist._metrics.parameters import check_relative_weights, check_weights, weigh
-from skdist._metrics.spec import Context, MetricRecord, Recipe
+from skdist._metrics.spec import BoundMetric, Context, MetricSpec
 from skdist._utils.options import FLOAT64
 from skdist_kernels.expression import (
-    LARGEST_SHARED_DIVISOR,
+    MAX_SHARED_DIVISOR,
     Expr,
     X,
     Y,
@@ -48,38 +48,38 @@ def _canberra_formula(weighted: bool) -> Formula:
 def _with_shared_divisions(direct: Formula) -> Formula:
     """For float64, whose division is slow, and whose range can hold a product of denominators."""
     # So small a floor is lost in any sum with a trusted size, and spares the test for 0 / 0.
-    size = at_least(abs(X), 1 / LARGEST_SHARED_DIVISOR) + abs(Y)
-    smallest, highest = 2.0**56 / LARGEST_SHARED_DIVISOR, LARGEST_SHARED_DIVISOR / 2
+    size = at_least(abs(X), 1 / MAX_SHARED_DIVISOR) + abs(Y)
+    smallest, highest = 2.0**56 / MAX_SHARED_DIVISOR, MAX_SHARED_DIVISOR / 2
 
     def strays(row: Expr) -> Expr:
         return largest(abs(where((abs(row) < smallest) | ~(abs(row) < highest), row, 0)))
 
-    trusted = (strays(X) + strays(Y)).eq(0)
+    guards = (strays(X) + strays(Y)).eq(0)
     return Formula(
-        total(with_shared_division(abs(X - Y) / size)), (trusted,), direct, any_order=True
+        total(with_shared_division(abs(X - Y) / size)), (guards,), direct, any_order=True
     )
 
 
 _CANBERRA_FLOAT64 = _with_shared_divisions(_canberra_formula(False))
 
 
-def _braycurtis(context: Context, *, w: Any = None) -> Recipe:
+def _braycurtis(context: Context, *, w: Any = None) -> BoundMetric:
     w = check_relative_weights(w, context.n_features, context.sklearn)
-    return Recipe(_braycurtis_formula(w is not None), {"w": w})
+    return BoundMetric(_braycurtis_formula(w is not None), {"w": w})
 
 
-def _canberra(context: Context, *, w: Any = None) -> Recipe:
+def _canberra(context: Context, *, w: Any = None) -> BoundMetric:
     values = {"w": check_weights(w, context.n_features)}
     guarded = _CANBERRA_FLOAT64 if w is None and context.dtype == FLOAT64 else None
-    return Recipe(_canberra_formula(w is not None), values, guarded=guarded)
+    return BoundMetric(_canberra_formula(w is not None), values, guarded=guarded)
 
 
-RECORDS = (
-    MetricRecord(
+SPECS = (
+    MetricSpec(
         "braycurtis",
         _braycurtis,
         definition="Σ |x − y| / Σ |x + y|",
         nan_cause="two rows are both zero",
     ),
-    MetricRecord("canberra", _canberra, definition="Σ (|x − y| / (|x| + |y|))"),
+    MetricSpec("canberra", _canberra, definition="Σ (|x − y| / (|x| + |y|))"),
 )

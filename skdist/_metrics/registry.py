@@ -9,31 +9,29 @@ from typing import Any
 
 from skdist._metrics import angular, distributions, gower, minkowski, missing, ratio, sets, whitened
 from skdist._metrics.spec import (
-    AnyRecipe,
+    AnyBoundMetric,
+    BoundFunction,
+    BoundMetric,
+    BoundPrecomputed,
     Context,
-    FunctionRecipe,
-    MetricRecord,
-    PrecomputedRecipe,
-    Recipe,
+    MetricSpec,
 )
-from skdist._metrics.user import Metric, function_record, traced_record
+from skdist._metrics.user import Metric, function_spec, traced_spec
 
 _FAMILIES = (minkowski, whitened, angular, ratio, distributions, sets, missing, gower)
-METRICS = {record.name: record for family in _FAMILIES for record in family.RECORDS}
+METRICS = {spec.name: spec for family in _FAMILIES for spec in family.SPECS}
 
 
-PRECOMPUTED = MetricRecord(
+PRECOMPUTED = MetricSpec(
     "precomputed",
-    lambda context: PrecomputedRecipe(),
+    lambda context: BoundPrecomputed(),
     non_negative_input=True,
     symmetric=False,
     zero_diagonal=False,
     differentiable=False,
 )
 _BY_NAME = {
-    name: record
-    for record in (*METRICS.values(), PRECOMPUTED)
-    for name in (record.name, *record.aliases)
+    name: spec for spec in (*METRICS.values(), PRECOMPUTED) for name in (spec.name, *spec.aliases)
 }
 
 
@@ -44,18 +42,22 @@ class Exchanged:
     metric: Any
 
 
-def _exchanged_record(record: MetricRecord) -> MetricRecord:
-    @functools.wraps(record.build)
-    def build(context: Context, /, **params: Any) -> AnyRecipe:
-        recipe = record.build(context, **params)
-        if isinstance(recipe, Recipe):
-            return replace(recipe, formula=recipe.formula.exchanged)
-        return replace(recipe, exchanged=True) if isinstance(recipe, FunctionRecipe) else recipe
+def _exchanged_spec(spec: MetricSpec) -> MetricSpec:
+    @functools.wraps(spec.build)
+    def build(context: Context, /, **params: Any) -> AnyBoundMetric:
+        bound_metric = spec.build(context, **params)
+        if isinstance(bound_metric, BoundMetric):
+            return replace(bound_metric, formula=bound_metric.formula.exchanged)
+        return (
+            replace(bound_metric, exchanged=True)
+            if isinstance(bound_metric, BoundFunction)
+            else bound_metric
+        )
 
-    return record if record.symmetric or record is PRECOMPUTED else replace(record, build=build)
+    return spec if spec.symmetric or spec is PRECOMPUTED else replace(spec, build=build)
 
 
-def _scipy_function_record(function: Any, namesake: MetricRecord) -> MetricRecord:
+def _scipy_function_spec(function: Any, namesake: MetricSpec) -> MetricSpec:
     """SciPy gives its own functions estimated parameters, and floats in place of integers."""
 
     @functools.wraps(function)
@@ -66,26 +68,26 @@ def _scipy_function_record(function: Any, namesake: MetricRecord) -> MetricRecor
             **params,
         )
 
-    return replace(function_record(on_floats), learn=namesake.learn)
+    return replace(function_spec(on_floats), fitter=namesake.fitter)
 
 
-def find_record(metric: Any) -> MetricRecord:
+def find_spec(metric: Any) -> MetricSpec:
     if isinstance(metric, Exchanged):
-        return _exchanged_record(find_record(metric.metric))
+        return _exchanged_spec(find_spec(metric.metric))
     if isinstance(metric, Metric):
-        return traced_record(metric)
+        return traced_spec(metric)
     if callable(metric):
         namesake = METRICS.get(getattr(metric, "__name__", ""))
         if namesake is None or getattr(metric, "__module__", None) != "scipy.spatial.distance":
-            return function_record(metric)
-        return _scipy_function_record(metric, namesake)
+            return function_spec(metric)
+        return _scipy_function_spec(metric, namesake)
     if not isinstance(metric, str):
         raise TypeError(
             f"metric must be a name, a skdist.Metric or a function of two rows, got {metric!r}."
         )
-    record = _BY_NAME.get(metric.lower())
-    if record is None:
+    spec = _BY_NAME.get(metric.lower())
+    if spec is None:
         nearest = difflib.get_close_matches(metric.lower(), _BY_NAME)
         hint = f"Did you mean {' or '.join(map(repr, nearest))}? " if nearest else ""
         raise ValueError(f"Unknown metric {metric!r}. {hint}The metrics are {', '.join(METRICS)}.")
-    return record
+    return spec

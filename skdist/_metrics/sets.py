@@ -11,7 +11,7 @@ import numpy as np
 from skdist._inputs.operand import Operand
 from skdist._metrics.exact_values import encode_exactly
 from skdist._metrics.parameters import WEIGHT, check_relative_weights, weigh
-from skdist._metrics.spec import Context, MetricRecord, Params, Recipe
+from skdist._metrics.spec import BoundMetric, Context, MetricSpec, Params
 from skdist._metrics.steps import Binarize
 from skdist._utils.options import check_count
 from skdist_kernels.expression import X_WORD, Y_WORD, Expr, X, Y, count_bits, scalar, total, where
@@ -33,17 +33,17 @@ class _Counts(NamedTuple):
         return self.only_x + self.only_y
 
 
-_Finish = Callable[[_Counts], Expr]
+_Epilogue = Callable[[_Counts], Expr]
 
 
 @cache
-def _formula(finish: _Finish, weighted: bool) -> Formula:
+def _formula(epilogue: _Epilogue, weighted: bool) -> Formula:
     if weighted:
         # Differences of weighted sums would cancel, so each count has its own.
         pairs = ((X, Y), (X, 1 - Y), (1 - X, Y), (1 - X, 1 - Y))
-        return Formula(finish(_Counts(*(total((WEIGHT * x) * y) for x, y in pairs))))
+        return Formula(epilogue(_Counts(*(total((WEIGHT * x) * y) for x, y in pairs))))
     both, in_x, in_y = count_bits(X_WORD & Y_WORD), count_bits(X_WORD), count_bits(Y_WORD)
-    return Formula(finish(_Counts(both, in_x - both, in_y - both, _SIZE - (in_x + in_y - both))))
+    return Formula(epilogue(_Counts(both, in_x - both, in_y - both, _SIZE - (in_x + in_y - both))))
 
 
 def _weight_values(w: Any, n_features: int, sklearn: bool) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def _weight_values(w: Any, n_features: int, sklearn: bool) -> dict[str, Any]:
     return {"w": w, "total_w": n_features if w is None else w.sum()}
 
 
-def _set_recipe(finish: _Finish, context: Context, w: Any, n_bits: Any) -> Recipe:
+def _bind_set(epilogue: _Epilogue, context: Context, w: Any, n_bits: Any) -> BoundMetric:
     if n_bits is not None:
         n_bits = check_count("n_bits", n_bits, lowest=0)
         if (n_bits + 7) // 8 != context.n_features:
@@ -60,7 +60,7 @@ def _set_recipe(finish: _Finish, context: Context, w: Any, n_bits: Any) -> Recip
                 f"got {context.n_features}."
             )
     values = _weight_values(w, context.n_features if n_bits is None else n_bits, context.sklearn)
-    return Recipe(_formula(finish, w is not None), values, (Binarize(n_bits, w is None),))
+    return BoundMetric(_formula(epilogue, w is not None), values, (Binarize(n_bits, w is None),))
 
 
 def _check_packed(operand: Operand, params: Params) -> None:
@@ -80,11 +80,11 @@ def _hamming_formula(weighted: bool) -> Formula:
     return Formula(total(weigh(where(X.ne(Y), 1, 0), weighted)) / _SIZE)
 
 
-def _hamming(context: Context, *, w: Any = None, n_bits: Any = None) -> Recipe:
+def _hamming(context: Context, *, w: Any = None, n_bits: Any = None) -> BoundMetric:
     if n_bits is not None or (context.boolean and w is None):
-        return _set_recipe(_share_differing, context, w, n_bits)
+        return _bind_set(_share_differing, context, w, n_bits)
     values = _weight_values(w, context.n_features, context.sklearn)
-    return Recipe(_hamming_formula(w is not None), values)
+    return BoundMetric(_hamming_formula(w is not None), values)
 
 
 def _ratio_or_zero(above: Expr, below: Expr) -> Expr:
@@ -96,37 +96,37 @@ def _yule(counts: _Counts) -> Expr:
     return _ratio_or_zero(2 * discordant, counts.both * counts.neither + discordant)
 
 
-def _record(
-    name: str, definition: str, finish: _Finish, *aliases: str, nan_cause: str | None = None
-) -> MetricRecord:
-    def build(context: Context, *, w: Any = None, n_bits: Any = None) -> Recipe:
-        return _set_recipe(finish, context, w, n_bits)
+def _spec(
+    name: str, definition: str, epilogue: _Epilogue, *aliases: str, nan_cause: str | None = None
+) -> MetricSpec:
+    def build(context: Context, *, w: Any = None, n_bits: Any = None) -> BoundMetric:
+        return _bind_set(epilogue, context, w, n_bits)
 
-    return MetricRecord(
+    return MetricSpec(
         name,
         build,
         aliases,
         definition,
-        admit=_check_packed,
-        admits_by_dtype=True,
+        check_input=_check_packed,
+        checks_dtype_only=True,
         differentiable=False,
         nan_cause=nan_cause,
     )
 
 
 _EMPTY = "two rows are both zero"
-RECORDS = (
-    MetricRecord(
+SPECS = (
+    MetricSpec(
         "hamming",
         _hamming,
         ("h", "ha", "hamm", "matching"),
         definition="the share of features where x ≠ y",
-        admit=_check_packed,
-        admits_by_dtype=True,
+        check_input=_check_packed,
+        checks_dtype_only=True,
         encode=encode_exactly,
         differentiable=False,
     ),
-    _record(
+    _spec(
         "jaccard",
         "(b + c) / (a + b + c)",
         lambda n: _ratio_or_zero(n.differ, n.both + n.differ),
@@ -134,21 +134,19 @@ RECORDS = (
         "ja",
         "jacc",
     ),
-    _record(
+    _spec(
         "dice",
         "(b + c) / (2a + b + c)",
         lambda n: n.differ / (2 * n.both + n.differ),
         nan_cause=_EMPTY,
     ),
-    _record(
-        "rogerstanimoto", "2(b + c) / (n + b + c)", lambda n: 2 * n.differ / (_SIZE + n.differ)
-    ),
-    _record("russellrao", "(n − a) / n", lambda n: (n.differ + n.neither) / _SIZE),
-    _record(
+    _spec("rogerstanimoto", "2(b + c) / (n + b + c)", lambda n: 2 * n.differ / (_SIZE + n.differ)),
+    _spec("russellrao", "(n − a) / n", lambda n: (n.differ + n.neither) / _SIZE),
+    _spec(
         "sokalsneath",
         "2(b + c) / (a + 2(b + c))",
         lambda n: 2 * n.differ / (n.both + 2 * n.differ),
         nan_cause=_EMPTY,
     ),
-    _record("yule", "2bc / (ad + bc)", _yule),
+    _spec("yule", "2bc / (ad + bc)", _yule),
 )

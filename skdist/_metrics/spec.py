@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skdist._inputs.operand import Operand
-from skdist._metrics.fitting import Estimator
+from skdist._metrics.fitting import ParameterFitter
 from skdist._metrics.steps import Step
-from skdist._utils.cache_keys import are_plain, frozen, thawed
+from skdist._utils.cache_keys import from_cache_key, is_cacheable, to_cache_key
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Formula
 from skdist_kernels.lazy import cached_property
 
 Params = Mapping[str, Any]
-_STEEPEST_FLOAT32 = 40
+_MAX_FLOAT32_STEEPNESS = 40
 """Past this, even the last bit of a float32 distance would spoil the gradient."""
 
 
@@ -46,27 +46,27 @@ SQUARES = Expr("squares")
 
 @dataclass(frozen=True)
 class Euclidean:
-    """Says that a metric grows with ``SQUARES``, which opens the product form and the screen.
+    """Says that a metric grows with ``SQUARES``, which opens the expanded form and the prefilter.
 
     Attributes
     ----------
-    finish : the metric, in terms of ``SQUARES``.
+    epilogue : the metric, in terms of ``SQUARES``.
     rooted : whether the finish is a square root, which halves the relative error.
     """
 
-    finish: Expr
+    epilogue: Expr
     rooted: bool
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class BoundMetric:
     """A metric with its parameters: run ``steps`` on each row, then ``formula`` on each pair.
 
     The rest is optional, and opens faster routes.
 
     Attributes
     ----------
-    reach : the largest euclidean distance between prepared rows whose value is at most ``BOUND``.
+    pruning_radius : how far apart, in euclidean terms, prepared rows within ``BOUND`` can be.
     guarded : a faster form for large matrices on the CPU, with ``formula`` as its fallback.
     """
 
@@ -74,12 +74,12 @@ class Recipe:
     values: Params = field(default_factory=dict)
     steps: tuple[Step, ...] = ()
     euclidean: Euclidean | None = None
-    reach: Expr | None = None
+    pruning_radius: Expr | None = None
     guarded: Formula | None = None
 
 
 @dataclass(frozen=True)
-class FunctionRecipe:
+class BoundFunction:
     """A function of two rows, its keyword arguments, and whether it takes ``y`` before ``x``."""
 
     function: Callable[..., Any]
@@ -88,28 +88,28 @@ class FunctionRecipe:
 
 
 @dataclass(frozen=True)
-class PrecomputedRecipe:
+class BoundPrecomputed:
     """The first operand is the matrix."""
 
 
-AnyRecipe = Recipe | FunctionRecipe | PrecomputedRecipe
+AnyBoundMetric = BoundMetric | BoundFunction | BoundPrecomputed
 
 
 @dataclass(frozen=True)
-class MetricRecord:
+class MetricSpec:
     """A metric.
 
     Attributes
     ----------
-    build : ``build(context, *, parameter=default, ...)`` checks the parameters and gives a recipe.
+    build : ``build(context, *, parameter=default, ...)`` checks the parameters and gives a metric.
     definition : the formula for rows x and y, as the manual's table prints it.
-    learn : ``learn(operands, params)`` gives ``params`` with the missing ones estimated.
-    learns_from_both : whether ``cdist`` estimates from both operands, and not the second alone.
+    fitter : ``fitter(operands, params)`` gives ``params`` with the missing ones estimated.
+    fits_on_both : whether ``cdist`` estimates from both operands, and not the second alone.
     samples_references : whether ``build`` centres a ``Whiten`` step on the ``sample_rows`` of
         ``context.references``.
-    admit : ``admit(operand, params)`` raises or warns about values that the metric cannot take.
-    admits_by_dtype : whether ``admit`` looks at nothing of an operand but its dtype.
-    encode : ``encode(x, y, dtype, params)`` gives the operands that the recipe is to read.
+    check_input : ``check_input(operand, params)`` raises or warns about unsuitable values.
+    checks_dtype_only : whether ``check_input`` looks at nothing of an operand but its dtype.
+    encode : ``encode(x, y, dtype, params)`` gives the operands that the metric is to read.
     steepness : ``steepness(params)`` is how many times a gradient magnifies rounding errors.
     zero_diagonal : whether ``pairwise_distances(X)`` sets its diagonal to 0.
     signed : whether a value can be negative.
@@ -120,14 +120,14 @@ class MetricRecord:
     """
 
     name: str
-    build: Callable[..., AnyRecipe]
+    build: Callable[..., AnyBoundMetric]
     aliases: tuple[str, ...] = ()
     definition: str = ""
-    learn: Estimator | None = None
-    learns_from_both: bool = True
+    fitter: ParameterFitter | None = None
+    fits_on_both: bool = True
     samples_references: bool = False
-    admit: Callable[[Operand, Params], None] | None = None
-    admits_by_dtype: bool = False
+    check_input: Callable[[Operand, Params], None] | None = None
+    checks_dtype_only: bool = False
     encode: Callable[[Operand, Operand, np.dtype, Params], tuple[Operand, Operand]] | None = None
     steepness: Callable[[Params], float] = lambda params: 1
     symmetric: bool = True
@@ -150,28 +150,32 @@ class MetricRecord:
         return tuple(each.name for each in self._signature if each.kind is each.KEYWORD_ONLY)
 
     def check_values(self, operand: Operand, params: Params) -> None:
-        if self.non_negative_input and (lowest := operand.extent(skip_nan=True)[0]) < 0:
+        if self.non_negative_input and (lowest := operand.min_max(skip_nan=True)[0]) < 0:
             raise ValueError(
                 f"Negative values in data: metric={self.name!r} needs non-negative values, but "
                 f"{operand.name} holds {lowest}."
             )
-        if self.admit is not None:
-            self.admit(operand, params)
+        if self.check_input is not None:
+            self.check_input(operand, params)
 
     @cached_property
-    def _remembered_build(self) -> Callable[..., AnyRecipe]:
+    def _remembered_build(self) -> Callable[..., AnyBoundMetric]:
         build = self.build
-        return lru_cache(16, typed=True)(lambda context, /, **keys: build(context, **thawed(keys)))
+        return lru_cache(16, typed=True)(
+            lambda context, /, **keys: build(context, **from_cache_key(keys))
+        )
 
-    def bind(self, context: Context, params: Params) -> AnyRecipe:
-        """The recipe. Small calls would spend a third of their time building it anew."""
-        if not (self.samples_references or self.is_function) and are_plain(keys := frozen(params)):
+    def bind(self, context: Context, params: Params) -> AnyBoundMetric:
+        """The metric. Small calls would spend a third of their time building it anew."""
+        if not (self.samples_references or self.is_function) and is_cacheable(
+            keys := to_cache_key(params)
+        ):
             return self._remembered_build(context, **keys)
         return self.build(context, **params)
 
     def is_too_steep(self, dtype: np.dtype, params: Params) -> bool:
         """Whether a gradient has to be worked out in a wider dtype."""
-        return dtype.itemsize == 4 and self.steepness(params) > _STEEPEST_FLOAT32
+        return dtype.itemsize == 4 and self.steepness(params) > _MAX_FLOAT32_STEEPNESS
 
     def check_names(self, params: Params) -> None:
         unknown = [name for name in params if name not in self.parameters]

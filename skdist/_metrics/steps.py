@@ -50,8 +50,8 @@ class ToSphere:
         return xp.stack(parts, axis=-1).astype(block.dtype, copy=False)
 
     @staticmethod
-    def pull_back(xp: Any, block: Any, gradient: Any) -> Any:
-        """The gradient by the angles in ``block``, from that by their unit vectors."""
+    def vjp(xp: Any, block: Any, gradient: Any) -> Any:
+        """The gradient with respect to the angles in ``block``, from that by their unit vectors."""
         latitude, longitude = (block[..., axis].astype(np.float64) for axis in (0, 1))
         x, y, z = (gradient[..., axis] for axis in range(3))
         cos, sin = xp.cos(longitude), xp.sin(longitude)

@@ -8,10 +8,10 @@ from typing import Any
 
 from skdist._metrics.parameters import as_floats
 from skdist._metrics.spec import (
+    BoundFunction,
+    BoundMetric,
     Context,
-    FunctionRecipe,
-    MetricRecord,
-    Recipe,
+    MetricSpec,
     unknown_parameter,
 )
 from skdist_kernels.expression import Expr, X, Y, apply, scalar, substitute, vector, walk
@@ -120,10 +120,10 @@ class Metric:
         self._value, self._name, self._parameters = nodes[-1], state["name"], state["parameters"]
 
 
-def traced_record(metric: Metric) -> MetricRecord:
+def traced_spec(metric: Metric) -> MetricSpec:
     name, names = repr(metric), metric._parameters
 
-    def build(context: Context, /, **params: Any) -> Recipe:
+    def build(context: Context, /, **params: Any) -> BoundMetric:
         for given in params.keys() - set(names):
             raise unknown_parameter(given, name, names)
         for needed in set(names) - params.keys():
@@ -136,19 +136,19 @@ def traced_record(metric: Metric) -> MetricRecord:
                     f"got shape {value.shape}."
                 )
         vectors = {scalar(key): vector(key) for key, value in values.items() if value.ndim}
-        return Recipe(Formula(substitute(metric._value, vectors)), values)
+        return BoundMetric(Formula(substitute(metric._value, vectors)), values)
 
     cause = "the metric's formula gave it"
-    return MetricRecord(
+    return MetricSpec(
         name, build, symmetric=False, zero_diagonal=False, signed=True, nan_cause=cause
     )
 
 
-def function_record(function: Callable[..., Any]) -> MetricRecord:
-    def build(context: Context, /, **params: Any) -> FunctionRecipe:
-        return FunctionRecipe(function, params)
+def function_spec(function: Callable[..., Any]) -> MetricSpec:
+    def build(context: Context, /, **params: Any) -> BoundFunction:
+        return BoundFunction(function, params)
 
-    return MetricRecord(
+    return MetricSpec(
         getattr(function, "__name__", repr(function)),
         build,
         symmetric=False,

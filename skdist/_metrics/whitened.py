@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skdist._inputs.operand import Operand
-from skdist._metrics.fitting import Estimator
-from skdist._metrics.minkowski import norm_recipe
+from skdist._metrics.fitting import ParameterFitter
+from skdist._metrics.minkowski import bind_norm
 from skdist._metrics.parameters import as_floats, check_vector
-from skdist._metrics.spec import Context, MetricRecord, Params, Recipe
+from skdist._metrics.spec import BoundMetric, Context, MetricSpec, Params
 from skdist._metrics.steps import Whiten
-from skdist._utils.cache_keys import are_plain, frozen, thawed
-from skdist._utils.chunking import UNBATCHED, sample_rows, spans
+from skdist._utils.cache_keys import from_cache_key, is_cacheable, to_cache_key
+from skdist._utils.chunking import UNBATCHED, gen_slices, sample_rows
 from skdist._utils.linalg import inner_products, inverse, pivoted_factor, upper_factor
 
 _EPSILON, _TINY = float(np.finfo(np.float64).eps), float(np.finfo(np.float64).tiny)
-_MOST_PACKED = 4096  # Rows. A few columns are padded to a whole tile, which takes memory.
+_MAX_PACKED = 4096  # Rows. A few columns are padded to a whole tile, which takes memory.
 
 
 class _Moments(NamedTuple):
@@ -44,7 +44,7 @@ def _diagonal(products: np.ndarray) -> np.ndarray:
 
 def _outer_products(rows: np.ndarray) -> np.ndarray:
     """``rows.T @ rows``, whose bits under BLAS depend on its number of threads."""
-    parts = (np.ascontiguousarray(rows[span].T) for span in spans(0, len(rows), _MOST_PACKED))
+    parts = (np.ascontiguousarray(rows[chunk].T) for chunk in gen_slices(0, len(rows), _MAX_PACKED))
     return reduce(np.add, (inner_products(columns, columns) for columns in parts))
 
 
@@ -119,7 +119,7 @@ def _inverse_covariance(moments: _Moments | None, n_features: int) -> np.ndarray
     return VI
 
 
-def _estimator(name: str, estimate: Callable[[Any, int], np.ndarray], full: bool) -> Estimator:
+def _fitter(name: str, estimate: Callable[[Any, int], np.ndarray], full: bool) -> ParameterFitter:
     def is_needed(params: Params, operand: Operand) -> bool:
         return params.get(name) is None
 
@@ -128,7 +128,7 @@ def _estimator(name: str, estimate: Callable[[Any, int], np.ndarray], full: bool
             return params
         return {**params, name: estimate(moments, operand.n_features)}
 
-    return Estimator(is_needed, partial(_moments, full=full), _merge, complete)
+    return ParameterFitter(is_needed, partial(_moments, full=full), _merge, complete)
 
 
 def _required(name: str, value: Any, metric: str) -> Any:
@@ -140,7 +140,7 @@ def _required(name: str, value: Any, metric: str) -> Any:
     return value
 
 
-def _seuclidean(context: Context, *, V: Any = None) -> Recipe:
+def _seuclidean(context: Context, *, V: Any = None) -> BoundMetric:
     variances = check_vector("V", _required("V", V, "seuclidean"), context.n_features)
     if not variances.all():
         raise ValueError(
@@ -154,7 +154,7 @@ def _seuclidean(context: Context, *, V: Any = None) -> Recipe:
             f"V is too small to divide by in float64: column {variances.argmin()} has variance "
             f"{variances.min()}. Scale that column up."
         )
-    return norm_recipe(context, 2, weights)
+    return bind_norm(context, 2, weights)
 
 
 def _factor(VI: Any, n_features: int) -> np.ndarray:
@@ -179,12 +179,12 @@ def _factor(VI: Any, n_features: int) -> np.ndarray:
 
 @lru_cache(maxsize=16, typed=True)
 def _remembered_factor(n_features: int, **keys: Any) -> np.ndarray:
-    return _factor(thawed(keys)["VI"], n_features)
+    return _factor(from_cache_key(keys)["VI"], n_features)
 
 
-def _mahalanobis(context: Context, *, VI: Any = None) -> Recipe:
-    keys = frozen({"VI": _required("VI", VI, "mahalanobis")})
-    if are_plain(keys):
+def _mahalanobis(context: Context, *, VI: Any = None) -> BoundMetric:
+    keys = to_cache_key({"VI": _required("VI", VI, "mahalanobis")})
+    if is_cacheable(keys):
         matrix = _remembered_factor(context.n_features, **keys)
     else:
         matrix = _factor(VI, context.n_features)
@@ -192,19 +192,19 @@ def _mahalanobis(context: Context, *, VI: Any = None) -> Recipe:
     if context.references is not None and context.references.n_rows:
         sample = context.references.read(UNBATCHED, sample_rows(context.references.n_rows))
         step = step.centred_on(sample[0])
-    return replace(norm_recipe(context, 2), steps=(step,))
+    return replace(bind_norm(context, 2), steps=(step,))
 
 
-_V = _estimator("V", _variances, full=False)
-_VI = _estimator("VI", _inverse_covariance, full=True)
-RECORDS = (
-    MetricRecord("seuclidean", _seuclidean, ("s", "se"), definition="√Σ (x − y)² / V", learn=_V),
-    MetricRecord(
+_V = _fitter("V", _variances, full=False)
+_VI = _fitter("VI", _inverse_covariance, full=True)
+SPECS = (
+    MetricSpec("seuclidean", _seuclidean, ("s", "se"), definition="√Σ (x − y)² / V", fitter=_V),
+    MetricSpec(
         "mahalanobis",
         _mahalanobis,
         ("mah", "mahal"),
         definition="√((x − y)ᵀ VI (x − y))",
-        learn=_VI,
+        fitter=_VI,
         samples_references=True,
     ),
 )

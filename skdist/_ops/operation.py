@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from skdist._backends.dispatch import plan
+from skdist._backends.dispatch import select_engine
 from skdist._core.problem import Problem
 from skdist._core.validation import pose_scipy
 from skdist._inputs.convert import as_numbers
-from skdist._inputs.dask_array import refuse_lazy
-from skdist._inputs.devices import beside
+from skdist._inputs.dask_array import refuse_dask
+from skdist._inputs.devices import device_context
 from skdist._inputs.mixed import FrameOperand
 from skdist._inputs.operand import DenseOperand, Operand
 from skdist._inputs.sparse import SparseOperand
@@ -25,9 +25,9 @@ from skdist._utils.options import FLOAT32, FLOAT64, Options
 
 
 def _check_differentiable(problem: Problem, advice: str = "") -> None:
-    if not problem.record.differentiable:
+    if not problem.spec.differentiable:
         raise ValueError(
-            f"The metric {problem.record.name!r} has no gradient; nor has any metric of counts or "
+            f"The metric {problem.spec.name!r} has no gradient; nor has any metric of counts or "
             f"sets, gower, or a function of two rows. A skdist.Metric has one.{advice}"
         )
 
@@ -51,28 +51,32 @@ def _fitted(grad: Any, distances: Any, shape: tuple[int, ...]) -> tuple[Any, Any
     return grad, distances
 
 
-def matrix_gradients(problem: Problem, grad: Any, distances: Any, sides: str) -> list[Any]:
+def matrix_gradients(problem: Problem, grad: Any, distances: Any, wrt: str) -> list[Any]:
     shape = (*problem.batch, problem.n_rows, problem.n_columns)
     grad, distances = _fitted(grad, distances, shape)
-    return plan(problem, grad=grad, distances=distances).matrix_backward(grad, distances, sides)
+    return select_engine(problem, grad=grad, distances=distances).matrix_backward(
+        grad, distances, wrt
+    )
 
 
-def self_gradients(problem: Problem, grad: Any, distances: Any, sides: str) -> list[Any]:
+def self_gradients(problem: Problem, grad: Any, distances: Any, wrt: str) -> list[Any]:
     """For a matrix whose one input gives both the rows and the columns."""
     by_rows, by_columns = matrix_gradients(problem, grad, distances, "xy")
-    with beside(by_rows):
+    with device_context(by_rows):
         by_rows += by_columns
     return [by_rows]
 
 
-def _condensed_gradients(problem: Problem, grad: Any, distances: Any, sides: str) -> list[Any]:
+def _condensed_gradients(problem: Problem, grad: Any, distances: Any, wrt: str) -> list[Any]:
     shape = (*problem.batch, problem.n_rows * (problem.n_rows - 1) // 2)
     grad, distances = _fitted(grad, distances, shape)
-    return [plan(problem, grad=grad, distances=distances).condensed_backward(grad, distances)]
+    return [
+        select_engine(problem, grad=grad, distances=distances).condensed_backward(grad, distances)
+    ]
 
 
-def paired_gradients(problem: Problem, grad: Any, distances: Any, sides: str) -> list[Any]:
-    """Each pair becomes a batch item with one row on each side, under the same recipe."""
+def paired_gradients(problem: Problem, grad: Any, distances: Any, wrt: str) -> list[Any]:
+    """Each pair becomes a batch item with one row on each side, under the same metric."""
 
     def as_items(operand: Operand) -> Operand:
         if isinstance(operand, SparseOperand | FrameOperand):  # No larger than its tensor partner.
@@ -81,22 +85,22 @@ def paired_gradients(problem: Problem, grad: Any, distances: Any, sides: str) ->
             )
         return type(operand)(operand.data[:, None], operand.name)
 
-    record = replace(problem.record, learn=None, build=lambda *_, **__: problem.recipe)
+    spec = replace(problem.spec, fitter=None, build=lambda *_, **__: problem.metric)
     x, y = as_items(problem.x), as_items(problem.y)
-    batched = replace(problem, record=record, x=x, y=y, batch=x.batch)
+    batched = replace(problem, spec=spec, x=x, y=y, batch=x.batch)
     given = None if distances is None else distances[:, None, None]
-    found = matrix_gradients(batched, grad[:, None, None], given, sides)
+    found = matrix_gradients(batched, grad[:, None, None], given, wrt)
     return [gradient[:, 0] for gradient in found]
 
 
 @dataclass(frozen=True)
-class Call:
+class Operation:
     """A function bound to all but its inputs, which PyTorch hands over only inside its own node.
 
     Attributes
     ----------
     pose : ``pose(*inputs, out=...)`` gives the problem.
-    gradients : ``gradients(problem, grad, distances, sides)`` gives an array for each side.
+    gradients : ``gradients(problem, grad, distances, wrt)`` gives an array for each side.
     solve : ``solve(problem, out)`` gives the distances.
     """
 
@@ -131,7 +135,7 @@ class Call:
         array = to_array(out, "out") if is_tensor(out) else out
         self.solve(self.pose(*inputs, out=array), array)
         if is_tensor(out):
-            to_tensor(array)  # On a card, this makes PyTorch's stream wait for the values.
+            to_tensor(array)  # On a GPU, this makes PyTorch's stream wait for the values.
             torch.autograd.graph.increment_version(out)
         return out
 
@@ -143,42 +147,42 @@ class Call:
     def forward(self, *inputs: Any) -> Any:
         return to_tensor(self.solve(self.pose(*inputs, out=None), None))
 
-    def backward(self, sides: str, grad: Any, distances: Any, *inputs: Any) -> tuple[Any, ...]:
-        return tuple(map(to_tensor, self._gradients(sides, grad, distances, inputs)))
+    def backward(self, wrt: str, grad: Any, distances: Any, *inputs: Any) -> tuple[Any, ...]:
+        return tuple(map(to_tensor, self._gradients(wrt, grad, distances, inputs)))
 
-    def _gradients(self, sides: str, grad: Any, distances: Any, inputs: Any) -> list[Any]:
+    def _gradients(self, wrt: str, grad: Any, distances: Any, inputs: Any) -> list[Any]:
         problem = self.pose(*inputs, out=None)
         _check_differentiable(problem)
-        if not problem.record.is_too_steep(problem.dtype, problem.params):
-            return self.gradients(problem, grad, distances, sides)
-        found = self.gradients(replace(problem, dtype=FLOAT64), grad, None, sides)
+        if not problem.spec.is_too_steep(problem.dtype, problem.params):
+            return self.gradients(problem, grad, distances, wrt)
+        found = self.gradients(replace(problem, dtype=FLOAT64), grad, None, wrt)
         return [gradient.astype(FLOAT32) for gradient in found]
 
-    def pull_back(self, grad: Any, distances: Any, *inputs: Any) -> tuple[Any, ...]:
-        """The gradient by each input."""
-        refuse_lazy("A backward pass", "", grad=grad, distances=distances)
-        sides = "xy"[: len(inputs)]
+    def vjp(self, grad: Any, distances: Any, *inputs: Any) -> tuple[Any, ...]:
+        """The gradient with respect to each input."""
+        refuse_dask("A backward pass", "", grad=grad, distances=distances)
+        wrt = "xy"[: len(inputs)]
         if not any(map(is_tensor, (grad, distances, *inputs))):
-            return tuple(self._gradients(sides, grad, distances, inputs))
+            return tuple(self._gradients(wrt, grad, distances, inputs))
         from skdist._ops.torch_autograd import Gradients, untraced
 
         check_partners(grad, distances, *inputs)
-        return untraced(Gradients.apply, self, sides, grad, distances, *(*inputs, None)[:2])
+        return untraced(Gradients.apply, self, wrt, grad, distances, *(*inputs, None)[:2])
 
 
-def cdist_call(metric: Any, params: Params, options: Options) -> Call:
+def cdist_call(metric: Any, params: Params, options: Options) -> Operation:
     params = own_copy(params)
-    return Call(
+    return Operation(
         lambda XA, XB, out: pose_scipy({"XA": XA, "XB": XB}, metric, params, options, out),
         matrix_gradients,
-        lambda problem, out: plan(problem).matrix(out, slice(0, problem.n_rows)),
+        lambda problem, out: select_engine(problem).matrix(out, slice(0, problem.n_rows)),
     )
 
 
-def pdist_call(metric: Any, params: Params, options: Options) -> Call:
+def pdist_call(metric: Any, params: Params, options: Options) -> Operation:
     params = own_copy(params)
-    return Call(
+    return Operation(
         lambda X, out: pose_scipy({"X": X}, metric, params, options, out),
         _condensed_gradients,
-        lambda problem, out: plan(problem).condensed(out),
+        lambda problem, out: select_engine(problem).condensed(out),
     )

@@ -10,13 +10,13 @@ from typing import Any, NoReturn, Protocol
 import torch
 
 
-class Operation(Protocol):
+class Differentiable(Protocol):
     """Both methods get plain tensors, whatever transform is under way, and give new ones."""
 
     def forward(self, *inputs: Any) -> Any: ...
 
-    def backward(self, sides: str, grad: Any, distances: Any, *inputs: Any) -> tuple[Any, ...]:
-        """The gradients by ``sides``: "x" for the first input, and "y" for the second."""
+    def backward(self, wrt: str, grad: Any, distances: Any, *inputs: Any) -> tuple[Any, ...]:
+        """The gradients for ``wrt``: "x" is the first input, and "y" the second."""
 
 
 def _one_at_a_time(function: Any, size: int, axes: tuple[Any, ...], arguments: Any) -> list[Any]:
@@ -36,7 +36,7 @@ class Distances(torch.autograd.Function):
     """``apply(operation, x, y)``, where ``y`` is None if there is one input."""
 
     @staticmethod
-    def forward(operation: Operation, x: Any, y: Any) -> Any:
+    def forward(operation: Differentiable, x: Any, y: Any) -> Any:
         return operation.forward(x) if y is None else operation.forward(x, y)
 
     @staticmethod
@@ -52,8 +52,8 @@ class Distances(torch.autograd.Function):
         distances, *tensors = ctx.saved_tensors
         x, y = (array if tensor is None else tensor for tensor, array in zip(tensors, ctx.arrays))
         _, needs_x, needs_y = ctx.needs_input_grad
-        sides = "x" * needs_x + "y" * needs_y
-        found = Gradients.apply(ctx.operation, sides, grad, distances, x, y)
+        wrt = "x" * needs_x + "y" * needs_y
+        found = Gradients.apply(ctx.operation, wrt, grad, distances, x, y)
         return None, found[0] if needs_x else None, found[-1] if needs_y else None
 
     @staticmethod
@@ -66,9 +66,9 @@ class Gradients(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        operation: Operation, sides: str, grad: Any, distances: Any, x: Any, y: Any
+        operation: Differentiable, wrt: str, grad: Any, distances: Any, x: Any, y: Any
     ) -> tuple[Any, ...]:
-        return operation.backward(sides, grad, distances, *((x,) if y is None else (x, y)))
+        return operation.backward(wrt, grad, distances, *((x,) if y is None else (x, y)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

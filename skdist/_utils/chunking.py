@@ -12,12 +12,12 @@ Items = tuple[Any, ...]
 UNBATCHED: Items = (None,)
 
 
-def spans(start: int, stop: int, step: int) -> Iterator[slice]:
+def gen_slices(start: int, stop: int, step: int) -> Iterator[slice]:
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
-def length(span: slice) -> int:
-    return span.stop - span.start
+def length(chunk: slice) -> int:
+    return chunk.stop - chunk.start
 
 
 def sample_rows(n_rows: int, count: int = 64, shift: float = 0) -> slice:
@@ -33,11 +33,11 @@ def item_groups(batch: tuple[int, ...], size: int) -> Iterator[Items]:
         return
     axis = batch.index(max(batch))
     for index in np.ndindex(batch[:axis] + batch[axis + 1 :]):
-        for span in spans(0, batch[axis], size):
-            yield (*index[:axis], span, *index[axis:])
+        for chunk in gen_slices(0, batch[axis], size):
+            yield (*index[:axis], chunk, *index[axis:])
 
 
-def entry_spans(starts: np.ndarray, rows: slice, most: int) -> Iterator[slice]:
+def entry_slices(starts: np.ndarray, rows: slice, most: int) -> Iterator[slice]:
     """Cover ``rows`` with runs of at most ``most`` entries, or of one row that has more."""
     first = rows.start
     while first < rows.stop:

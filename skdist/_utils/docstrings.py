@@ -17,7 +17,7 @@ _SHARED = {
         float32 or narrower floating point, and otherwise float64.
     method : {"auto", "direct"}, default="auto"
         ``"auto"`` takes the fastest route that keeps the accuracy promise. ``"direct"`` never
-        uses a matrix-product form, so a value depends on its own two rows alone.
+        uses a expanded (GEMM) form, so a value depends on its own two rows alone.
     device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
         Where to compute. Under ``"auto"``, GPU arrays stay on their GPU, and host arrays go to
         one only if the job repays the copies.

@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from skdist._utils.chunking import spans
+from skdist._utils.chunking import gen_slices
 from skdist_kernels.cpu.tile_loop import tile_loop
 from skdist_kernels.expression import X, Y, total
 from skdist_kernels.formula import Formula
@@ -34,7 +34,7 @@ def inner_products(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
 
 def _add_product(out: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
     """Add ``a.T @ b`` to the tiles of ``out`` that are not below the diagonal."""
-    tiles = itertools.product(spans(0, a.shape[1], _PANEL), spans(0, b.shape[1], _PANEL))
+    tiles = itertools.product(gen_slices(0, a.shape[1], _PANEL), gen_slices(0, b.shape[1], _PANEL))
     for rows, columns in tiles:
         if columns.start >= rows.start:
             out[rows, columns] += a[:, rows].T @ b[:, columns]
@@ -43,7 +43,7 @@ def _add_product(out: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
 def _eliminate(work: np.ndarray) -> None:
     """Turn [A | B] into [U | U⁻ᵀB], where A = UᵀU. Below the diagonal it leaves scraps."""
     n = len(work)
-    for panel in spans(0, n, _PANEL):
+    for panel in gen_slices(0, n, _PANEL):
         rows = work[panel, panel.start :]
         for i, row in enumerate(rows):
             row[i:] -= np.einsum("k,kj->j", rows[:i, i], rows[:i, i:])
@@ -81,7 +81,7 @@ def inverse(matrix: np.ndarray) -> np.ndarray:
     n = len(matrix)
     work, result = np.hstack([matrix, np.eye(n)]), np.zeros((n, n))
     _eliminate(work)
-    for panel in spans(0, n, _PANEL):
+    for panel in gen_slices(0, n, _PANEL):
         rows = work[panel, n : n + panel.stop]
         _add_product(result, rows, rows)
     return np.triu(result) + np.triu(result, 1).T

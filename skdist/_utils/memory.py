@@ -13,11 +13,11 @@ import numpy as np
 
 from skdist._utils.options import MIB
 
-MATRIX_WAYS_OUT = (
+MATRIX_ADVICE = (
     "Pass a np.memmap as out=, reduce it piece by piece with pairwise_distances_chunked, "
     "or keep only the nearest with kneighbors."
 )
-GRAPH_WAYS_OUT = (
+GRAPH_ADVICE = (
     "Use a smaller radius or fewer neighbours in kneighbors, pass fewer queries at a time, or "
     "reduce the distances piece by piece with pairwise_distances_chunked."
 )
@@ -36,9 +36,9 @@ def machine_memory() -> float:
     return min(limits)
 
 
-def _too_large(n_bytes: float, what: str, ways_out: str) -> MemoryError:
+def _too_large(n_bytes: float, what: str, advice: str) -> MemoryError:
     return MemoryError(
-        f"{what} needs {n_bytes / 2**30:,.1f} GiB, more than this machine can give. {ways_out}"
+        f"{what} needs {n_bytes / 2**30:,.1f} GiB, more than this machine can give. {advice}"
     )
 
 
@@ -47,16 +47,16 @@ def _fits(n_bytes: float) -> bool:
     return n_bytes <= 64 * MIB or n_bytes <= machine_memory()
 
 
-def check_fits(n_bytes: float, what: str, ways_out: str) -> None:
+def check_fits(n_bytes: float, what: str, advice: str) -> None:
     if not _fits(n_bytes):
-        raise _too_large(n_bytes, what, ways_out)
+        raise _too_large(n_bytes, what, advice)
 
 
-def allocate(shape: tuple[int, ...], dtype: Any, ways_out: str = MATRIX_WAYS_OUT) -> np.ndarray:
+def allocate(shape: tuple[int, ...], dtype: Any, advice: str = MATRIX_ADVICE) -> np.ndarray:
     n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
     try:
         if _fits(n_bytes):
             return np.empty(shape, dtype)
     except MemoryError:
         pass
-    raise _too_large(n_bytes, f"A result of shape {shape}", ways_out)
+    raise _too_large(n_bytes, f"A result of shape {shape}", advice)

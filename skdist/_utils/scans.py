@@ -16,7 +16,7 @@ from skdist_kernels.expression import X, largest
 _BYTES_ALONE = MIB
 """So much is read before any other thread is woken, and then by each between two looks up."""
 _BYTES_PER_THREAD = 4 * MIB
-_LARGEST_SIZE = largest(abs(X))
+_MAX_ABS = largest(abs(X))
 
 
 def is_found(
@@ -43,7 +43,7 @@ def is_found(
 
 def all_finite(values: np.ndarray, n_jobs: int | None) -> bool:
     """For float32 or float64 values that lie side by side, in one pass."""
-    loop = row_loop(_LARGEST_SIZE, values.dtype)
+    loop = row_loop(_MAX_ABS, values.dtype)
 
     def look(start: int, stop: int) -> bool:
         # The expression has no parameters, so any array will do for their table.

@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 Task = TypeVar("Task")
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
 
 class _Pool:
@@ -36,7 +36,7 @@ class _Pool:
         with self._lock:
             self._wanted[run] = len(jobs)
             with contextlib.suppress(RuntimeError):
-                while self._n_threads < min(sum(self._wanted.values()), _MOST_THREADS):
+                while self._n_threads < min(sum(self._wanted.values()), _MAX_THREADS):
                     threading.Thread(target=self._serve, name="skdist", daemon=True).start()
                     self._n_threads += 1
             for job in jobs[: self._n_threads]:
@@ -75,7 +75,7 @@ def _native_pools(n_modules: int) -> list[Any]:
 def count_threads(n_jobs: int | None) -> int:
     """The number of threads that ``n_jobs`` stands for just now."""
     if n_jobs is not None and n_jobs > 0:
-        return min(n_jobs, _MOST_THREADS)
+        return min(n_jobs, _MAX_THREADS)
     affinity = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
     cores = _count_cores(frozenset(affinity))
     if n_jobs is not None:

@@ -35,7 +35,7 @@ def test_parameters_are_estimated_from_all_rows(metric):
     check_neighbors(rows(metric, 300, 5), None, [4], metric, working_memory=0.01)
 
 
-@pytest.mark.parametrize("k", [Nearest.LONGEST_SORTED, Nearest.LONGEST_SORTED + 1])
+@pytest.mark.parametrize("k", [Nearest.MAX_SORTED, Nearest.MAX_SORTED + 1])
 def test_the_longest_sorted_list_and_the_shortest_heap(k):
     X, Y = rows("hamming", 9, 20), rows("hamming", 3 * k, 20, seed=1)
     check_neighbors(X, Y, [k])

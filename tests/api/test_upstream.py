@@ -22,7 +22,7 @@ DIFFERENCES = {
     },
 }
 # Well under today's counts, and far above what a broken selection would leave.
-FEWEST_PASSES = {"scipy": 250, "sklearn": 80}
+MIN_PASSES = {"scipy": 250, "sklearn": 80}
 
 
 @pytest.mark.parametrize("peer", DIFFERENCES)
@@ -47,4 +47,4 @@ def test_only_the_listed_differences(peer):
 
     # The swap took effect: every function was reached, by tests that went on to pass.
     assert all(report["calls"].values()), report["calls"]
-    assert len(report["passed"]) >= FEWEST_PASSES[peer]
+    assert len(report["passed"]) >= MIN_PASSES[peer]

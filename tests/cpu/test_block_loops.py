@@ -6,7 +6,7 @@ import pytest
 import skdist
 from helpers import assert_same_bits
 from samples import normal
-from skdist._inputs.operand import clean
+from skdist._inputs.operand import as_contiguous
 from skdist._metrics.steps import Binarize
 from skdist_kernels.cpu.sort_loop import sort_loop
 
@@ -62,4 +62,4 @@ def test_many_items_of_a_few_pairs(n, m, d):
 def test_columns_that_lie_side_by_side_are_transposed(shape, dtype):
     X = normal(*shape, dtype=dtype)
     by_columns = np.ascontiguousarray(X.swapaxes(-1, -2)).swapaxes(-1, -2)
-    assert_same_bits(clean(by_columns, X.dtype), X)
+    assert_same_bits(as_contiguous(by_columns, X.dtype), X)

@@ -17,7 +17,7 @@ from skdist_kernels.cpu.selections import Nearest
 @pytest.mark.parametrize(
     ("n", "m", "d"), [(700, 650, 5), (520, 530, 130), (130, 2100, 130), (2, 3, 9), (40, 50, 70)]
 )
-def test_the_short_way_gives_the_bits_of_the_general_one(monkeypatch, n, m, d, metric):
+def test_the_fast_path_gives_the_bits_of_the_general_one(monkeypatch, n, m, d, metric):
     monkeypatch.setattr(blocks, "count_threads", lambda n_jobs: 3)
     XA, XB = awkward("offset", n, m, d, np.float32)
     for layout in (np.asarray, np.asfortranarray):
@@ -28,7 +28,7 @@ def test_the_short_way_gives_the_bits_of_the_general_one(monkeypatch, n, m, d, m
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "hamming", "jaccard"])
-def test_the_short_way_converts_lists_and_dtypes_as_the_general_one_does(metric):
+def test_the_fast_path_converts_lists_and_dtypes_as_the_general_one_does(metric):
     X = np.array([[2**53, 1], [2**53 + 1, 0], [3, 0]])
     kinds = [X, X.tolist(), list(X), X > 0, *(X.astype(dtype) for dtype in ("f4", "f8", "u1"))]
     kinds += [X.clip(0, 9).astype("f2"), list(np.ma.masked_equal(X, 3))]
@@ -39,14 +39,14 @@ def test_the_short_way_converts_lists_and_dtypes_as_the_general_one_does(metric)
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 @pytest.mark.parametrize(("n", "m", "d"), [(1, 1, 1), (5, 3, 4), (20, 30, 70), (0, 3, 2)])
-def test_small_batches_go_the_short_way_to_the_same_bits(n, m, d, metric):
+def test_small_batches_take_the_fast_path_to_the_same_bits(n, m, d, metric):
     XA, XB = normal(4, n, d), normal(4, m, d, seed=1)[::-1]
     short = [fast_path.short_call(XA, other, metric, {}) for other in (XB, None)]
     general = skdist.cdist(XA, XB, metric, n_jobs=1), skdist.pdist(XA, metric, n_jobs=1)
     assert_same_bits(short, general)
 
 
-def test_the_short_way_shares_batches_and_backward_passes_among_threads(monkeypatch):
+def test_the_fast_path_shares_batches_and_backward_passes_among_threads(monkeypatch):
     monkeypatch.setattr(blocks, "count_threads", lambda n_jobs: n_jobs or 3)
     XA, XB = normal(8001, 3, 2), normal(8001, 5, 2, seed=1)
     short = [fast_path.short_call(XA, other, "euclidean", {}) for other in (XB, None)]
@@ -58,7 +58,7 @@ def test_the_short_way_shares_batches_and_backward_passes_among_threads(monkeypa
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 @pytest.mark.parametrize("k", [1, 6, 29])
-def test_small_searches_go_the_short_way_to_the_same_bits(k, metric, dtype):
+def test_small_searches_take_the_fast_path_to_the_same_bits(k, metric, dtype):
     X, Y = np.round(normal(2, 30, 3, dtype=dtype))
     X[4] = Y[7] = 0
     for references in (Y, None):
@@ -82,7 +82,7 @@ def assert_same_outcome(call, *args, **options):
 
 
 @pytest.mark.parametrize(("metric", "name"), [("euclidean", "w"), ("seuclidean", "V")])
-def test_an_array_parameter_is_remembered_by_its_values(metric, name):
+def test_an_array_parameter_is_cached_by_its_values(metric, name):
     XA, XB = normal(2, 4, 3)
     w = np.array([1.0, 2, 3])
     for _ in range(2):
@@ -94,7 +94,7 @@ def test_an_array_parameter_is_remembered_by_its_values(metric, name):
         assert_same_outcome(skdist.cdist, XA, XB, metric, **{name: other})
 
 
-def test_a_remembered_matrix_follows_its_values():
+def test_a_cached_matrix_follows_its_values():
     (XA, XB), VI = normal(2, 4, 3), np.eye(3)
     for _ in range(2):
         VI[0, 0] += 1
@@ -105,7 +105,7 @@ def test_a_remembered_matrix_follows_its_values():
 @pytest.mark.parametrize(
     ("n", "m", "d"), [(1, 1, 1), (0, 4, 3), (4, 0, 3), (31, 30, 12), (3, 401, 5), (800, 900, 50)]
 )
-def test_the_short_way_centres_mahalanobis_as_the_general_one_does(n, m, d, dtype):
+def test_the_fast_path_centres_mahalanobis_as_the_general_one_does(n, m, d, dtype):
     VI = np.eye(d) + 0.5
     for offset in (1e4, -3e5):  # The second call must not keep the first one's centre.
         XA, XB = (normal(rows, d, dtype=dtype, seed=rows) + offset for rows in (n, m))
@@ -126,7 +126,7 @@ def test_other_small_calls_centre_mahalanobis_too():
         assert_same_outcome(skdist.cdist, XA, XB, "mahalanobis", VI=VI)
 
 
-def test_the_short_way_leaves_values_that_need_a_closer_look():
+def test_the_fast_path_leaves_values_that_need_a_closer_look():
     X = np.array([[1, 2], [0, 2]])
     assert fast_path.short_call(X, X, "hamming", {}) is not None
     for large in (X + 2**53, -X - 2**53, X.astype("u8") + 2**63):
@@ -137,7 +137,7 @@ def test_the_short_way_leaves_values_that_need_a_closer_look():
         assert_same_outcome(skdist.cdist, X / 2, XB, "jensenshannon")
 
 
-def test_the_short_way_fills_out_as_the_general_one_does():
+def test_the_fast_path_fills_out_as_the_general_one_does():
     (XA, XB), out = normal(2, 3, 3), np.empty((3, 3))
     assert fast_path.short_call_into(out, XA, XB, "euclidean", {}) is out
     assert_same_bits(out, skdist.cdist(XA, XB, n_jobs=1))
@@ -149,7 +149,7 @@ def test_the_short_way_fills_out_as_the_general_one_does():
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 @pytest.mark.parametrize(("n", "m", "d"), [(2, 1, 1), (11, 9, 10), (131, 7, 3), (14, 140, 20)])
-def test_small_backward_passes_go_the_short_way_to_the_same_bits(n, m, d, metric):
+def test_small_backward_passes_take_the_fast_path_to_the_same_bits(n, m, d, metric):
     XA, XB = np.asfortranarray(normal(n, d)), normal(m, d, seed=1)
     XB[0] = XA[0]
     for forward, backward, *inputs in (
@@ -179,13 +179,13 @@ def test_small_backward_passes_fail_as_the_general_ones_do():
     assert short_backward(grad, None, "minkowski", {"p": 50}, *np.float32([XA, XB])) is None
 
 
-def test_a_few_long_lists_go_the_short_way_to_the_same_bits():
-    Y, k = np.round(normal(400, 3)), Nearest.LONGEST_SORTED + 1
+def test_a_few_long_lists_take_the_fast_path_to_the_same_bits():
+    Y, k = np.round(normal(400, 3)), Nearest.MAX_SORTED + 1
     short = fast_path.short_search(Y[:5], Y, k, "euclidean", {})
     assert_same_bits(short, skdist.kneighbors(Y[:5], Y, k, n_jobs=1))
 
 
-def test_the_short_way_leaves_self_distances_that_can_be_halved():
+def test_the_fast_path_leaves_self_distances_that_can_be_halved():
     X = normal(700, 20, dtype=np.float32)
     assert fast_path.short_call(X, X[::-1].copy(), "euclidean", {}) is not None
     assert fast_path.short_call(X, X.copy(), "euclidean", {}) is None

@@ -11,12 +11,12 @@ from samples import GEOMETRIES, awkward, normal
 
 @pytest.mark.parametrize("metric", GUARDED)
 @pytest.mark.parametrize("geometry", GEOMETRIES)
-def test_the_screen_never_changes_a_search(tile_runs, geometry, metric, dtype):
+def test_the_prefilter_never_changes_a_search(tile_runs, geometry, metric, dtype):
     X, Y = awkward(geometry, 30, 1800, 17, dtype)
     distances, indices = sorted_neighbors(X, Y, metric=metric)
     found = skdist.kneighbors(X, Y, 7, metric=metric, n_jobs=1)
     assert_same_bits(found, [distances[:, :7], indices[:, :7]])
-    assert "screen" in {kind for kind, _, _ in tile_runs}
+    assert "prefilter" in {kind for kind, _, _ in tile_runs}
     radius = distances[0, 5]
     graph = skdist.radius_neighbors(X, Y, radius, metric=metric)
     assert_graph(graph, distances, indices, distances <= radius, len(Y))
@@ -24,7 +24,7 @@ def test_the_screen_never_changes_a_search(tile_runs, geometry, metric, dtype):
 
 @pytest.mark.parametrize("metric", GUARDED)
 @pytest.mark.parametrize("d", [1, 33, 700])
-def test_outliers_and_corners_do_not_overflow_the_screen(metric, d):
+def test_outliers_and_corners_do_not_overflow_the_prefilter(metric, d):
     rng = np.random.default_rng(0)
     X, Y = (rng.standard_normal((n, d)).astype(np.float32) for n in (30, 1100))
     X[::2], Y[5::97] = np.sign(X[::2]) * 1e6, np.sign(Y[5::97]) * 1e6
@@ -35,20 +35,20 @@ def test_outliers_and_corners_do_not_overflow_the_screen(metric, d):
 
 
 @pytest.mark.parametrize("metric", GUARDED)
-def test_the_screen_rules_out_nearly_every_pair(tile_runs, metric):
+def test_the_prefilter_rules_out_nearly_every_pair(tile_runs, metric):
     skdist.kneighbors(normal(40, 24) + 100, normal(20_000, 24, seed=1) + 100, 5, metric=metric)
-    assert {kind for kind, _, _ in tile_runs} == {"screen"}
+    assert {kind for kind, _, _ in tile_runs} == {"prefilter"}
     assert sum(flagged for _, _, flagged in tile_runs) < 0.01 * 40 * 20_000
 
 
-def test_a_screen_that_cannot_tell_pairs_apart_is_dropped(tile_runs):
+def test_a_prefilter_that_cannot_tell_pairs_apart_is_dropped(tile_runs):
     Y = normal(40_000, 8)
     Y[np.random.default_rng(0).random(len(Y)) < 0.5] += 1e9
     skdist.kneighbors(Y[:40], Y, 3, n_jobs=1, working_memory=4)
-    assert (tile_runs[0][0], tile_runs[-1][0]) == ("screen", "direct")
+    assert (tile_runs[0][0], tile_runs[-1][0]) == ("prefilter", "direct")
 
 
-def test_duplicates_do_not_pass_a_screen_once_the_list_is_full_of_them(tile_runs):
+def test_duplicates_do_not_pass_a_prefilter_once_the_list_is_full_of_them(tile_runs):
     Y = normal(5, 24)[np.arange(20_000) % 5]
     skdist.kneighbors(Y[:40], Y, 5, n_jobs=1)
     assert sum(flagged for _, _, flagged in tile_runs) < 0.01 * 40 * 20_000

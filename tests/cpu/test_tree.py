@@ -1,4 +1,4 @@
-"""A search through a tree of boxes finds what a look at every pair finds."""
+"""A search through a k-d tree finds what a look at every pair finds."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ def steps(monkeypatch):
 
     def recorded(loop, x, first, *arguments):
         done, left = call(loop, x, first, *arguments)
-        if arguments[-1] == tree._MOST_STEPS:
+        if arguments[-1] == tree._MAX_STEPS:
             taken.append(arguments[-1] - left)
         return done, left
 
@@ -28,9 +28,9 @@ def steps(monkeypatch):
 
 @pytest.fixture
 def forced(monkeypatch, steps):
-    for name in ("_FEWEST_PAIRS", "_FEWEST_REFERENCES", "_ORDER_NS"):
+    for name in ("_MIN_PAIRS", "_MIN_REFERENCES", "_ORDER_NS"):
         monkeypatch.setattr(tree, name, 0)
-    monkeypatch.setattr(tree.DenseKernel, "searched_pair_ns", 1e9)
+    monkeypatch.setattr(tree.DenseBlocks, "searched_pair_ns", 1e9)
     yield
     assert steps
 
@@ -50,7 +50,7 @@ def test_awkward_data(forced, geometry, dtype):
         Case("chebyshev", ("w",)),
     ]
 )
-def test_every_metric_with_a_reach(forced, case):
+def test_every_metric_with_a_pruning_radius(forced, case):
     X, Y, params = case.operands(60, 900, 4)
     if "w" in params:
         params["w"] = np.array([1e-3, 1, 5, 0.1])
@@ -79,8 +79,8 @@ def test_a_query_with_nan_and_zero_rows_under_cosine(forced):
 
 
 def test_a_long_search_is_cut_into_steps(forced, monkeypatch, steps):
-    monkeypatch.setattr(tree, "_MOST_STEPS", 3000)
-    monkeypatch.setattr(tree.TreeKernel, "takes_less", lambda *_: True)
+    monkeypatch.setattr(tree, "_MAX_STEPS", 3000)
+    monkeypatch.setattr(tree.KDTreeBlocks, "takes_less", lambda *_: True)
     # So many hits overflow the lists of a radius search, which then takes parts of the tree.
     check_neighbors(normal(60, 2), normal(1500, 2, seed=1), [400], working_memory=0.5)
     assert len(steps) > 20
@@ -88,7 +88,7 @@ def test_a_long_search_is_cut_into_steps(forced, monkeypatch, steps):
 
 @pytest.mark.parametrize("n_threads", [1, 3])
 def test_the_order_splits_at_medians(monkeypatch, n_threads):
-    monkeypatch.setattr(tree, "_LONGEST_TASK", 256)
+    monkeypatch.setattr(tree, "_MAX_TASK", 256)
     rows = np.round(normal(1001, 1), 1)
     ordered = rows[tree.build_tree(rows, n_threads).order, 0]
     leaves = [np.sort(ordered[first : first + FAN]) for first in range(0, len(rows), FAN)]

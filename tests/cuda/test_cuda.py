@@ -1,4 +1,4 @@
-"""The contract's promises on a card, through the public functions."""
+"""The contract's promises on a GPU, through the public functions."""
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ import scipy.sparse
 from scipy.spatial.distance import squareform
 
 import skdist
-from cards import CUDA, TINY, get, put
+from gpus import CUDA, TINY, get, put
 from helpers import assert_graph, assert_same_bits, rejected, sorted_neighbors
 from reference import assert_accurate, distances
 from registry import ALL_CASES, PLAIN_CASES, for_each, plain_cases
@@ -126,12 +126,12 @@ def test_nan_and_rescaled_distances_take_their_place_among_neighbours(gpu):
 
 
 @pytest.mark.parametrize("metric", ["cityblock", "seuclidean"])
-@pytest.mark.parametrize("on_card", [False, True])
-def test_batches_broadcast(gpu, metric, on_card):
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_batches_broadcast(gpu, metric, on_gpu):
     XA, XB = normal(2, 1, 5, 3), normal(3, 6, 3, seed=1)
-    operands = [put(gpu, each) if on_card else each for each in (XA, XB)]
+    operands = [put(gpu, each) if on_gpu else each for each in (XA, XB)]
     results = skdist.cdist(*operands, metric, **CUDA), skdist.pdist(operands[1], metric, **CUDA)
-    matrices, condensed = get(gpu, results) if on_card else results
+    matrices, condensed = get(gpu, results) if on_gpu else results
     for a, b in np.ndindex(2, 3):
         assert_accurate(matrices[a, b], XA[a, 0], XB[b], metric)
         assert_accurate(condensed[b], XB[b], None, metric)
@@ -201,7 +201,7 @@ def test_sparse_rows_are_made_dense_by_the_block(gpu):
     assert_same_bits(skdist.pdist(scipy.sparse.coo_array(X), **TINY), skdist.pdist(X, **CUDA))
 
 
-def test_threads_share_a_card(gpu):
+def test_threads_share_a_gpu(gpu):
     inputs = [normal(20 + n, 3, seed=n) for n in range(8)]
     with ThreadPoolExecutor(4) as pool:
         for X, result in zip(inputs, pool.map(lambda X: skdist.pdist(X, **CUDA), inputs)):
@@ -243,7 +243,7 @@ def test_a_users_metric(gpu, reduce):
     np.testing.assert_allclose(result, expected, rtol=0, atol=1e-13 * abs(expected).max())
 
 
-def test_out_on_the_card(gpu):
+def test_out_on_the_gpu(gpu):
     X = normal(6, 6)
     held, out = put(gpu, X), put(gpu, np.empty((6, 6)))
     assert skdist.cdist(held, X[::-1], out=out) is out
@@ -253,7 +253,7 @@ def test_out_on_the_card(gpu):
             skdist.cdist(held, X, out=bad)
 
 
-def test_values_on_the_card_are_checked(gpu):
+def test_values_on_the_gpu_are_checked(gpu):
     X = np.array([[1, np.nan], [-np.inf, 2]])
     with rejected("NaN"):
         skdist.pairwise_distances(put(gpu, X))
@@ -268,7 +268,7 @@ def test_values_on_the_card_are_checked(gpu):
 
 
 @pytest.mark.parametrize("mode", ["distance", "kernel", "knn", "radius"])
-def test_a_transformer_fitted_on_a_card_loads_anywhere(gpu, mode):
+def test_a_transformer_fitted_on_a_gpu_loads_anywhere(gpu, mode):
     X = normal(12, 3)
     expected = skdist.PairwiseDistanceTransformer(mode=mode, device="cpu").fit(X).transform(X[:4])
     fitted = skdist.PairwiseDistanceTransformer(mode=mode).fit(put(gpu, X))
@@ -282,7 +282,7 @@ def test_a_transformer_fitted_on_a_card_loads_anywhere(gpu, mode):
     np.testing.assert_allclose(result, expected, rtol=2e-13)
 
 
-def test_work_on_the_host_comes_back_to_the_card(gpu):
+def test_work_on_the_host_comes_back_to_the_gpu(gpu):
     X = normal(5, 3)
     held, out = put(gpu, X), put(gpu, np.empty(10))
     assert skdist.pdist(held, device="cpu", out=out) is out

@@ -9,7 +9,7 @@ import skdist
 from nvrtc import compile_log, spilled_bytes
 from registry import ALL_CASES, PLAIN_CASES, for_each
 from skdist._backends.common.bounds import squared_limit
-from skdist._backends.common.expanded import product_formula, safe_share
+from skdist._backends.common.expanded import expanded_formula, safe_share
 from skdist._metrics import METRICS
 from skdist._metrics.spec import Context
 from skdist_kernels.backward import backward
@@ -17,8 +17,8 @@ from skdist_kernels.cuda.convert import typed_kernel
 from skdist_kernels.cuda.equality import equal_kernel
 from skdist_kernels.cuda.gradients import gradient_kernel
 from skdist_kernels.cuda.launch import plain_kernel
+from skdist_kernels.cuda.prefilter import prefilter_kernels
 from skdist_kernels.cuda.rows import paired_kernel, row_kernel
-from skdist_kernels.cuda.screen import screen_kernels
 from skdist_kernels.cuda.tiles import split_product_loop, tile_loop
 
 ARCHITECTURES = ("sm_80", "sm_90")
@@ -26,24 +26,24 @@ F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
 _compiled = set()
 
 
-def _recipe(metric, dtype=F32):
+def _bound(metric, dtype=F32):
     return METRICS[metric].build(Context(128, dtype))
 
 
 def _formula(metric, dtype=F32, product=False):
-    recipe = _recipe(metric, dtype)
+    bound = _bound(metric, dtype)
     if not product:
-        return recipe.formula
-    return product_formula(recipe.formula, recipe.euclidean, safe_share(recipe.euclidean))
+        return bound.formula
+    return expanded_formula(bound.formula, bound.euclidean, safe_share(bound.euclidean))
 
 
 def _split(metric, n_features=128):
     return split_product_loop(_formula(metric, product=True), n_features)
 
 
-def _screen(dtype):
-    recipe = _recipe("euclidean", dtype)
-    return screen_kernels(recipe.formula, squared_limit(recipe.reach), dtype)
+def _prefilter(dtype):
+    bound = _bound("euclidean", dtype)
+    return prefilter_kernels(bound.formula, squared_limit(bound.pruning_radius), dtype)
 
 
 def _tiled(name, metric, dtype=F32, n_features=128, product=False):
@@ -60,7 +60,7 @@ MAIN_KERNELS = {
     "euclidean float64": _tiled("store", "euclidean", F64),
     "split product": _split("euclidean").kernel("store"),
     "split product long rows": _split("euclidean", 2000).kernel("store"),
-    "screen": _screen(F32).screen,
+    "prefilter": _prefilter(F32).prefilter,
     "product float64": _tiled("store", "euclidean", F64, product=True),
     "nearest": _tiled("nearest", "euclidean"),
     "gradient p=1": _backward("gradient", "cityblock"),
@@ -70,10 +70,10 @@ OTHER_KERNELS = {
     "product without tensor cores": _tiled("store", "euclidean", n_features=768, product=True),
     "cosine product": _split("cosine").kernel("store"),
     "pack": _split("euclidean").packers["x"].kernel,
-    "pack float64": _screen(F64).pack.kernel,
-    "confirm": _screen(F64).confirm,
+    "pack float64": _prefilter(F64).pack.kernel,
+    "confirm": _prefilter(F64).refine,
     "within": _tiled("within", "euclidean"),
-    "unit rows": row_kernel(_recipe("cosine").steps[0].expression, F32).kernel,
+    "unit rows": row_kernel(_bound("cosine").steps[0].expression, F32).kernel,
     "paired": paired_kernel(_formula("euclidean"), F32).kernel,
     "ties": _backward("ties", "chebyshev"),
     "convert": typed_kernel("convert", np.dtype(bool), np.dtype(np.int32)),

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import skdist
-from cards import install, put
 from emulator import EmulatedGpu, KernelFaultError
+from gpus import install, put
 from helpers import FUNCTIONS, assert_same_bits, outputs, rejected, run_python
 from samples import normal
 from skdist._backends import dispatch
-from skdist._inputs import devices as cards
+from skdist._inputs import devices
 from skdist_kernels.cuda.compile import cached_binary
 
 X = normal(6, 3)
@@ -39,14 +39,14 @@ def _cupy(driver=13000, count=1, status=0):
 
 @pytest.fixture
 def unprobed(monkeypatch):
-    monkeypatch.setattr(cards, "_found", {})
-    monkeypatch.setattr(cards, "_was_started", False)
+    monkeypatch.setattr(devices, "_found", {})
+    monkeypatch.setattr(devices, "_was_started", False)
 
 
 @pytest.fixture
 def large_jobs(monkeypatch):
-    """Make any job large enough to be worth a card."""
-    monkeypatch.setattr(dispatch, "_FEWEST_GPU_TERMS", 0)
+    """Make any job large enough to be worth a GPU."""
+    monkeypatch.setattr(dispatch, "_MIN_GPU_TERMS", 0)
     monkeypatch.setattr(dispatch, "_GPU_START_NS", -np.inf)
 
 
@@ -67,7 +67,7 @@ def test_what_is_missing_is_named(monkeypatch, capsys, cupy, device, words):
         skdist.pdist(X, device=device)
     assert_same_bits(skdist.pdist(X, n_jobs=1), skdist.pdist(X, device="cpu"))
     skdist.show_versions()
-    assert f"GPU: none. {cards.find_card()}\n" in capsys.readouterr().out
+    assert f"GPU: none. {devices.find_gpu()}\n" in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("unprobed")
@@ -76,7 +76,7 @@ def test_the_probe_runs_once_and_checks_its_answer(monkeypatch, capsys, flushes)
     gpu = EmulatedGpu()
     if flushes:
         gpu.download = lambda block: lambda: block.get().round(30)
-    monkeypatch.setattr(cards, "_open", lambda index: gpu)
+    monkeypatch.setattr(devices, "_open", lambda index: gpu)
     skdist.show_versions()
     skdist.show_versions()
     assert ("test kernel gave" if flushes else "GPU: emulator") in capsys.readouterr().out
@@ -93,11 +93,11 @@ def test_small_calls_import_nothing_for_the_gpu():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork.")
-def test_a_forked_child_keeps_off_the_card():
+def test_a_forked_child_keeps_off_the_gpu():
     run_python("""
         import os, numpy, pytest, skdist
-        from skdist._inputs import devices as cards
-        cards._found[0], cards._was_started = object(), True
+        from skdist._inputs import devices as GPUs
+        GPUs._found[0], GPUs._was_started = object(), True
         if os.fork():
             assert os.wait()[1] == 0
         else:
@@ -108,7 +108,7 @@ def test_a_forked_child_keeps_off_the_card():
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
-def test_every_function_goes_to_the_card_that_is_named(monkeypatch, function):
+def test_every_function_goes_to_the_gpu_that_is_named(monkeypatch, function):
     first, second = EmulatedGpu(), EmulatedGpu(index=1)
     install(monkeypatch, first, second)
     expected = outputs(function, X, X[::-1], device="cpu")
@@ -119,7 +119,7 @@ def test_every_function_goes_to_the_card_that_is_named(monkeypatch, function):
     assert not first.launches
 
 
-def test_arrays_stay_on_their_own_card(monkeypatch):
+def test_arrays_stay_on_their_own_gpu(monkeypatch):
     first, second = EmulatedGpu(), EmulatedGpu(index=1)
     install(monkeypatch, first, second)
     held = put(second, X)
@@ -138,7 +138,7 @@ def test_a_function_of_two_rows_says_that_it_cannot_run_there(emulated):
 
 
 def test_auto_weighs_the_copies(emulated, monkeypatch):
-    monkeypatch.setattr(dispatch, "_FEWEST_GPU_TERMS", 0)
+    monkeypatch.setattr(dispatch, "_MIN_GPU_TERMS", 0)
     monkeypatch.setattr(dispatch, "count_threads", lambda n_jobs: 1)
     rows = normal(200, 1)
     skdist.kneighbors(rows, None, 1, n_jobs=1)
@@ -173,7 +173,7 @@ def test_a_fault_is_not_hidden_behind_the_cpu(emulated):
 
 
 @pytest.mark.parametrize("function", ["cdist", "radius_neighbors"])
-def test_a_result_may_exceed_the_card(monkeypatch, function):
+def test_a_result_may_exceed_the_gpu(monkeypatch, function):
     rows, expected = normal(300, 2), None
     for memory in (2**30, 2**19):
         gpu = install(monkeypatch, EmulatedGpu(memory=memory))
@@ -183,7 +183,7 @@ def test_a_result_may_exceed_the_card(monkeypatch, function):
     assert gpu.xp.used == 0
 
 
-def test_an_input_may_exceed_the_card(monkeypatch):
+def test_an_input_may_exceed_the_gpu(monkeypatch):
     gpu = install(monkeypatch, EmulatedGpu(memory=2**17))
     queries, references = normal(3, 20), normal(1000, 20, seed=1)
     assert references.nbytes > gpu.xp.capacity
@@ -197,14 +197,14 @@ def test_scratch_stays_within_working_memory(emulated):
     assert 0 < emulated.xp.peak <= 2**20 < len(rows) ** 2 * rows.itemsize
 
 
-def test_blocks_shrink_when_the_card_has_less_than_it_says(emulated):
+def test_blocks_shrink_when_the_gpu_has_less_than_it_says(emulated):
     rows = normal(300, 2)
     expected = skdist.cdist(rows, rows[::-1], device="cuda")
     emulated.xp.capacity, emulated.free_bytes = expected.nbytes - 1, lambda: 2**30
     assert_same_bits(skdist.cdist(rows, rows[::-1], device="cuda"), expected)
 
 
-def test_a_result_too_large_for_the_card(monkeypatch):
+def test_a_result_too_large_for_the_gpu(monkeypatch):
     gpu = install(monkeypatch, EmulatedGpu(memory=2**16))
     with rejected("100, 100", "GiB", "host arrays", "chunked", error=MemoryError):
         skdist.pairwise_distances(put(gpu, normal(100, 2)))
@@ -233,7 +233,7 @@ def test_an_interrupt_leaves_little_queued_and_the_next_call_works(emulated):
     assert emulated.holds(skdist.pdist(rows[:3]))
 
 
-def test_a_dask_array_does_not_mix_with_one_on_a_card(emulated):
+def test_a_dask_array_does_not_mix_with_one_on_a_gpu(emulated):
     with rejected("Dask", "GPU", error=TypeError):
         skdist.cdist(dask.array.from_array(X), put(emulated, X))
 

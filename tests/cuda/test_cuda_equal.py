@@ -1,11 +1,11 @@
-"""``equal`` on a card, and tensors that say that they are on one."""
+"""``equal`` on a GPU, and tensors that say that they are on one."""
 
 import numpy as np
 import pytest
 import torch
 
 import skdist
-from cards import put
+from gpus import put
 from samples import normal
 
 

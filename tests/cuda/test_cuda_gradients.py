@@ -1,11 +1,11 @@
-"""The backward passes on a card."""
+"""The backward passes on a GPU."""
 
 import numpy as np
 import pytest
 from scipy.spatial.distance import squareform
 
 import skdist
-from cards import CUDA, TINY, get, put
+from gpus import CUDA, TINY, get, put
 from gradient_cases import SMOOTH_PLAIN_CASES, assert_close, reference_gradients, worked_example
 from helpers import assert_same_bits
 from reference import TOLERANCE
@@ -70,10 +70,10 @@ def test_blocks_do_not_change_a_bit(gpu):
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "seuclidean", "kl_divergence"])
-@pytest.mark.parametrize("on_card", [False, True])
-def test_batches_are_summed_back(gpu, metric, on_card):
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_batches_are_summed_back(gpu, metric, on_gpu):
     XA, XB, grad = abs(normal(2, 1, 3, 17)), abs(normal(3, 4, 17, seed=1)), normal(3, 4)
-    given = [put(gpu, each) if on_card else each for each in (grad, XA, XB)]
+    given = [put(gpu, each) if on_gpu else each for each in (grad, XA, XB)]
     found = (
         *skdist.cdist_backward(*given, metric, **CUDA),
         skdist.pdist_backward(given[0][0, :3], given[1], metric, **CUDA),
@@ -82,11 +82,11 @@ def test_batches_are_summed_back(gpu, metric, on_card):
         *skdist.cdist_backward(grad, XA, XB, metric, device="cpu"),
         skdist.pdist_backward(grad[0, :3], XA, metric, device="cpu"),
     )
-    assert_close(get(gpu, found) if on_card else found, expected)
+    assert_close(get(gpu, found) if on_gpu else found, expected)
 
 
 @pytest.mark.parametrize("device", ["auto", "cpu"])
-def test_a_grad_on_the_card_puts_the_result_there(gpu, device):
+def test_a_grad_on_the_gpu_puts_the_result_there(gpu, device):
     X, grad = normal(4, 17), np.arange(16).reshape(4, 4)
     found = skdist.cdist_backward(put(gpu, grad), X, X + 1, device=device)
     assert_close(get(gpu, found), reference_gradients(grad, X, X + 1, "euclidean"))

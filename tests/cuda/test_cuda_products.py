@@ -1,11 +1,11 @@
-"""The product form on a card, which in float32 runs on tensor cores."""
+"""The expanded form on a GPU, which in float32 runs on tensor cores."""
 
 import numpy as np
 import pytest
 from scipy.spatial.distance import squareform
 
 import skdist
-from cards import CUDA, TINY, get, put
+from gpus import CUDA, TINY, get, put
 from helpers import assert_same_bits
 from reference import assert_accurate
 from samples import GEOMETRIES, awkward, normal
@@ -16,28 +16,28 @@ from skdist_kernels.cuda.tensor_check import tensor_cores_are_accurate
 
 @pytest.fixture
 def small_products(monkeypatch):
-    """Let the product form run at sizes that the emulator can afford."""
-    monkeypatch.setattr(expanded, "_FEWEST_TERMS", 0)
-    monkeypatch.setattr(route, "_FEWEST_PRODUCT_TERMS", 0)
+    """Let the expanded form run at sizes that the emulator can afford."""
+    monkeypatch.setattr(expanded, "_MIN_TERMS", 0)
+    monkeypatch.setattr(route, "_MIN_EXPANDED_TERMS", 0)
 
 
 @pytest.fixture
 def any_products(small_products, monkeypatch):
-    """Take the product form however many pairs it leaves in doubt."""
-    monkeypatch.setattr(expanded, "FEWEST_GUARDED_ROWS", 0)
-    monkeypatch.setattr(route, "_MOST_RECOMPUTED", 1)
+    """Take the expanded form however many pairs it leaves in doubt."""
+    monkeypatch.setattr(expanded, "MIN_GUARDED_ROWS", 0)
+    monkeypatch.setattr(route, "_MAX_RECOMPUTED", 1)
 
 
 @pytest.mark.usefixtures("any_products")
 @pytest.mark.parametrize("geometry", GEOMETRIES)
-def test_awkward_data_is_accurate_in_the_product_form(gpu, geometry, dtype):
+def test_awkward_data_is_accurate_in_the_expanded_form(gpu, geometry, dtype):
     XA, XB = awkward(geometry, 20, 21, 32, dtype)
     assert_accurate(skdist.cdist(XA, XB, **CUDA), XA, XB)
 
 
 @pytest.mark.usefixtures("small_products")
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-def test_the_product_form_is_guarded(gpu, metric, dtype):
+def test_the_expanded_form_is_guarded(gpu, metric, dtype):
     offset = 1000 if metric == "euclidean" else 0
     XA, XB = (normal(n, 32, dtype=dtype, seed=n) + offset for n in (130, 131))
     # These lie between the sampled rows, so that only the guard can save them.
@@ -122,7 +122,7 @@ def test_whole_numbers_too_long_for_float16_are_exact(gpu):
 
 
 @pytest.mark.usefixtures("any_products")
-def test_a_card_with_no_tensor_cores(gpu, monkeypatch):
+def test_a_gpu_with_no_tensor_cores(gpu, monkeypatch):
     XA, XB = normal(20, 40, dtype=np.float32), normal(21, 40, dtype=np.float32, seed=1)
     split = skdist.cdist(XA, XB, **CUDA)
     monkeypatch.setattr(gpu, "has_tensor_cores", False)

@@ -199,7 +199,7 @@ def test_the_other_operand_may_be_a_table_or_sparse():
 
 
 def test_self_distances_are_symmetric_across_blocks():
-    # Blocks large enough for the product form, whose bits depend on the block's own centre.
+    # Blocks large enough for the expanded form, whose bits depend on the block's own centre.
     data = normal(1500, 160)
     lazy = shard(data, (500, 520, 480))
     expected = skdist.cdist(data, data, method="direct")

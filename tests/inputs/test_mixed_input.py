@@ -29,7 +29,7 @@ NUMBERS[:, 3] = NUMBERS[:, 3] > 0
 @pytest.fixture
 def in_blocks(monkeypatch):
     """Treat every frame as a large one."""
-    monkeypatch.setattr("skdist._inputs.frames._MOST_JOINED_VALUES", 0)
+    monkeypatch.setattr("skdist._inputs.frames._MAX_JOINED_VALUES", 0)
 
 
 def mixed_frame(library, numbers=NUMBERS):

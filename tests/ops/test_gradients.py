@@ -126,7 +126,7 @@ def test_minkowski_gradients_keep_the_promise(geometry, p, dtype):
 
 
 @pytest.mark.parametrize("geometry", ["offset", "far_clusters", "near_duplicates", "outlier"])
-def test_the_product_form_is_guarded(geometry, dtype, method):
+def test_the_expanded_form_is_guarded(geometry, dtype, method):
     XA, XB = awkward(geometry, 200, 140, 40, dtype)
     # With all the weight on the nearest pairs, the far ones cannot widen the bound.
     D = skdist.cdist(XA, XB)

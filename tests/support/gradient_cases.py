@@ -41,7 +41,7 @@ def reference_gradients(grad, XA, XB, metric, **params):
 
 
 def worked_example(case):
-    """Return the arguments of a small backward pass, and its gradients by finite differences."""
+    """Return the arguments of a small backward pass, and its finite-difference gradients."""
     XA, XB, params = interior(case, 13, 11, 19)
     grad = normal(13, 11)
     return grad, XA, XB, params, reference_gradients(grad, XA, XB, case.metric, **params)

@@ -99,7 +99,7 @@ def check_neighbors(X, Y, ks, metric="euclidean", **keywords):
     options = {name: keywords.pop(name) for name in keywords.keys() & {"n_jobs", "working_memory"}}
     distances, indices = sorted_neighbors(X, Y, metric, **keywords)
     keywords |= {"metric": metric, **options}
-    # With no option, a small search goes the short way.
+    # With no option, a small search goes the fast path.
     for k, way in itertools.product(ks, [{}] if options else [{}, {"n_jobs": 1}]):
         found = skdist.kneighbors(X, Y, k, **keywords, **way)
         assert_same_bits(found, [distances[:, :k], indices[:, :k]])

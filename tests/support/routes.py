@@ -14,9 +14,9 @@ def tile_runs(monkeypatch):
     """For each run of the tile loop: its kind, its pairs, and the pairs that it flagged."""
     runs, call = [], TileLoop.__call__
 
-    def recorded(loop, x, y, table, sink, screened=None):
-        flagged = call(loop, x, y, table, sink, screened)
-        kind = "screen" if screened else "guarded" if loop.tiled.any_order else "direct"
+    def recorded(loop, x, y, table, sink, prefiltered=None):
+        flagged = call(loop, x, y, table, sink, prefiltered)
+        kind = "prefilter" if prefiltered else "guarded" if loop.tiled.any_order else "direct"
         runs.append((kind, x.shape[1] * y.shape[1], flagged))
         return flagged
 
@@ -26,8 +26,8 @@ def tile_runs(monkeypatch):
 
 @pytest.fixture
 def always_guarded(monkeypatch, tile_runs):
-    for name in ("_FEWEST_FEATURES", "FEWEST_GUARDED_ROWS", "_FEWEST_TERMS"):
+    for name in ("_MIN_FEATURES", "MIN_GUARDED_ROWS", "_MIN_TERMS"):
         monkeypatch.setattr(expanded, name, 0)
-    monkeypatch.setattr(guarded, "_MOST_RECOMPUTED", 1)
+    monkeypatch.setattr(guarded, "_MAX_RECOMPUTED", 1)
     yield
     assert "guarded" in {kind for kind, _, _ in tile_runs}

@@ -17,14 +17,16 @@ Group = list[Pointer]
 _LEAVES = {"x": (X, X_WORD), "y": (Y, Y_WORD)}
 
 
-def scalar_scope(parameters: Parameters, table: Pointer) -> Scope:
+def scalar_scope(parameters: Parameters, param_buffer: Pointer) -> Scope:
     """A scope that knows the scalars in one row of a parameter table."""
-    scalars = {node: table[index] for index, node in enumerate(parameters.scalars)}
-    return Scope(table.code, table.element, scalars)
+    scalars = {node: param_buffer[index] for index, node in enumerate(parameters.scalars)}
+    return Scope(param_buffer.code, param_buffer.element, scalars)
 
 
-def vector_pointers(parameters: Parameters, table: Pointer, length: Value) -> dict[Expr, Pointer]:
-    first = table + len(parameters.scalars)
+def vector_pointers(
+    parameters: Parameters, param_buffer: Pointer, length: Value
+) -> dict[Expr, Pointer]:
+    first = param_buffer + len(parameters.scalars)
     return {node: first + length * index for index, node in enumerate(parameters.vectors)}
 
 
@@ -46,15 +48,19 @@ class AlongRows:
 
     @classmethod
     def of(
-        cls, parameters: Parameters, table: Pointer, n_features: Value, **rows: Pointer | Group
+        cls,
+        parameters: Parameters,
+        param_buffer: Pointer,
+        n_features: Value,
+        **rows: Pointer | Group,
     ) -> AlongRows:
         """Start on the rows ``x`` and ``y``, or on one of them."""
         groups = {side: [row] if isinstance(row, Pointer) else row for side, row in rows.items()}
         size = max(map(len, groups.values()))
-        vectors = vector_pointers(parameters, table, n_features)
+        vectors = vector_pointers(parameters, param_buffer, n_features)
         sources = {node: [vector] * size for node, vector in vectors.items()}
         sources |= {row_leaf(side, group[0]): group for side, group in groups.items()}
-        return cls(scalar_scope(parameters, table), sources, n_features)
+        return cls(scalar_scope(parameters, param_buffer), sources, n_features)
 
     def branched(self) -> AlongRows:
         """A copy for use under a condition."""
@@ -106,7 +112,7 @@ class AlongRows:
         with self.code.loop(start, self.n_features) as feature:
             yield self._at(feature, 1)
 
-    def _dealt(self, start: Value, stop: Value) -> Iterator[Scope]:
+    def _interleaved(self, start: Value, stop: Value) -> Iterator[Scope]:
         with self.code.loop(start, stop, order.LANES) as feature:
             yield self._at(feature, order.LANES)
 
@@ -122,11 +128,15 @@ class AlongRows:
             for reducer, run, total in zip(reducers, runs, totals, strict=True):
                 total.value = _merge_lanes(reducer, total.value, run.value)
 
-        dealt = order.n_dealt(self.n_features) if ordered else self.n_features & -order.LANES
-        with code.loop(0, dealt, order.SECTION) as start:
-            add_runs(self._dealt(start, (start + order.SECTION).at_most(dealt)), order.LANES)
-        with code.when(dealt < self.n_features):
-            add_runs(self._in_turn(dealt), 1)
+        interleaved = (
+            order.n_interleaved(self.n_features) if ordered else self.n_features & -order.LANES
+        )
+        with code.loop(0, interleaved, order.SECTION) as start:
+            add_runs(
+                self._interleaved(start, (start + order.SECTION).at_most(interleaved)), order.LANES
+            )
+        with code.when(interleaved < self.n_features):
+            add_runs(self._in_turn(interleaved), 1)
         for reducer, total in zip(reducers, totals, strict=True):
             self.scope.known[reducer.node] = total.value.cast(self.scope.element(reducer.node))
 
@@ -149,26 +159,33 @@ def is_ordered(reduction: Expr) -> bool:
 
 
 def pair_value(
-    formula: Formula, parameters: Parameters, table: Pointer, length: Value, x: Pointer, y: Pointer
+    formula: Formula,
+    parameters: Parameters,
+    param_buffer: Pointer,
+    length: Value,
+    x: Pointer,
+    y: Pointer,
 ) -> Value:
     """The value of ``formula`` for one pair, from its fallback if need be."""
-    code = table.code
-    pair = AlongRows.of(parameters, table, length, x=x, y=y)
-    pair.reduce([formula.value, *formula.trusted[:1]])
+    code = param_buffer.code
+    pair = AlongRows.of(parameters, param_buffer, length, x=x, y=y)
+    pair.reduce([formula.value, *formula.guards[:1]])
     result = code.variable(pair.evaluate(formula.value))
 
-    def doubt(pair: AlongRows, tests: Sequence[Expr], fallback: Formula) -> None:
+    def needs_recompute(pair: AlongRows, tests: Sequence[Expr], fallback: Formula) -> None:
         if not tests:
-            result.value = outlined_pair_value(fallback, parameters, code)(table, length, x, y)
+            result.value = outlined_pair_value(fallback, parameters, code)(
+                param_buffer, length, x, y
+            )
             return
         with code.when(~pair.evaluate(tests[0]), likely=False):
-            doubt(pair.branched(), tests[1:], fallback)
+            needs_recompute(pair.branched(), tests[1:], fallback)
 
     if formula.fallback:
-        doubt(pair, formula.trusted, formula.fallback)
+        needs_recompute(pair, formula.guards, formula.fallback)
     return result.value
 
 
 def outlined_pair_value(formula: Formula, parameters: Parameters, code: Code) -> Callable[..., Any]:
-    """The same as a function of ``(table, length, x, y)``, written once outside the caller."""
+    """The same as a function of ``(param_buffer, length, x, y)``, outside the caller's body."""
     return code.function(lambda _, *pair: pair_value(formula, parameters, *pair))

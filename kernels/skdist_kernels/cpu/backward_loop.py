@@ -37,7 +37,7 @@ from skdist_kernels.cpu.render import Reducer, Scope
 from skdist_kernels.cpu.target import current_target
 from skdist_kernels.expression import Expr, X, Y, cost, total
 
-RUN = Reducer.longest_run
+RUN = Reducer.max_run
 GROUP = 6
 STRIP = 32 * GROUP
 _PAIRS_AT_ONCE = 8
@@ -45,12 +45,12 @@ _PADDING = 16  # With it, the lines of a tile spread over all the sets of the ca
 _TILE_SIZE = (STRIP + _PADDING) * (RUN + _PADDING)
 _ROWS_AHEAD = 6
 _LONG_TERM = 12
-_FARTHEST = 2
+_MAX_SPREAD = 2
 """How many times farther an other row may be from the mean than from an own row."""
 
 
 class BackwardLoop:
-    """A compiled loop for one side of one formula, with or without the product form."""
+    """A compiled loop for one side of one formula, with or without the expanded form."""
 
     def __init__(self, backward: Backward, dtype: np.dtype, products: bool) -> None:
         self.backward, self.dtype, self.products = backward, dtype, products
@@ -68,7 +68,7 @@ class BackwardLoop:
         identity = ("backward", backward.digest, products)
         self._kernel = build_kernel(self._write, [*arguments, *pairs], *identity)
 
-    def new_totals(self, n_items: int, n_rows: int, n_features: int) -> np.ndarray:
+    def new_accumulators(self, n_items: int, n_rows: int, n_features: int) -> np.ndarray:
         """Zeros of that shape, with room after the last row and the last feature."""
         shape = n_items, n_rows + -n_rows % GROUP, n_features + -n_features % self.panel
         return np.zeros(shape)[:, :n_rows, :n_features]
@@ -77,39 +77,46 @@ class BackwardLoop:
         self,
         x: np.ndarray,
         y: np.ndarray,
-        table: np.ndarray,
-        totals: np.ndarray,
+        param_buffer: np.ndarray,
+        accumulators: np.ndarray,
         pairs: list[np.ndarray],
     ) -> None:
-        """Add to ``totals``. ``pairs`` holds grad, then the inputs: (items, x rows, y rows)."""
+        """Add to ``accumulators``. ``pairs`` has grad, then the inputs: (items, x rows, y rows)."""
         size = len(self.tiled) * _TILE_SIZE + x.shape[2] + self.panel + CACHE_LINE
-        self._kernel((x, y, table, totals, np.empty(size, self.dtype), *pairs))
+        self._kernel((x, y, param_buffer, accumulators, np.empty(size, self.dtype), *pairs))
 
     def _write(self, code: Code, *arguments: Array) -> None:
-        x, y, table, totals, scratch, *pairs = arguments
-        with code.loop(0, totals.shape[0]) as item:
-            blocks = [block.item(item) for block in (x, y, totals, *pairs)]
-            _Item(self, blocks, table.item(item).data, scratch.data.aligned()).write()
+        x, y, param_buffer, accumulators, scratch, *pairs = arguments
+        with code.loop(0, accumulators.shape[0]) as item:
+            blocks = [block.item(item) for block in (x, y, accumulators, *pairs)]
+            _Item(self, blocks, param_buffer.item(item).data, scratch.data.aligned()).write()
 
 
 class _Item:
     """Writes the loops for one batch item. A tile is laid out as ``grad`` is, x rows by y rows."""
 
     def __init__(
-        self, loop: BackwardLoop, blocks: list[Array], table: Pointer, scratch: Pointer
+        self, loop: BackwardLoop, blocks: list[Array], param_buffer: Pointer, scratch: Pointer
     ) -> None:
-        self.loop, self.backward, self.code, self.table = loop, loop.backward, table.code, table
-        self.x, self.y, self.totals, *pairs = blocks
+        self.loop, self.backward, self.code, self.param_buffer = (
+            loop,
+            loop.backward,
+            param_buffer.code,
+            param_buffer,
+        )
+        self.x, self.y, self.accumulators, *pairs = blocks
         self.pairs = dict(zip([GRAD, *self.backward.inputs], pairs, strict=True))
         self.is_x = self.backward.side == "x"
         self.own, self.other = self._by_side(self.x, self.y)
         self.n_features = self.x.shape[1]
-        self.scope = scalar_scope(self.backward.parameters, table)
+        self.scope = scalar_scope(self.backward.parameters, param_buffer)
         self.line = self._by_side(STRIP, RUN)[1] + _PADDING
         self.tiles = {leaf: scratch + index * _TILE_SIZE for index, leaf in enumerate(loop.tiled)}
         self.mean = scratch + len(loop.tiled) * _TILE_SIZE
-        self.raw, self.centred = (self.code.stack(table.element, RUN * loop.panel) for _ in "rc")
-        self.norms = self.code.stack(table.element, RUN)
+        self.raw, self.centred = (
+            self.code.stack(param_buffer.element, RUN * loop.panel) for _ in "rc"
+        )
+        self.norms = self.code.stack(param_buffer.element, RUN)
         self.sums = self.code.stack(F64, STRIP)
 
     def _by_side(self, a: Any, b: Any) -> tuple[Any, Any]:
@@ -139,7 +146,7 @@ class _Item:
                         self._write_group(top, row, length, feature)
 
     def _write_mean_and_norms(self, first: Value, length: Value) -> None:
-        code, width, real = self.code, self.loop.panel, self.table.element
+        code, width, real = self.code, self.loop.panel, self.param_buffer.element
         with code.loop(0, self.n_features, width) as feature:
             running = code.variable(code.constant(0, real, width))
             with code.loop(first, first + length) as row:
@@ -158,7 +165,9 @@ class _Item:
         with self.code.loop(0, shape[0]) as row, self.code.loop(0, shape[1]) as column:
             i, j = corner[0] + row, corner[1] + column
             rows = {"x": self.x.row(i), "y": self.y.row(j)}
-            pair = AlongRows.of(self.backward.parameters, self.table, self.n_features, **rows)
+            pair = AlongRows.of(
+                self.backward.parameters, self.param_buffer, self.n_features, **rows
+            )
             pair.scope.known |= {leaf: values.row(i)[j] for leaf, values in self.pairs.items()}
             self.tiles[TIES][row * self.line + column] = pair.evaluate(ties)
 
@@ -187,35 +196,38 @@ class _Item:
                 elif self.loop.products:
                     down = self.sums.load(column, width)
                     self.sums[column] = down + self._guarded(scope, self.norms[row])
-                self._write_settle(scope.evaluate(self.backward.doubt), i, j)
+                self._write_recompute(scope.evaluate(self.backward.needs_recompute), i, j)
             if self.loop.products and self.is_x:
                 self.sums[row] = across.value.folded(operator.add)
 
     def _guarded(self, scope: Scope, norms: Value) -> Value:
-        """The coefficients, with NaN for a pair that the product form would get wrong."""
+        """The coefficients, with NaN for a pair that the expanded form would get wrong."""
         assert self.backward.squared_gap
         [coefficient] = map(scope.evaluate, self.backward.coefficients.values())
         info = np.finfo(self.loop.dtype)
         # The floor stands for the squares that underflow has dropped from a norm.
-        needed = norms * _FARTHEST**-2 + float(info.tiny / info.eps)
+        needed = norms * _MAX_SPREAD**-2 + float(info.tiny / info.eps)
         gap = coefficient.eq(0).select(math.inf, scope.evaluate(self.backward.squared_gap))
         return (gap > needed).select(coefficient, math.nan).cast(F64)
 
-    def _write_settle(self, doubts: Value, i: Value, left: Value) -> None:
+    def _write_recompute(self, inaccurate: Value, i: Value, left: Value) -> None:
         code = self.code
-        with code.when(doubts.any(), likely=False), code.each_bit(doubts.as_flags()) as lane:
+        with (
+            code.when(inaccurate.any(), likely=False),
+            code.each_bit(inaccurate.as_flags()) as lane,
+        ):
             j = left + lane
-            rows = self.x.row(i), self.y.row(j), self.totals.row(self._by_side(i, j)[0])
+            rows = self.x.row(i), self.y.row(j), self.accumulators.row(self._by_side(i, j)[0])
             grad = self.pairs[GRAD].row(i)[j]
-            code.function(self._add_exact)(self.table, self.n_features, grad, *rows)
+            code.function(self._add_exact)(self.param_buffer, self.n_features, grad, *rows)
 
     def _add_exact(
-        self, code: Code, table: Pointer, n_features: Value, grad: Value, *rows: Pointer
+        self, code: Code, param_buffer: Pointer, n_features: Value, grad: Value, *rows: Pointer
     ) -> None:
-        x, y, totals = rows
-        pair = AlongRows.of(self.backward.parameters, table, n_features, x=x, y=y)
+        x, y, accumulators = rows
+        pair = AlongRows.of(self.backward.parameters, param_buffer, n_features, x=x, y=y)
         pair.scope.known[GRAD] = grad
-        pair.each_feature(self.backward.exact, functools.partial(_add_to, totals))
+        pair.each_feature(self.backward.exact, functools.partial(_add_to, accumulators))
 
     def _write_panel(self, first: Value, length: Value, feature: Value) -> None:
         width = self.loop.panel
@@ -230,7 +242,7 @@ class _Item:
             self._write_direct(top, row, length, feature)
             return
         code, width = self.code, self.loop.panel
-        sums = [self.sums[row + index].cast(self.table.element) for index in range(GROUP)]
+        sums = [self.sums[row + index].cast(self.param_buffer.element) for index in range(GROUP)]
         is_safe = functools.reduce(operator.and_, [abs(each) < math.inf for each in sums])
         with code.branch(is_safe, likely=True) as (then, otherwise):
             with then:
@@ -240,8 +252,8 @@ class _Item:
                 for index, run in enumerate(runs):
                     own = self._own(top + row + index, feature, width)
                     result = (own - self.mean.load(feature, width)).fma(sums[index], -run)
-                    totals = self.totals.row(top + row + index)
-                    _add_to(totals, feature, result if self.is_x else -result)
+                    accumulators = self.accumulators.row(top + row + index)
+                    _add_to(accumulators, feature, result if self.is_x else -result)
             with otherwise:
                 self._write_direct(top, row, length, feature)
 
@@ -252,7 +264,7 @@ class _Item:
         code, term, width = self.code, self.backward.term, self.loop.lanes
         # A long term needs the registers for itself, and has enough work to hide its latency.
         height = GROUP if self.loop.term_cost < _LONG_TERM else 2
-        vectors = vector_pointers(self.backward.parameters, self.table, self.n_features)
+        vectors = vector_pointers(self.backward.parameters, self.param_buffer, self.n_features)
         with (
             code.loop(left, (left + self.loop.panel).at_most(self.n_features), width) as feature,
             code.loop(start, start + GROUP, height) as row,
@@ -266,13 +278,13 @@ class _Item:
             ]
             runs = self._sum_run(term, scopes, row, self.raw + (feature - left), width, length)
             for index, run in enumerate(runs):
-                _add_to(self.totals.row(top + row + index), feature, run)
+                _add_to(self.accumulators.row(top + row + index), feature, run)
 
     def _sum_run(
         self, term: Expr, scopes: list[Scope], row: Value, panel: Pointer, width: int, length: Value
     ) -> list[Value]:
         """The register tile: ``term`` summed over a run, for one own row in each scope."""
-        code, reducer = self.code, Reducer(total(term), self.table.element)
+        code, reducer = self.code, Reducer(total(term), self.param_buffer.element)
         runs = [code.variable(reducer.start(code, width)) for _ in scopes]
         with code.loop(0, length) as position:
             other = {self._by_side(X, Y)[1]: panel.load(position * self.loop.panel, width)}
@@ -285,10 +297,10 @@ class _Item:
         return [run.value for run in runs]
 
 
-def _add_to(totals: Pointer, feature: Value, values: Value) -> None:
+def _add_to(accumulators: Pointer, feature: Value, values: Value) -> None:
     for ahead in range(0, values.width * 8, CACHE_LINE):
-        (totals + feature).advance(values.width * 8 + ahead).prefetch()
-    totals[feature] = totals.load(feature, values.width) + values.cast(F64)
+        (accumulators + feature).advance(values.width * 8 + ahead).prefetch()
+    accumulators[feature] = accumulators.load(feature, values.width) + values.cast(F64)
 
 
 @cache

@@ -80,9 +80,9 @@ def log1p(value: Value) -> Value:
 def _nearest_exponent(value: Value) -> tuple[Value, Value]:
     """The nearest integer, as a float and as an integer, kept just past the dtype's range."""
     info = _format(value)
-    reach = info.maxexp + info.nmant + 8
+    pruning_radius = info.maxexp + info.nmant + 8
     shifter = value.like(1.5 * 2.0**info.nmant)
-    shifted = value.at_least(-reach).at_most(reach) + shifter
+    shifted = value.at_least(-pruning_radius).at_most(pruning_radius) + shifter
     return shifted - shifter, shifted.bits() - shifter.bits()
 
 

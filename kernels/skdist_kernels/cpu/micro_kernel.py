@@ -25,8 +25,8 @@ from skdist_kernels.cpu.target import Target
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Formula, Parameters
 
-_FEWEST_COLUMNS = 8  # One byte of flags.
-_MOST_ROWS = 12
+_MIN_COLUMNS = 8  # One byte of flags.
+_MAX_ROWS = 12
 # A term this long needs the registers for itself, and wide rows to hide its latency.
 _LONG_TERM = 12
 
@@ -45,13 +45,13 @@ class MicroKernel:
     ) -> None:
         parts = formula.contraction
         self.parameters = parameters
-        self.deals = not formula.any_order and any(map(is_ordered, parts.joint))
+        self.interleaves = not formula.any_order and any(map(is_ordered, parts.joint))
         self.reducers = [tile_reducer_for(node, real, target) for node in parts.joint]
         lanes = target.vector_bytes // itemsize
         is_wide = single_row or parts.term_cost >= _LONG_TERM
-        self.columns = max((4 if is_wide else 2) * lanes, _FEWEST_COLUMNS)
-        most_rows = _count_rows(formula, self.reducers, self.columns // lanes, target.registers)
-        self.rows = 1 if single_row else most_rows
+        self.columns = max((4 if is_wide else 2) * lanes, _MIN_COLUMNS)
+        max_rows = _count_rows(formula, self.reducers, self.columns // lanes, target.registers)
+        self.rows = 1 if single_row else max_rows
         self.n_bytes = len(self.reducers) * self.rows * self.columns * itemsize
         self.x, self.y = (
             Packer(side, width, lanes, parts.channels[side], parts.totals[side], parameters)
@@ -78,13 +78,13 @@ class MicroKernel:
             for row in range(self.rows)
             for reducer, pointer in zip(self.reducers, sums, strict=True)
         ]
-        longest = min((reducer.longest_run for reducer in self.reducers), default=1)
+        longest = min((reducer.max_run for reducer in self.reducers), default=1)
         start, is_first = code.variable(0), code.variable(code.constant(1, BOOL))
         with code.repeat_while(lambda: is_first.value | (start.value < features.count)):
             length = (features.count - start.value).at_most(longest)
-            if self.deals:
-                dealt_length = order.dealt_run_length(start.value, features.dealt)
-                length = (start.value < features.dealt).select(dealt_length, length)
+            if self.interleaves:
+                interleaved_length = order.interleaved_run_length(start.value, features.interleaved)
+                length = (start.value < features.interleaved).select(interleaved_length, length)
             runs = [code.variable(reducer.start(code, self.columns)) for _, reducer, _ in cells]
             with code.loop(start.value, start.value + length) as position:
                 scopes = self._scopes(scope, x, y, features, position)
@@ -134,4 +134,4 @@ def _count_rows(formula: Formula, reducers: list[Reducer], vectors: int, registe
     work = 0 if is_product else min(parts.term_cost, 5)
     spare = registers - vectors * len(parts.channels["y"]) - len(parts.channels["x"]) - work
     each_row = vectors * max(sum(reducer.n_registers for reducer in reducers), 1)
-    return max(2, min(_MOST_ROWS, spare // each_row))
+    return max(2, min(_MAX_ROWS, spare // each_row))

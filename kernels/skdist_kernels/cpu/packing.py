@@ -28,8 +28,8 @@ class Features:
     """The features of the rows being packed, and the parameters that go with them."""
 
     count: Value
-    dealt: Value
-    table: Pointer
+    interleaved: Value
+    param_buffer: Pointer
     packed_vectors: Pointer
     """The vector parameters as an array [position, parameter]."""
 
@@ -38,16 +38,16 @@ class Features:
         return {node: first[index] for index, node in enumerate(parameters.vectors)}
 
     def pack_vectors(self, parameters: Parameters) -> None:
-        n_vectors, source = len(parameters.vectors), self.table + len(parameters.scalars)
+        n_vectors, source = len(parameters.vectors), self.param_buffer + len(parameters.scalars)
 
         def copy(feature: Value, position: Value) -> None:
             for index in range(n_vectors):
                 value = source[self.count * index + feature]
                 self.packed_vectors[position * n_vectors + index] = value
 
-        with order.each_dealt(self.dealt, 1) as (feature, position, _):
+        with order.each_interleaved(self.interleaved, 1) as (feature, position, _):
             copy(feature, position)
-        with source.code.loop(self.dealt, self.count) as feature:
+        with source.code.loop(self.interleaved, self.count) as feature:
             copy(feature, feature)
 
 
@@ -136,7 +136,7 @@ class Packer:
         def write(code: Code, rows: Rows, features: Features, totals: Pointer) -> None:
             with code.loop(0, rows.count, self.width) as first, code.loop(0, self.width) as lane:
                 row = {self.side: rows[first + lane]}
-                along = AlongRows.of(self.parameters, features.table, features.count, **row)
+                along = AlongRows.of(self.parameters, features.param_buffer, features.count, **row)
                 along.reduce(self.totals)
                 for index, node in enumerate(self.totals):
                     value = along.evaluate(node)
@@ -160,10 +160,10 @@ class Packer:
                 panel[(position + apart * index) * self.stride] = vector
 
         # The last few reach back, perhaps into places that the dealt ones then take.
-        with code.loop(features.dealt, features.count, at_once) as start:
+        with code.loop(features.interleaved, features.count, at_once) as start:
             feature = start.at_most(features.count - at_once)
             copy(feature, feature, 1)
-        with order.each_dealt(features.dealt, at_once) as place:
+        with order.each_interleaved(features.interleaved, at_once) as place:
             copy(*place)
 
     def _copy_singly(self, rows: list[Pointer], features: Features, panel: Pointer) -> None:
@@ -172,7 +172,7 @@ class Packer:
                 panel[feature * self.stride + lane] = row[feature]
 
     def _write_channels(self, panel: Pointer, features: Features) -> None:
-        scalars = scalar_scope(self.parameters, features.table)
+        scalars = scalar_scope(self.parameters, features.param_buffer)
         with panel.code.loop(0, features.count) as position:
             slot = panel + position * self.stride
             raw = {row_leaf(self.side, panel): slot.load(0, self.width)}

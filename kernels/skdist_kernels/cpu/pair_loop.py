@@ -20,7 +20,7 @@ from skdist_kernels.layout import Layout
 
 _GROUP = 4
 """Pairs at once. Their sums hide each other's latency, and they share one finish."""
-_LONGEST_GROUPED_TERM = 4  # A longer one hides its own, and a group would only slow compilation.
+_MAX_GROUPED_TERM = 4  # A longer one hides its own, and a group would only slow compilation.
 _CACHED_BYTES = 2**18
 
 
@@ -30,51 +30,57 @@ def row_dtype(formula: Formula, dtype: np.dtype) -> np.dtype:
 
 
 def group_size(formula: Formula) -> int:
-    return _GROUP if formula.contraction.term_cost <= _LONGEST_GROUPED_TERM else 1
+    return _GROUP if formula.contraction.term_cost <= _MAX_GROUPED_TERM else 1
 
 
 def _write_group(
-    formula: Formula, table: Pointer, width: Value, x: Group, y: Group, out: Group
+    formula: Formula, param_buffer: Pointer, width: Value, x: Group, y: Group, out: Group
 ) -> None:
-    code, parameters = table.code, formula.parameters
+    code, parameters = param_buffer.code, formula.parameters
     if len(out) == 1:
-        out[0][0] = pair_value(formula, parameters, table, width, *x, *y)
+        out[0][0] = pair_value(formula, parameters, param_buffer, width, *x, *y)
         return
-    pairs = AlongRows.of(parameters, table, width, x=x, y=y)
-    pairs.reduce([formula.value, *formula.trusted[:1]])
+    pairs = AlongRows.of(parameters, param_buffer, width, x=x, y=y)
+    pairs.reduce([formula.value, *formula.guards[:1]])
     values = pairs.evaluate(formula.value)
     for member, target in enumerate(out):
         target[0] = values.shuffle([member])
-    if formula.trusted:
-        doubts = ~pairs.evaluate(formula.trusted[0])
-        settle = outlined_pair_value(formula, parameters, code)
-        with code.when(doubts.any(), likely=False):
+    if formula.guards:
+        inaccurate = ~pairs.evaluate(formula.guards[0])
+        recompute = outlined_pair_value(formula, parameters, code)
+        with code.when(inaccurate.any(), likely=False):
             for member, target in enumerate(out):
-                with code.when(doubts.shuffle([member])):
-                    target[0] = settle(table, width, x[member], y[member])
+                with code.when(inaccurate.shuffle([member])):
+                    target[0] = recompute(param_buffer, width, x[member], y[member])
 
 
 def _write_line(
-    formula: Formula, table: Pointer, width: Value, count: Value, *walks: tuple[Pointer, Value]
+    formula: Formula,
+    param_buffer: Pointer,
+    width: Value,
+    count: Value,
+    *walks: tuple[Pointer, Value],
 ) -> None:
     """``walks`` has the first place, and the bytes to the next, of x, y and the result."""
-    code, size = table.code, group_size(formula)
+    code, size = param_buffer.code, group_size(formula)
     # Each member walks a part of its own, as prefetchers follow that best. Parts may overlap.
     part = (count + (size - 1)).at_least(0) // size
     starts = [(part * member).at_most(count - part) for member in range(size)]
     with code.loop(0, part) as index:
         groups = ([first.advance((index + k) * step) for k in starts] for first, step in walks)
-        _write_group(formula, table, width, *groups)
+        _write_group(formula, param_buffer, width, *groups)
 
 
 @cache
 def pair_loop(formula: Formula, dtype: np.dtype) -> Kernel:
-    """A kernel of ``(x, y, table, paired, *store)``, for blocks of shape (items, rows, features).
+    """A kernel of ``(x, y, param_buffer, paired, *StoreArguments)`` for (items, rows, features).
 
     With ``paired``, row i meets row i alone, and the result is one column.
     """
 
-    def write(code: Code, x: Array, y: Array, table: Array, paired: Value, *store: Any) -> None:
+    def write(
+        code: Code, x: Array, y: Array, param_buffer: Array, paired: Value, *store: Any
+    ) -> None:
         n, m, width = x.shape[1], paired.eq(0).select(y.shape[1], 1), x.shape[2]
         is_tall = (n > m) & store[3].eq(Layout.FULL)
         n_lines, length = is_tall.select(m, n), is_tall.select(n, m)
@@ -86,7 +92,7 @@ def pair_loop(formula: Formula, dtype: np.dtype) -> Kernel:
         stretch = (n_cached + _GROUP) & -_GROUP
         with code.loop(0, x.shape[0].at_least(y.shape[0])) as item:
             sink = Store(code, item, *store)
-            left, right, values = x.item(item), y.item(item), table.item(item).data
+            left, right, values = x.item(item), y.item(item), param_buffer.item(item).data
             with code.loop(0, length, stretch) as start, code.loop(0, n_lines) as line:
                 first = start.at_least(sink.first_column(line))
                 i, j = is_tall.select(first, line), is_tall.select(line, first)

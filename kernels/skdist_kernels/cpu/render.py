@@ -15,8 +15,8 @@ from skdist_kernels.cpu.square_root import square_root
 from skdist_kernels.cpu.target import Target
 from skdist_kernels.cpu.transpose import joined
 from skdist_kernels.expression import (
-    LARGEST_MIN2_HALF,
-    LARGEST_SHARED_DIVISOR,
+    MAX_MIN2_HALF,
+    MAX_SHARED_DIVISOR,
     ROUGH_ENDS,
     SHARED_DIVISION,
     Expr,
@@ -116,7 +116,7 @@ class Scope:
 class Reducer:
     """How one reduction runs: ``start``, a ``step`` for each term, ``close``, then ``merge``."""
 
-    longest_run = 128
+    max_run = 128
     """Terms in one running sum. Rounding error grows with it; merging often costs time."""
     n_registers = 1
     """For one vector of running sums."""
@@ -161,7 +161,7 @@ class _Maximum(Reducer):
 class _ByteCounter(Reducer):
     """Counts bits byte by byte, and adds up the four bytes of a word only once a run."""
 
-    longest_run = 255 // 8
+    max_run = 255 // 8
 
     def start(self, code: Code, width: int) -> Value:
         return code.constant(0, I8, 4 * width)
@@ -178,7 +178,7 @@ class _ByteCounter(Reducer):
 class _HalfWordSum(Reducer):
     """Adds the int16 of ``min2`` as they are, in runs too short for them to overflow."""
 
-    longest_run = np.iinfo(np.int16).max // LARGEST_MIN2_HALF
+    max_run = np.iinfo(np.int16).max // MAX_MIN2_HALF
 
     def start(self, code: Code, width: int) -> Value:
         return code.constant(0, I16, 2 * width)
@@ -194,7 +194,7 @@ class _HalfWordSum(Reducer):
 class _FractionSum(Reducer):
     """Keeps a run as numerators followed by denominators, in runs too short to leave the range."""
 
-    longest_run = int(np.finfo(np.float64).maxexp // math.log2(LARGEST_SHARED_DIVISOR))
+    max_run = int(np.finfo(np.float64).maxexp // math.log2(MAX_SHARED_DIVISOR))
     n_registers = 2
 
     def start(self, code: Code, width: int) -> Value:

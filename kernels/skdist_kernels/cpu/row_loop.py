@@ -31,10 +31,10 @@ class RowLoop:
         ]
         self._kernel: Kernel = build_kernel(self._write, arguments, "rows", root.digest)
 
-    def _write(self, code: Code, x: Array, y: Array, table: Array, out: Array) -> None:
+    def _write(self, code: Code, x: Array, y: Array, param_buffer: Array, out: Array) -> None:
         with code.loop(0, out.shape[0]) as item, code.loop(0, x.shape[1]) as index:
             rows = {"x": x.item(item).row(index), "y": y.item(item).row(index)}
-            row = AlongRows.of(self.parameters, table.item(item).data, x.shape[2], **rows)
+            row = AlongRows.of(self.parameters, param_buffer.item(item).data, x.shape[2], **rows)
             target = out.item(item).row(index)
 
             def store(feature: Value | int, values: Value) -> None:
@@ -45,13 +45,13 @@ class RowLoop:
             else:
                 store(0, row.evaluate(self.root))
 
-    def mapping(self, table: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    def mapping(self, param_buffer: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """A call on ``x`` alone, for a root with a value for each feature, at half the cost."""
         kernel, dtype = self._kernel, self.result_dtype
 
         def mapped(x: np.ndarray) -> np.ndarray:
             out = np.empty(x.shape, dtype)
-            kernel((x, x, table, out))
+            kernel((x, x, param_buffer, out))
             return out
 
         return mapped
@@ -59,7 +59,7 @@ class RowLoop:
     def __call__(
         self,
         x: np.ndarray,
-        table: np.ndarray,
+        param_buffer: np.ndarray,
         y: np.ndarray | None = None,
         out: np.ndarray | None = None,
     ) -> np.ndarray:
@@ -67,7 +67,7 @@ class RowLoop:
         if out is None:
             shape = x.shape if self.root.per_feature else (*x.shape[:-1], 1)
             out = np.empty(shape, self.result_dtype)
-        self._kernel((x, x if y is None else y, table, out))
+        self._kernel((x, x if y is None else y, param_buffer, out))
         return out
 
 

@@ -12,7 +12,7 @@ from skdist_kernels.cpu.ir import Pointer, Value
 from skdist_kernels.cpu.sinks import Sink
 
 _TESTED_AT_ONCE, _MOVED_AT_ONCE = 32, 8
-_FEWEST_TO_BOUND, _FEWEST_KEPT = 3, 100  # Below these, finding a bound takes longer than it saves.
+_MIN_TO_BOUND, _MIN_KEPT = 3, 100  # Below these, finding a bound takes longer than it saves.
 
 
 class Selection(Sink):
@@ -60,13 +60,13 @@ class Nearest(Selection):
     """Keeps the k first of each row: ``(row0, column0, distances, indices, first, skip_self)``.
 
     Both arrays have shape (block rows, k). They start as NaN, or any distance that k columns will
-    beat, and ``NO_INDEX``. Up to ``LONGEST_SORTED`` a row stays in order; a longer one is a heap
+    beat, and ``NO_INDEX``. Up to ``MAX_SORTED`` a row stays in order; a longer one is a heap
     with the last neighbour on top. It fills from its end, while the index on top counts down. For
     ``may_take`` and ``n_met``, a row must meet its columns in rising order, from ``first`` on.
     """
 
     NO_INDEX = np.iinfo(np.int64).max
-    LONGEST_SORTED = 128
+    MAX_SORTED = 128
 
     @staticmethod
     def arguments(dtype: np.dtype) -> list[Any]:
@@ -81,8 +81,8 @@ class Nearest(Selection):
         """A bound from the first block spares the lists all that would enter only to drop out."""
         _, column0, distances, _, first, skip_self = sink
         rank = distances.shape[1] - 1 + skip_self
-        pays = _FEWEST_TO_BOUND <= rank < values.shape[1] // 2 and distances.size >= _FEWEST_KEPT
-        if pays and column0 == first:
+        is_faster = _MIN_TO_BOUND <= rank < values.shape[1] // 2 and distances.size >= _MIN_KEPT
+        if is_faster and column0 == first:
             last = np.partition(values, rank, axis=1)[:, rank : rank + 1]
             with np.errstate(all="ignore"):
                 distances[:] = np.where(last < np.inf, np.nextafter(last, np.inf), np.nan)
@@ -94,7 +94,7 @@ class Nearest(Selection):
     def _last(self) -> Value:
         """The place of the last neighbour."""
         k = self._state[0].shape[1]
-        return (k <= self.LONGEST_SORTED).select(k - 1, 0)
+        return (k <= self.MAX_SORTED).select(k - 1, 0)
 
     def bound(self, i: Value) -> Value:
         return self._state[0].row(i)[self._last()]
@@ -107,7 +107,7 @@ class Nearest(Selection):
         code, last, k = self.code, self._last(), self._state[0].shape[1]
         with (
             code.when(_sorts_after((distances[last], indices[last]), (value, column))),
-            code.branch(k <= self.LONGEST_SORTED) as (is_sorted, is_heap),
+            code.branch(k <= self.MAX_SORTED) as (is_sorted, is_heap),
         ):
             with is_sorted:
                 insert(distances, indices, last, (value, column))

@@ -17,7 +17,7 @@ from skdist_kernels.cpu.compile import build_kernel
 from skdist_kernels.cpu.ir import I64, Array, Code, Pointer, Value
 from skdist_kernels.cpu.selections import insert, sift_down
 
-_LONGEST_DEALT, _FULLEST_BUCKET = 2**14, 128
+_MAX_BUCKETED, _MAX_BUCKET = 2**14, 128
 Entries = tuple[Pointer, Pointer]
 
 
@@ -32,8 +32,8 @@ def _heap_sort(code: Code, values: Pointer, indices: Pointer, size: Value) -> No
         sift_down(values, indices, last, moved)
 
 
-def _deal(row: Entries, size: Value, dealt: Entries, ends: Pointer) -> None:
-    """Copy a row to ``dealt``, bucket after bucket. ``ends`` gets a 0, then where each one ends."""
+def _distribute(row: Entries, size: Value, bucketed: Entries, ends: Pointer) -> None:
+    """Copy a row to ``bucketed``, bucket by bucket. ``ends`` gets a 0, then each bucket's end."""
     code, real = size.code, row[0].element
     low, high = (code.variable(code.constant(end, real)) for end in (math.inf, -math.inf))
     ends[0] = code.constant(0, I64, 2)
@@ -57,7 +57,7 @@ def _deal(row: Entries, size: Value, dealt: Entries, ends: Pointer) -> None:
     with code.loop(0, size) as entry:
         cursor = bucket_of(entry) + 1
         place = cursor[0]
-        dealt[0][place], dealt[1][place], cursor[0] = row[0][entry], row[1][entry], place + 1
+        bucketed[0][place], bucketed[1][place], cursor[0] = row[0][entry], row[1][entry], place + 1
 
 
 def _write(code: Code, *arguments: Array) -> None:
@@ -66,14 +66,14 @@ def _write(code: Code, *arguments: Array) -> None:
     with code.loop(1, arguments[2].shape[0]) as stop:
         first = starts[stop - 1]
         row, size = (values + first, indices + first), starts[stop] - first
-        with code.branch(size > _LONGEST_DEALT) as (is_long, is_short):
+        with code.branch(size > _MAX_BUCKETED) as (is_long, is_short):
             with is_long:
                 heap_sort(*row, size)
             with is_short:
-                _deal(row, size, (spare[0], spare[1]), ends)
+                _distribute(row, size, (spare[0], spare[1]), ends)
                 with code.loop(0, size) as bucket:
                     count = ends[bucket + 1] - ends[bucket]
-                    with code.when(count > _FULLEST_BUCKET, likely=False):
+                    with code.when(count > _MAX_BUCKET, likely=False):
                         heap_sort(*(each + ends[bucket] for each in spare), count)
                 with code.loop(0, size) as entry:
                     insert(*row, entry, (spare[0][entry], spare[1][entry]))
@@ -86,7 +86,7 @@ def sort_loop(dtype: np.dtype, index_dtype: np.dtype) -> Callable[..., int]:
     kernel = build_kernel(_write, lists * 2, "sort")
 
     def sort(values: np.ndarray, indices: np.ndarray, starts: np.ndarray) -> int:
-        room = min(len(values), _LONGEST_DEALT) + 2
+        room = min(len(values), _MAX_BUCKETED) + 2
         scratch = (np.empty(room, each) for each in (dtype, index_dtype, np.int64))
         return kernel((values, indices, starts, *scratch))
 

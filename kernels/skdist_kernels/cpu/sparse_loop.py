@@ -11,7 +11,7 @@
 
 The index is ``(buckets, records, factor, shift)``. Column c is in the bucket
 ``c * factor >> shift``, so that its size follows the entries however wide the rows are. A record
-is a key, ``column * MOST_ROWS + row``, and then the value and its marks.
+is a key, ``column * MAX_ROWS + row``, and then the value and its marks.
 """
 
 from __future__ import annotations
@@ -35,8 +35,8 @@ from skdist_kernels.cpu.sinks import Sink, SinkType, Store
 from skdist_kernels.cpu.sparse_rows import (
     LANES,
     Row,
-    Rows,
     SparseFormula,
+    SparseRows,
     shared_arguments,
     term_alone,
     term_at,
@@ -45,7 +45,7 @@ from skdist_kernels.cpu.sparse_tallies import Tally
 from skdist_kernels.cpu.transpose import joined
 from skdist_kernels.expression import Expr
 
-MOST_ROWS = 4096
+MAX_ROWS = 4096
 """In one index. The tallies of so many pairs stay in a core's own caches."""
 _INDEX_ARGUMENTS = [ArrayType(np.int64, 1), ArrayType(np.int64, 2), INTEGER, INTEGER]
 _LOOK_AHEAD = 6
@@ -70,7 +70,7 @@ def _index_loop(dtype: np.dtype, n_marks: int) -> Kernel:
                     place = cursor[0]
                     cursor[0] = place + 1
                     at = records.data + (2 + n_marks) * place
-                    take(at, column * MOST_ROWS + j, rows[0].data[j] + entry)
+                    take(at, column * MAX_ROWS + j, rows[0].data[j] + entry)
 
         def record(at: Pointer, key: Value, entry: Value) -> None:
             at[0], (at + 1).view(rows[2].data.element)[0] = key, rows[2].data[entry]
@@ -88,9 +88,9 @@ def _index_loop(dtype: np.dtype, n_marks: int) -> Kernel:
     )
 
 
-def build_index(rows: Rows, width: int) -> Index:
+def build_index(rows: SparseRows, width: int) -> Index:
     # With this many buckets, two columns whose keys wrap around to one are in different ones.
-    bits = max(len(rows.values), MOST_ROWS).bit_length()
+    bits = max(len(rows.values), MAX_ROWS).bit_length()
     size, factor, shift = (width, 1, 0) if width < 2**bits else (2**bits, GOLDEN_RATIO, 64 - bits)
     n_entries, n_marks = rows.marks.shape
     records = np.empty((n_entries, 2 + n_marks), np.int64)
@@ -106,10 +106,10 @@ class _Writer:
         self, sparse: SparseFormula, sink_type: SinkType, code: Code, *arguments: Any
     ) -> None:
         self.sparse, self.code = sparse, code
-        cells, values, flags, table, self.width, scratch, self.top = arguments[:7]
+        cells, values, flags, param_buffer, self.width, scratch, self.top = arguments[:7]
         self.x, self.y, self.index = arguments[7:12], arguments[12:17], arguments[17:21]
         self.sink: Sink = sink_type(code, code.constant(0), *arguments[21:])
-        self.table, self.scratch = table.data, scratch.data
+        self.param_buffer, self.scratch = param_buffer.data, scratch.data
         self.values, self.flags = values.data, flags.data
         self.n_columns = self.y[0].shape[0] - 1
         self.cells, self.n_cells = cells.data.aligned(), _count_cells(sparse)
@@ -124,8 +124,8 @@ class _Writer:
                 self._step(i, first)
                 sink = self.sink
                 values = sink.row(self.top + i) if isinstance(sink, Store) else self.values
-                with self.code.when(self._finish(i, first, values).ne(0)):
-                    n_merged.value = n_merged.value + self._settle(i, first, values)
+                with self.code.when(self._write_epilogue(i, first, values).ne(0)):
+                    n_merged.value = n_merged.value + self._write_recompute(i, first, values)
                 if isinstance(sink, Selection):
                     sink.take_row(self.top + i, self.values, self.n_columns)
         return n_merged.value
@@ -161,7 +161,7 @@ class _Writer:
             for line in range(3):
                 (coming + 8 * line).prefetch()
             column, x, bucket = row.columns[entry], row.values[entry], bucket_of(entry)
-            scope = self.sparse.scope_at(self.table, self.width, column)
+            scope = self.sparse.scope_at(self.param_buffer, self.width, column)
             x_alone = [term_alone(scope, tally, "x", x) for tally in tallies]
             marks = self.x[4].row(self.x[0].data[i] + entry)
             x_marks = [marks[place] for place in range(self.sparse.n_marks)]
@@ -178,11 +178,11 @@ class _Writer:
 
         def read(count: int) -> tuple[list[Value], list[Pointer]]:
             records = [self._record(place.value + member) for member in range(count)]
-            return [each[0] - column * MOST_ROWS for each in records], records
+            return [each[0] - column * MAX_ROWS for each in records], records
 
         def are_wanted(rows: list[Value]) -> Value:
             # The key of another column in this bucket gives a row far out of range.
-            return (functools.reduce(operator.or_, rows) & -MOST_ROWS).eq(0) & (rows[0] >= first)
+            return (functools.reduce(operator.or_, rows) & -MAX_ROWS).eq(0) & (rows[0] >= first)
 
         with code.repeat_while(lambda: place.value < stop):
             if size > 1:
@@ -232,10 +232,10 @@ class _Writer:
                 cells = cells.with_lane(cell, values.shuffle([member]))
             self.cells[j * n_cells] = cells
 
-    def _finish(self, i: Value, first: Value, values: Pointer) -> Value:
+    def _write_epilogue(self, i: Value, first: Value, values: Pointer) -> Value:
         """Fill ``values`` and ``flags``, clear the cells, and give all the flags or-ed."""
         code, formula = self.code, self.sparse.formula
-        outer = scalar_scope(self.sparse.parameters, self.table)
+        outer = scalar_scope(self.sparse.parameters, self.param_buffer)
         outer = outer.given(self._totals(outer, "x", i, 1))
         of_x = [self._facts(tally, "x", i) for tally in self.sparse.tallies]
         flagged = code.variable(code.constant(0, I8))
@@ -248,19 +248,19 @@ class _Writer:
                     all_cells.shuffle(range(k, all_cells.width, self.n_cells))
                     for k in self.places[tally]
                 ]
-                value, trusted = tally.finish(cells, facts, self._facts(tally, "y", j, LANES))
+                value, guards = tally.epilogue(cells, facts, self._facts(tally, "y", j, LANES))
                 known[tally.node] = value.cast(outer.element(tally.node))
-                tests.append(trusted)
+                tests.append(guards)
             scope = outer.given(known)
             self._put(values, j, first, scope.evaluate(formula.value).spread(LANES))
-            tests += map(scope.evaluate, formula.trusted[:1])
+            tests += map(scope.evaluate, formula.guards[:1])
             if tests:
-                doubts = (~functools.reduce(operator.and_, tests)).spread(LANES).view(I8)
-                self.flags[j // LANES] = doubts
-                flagged.value = flagged.value | doubts
+                inaccurate = (~functools.reduce(operator.and_, tests)).spread(LANES).view(I8)
+                self.flags[j // LANES] = inaccurate
+                flagged.value = flagged.value | inaccurate
         return flagged.value
 
-    def _settle(self, i: Value, first: Value, values: Pointer) -> Value:
+    def _write_recompute(self, i: Value, first: Value, values: Pointer) -> Value:
         """Merge the rows of each flagged pair, and count those pairs."""
         code, count = self.code, self.code.variable(0)
         with code.loop(first & -LANES, self.n_columns, LANES) as left:
@@ -271,7 +271,9 @@ class _Writer:
                 code.when((flags >> (j - left) & 1).ne(0)),
             ):
                 pair = Row.of(self.x, i), Row.of(self.y, j)
-                values[j] = self.sparse.merged_value(self.table, self.width, self.scratch, *pair)
+                values[j] = self.sparse.merged_value(
+                    self.param_buffer, self.width, self.scratch, *pair
+                )
                 count.value = count.value + 1
         return count.value
 
@@ -307,13 +309,20 @@ class SparseLoop:
         )
 
     def __call__(
-        self, x: Rows, top: int, y: Rows, index: Index, table: np.ndarray, width: int, sink: Any
+        self,
+        x: SparseRows,
+        top: int,
+        y: SparseRows,
+        index: Index,
+        param_buffer: np.ndarray,
+        width: int,
+        sink: Any,
     ) -> int:
         """Run ``x``, from row ``top`` of the sink's block, against ``y``, and count the merges."""
         sparse, padded = self.sparse, y.facts.shape[1]
         cells = np.zeros(_count_cells(sparse) * padded + CACHE_LINE // 8)
         buffers = cells, np.empty(padded, sparse.dtype), np.empty(padded // LANES, np.uint8)
-        shared = table, width, sparse.scratch(x, y)
+        shared = param_buffer, width, sparse.scratch(x, y)
         return self._kernel((*buffers, *shared, top, *x, *y, *index, *sink))
 
 

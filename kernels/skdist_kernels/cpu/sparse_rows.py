@@ -39,7 +39,7 @@ LANES = 8
 """Pairs that are finished at once. ``facts`` is padded to a multiple of it."""
 
 
-class Rows(NamedTuple):
+class SparseRows(NamedTuple):
     starts: np.ndarray
     columns: np.ndarray
     values: np.ndarray
@@ -79,7 +79,7 @@ class SparseFormula:
 
     @cached_property
     def parts(self) -> Contraction:
-        return Contraction([self.formula.value, *self.formula.trusted[:1]])
+        return Contraction([self.formula.value, *self.formula.guards[:1]])
 
     @cached_property
     def tallies(self) -> list[Tally]:
@@ -117,7 +117,7 @@ class SparseFormula:
         indices, values = ArrayType(np.int64, 1), ArrayType(row_dtype(self.formula, self.dtype), 1)
         return [indices, indices, values, *[ArrayType(np.float64, 2)] * 2]
 
-    def scratch(self, *operands: Rows) -> np.ndarray:
+    def scratch(self, *operands: SparseRows) -> np.ndarray:
         """Room to merge a row of each operand."""
         n_entries = sum(int((rows.starts[1:] - rows.starts[:-1]).max()) for rows in operands)
         per_entry = 3 + len(self.parameters.vectors)
@@ -129,12 +129,12 @@ class SparseFormula:
         starts: np.ndarray,
         columns: np.ndarray,
         values: np.ndarray,
-        table: Any,
+        param_buffer: Any,
         width: int,
-    ) -> Rows:
+    ) -> SparseRows:
         """Prepare the CSR parts of at least one row, with the facts for that ``side``."""
         n_rows = len(starts) - 1
-        rows = Rows(
+        rows = SparseRows(
             starts + np.arange(n_rows + 1, dtype=np.int64),
             np.empty(len(values) + n_rows, np.int64),
             np.empty(len(values) + n_rows, values.dtype),
@@ -143,41 +143,47 @@ class SparseFormula:
         )
         columns = np.require(columns, np.int64, ["C", "A"])
         _prepare_loop(self)(
-            (int(side == "y"), columns, values, table, width, self.scratch(rows), *rows)
+            (int(side == "y"), columns, values, param_buffer, width, self.scratch(rows), *rows)
         )
         return rows
 
-    def paired(self, x: Rows, y: Rows, table: np.ndarray, width: int) -> np.ndarray:
+    def paired(
+        self, x: SparseRows, y: SparseRows, param_buffer: np.ndarray, width: int
+    ) -> np.ndarray:
         """The values for row i and row i."""
         out = np.empty(len(x.starts) - 1, self.dtype)
-        _paired_loop(self)((out, table, width, self.scratch(x, y), *x, *y))
+        _paired_loop(self)((out, param_buffer, width, self.scratch(x, y), *x, *y))
         return out
 
-    def scope_at(self, table: Pointer, width: Value, column: Value) -> Scope:
+    def scope_at(self, param_buffer: Pointer, width: Value, column: Value) -> Scope:
         """A scope that knows the parameters at one column."""
-        vectors = vector_pointers(self.parameters, table, width)
-        scalars = scalar_scope(self.parameters, table)
+        vectors = vector_pointers(self.parameters, param_buffer, width)
+        scalars = scalar_scope(self.parameters, param_buffer)
         return scalars.given({node: vector[column] for node, vector in vectors.items()})
 
     def gather(
-        self, table: Pointer, width: Value, columns: Pointer, length: Value, room: Pointer
+        self, param_buffer: Pointer, width: Value, columns: Pointer, length: Value, room: Pointer
     ) -> Pointer:
         """A table for some of the columns, as if they were a dense row."""
         if not self.parameters.vectors:
-            return table
-        code, room = table.code, room.view(table.element)
-        room.copy_from(table, code.constant(len(self.parameters.scalars)))
-        sources = vector_pointers(self.parameters, table, width)
+            return param_buffer
+        code, room = param_buffer.code, room.view(param_buffer.element)
+        room.copy_from(param_buffer, code.constant(len(self.parameters.scalars)))
+        sources = vector_pointers(self.parameters, param_buffer, width)
         with code.loop(0, length) as index:
             column = columns[index].at_most(width - 1)  # Any column will do for a blank.
             for node, target in vector_pointers(self.parameters, room, length).items():
                 target[index] = sources[node][column]
         return room
 
-    def merged_value(self, table: Pointer, width: Value, room: Pointer, x: Row, y: Row) -> Value:
+    def merged_value(
+        self, param_buffer: Pointer, width: Value, room: Pointer, x: Row, y: Row
+    ) -> Value:
         """The dense formula, on the columns that either row stores and one blank."""
 
-        def write(code: Code, table: Pointer, width: Value, room: Pointer, *rows: Any) -> Value:
+        def write(
+            code: Code, param_buffer: Pointer, width: Value, room: Pointer, *rows: Any
+        ) -> Value:
             pair = Row(*rows[:3]), Row(*rows[3:])
             most = pair[0].n_stored + pair[1].n_stored + 1
             merged = [(room + most * place).view(x.values.element) for place in (1, 2)]
@@ -193,10 +199,10 @@ class SparseFormula:
                     at.value = at.value + is_next.cast(I64)
                 count.value = count.value + 1
             length = count.value.at_most(width)
-            own = self.gather(table, width, room, length, room + 3 * most)
+            own = self.gather(param_buffer, width, room, length, room + 3 * most)
             return pair_value(self.formula, self.parameters, own, length, *merged)
 
-        return table.code.function(write)(table, width, room, *x, *y)
+        return param_buffer.code.function(write)(param_buffer, width, room, *x, *y)
 
 
 def _as_x(node: Expr) -> Expr:
@@ -215,14 +221,14 @@ def term_alone(scope: Scope, tally: Tally, side: str, value: Value) -> Value:
 @cache
 def _prepare_loop(sparse: SparseFormula) -> Kernel:
     def write(code: Code, is_y: Value, columns: Array, values: Array, *arguments: Any) -> None:
-        tables, width, scratch, *rows = arguments
-        table, (facts, marks) = tables.data, rows[3:]
+        param_buffers, width, scratch, *rows = arguments
+        param_buffer, (facts, marks) = param_buffers.data, rows[3:]
 
         @contextmanager
         def each_term(i: Value, tally: Tally, side: str) -> Iterator[tuple[Value, Pointer]]:
             row = Row.of(rows, i)
             with code.loop(0, row.n_stored) as entry:
-                scope = sparse.scope_at(table, width, row.columns[entry])
+                scope = sparse.scope_at(param_buffer, width, row.columns[entry])
                 own = marks.row(rows[0].data[i] + entry) + sparse.mark_places(tally).start
                 yield term_alone(scope, tally, side, row.values[entry]), own
 
@@ -232,7 +238,7 @@ def _prepare_loop(sparse: SparseFormula) -> Kernel:
             row.values.copy_from(values.data + first, row.n_stored)
             row.columns[row.n_stored], row.values[row.n_stored] = width, 0
             length = (row.n_stored + 1).at_most(width)
-            own = sparse.gather(table, width, row.columns, length, scratch.data)
+            own = sparse.gather(param_buffer, width, row.columns, length, scratch.data)
             along = partial(AlongRows.of, sparse.parameters, own, length, x=row.values)
             for expression in sparse.maps:
                 along().each_feature(expression, row.values.__setitem__)
@@ -254,18 +260,18 @@ def _prepare_loop(sparse: SparseFormula) -> Kernel:
 
 
 def shared_arguments(sparse: SparseFormula) -> list[Any]:
-    """The types of ``table, width, scratch``."""
+    """The types of ``param_buffer, width, scratch``."""
     return [ArrayType(sparse.dtype, 2), INTEGER, ArrayType(np.int64, 1)]
 
 
 @cache
 def _paired_loop(sparse: SparseFormula) -> Kernel:
     def write(
-        code: Code, out: Array, table: Array, width: Value, scratch: Array, *rows: Any
+        code: Code, out: Array, param_buffer: Array, width: Value, scratch: Array, *rows: Any
     ) -> None:
         with code.loop(0, out.shape[0]) as i:
             pair = Row.of(rows[:5], i), Row.of(rows[5:], i)
-            out.data[i] = sparse.merged_value(table.data, width, scratch.data, *pair)
+            out.data[i] = sparse.merged_value(param_buffer.data, width, scratch.data, *pair)
 
     arguments = [ArrayType(sparse.dtype, 1), *shared_arguments(sparse), *sparse.row_arguments() * 2]
     return build_kernel(write, arguments, "sparse pairs", *sparse.identity)

@@ -46,7 +46,7 @@ class Tally:
         """The cells after one more shared column. ``alone`` and ``marks`` have x's, then y's."""
         raise NotImplementedError
 
-    def finish(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
+    def epilogue(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
         """The reduction, and whether to trust it."""
         raise NotImplementedError
 
@@ -83,7 +83,7 @@ class _Sum(Tally):
     def step(self, cells: Values, joint: Value, alone: Values, marks: Sequence[Values]) -> Values:
         return self._add(cells, joint - (alone[0] + alone[1]))
 
-    def finish(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
+    def epilogue(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
         total, size = sum(cells, x[0] + y[0]), x[1] + y[1]
         if not self._is_wide:
             return total, abs(total) >= size * 2.0**-12
@@ -108,10 +108,10 @@ class _UnboundedSum(_Sum):
         term = term.cast(F64)
         return (abs(term) < self._LARGEST).select(term, math.nan)
 
-    def finish(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
-        total, trusted = super().finish(cells, x, y)
+    def epilogue(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
+        total, is_accurate = super().epilogue(cells, x, y)
         is_infinite = total > self._INFINITY / 2
-        return is_infinite.select(math.inf, total), trusted | is_infinite
+        return is_infinite.select(math.inf, total), is_accurate | is_infinite
 
 
 class _Maximum(Tally):
@@ -150,7 +150,7 @@ class _Maximum(Tally):
         shared = (cell + mark for cell, [mark] in zip(cells[1:], marks, strict=True))
         return [self._higher(cells[0], joint), *shared]
 
-    def finish(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
+    def epilogue(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
         best = cells[0]
         for shared, (total, _, *listed) in zip(cells[1:], (x, y), strict=True):
             unshared = total - shared
@@ -159,11 +159,11 @@ class _Maximum(Tally):
                 alone = (unshared >= 2.0**-place).select(listed[place - 1], alone)
             best = best.at_least(alone)
         # No term that is not listed can be higher.
-        trusted = (best >= x[-1]) & (best >= y[-1]) & (x[0] + y[0] >= 0)
+        is_accurate = (best >= x[-1]) & (best >= y[-1]) & (x[0] + y[0] >= 0)
         if self.term.op == "abs":
-            return best, trusted
+            return best, is_accurate
         # The 0 that the cells start at is a term only if some column is zero in both rows.
-        return best, trusted & ((best > 0) | (x[1] + y[1] < 1))
+        return best, is_accurate & ((best > 0) | (x[1] + y[1] < 1))
 
 
 def tally_for(node: Expr, real: Any) -> Tally:

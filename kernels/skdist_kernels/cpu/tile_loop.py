@@ -37,33 +37,33 @@ from skdist_kernels.cpu.selections import Nearest, Selection
 from skdist_kernels.cpu.sinks import Sink, Store
 from skdist_kernels.cpu.target import current_target
 from skdist_kernels.expression import Expr, reductions
-from skdist_kernels.formula import BOUND, Formula, Parameters, Screen
+from skdist_kernels.formula import BOUND, Formula, Parameters, Prefilter
 
 _BLOCK_BYTES = 192 * 1024
 """The size of a packed block of y, which should stay in a core's second-level cache."""
 _UNSHARED_BLOCK_BYTES = 12 * 1024
 """The same for a block that meets one panel of x, and can stay in the first-level cache."""
-_MOST_BLOCK_COLUMNS = 4096
+_MAX_BLOCK_COLUMNS = 4096
 _BYTE = np.dtype(np.uint8)
 _PREFETCH_BYTES = 4 * CACHE_LINE
-_FLAG_WORDS = _MOST_BLOCK_COLUMNS // 64 + 1
+_FLAG_WORDS = _MAX_BLOCK_COLUMNS // 64 + 1
 
 
 class TileLoop:
-    """A compiled loop for one formula, dtype and kind of sink, and perhaps a screen."""
+    """A compiled loop for one formula, dtype and kind of sink, and perhaps a prefilter."""
 
     def __init__(
         self,
         formula: Formula,
         dtype: np.dtype,
         sink: type[Sink],
-        screen: Screen | None,
+        prefilter: Prefilter | None,
         single_row: bool,
     ) -> None:
         self.dtype, self.sink = dtype, sink
-        self.tiled = screen.formula if screen else formula
-        self.limit = screen.limit if screen else BOUND
-        self.settled = formula.fallback if sink is Store else formula
+        self.tiled = prefilter.formula if prefilter else formula
+        self.limit = prefilter.limit if prefilter else BOUND
+        self.recomputed = formula.fallback if sink is Store else formula
         self.parameters = Parameters([*formula.roots, *self.tiled.roots, self.limit])
         tiled_dtype = row_dtype(self.tiled, dtype)
         self.itemsize = tiled_dtype.itemsize
@@ -80,21 +80,23 @@ class TileLoop:
         self,
         x: np.ndarray,
         y: np.ndarray,
-        table: np.ndarray,
+        param_buffer: np.ndarray,
         sink: tuple[Any, ...],
-        screened: tuple[np.ndarray, np.ndarray] | None = None,
+        prefiltered: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> int:
         """Run blocks of shape (items, rows, features), and count the pairs that were flagged."""
-        tiled_x, tiled_y = screened or (x, y)
+        tiled_x, tiled_y = prefiltered or (x, y)
         block, size = self._layout(x.shape, tiled_y.shape)
-        return self._kernel((tiled_x, tiled_y, x, y, table, np.empty(size, _BYTE), block, *sink))
+        return self._kernel(
+            (tiled_x, tiled_y, x, y, param_buffer, np.empty(size, _BYTE), block, *sink)
+        )
 
     def _find_layout(self, x: tuple[int, ...], y: tuple[int, ...]) -> tuple[int, int]:
         """For blocks of these shapes: the columns in a packed block, and the bytes of scratch."""
         n, (m, n_features), columns = x[-2], y[-2:], self.tile.columns
         n_bytes = _BLOCK_BYTES if n > self.tile.rows else _UNSHARED_BLOCK_BYTES
         panels = n_bytes // (self.tile.y.stride * self.itemsize * n_features or 1)
-        block = min(max(panels, 1) * columns, _MOST_BLOCK_COLUMNS, round_up(m, columns))
+        block = min(max(panels, 1) * columns, _MAX_BLOCK_COLUMNS, round_up(m, columns))
         return block, sum(self._scratch_sizes(n, block, n_features)) + CACHE_LINE
 
     def _scratch_sizes(self, n_rows: Any, block: Any, n_features: Any) -> list[Any]:
@@ -107,7 +109,7 @@ class TileLoop:
         return [round_up(size, CACHE_LINE) for size in (*sizes, self.tile.n_bytes)]
 
     def _write(self, code: Code, *arguments: Any) -> Value:
-        *operands, table, scratch, block = arguments[:7]
+        *operands, param_buffer, scratch, block = arguments[:7]
         x, y = operands[:2]
         regions = [scratch.data.aligned()]
         for size in self._scratch_sizes(x.shape[1], block, x.shape[2])[:-1]:
@@ -119,7 +121,9 @@ class TileLoop:
         with code.loop(0, x.shape[0].at_least(y.shape[0])) as item:
             sink = self.sink(code, item, *arguments[7:])
             blocks = [operand.item(item) for operand in operands]
-            _Item(self, blocks, table.item(item).data, regions, sink, flags, flagged).write(block)
+            _Item(self, blocks, param_buffer.item(item).data, regions, sink, flags, flagged).write(
+                block
+            )
         return flagged.value
 
 
@@ -130,27 +134,29 @@ class _Item:
         self,
         loop: TileLoop,
         blocks: list[Array],
-        table: Pointer,
+        param_buffer: Pointer,
         regions: list[Pointer],
         sink: Sink,
         flags: Pointer,
         flagged: Any,
     ) -> None:
-        self.loop, self.tile, self.code = loop, loop.tile, table.code
+        self.loop, self.tile, self.code = loop, loop.tile, param_buffer.code
         self.x, self.y, self.exact_x, self.exact_y = blocks
         self.sink, self.flags, self.flagged = sink, flags, flagged
-        self.scope = scalar_scope(loop.parameters, table)
+        self.scope = scalar_scope(loop.parameters, param_buffer)
         count = self.x.shape[1]
-        dealt = order.n_dealt(count) if self.tile.deals else self.code.constant(0)
-        self.features = Features(count, dealt, table, regions[0].view(table.element))
+        interleaved = order.n_interleaved(count) if self.tile.interleaves else self.code.constant(0)
+        self.features = Features(
+            count, interleaved, param_buffer, regions[0].view(param_buffer.element)
+        )
         self.x_panels, self.y_panels = (each.view(self.x.data.element) for each in regions[1:5:2])
-        self.x_totals, self.y_totals = (each.view(table.element) for each in regions[2::2])
+        self.x_totals, self.y_totals = (each.view(param_buffer.element) for each in regions[2::2])
         # Totals that only the later tests read are left until a pair fails the first.
-        always = reductions([loop.tiled.value, *loop.tiled.trusted[:1]])
+        always = reductions([loop.tiled.value, *loop.tiled.guards[:1]])
         self.needs_totals = any(len(node.sides) < 2 for node in always)
         self.sums = self.tile.places(regions[5])
         # For each row of the strip: a selection's limit, or a matrix's address and first column.
-        self.limits = self.code.stack(table.element, self.tile.rows)
+        self.limits = self.code.stack(param_buffer.element, self.tile.rows)
         self.offsets, self.starts = (self.code.stack(I64, self.tile.rows) for _ in range(2))
 
     def write(self, block: Value) -> None:
@@ -186,7 +192,7 @@ class _Item:
                 bound = sink.bound(top + row)
                 limit = self.scope.given({BOUND: bound}).evaluate(self.loop.limit)
                 if self.loop.limit != BOUND:
-                    # A screen's margin would pass all the duplicates that tie at 0.
+                    # A prefilter's margin would pass all the duplicates that tie at 0.
                     limit = sink.may_take(bound.like(0), bound).select(limit, 0)
                 self.limits[row] = limit
             elif isinstance(sink, Store):
@@ -199,10 +205,10 @@ class _Item:
         with code.loop(skipped, width, tile.columns) as left:
             y_panel = tile.y.panel(self.y_panels, left, self.features.count)
             tile.run(self.scope, x_panel, y_panel, self.features, self.sums)
-            self._write_finish(top, height, first, left, width)
-        if self.loop.settled:
+            self._write_epilogue(top, height, first, left, width)
+        if self.loop.recomputed:
             with code.each_bit(self.flagged_rows.value) as row:
-                self._write_settle(self.loop.settled, top, row, first, width)
+                self._write_recompute(self.loop.recomputed, top, row, first, width)
 
     def _write_totals(self) -> None:
         """Compute the totals of x and of the block of y, unless that has been done."""
@@ -225,44 +231,48 @@ class _Item:
         of_row = {node: totals[row] for node, totals in of_x}
         return of_row | {node: totals.load(0, self.tile.columns) for node, totals in of_y}
 
-    def _write_finish(
+    def _write_epilogue(
         self, top: Value, height: Value, first: Value, left: Value, width: Value
     ) -> None:
         code, tile, sink, columns = self.code, self.tile, self.sink, self.tile.columns
         flags, tests = (
             self.flags.view(ir.IntType(columns)) + left // columns,
-            self.loop.tiled.trusted,
+            self.loop.tiled.guards,
         )
         with code.loop(0, height) as row:
             totals = partial(self._totals, top, row, left)
             known = tile.results(self.sums, row)
             scope = self.scope.given(known | totals() if self.needs_totals else known)
             values = scope.evaluate(self.loop.tiled.value).spread(columns)
-            doubts = [~scope.evaluate(test).spread(columns) for test in tests[:1]]
+            inaccurate = [~scope.evaluate(test).spread(columns) for test in tests[:1]]
             near = []
             if isinstance(sink, Selection):
                 near = [sink.may_take(values, self.limits[row])]
             elif isinstance(sink, Store):
                 target = sink.origin.advance(self.offsets[row])
                 self._write_store(values, target, self.starts[row], first + left, first + width)
-            if self.loop.settled:
-                with code.when(functools.reduce(operator.or_, doubts + near).any(), likely=False):
+            if self.loop.recomputed:
+                with code.when(
+                    functools.reduce(operator.or_, inaccurate + near).any(), likely=False
+                ):
                     bits = [each.as_flags() for each in near]
-                    bits += [self._still_doubted(each, scope, totals) for each in doubts]
+                    bits += [self._still_inaccurate(each, scope, totals) for each in inaccurate]
                     flags[row * (_FLAG_WORDS * 64 // columns)] = functools.reduce(
                         operator.or_, bits
                     )
                     self.flagged_rows.value |= self.flagged_rows.value.like(1) << row
 
-    def _still_doubted(
-        self, doubts: Value, scope: Scope, totals: Callable[[], dict[Expr, Value]]
+    def _still_inaccurate(
+        self, inaccurate: Value, scope: Scope, totals: Callable[[], dict[Expr, Value]]
     ) -> Value:
-        """A bit for each of the first test's ``doubts`` that no later one settles."""
-        bits = self.code.variable(doubts.as_flags())
-        for test in self.loop.tiled.trusted[1:]:
+        """A bit for each of the first test's ``inaccurate`` that no later one settles."""
+        bits = self.code.variable(inaccurate.as_flags())
+        for test in self.loop.tiled.guards[1:]:
             with self.code.when(bits.value.ne(0)):
                 self._write_totals()
-                bits.value &= ~scope.given(totals()).evaluate(test).spread(doubts.width).as_flags()
+                bits.value &= (
+                    ~scope.given(totals()).evaluate(test).spread(inaccurate.width).as_flags()
+                )
         return bits.value
 
     def _write_store(
@@ -281,7 +291,7 @@ class _Item:
                 count = (stop.at_most(j + values.width) - start).at_least(0)
                 (row + start).copy_from(spare + (start - j), count)
 
-    def _write_settle(
+    def _write_recompute(
         self, formula: Formula, top: Value, row: Value, first: Value, width: Value
     ) -> None:
         code, i = self.code, top + row
@@ -294,8 +304,10 @@ class _Item:
             with code.each_bit(word & (ones >> (left + 64 - width).at_least(0))) as lane:
                 j = first + left + lane
                 rows = self.exact_x.row(i), self.exact_y.row(j)
-                settle = outlined_pair_value(formula, self.loop.parameters, code)
-                self.sink.take(i, j, settle(self.features.table, self.exact_x.shape[1], *rows))
+                recompute = outlined_pair_value(formula, self.loop.parameters, code)
+                self.sink.take(
+                    i, j, recompute(self.features.param_buffer, self.exact_x.shape[1], *rows)
+                )
                 self.flagged.value = self.flagged.value + 1
 
 
@@ -304,7 +316,7 @@ def tile_loop(
     formula: Formula,
     dtype: np.dtype,
     sink: type[Sink] = Store,
-    screen: Screen | None = None,
+    prefilter: Prefilter | None = None,
     single_row: bool = False,
 ) -> TileLoop:
-    return TileLoop(formula, dtype, sink, screen, single_row)
+    return TileLoop(formula, dtype, sink, prefilter, single_row)

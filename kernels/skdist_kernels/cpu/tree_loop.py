@@ -1,4 +1,4 @@
-"""The loop that searches a tree of boxes around the references, nearest box first.
+"""The loop that searches a k-d tree around the references, nearest box first.
 
 Level 0 holds the rows themselves, and an entry of each further level is the box around a *node*:
 ``FAN`` entries of the level below. All entries of a node are measured at once. Those within reach
@@ -27,12 +27,12 @@ from skdist_kernels.formula import BOUND, Formula, Parameters
 
 _FAN_BITS = 4
 FAN = 2**_FAN_BITS
-MOST_FEATURES = 16
-_MOST_LEVELS = 64 // _FAN_BITS
+MAX_FEATURES = 16
+_MAX_LEVELS = 64 // _FAN_BITS
 _CLOSED = np.iinfo(np.int32).max
 
 
-class Tree(NamedTuple):
+class KDTree(NamedTuple):
     boxes: np.ndarray
     levels: np.ndarray
     order: np.ndarray
@@ -53,23 +53,23 @@ class TreeLoop:
         self,
         x: np.ndarray,
         first: int,
-        tree: Tree,
+        tree: KDTree,
         places: slice,
-        table: np.ndarray,
+        param_buffer: np.ndarray,
         sink: tuple[Any, ...],
-        most_steps: int,
+        max_steps: int,
     ) -> tuple[int, int]:
         """Search some ``places`` of the tree for the rows of ``x`` from ``first`` on.
 
-        No row is begun after ``most_steps``. Gives the next row, and the steps that are left.
+        No row is begun after ``max_steps``. Gives the next row, and the steps that are left.
         """
-        state, (row0, _, *own) = np.array([first, most_steps]), sink
-        self._kernel((x, table, state, places.start, places.stop, *tree, row0, 0, *own))
+        state, (row0, _, *own) = np.array([first, max_steps]), sink
+        self._kernel((x, param_buffer, state, places.start, places.stop, *tree, row0, 0, *own))
         next_row, steps_left = state.tolist()
         return next_row, steps_left
 
-    def _write(self, code: Code, x: Array, table: Array, state: Array, *rest: Any) -> None:
-        search = _Search(self, table.data, *rest)
+    def _write(self, code: Code, x: Array, param_buffer: Array, state: Array, *rest: Any) -> None:
+        search = _Search(self, param_buffer.data, *rest)
         i, steps = code.variable(state.data[0]), code.variable(state.data[1])
         with code.repeat_while(lambda: (i.value < x.shape[0]) & (steps.value > 0)):
             steps.value = steps.value - search.write(i.value, x.row(i.value))
@@ -84,15 +84,17 @@ class _Search:
     last bits give way to its lane, so that one minimum finds both.
     """
 
-    def __init__(self, loop: TreeLoop, table: Pointer, *arguments: Any) -> None:
-        self.loop, self.table, self.code = loop, table, table.code
+    def __init__(self, loop: TreeLoop, param_buffer: Pointer, *arguments: Any) -> None:
+        self.loop, self.param_buffer, self.code = loop, param_buffer, param_buffer.code
         self.start, self.stop, self.boxes, self.levels, self.order = arguments[:5]
         self.sink: Selection = loop.sink(self.code, self.code.constant(0), *arguments[5:])
         self.n_features = self.boxes.shape[1]
-        self.keys = self.code.stack(I32, _MOST_LEVELS * FAN)
+        self.keys = self.code.stack(I32, _MAX_LEVELS * FAN)
 
     def _highest_key(self, i: Value) -> Value:
-        scope = scalar_scope(self.loop.parameters, self.table).given({BOUND: self.sink.bound(i)})
+        scope = scalar_scope(self.loop.parameters, self.param_buffer).given(
+            {BOUND: self.sink.bound(i)}
+        )
         limit = scope.evaluate(self.loop.limit).cast(F32)
         return (limit < math.inf).select(limit, math.inf).bits() | (FAN - 1)
 
@@ -112,12 +114,12 @@ class _Search:
         keys = (squares.value.cast(F32).bits() & -FAN) | lanes
         self.keys[level * FAN] = ((first <= lanes) & (lanes <= last)).select(keys, _CLOSED)
 
-    def _settle(self, i: Value, query: Pointer, node: Value, lane: Value) -> None:
-        code, row = self.code, self.code.stack(query.element, MOST_FEATURES)
+    def _write_recompute(self, i: Value, query: Pointer, node: Value, lane: Value) -> None:
+        code, row = self.code, self.code.stack(query.element, MAX_FEATURES)
         with code.loop(0, self.n_features) as feature:
             row[feature] = self.boxes.row(node)[feature * FAN + lane]
-        settle = outlined_pair_value(self.loop.formula, self.loop.parameters, code)
-        value = settle(self.table, self.n_features, query, row)
+        recompute = outlined_pair_value(self.loop.formula, self.loop.parameters, code)
+        value = recompute(self.param_buffer, self.n_features, query, row)
         self.sink.take(i, self.order.data[node * FAN + lane], value)
 
     def write(self, i: Value, query: Pointer) -> Value:
@@ -136,7 +138,7 @@ class _Search:
                     level.value, node.value = level.value + 1, node.value >> _FAN_BITS
                 with is_near, code.branch(level.value.eq(0)) as (is_row, is_box):
                     with is_row:
-                        self._settle(i, query, node.value, lane)
+                        self._write_recompute(i, query, node.value, lane)
                         highest.value = self._highest_key(i)
                     with is_box:
                         level.value, node.value = level.value - 1, node.value * FAN + lane

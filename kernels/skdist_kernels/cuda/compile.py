@@ -23,7 +23,7 @@ def _folder() -> Path:
 
 
 def cached_binary(source: str, target: object, build: Callable[[str], bytes]) -> bytes:
-    """``build(source)``, from the disk if possible. ``target`` names the compiler and the card."""
+    """``build(source)``, from the disk if possible. ``target`` names the compiler and the GPU."""
     path = _folder() / f"{digest_of(source, OPTIONS, target)}.cubin"
     with contextlib.suppress(OSError):
         content = path.read_bytes()

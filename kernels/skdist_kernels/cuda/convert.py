@@ -1,4 +1,4 @@
-"""Blocks of shape (items, rows, features) on the card, from any real dtype to a kernel's."""
+"""Blocks of shape (items, rows, features) on the GPU, from any real dtype to a kernel's."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import THREADS, Kernel, parts
+from skdist_kernels.cuda.launch import THREADS, Kernel, ceil_div
 
 _NUMBERS, _TRUTHS, _WORDS = range(3)
 
@@ -23,7 +23,7 @@ def _fill(
     if source.dtype.name in ("float16", "bfloat16"):
         source = source.astype(np.float32)
     out = gpu.xp.empty(shape, dtype)
-    typed_kernel(name, source.dtype, dtype)(gpu, parts(out.size, THREADS), source, *how, out)
+    typed_kernel(name, source.dtype, dtype)(gpu, ceil_div(out.size, THREADS), source, *how, out)
     return out
 
 
@@ -40,7 +40,7 @@ def as_truths(gpu: Gpu, block: DeviceArray, n_bits: int | None, dtype: np.dtype)
     With ``n_bits``, the rows are bytes from ``np.packbits``.
     """
     count = block.shape[2] if n_bits is None else n_bits
-    form, width = (_WORDS, parts(count, 32)) if dtype == np.int32 else (_TRUTHS, count)
+    form, width = (_WORDS, ceil_div(count, 32)) if dtype == np.int32 else (_TRUTHS, count)
     shape = (*block.shape[:2], width)
     return _fill(gpu, "convert", block, shape, dtype, form, n_bits is not None, count)
 

@@ -1,4 +1,4 @@
-"""A real card, through CuPy. Importing this module imports CuPy."""
+"""A real GPU, through CuPy. Importing this module imports CuPy."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Compare two arrays of one shape on the card."""
+"""Compare two arrays of one shape on the GPU."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import THREADS, Kernel, parts
+from skdist_kernels.cuda.launch import THREADS, Kernel, ceil_div
 
 _BLOCKS_PER_PROCESSOR = 8
 _SHORT_FLOATS = {"float16": "Half", "bfloat16": "Bfloat"}
@@ -22,7 +22,7 @@ def equal_kernel(a: str, b: str) -> Kernel:
     return Kernel("equal", types, "\n".join(forms))
 
 
-def _fewest_axes(a: DeviceArray, b: DeviceArray) -> list[DeviceArray]:
+def merged_axes(a: DeviceArray, b: DeviceArray) -> list[DeviceArray]:
     """Views with at least three axes, the fastest of ``a`` last, merged where both allow it."""
     order = sorted(range(a.ndim), key=lambda axis: -abs(a.strides[axis]))
     a, b = a.transpose(order), b.transpose(order)
@@ -43,9 +43,9 @@ def are_equal(
     if not a.size:
         return True
     kernel, pairs = equal_kernel(*dtypes), zip((a, b), dtypes, strict=True)
-    a, b = _fewest_axes(*(x.view(np.uint16) if name in _SHORT_FLOATS else x for x, name in pairs))
+    a, b = merged_axes(*(x.view(np.uint16) if name in _SHORT_FLOATS else x for x, name in pairs))
     differs = gpu.xp.zeros((1, 1, 1), np.int64)
-    n_blocks = min(parts(a.size, THREADS), _BLOCKS_PER_PROCESSOR * gpu.n_processors)
+    n_blocks = min(ceil_div(a.size, THREADS), _BLOCKS_PER_PROCESSOR * gpu.n_processors)
     for index in np.ndindex(a.shape[:-3]):
         kernel(gpu, n_blocks, a[index], b[index], equal_nan, n_blocks * THREADS, differs)
     return not gpu.download(differs)().item()

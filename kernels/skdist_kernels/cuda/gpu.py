@@ -44,13 +44,13 @@ class Program(Protocol):
 
 
 class Gpu(Protocol):
-    """One card. Work is queued in order on the current stream, and only inside ``selected``.
+    """One GPU. Work is queued in order on the current stream, and only inside ``selected``.
 
     Attributes
     ----------
     xp : the array module.
-    out_of_memory : what it raises when the card is full.
-    n_processors : the card's streaming multiprocessors.
+    out_of_memory : what it raises when the GPU is full.
+    n_processors : the GPU's streaming multiprocessors.
     """
 
     xp: Any
@@ -63,10 +63,10 @@ class Gpu(Protocol):
         """Whether it has ones that the kernels can use. The first asking may compile."""
 
     def selected(self) -> AbstractContextManager[Any]:
-        """Make this the calling thread's current card."""
+        """Make this the calling thread's current GPU."""
 
     def holds(self, array: object) -> bool:
-        """Whether ``array`` is an array of ``xp`` on this card."""
+        """Whether ``array`` is an array of ``xp`` on this GPU."""
 
     def free_bytes(self) -> int:
         """The memory that ``xp`` can still allocate."""
@@ -75,7 +75,7 @@ class Gpu(Protocol):
         """Queue a kernel, with arguments that calling it has checked."""
 
     def upload(self, block: np.ndarray) -> DeviceArray:
-        """Queue a copy to the card, in C order. ``block`` may be changed at once."""
+        """Queue a copy to the GPU, in C order. ``block`` may be changed at once."""
 
     def download(self, block: DeviceArray) -> Callable[[], np.ndarray]:
         """Queue a copy to pinned host memory, and return a function that waits for it."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from skdist_kernels.backward import GRAD, TIES, Backward
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import RUN, THREADS, Kernel, parts, plain_kernel
+from skdist_kernels.cuda.launch import RUN, THREADS, Kernel, ceil_div, plain_kernel
 from skdist_kernels.cuda.render import AT_FEATURE, PAIR, Scope
 from skdist_kernels.expression import X, Y, cost
 
@@ -42,19 +42,20 @@ class GradientKernel:
     def _write_coefficients(self, scope: Scope) -> None:
         coefficients = self.backward.coefficients
         scope.write(f"constexpr int N_COEFFICIENTS = {max(len(coefficients), 1)};")
-        arguments = "Table<Real> table, Real grad, const Real* known, Row<const Real> ties, Index j"
+        arguments = "ParamBuffer<Real> param_buffer, Real grad, const Real* known, "
+        arguments += "Row<const Real> ties, Index j"
         given = self._inputs | {GRAD: "grad", TIES: "ties[j]"}
         with scope.block(f"__forceinline__ bool coefficients({arguments}, Real* out)", given):
             for index, node in enumerate(coefficients.values()):
                 scope.write(f"out[{index}] = {scope.evaluate(node)};")
-            scope.write(f"return {scope.evaluate(self.backward.doubt)};")
+            scope.write(f"return {scope.evaluate(self.backward.needs_recompute)};")
 
     def _write_terms(self, scope: Scope) -> None:
         backward = self.backward
         # The kernel passes its own side first.
         own, other = ("x", "y") if backward.side == "x" else ("y", "x")
         given = {leaf: f"weights[{at}]" for at, leaf in enumerate(backward.coefficients)}
-        arguments = "Real& run, Table<Real> table, Index feature, const Real* weights"
+        arguments = "Real& run, ParamBuffer<Real> param_buffer, Index feature, const Real* weights"
         head = f"__forceinline__ void add_term({arguments}, Element {own}, Element {other})"
         with scope.block(head, given | {X: "x", Y: "y"}):
             if backward.term.op == "mul":
@@ -62,7 +63,9 @@ class GradientKernel:
                 scope.write(f"run = fused({a}, {b}, run);")
             else:
                 scope.write(f"run += {scope.evaluate(backward.term)};")
-        rows = f"Table<Real> table, Row<const Element> {own}, Row<const Element> {other}"
+        rows = (
+            f"ParamBuffer<Real> param_buffer, Row<const Element> {own}, Row<const Element> {other}"
+        )
         features = "Index first, Index stop, int step"
         head = f"__noinline__ void exact({rows}, Real grad, {features}, Row<Real> sums)"
         with scope.block(head, {GRAD: "grad"}):
@@ -76,29 +79,34 @@ class GradientKernel:
         gpu: Gpu,
         x: DeviceArray,
         y: DeviceArray,
-        tables: DeviceArray,
+        param_buffers: DeviceArray,
         grad: DeviceArray,
         inputs: DeviceArray,
-        totals: DeviceArray,
+        accumulators: DeviceArray,
     ) -> None:
-        """Add to the float64 ``totals``, of shape (items, rows of the side, features).
+        """Add to the float64 ``accumulators``, of shape (items, rows of the side, features).
 
         ``grad`` has shape (items, x rows, y rows). For each item in turn, ``inputs`` has such a
         plane for each of ``backward.inputs``.
         """
         ties = gpu.xp.empty(
-            (len(totals), *grad.shape[1:]) if "ties" in self.kernels else (0, 0, 0), self._dtype
+            (len(accumulators), *grad.shape[1:]) if "ties" in self.kernels else (0, 0, 0),
+            self._dtype,
         )
         if ties.size:
-            self.kernels["ties"](gpu, parts(ties.size, THREADS), x, y, tables, inputs, ties)
+            self.kernels["ties"](
+                gpu, ceil_div(ties.size, THREADS), x, y, param_buffers, inputs, ties
+            )
         planes = [grad, inputs, ties]
         if self.backward.side == "y":
             x, y, planes = y, x, [plane.swapaxes(1, 2) for plane in planes]
-        n_items, n_rows, n_features = totals.shape
-        runs = gpu.xp.empty((n_items * parts(y.shape[1], RUN), n_rows, n_features), self._dtype)
-        n_blocks = len(runs) * parts(n_rows, _ROWS) * parts(n_features, _SIDE * self._span)
-        self.kernels["gradient"](gpu, n_blocks, x, y, tables, *planes, runs)
-        plain_kernel("add_runs", self._dtype)(gpu, parts(totals.size, THREADS), runs, totals)
+        n_items, n_rows, n_features = accumulators.shape
+        runs = gpu.xp.empty((n_items * ceil_div(y.shape[1], RUN), n_rows, n_features), self._dtype)
+        n_blocks = len(runs) * ceil_div(n_rows, _ROWS) * ceil_div(n_features, _SIDE * self._span)
+        self.kernels["gradient"](gpu, n_blocks, x, y, param_buffers, *planes, runs)
+        plain_kernel("add_runs", self._dtype)(
+            gpu, ceil_div(accumulators.size, THREADS), runs, accumulators
+        )
 
 
 _gradient_kernel = cache(GradientKernel)

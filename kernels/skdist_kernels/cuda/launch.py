@@ -14,7 +14,7 @@ import numpy as np
 from skdist_kernels.cuda.gpu import Argument, Gpu, View
 
 THREADS, RUN = 256, 128  # As in src/.
-_MOST_BLOCKS = 2**31 - 1
+_MAX_BLOCKS = 2**31 - 1
 _C_TYPES = {
     "bool": "bool",
     "float32": "float",
@@ -29,7 +29,7 @@ _C_TYPES = {
 _FIXED_TYPES = {"Index": "int64", "int": "int32", "double": "float64"}
 
 
-def parts(whole: int, part: int) -> int:
+def ceil_div(whole: int, part: int) -> int:
     """How many parts of a given size cover ``whole``."""
     return -(-whole // part)
 
@@ -37,7 +37,7 @@ def parts(whole: int, part: int) -> int:
 def teams(n_rows: int, n_wanted: int) -> tuple[int, int]:
     """The blocks and the team size that give each row about ``n_wanted`` threads."""
     size = min(1 << max(n_wanted - 1, 0).bit_length(), THREADS)
-    return parts(n_rows * size, THREADS), size
+    return ceil_div(n_rows * size, THREADS), size
 
 
 def _expand(file_name: str, rendered: str, seen: set[str]) -> str:
@@ -77,7 +77,7 @@ class Kernel:
                 arguments.append(View(value, access == "Out"))
             else:
                 raise TypeError(f"{self.name} takes {name} as a 3-D device array of {dtype}.")
-        if n_blocks > _MOST_BLOCKS:
+        if n_blocks > _MAX_BLOCKS:
             raise ValueError(f"{self.name} cannot run {n_blocks} blocks in one launch.")
         if n_blocks:  # CuPy would run one block of an empty grid.
             gpu.launch(self, n_blocks, arguments)

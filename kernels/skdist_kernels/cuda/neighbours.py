@@ -1,4 +1,4 @@
-"""Lists of neighbours on the card, as src/neighbours.cuh has them."""
+"""Lists of neighbours on the GPU, as src/neighbours.cuh has them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import parts, plain_kernel, teams
+from skdist_kernels.cuda.launch import ceil_div, plain_kernel, teams
 
 _NO_INDEX = np.iinfo(np.int64).max
 _FAN_IN = 16
@@ -47,7 +47,7 @@ class Neighbours:
     def _first(self, gpu: Gpu, k: int, n_lists: int) -> Neighbours:
         joined = map(gpu.xp.ascontiguousarray, (self.distances, self.indices))
         lists = Neighbours(*(each.reshape(1, n_lists, -1) for each in joined))
-        n_blocks, team_size = teams(n_lists, parts(lists.distances.shape[2], 2))
+        n_blocks, team_size = teams(n_lists, ceil_div(lists.distances.shape[2], 2))
         kernel = plain_kernel("sort", lists.distances.dtype)
         kernel(gpu, n_blocks, team_size, lists.distances, lists.indices)
         return lists[0, :, :k]

@@ -12,7 +12,7 @@ from skdist_kernels.expression import REDUCTIONS, X_WORD, Y_WORD, Expr, X, Y, re
 from skdist_kernels.formula import Formula, Parameters
 
 LEAVES = {"x": (X, X_WORD), "y": (Y, Y_WORD)}
-PAIR = "Table<Real> table, Row<const Element> x, Row<const Element> y"
+PAIR = "ParamBuffer<Real> param_buffer, Row<const Element> x, Row<const Element> y"
 """The parameters of a function of two whole rows."""
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
@@ -76,10 +76,10 @@ class Scope:
     def _render(self, node: Expr) -> str:
         scalars, vectors = self.parameters.scalars, self.parameters.vectors
         if node.op == "scalar":
-            return f"table.values[{scalars.index(node)}]"
+            return f"param_buffer.values[{scalars.index(node)}]"
         if node.op == "vector":
-            start = f"{len(scalars)} + {vectors.index(node)} * table.n_features"
-            return f"table.values[{start} + feature]"
+            start = f"{len(scalars)} + {vectors.index(node)} * param_buffer.n_features"
+            return f"param_buffer.values[{start} + feature]"
         if isinstance(node.label, float):
             return self._constant(node.label)
         args = (self.known[arg] for arg in node.args)
@@ -120,7 +120,9 @@ class Scope:
             ready = [node for node in pending if not any(map(is_pending, reductions(node.args)))]
             number = next(self._numbers)
             self.declare_sums(f"Pass{number}", ready)
-            call = f"const auto pass{number} = reduce<Pass{number}>(table.n_features, {team}, "
+            call = (
+                f"const auto pass{number} = reduce<Pass{number}>(param_buffer.n_features, {team}, "
+            )
             with self.block(f"{call}[&](Pass{number}& sums, Index feature)", AT_FEATURE, ");"):
                 self.add_terms(ready)
             self.known |= results_in(f"pass{number}", ready)
@@ -135,12 +137,12 @@ class Scope:
         if formula.fallback:
             self.define_pair_value(f"{name}_again", formula.fallback)
         with self.block(f"__noinline__ Real {name}({PAIR})"):
-            self.reduce([formula.value, *formula.trusted[:1]])
+            self.reduce([formula.value, *formula.guards[:1]])
             value = self.evaluate(formula.value)
             if formula.fallback:
-                for test in formula.trusted:
+                for test in formula.guards:
                     self.write(f"if ({self.whole(test)}) return {value};")
-                value = f"{name}_again(table, x, y)"
+                value = f"{name}_again(param_buffer, x, y)"
             self.write(f"return {value};")
 
 

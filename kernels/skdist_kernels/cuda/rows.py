@@ -32,21 +32,21 @@ class RowKernel:
         self, scope: Scope, element: np.dtype, result: np.dtype, width: int | None, any_order: bool
     ) -> None:
         self.parameters, self._result, self._width = scope.parameters, result, width
-        self._largest_team = _WARP if any_order else 1
+        self._max_team = _WARP if any_order else 1
         types = {"Real": scope.dtype, "Element": element, "Result": result}
         self.kernel = Kernel("rows", types, scope.text)
 
     def __call__(
-        self, gpu: Gpu, x: DeviceArray, tables: DeviceArray, y: DeviceArray | None = None
+        self, gpu: Gpu, x: DeviceArray, param_buffers: DeviceArray, y: DeviceArray | None = None
     ) -> DeviceArray:
         """With ``y``, row i of one goes with row i of the other."""
         y = x if y is None else y
-        n_items, n_rows = max(len(x), len(y), len(tables)), x.shape[1]
+        n_items, n_rows = max(len(x), len(y), len(param_buffers)), x.shape[1]
         width = x.shape[2] if self._width is None else self._width
         out = gpu.xp.empty((n_items, n_rows, width), self._result)
-        n_threads = min(x.shape[2] // _FEATURES_PER_THREAD, self._largest_team)
+        n_threads = min(x.shape[2] // _FEATURES_PER_THREAD, self._max_team)
         n_blocks, team_size = teams(n_items * n_rows if width else 0, n_threads)
-        self.kernel(gpu, n_blocks, x, y, tables, team_size, out)
+        self.kernel(gpu, n_blocks, x, y, param_buffers, team_size, out)
         return out
 
 
@@ -83,5 +83,5 @@ def paired_kernel(formula: Formula, dtype: np.dtype) -> RowKernel:
     scope = Scope(dtype, formula.parameters)
     scope.define_pair_value("pair_value", formula)
     with scope.block(_MAP_ROW):
-        scope.write("if (out.size) out[0] = pair_value(table, x, y);")
+        scope.write("if (out.size) out[0] = pair_value(param_buffer, x, y);")
     return RowKernel(scope, element_dtype([formula.value], dtype), dtype, 1, any_order=False)

@@ -1,4 +1,4 @@
-"""NVIDIA does not say how tensor cores round, so each card's are tried before they are trusted."""
+"""NVIDIA does not say how tensor cores round, so each GPU's are tried before they are trusted."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from skdist_kernels.expression import X, Y, total
 from skdist_kernels.formula import Formula
 
 _N_FEATURES = 32
-_MOST_ERROR = 2.0**-19  # Of the sum of the products' sizes: the split, and one truncated step.
+_MAX_ERROR = 2.0**-19  # Of the sum of the products' sizes: the split, and one truncated step.
 
 
 def tensor_cores_are_accurate(gpu: Gpu) -> bool:
@@ -20,11 +20,14 @@ def tensor_cores_are_accurate(gpu: Gpu) -> bool:
     x, y = sizes.astype(np.float32)
     loop = split_product_loop(Formula(total(X * Y)), _N_FEATURES)
     with gpu.selected():
-        tables, out = (gpu.xp.empty(shape, np.float32) for shape in [(1, 1, 0), (1, PANEL, PANEL)])
+        param_buffers, out = (
+            gpu.xp.empty(shape, np.float32) for shape in [(1, 1, 0), (1, PANEL, PANEL)]
+        )
         blocks = [
-            loop.block(gpu, side, gpu.upload(rows), tables) for side, rows in [("x", x), ("y", y)]
+            loop.block(gpu, side, gpu.upload(rows), param_buffers)
+            for side, rows in [("x", x), ("y", y)]
         ]
-        loop.store(gpu, blocks[0], blocks[1], tables, out)
+        loop.store(gpu, blocks[0], blocks[1], param_buffers, out)
         found = gpu.download(out)()[0]
     exact = x[0].astype(np.float64) @ y[0].T
-    return bool((abs(found - exact) <= _MOST_ERROR * exact).all())
+    return bool((abs(found - exact) <= _MAX_ERROR * exact).all())

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import RUN, Kernel, parts, plain_kernel
+from skdist_kernels.cuda.launch import RUN, Kernel, ceil_div, plain_kernel
 from skdist_kernels.cuda.neighbours import Neighbours
 from skdist_kernels.cuda.panels import PANEL, Packer
 from skdist_kernels.cuda.render import LEAVES, PAIR, Scope, results_in, type_of
@@ -21,26 +21,26 @@ from skdist_kernels.layout import Layout
 
 # As in src/.
 _SIDE, _DEPTH, _SPLIT_RUN, _MIRROR_TILE = 16, 8, 1024, 32
-LARGEST_TILE = 128
+MAX_TILE = 128
 _PAGE_BYTES = 40 * 1024  # Of the 48 KiB of static shared memory; a sink needs the rest.
-_LONG_TERM, _LONG_FINISH = 16, 24  # Instructions, from which on unrolling only fills the cache.
+_LONG_TERM, _LONG_EPILOGUE = 16, 24  # Instructions, from which on unrolling only fills the cache.
 _NO_DIAGONAL = 2**62
 
 
 @dataclass(frozen=True)
-class Block:
+class TileRows:
     """Rows of shape (items, rows, features), their own reductions, and their panels, if any."""
 
     rows: DeviceArray
     totals: DeviceArray
     panels: DeviceArray
 
-    def __getitem__(self, rows: slice) -> Block:
+    def __getitem__(self, rows: slice) -> TileRows:
         """With panels, ``rows`` must start on a whole tile."""
         assert not (self.panels.size and rows.start % PANEL)
         totals = self.totals[:, rows] if self.totals.size else self.totals
         panels = self.panels[:, rows.start // PANEL :] if self.panels.size else self.panels
-        return Block(self.rows[:, rows], totals, panels)
+        return TileRows(self.rows[:, rows], totals, panels)
 
 
 @cache
@@ -71,7 +71,7 @@ class TileLoop:
         scope.write(f"constexpr bool ONE_RUN = {int(one_run)};")
         scope.declare_sums("Sums", formula.contraction.joint)
         self._write_contraction(scope)
-        self._write_finish(scope)
+        self._write_epilogue(scope)
         self._rendered = scope.text
         self._kernels: dict[str, Kernel] = {}
 
@@ -83,7 +83,7 @@ class TileLoop:
         return chosen if each * sum(map(len, chosen.values())) <= _PAGE_BYTES else bare
 
     def _write_contraction(self, scope: Scope) -> None:
-        at_feature = "Table<Real> table, Index feature"
+        at_feature = "ParamBuffer<Real> param_buffer, Index feature"
         staged: dict[Expr, str] = {}
         for side, nodes in self._channels().items():
             with scope.block(f"struct {side.upper()}Side", tail=";"):
@@ -98,7 +98,7 @@ class TileLoop:
             scope.add_terms(self.formula.contraction.joint)
         scope.write('#include "contraction.cuh"')
 
-    def _write_finish(self, scope: Scope) -> None:
+    def _write_epilogue(self, scope: Scope) -> None:
         formula, contraction = self.formula, self.formula.contraction
         known = results_in("sums", contraction.joint)
         for side, nodes in contraction.totals.items():
@@ -109,14 +109,16 @@ class TileLoop:
                 with scope.block("void read(const double* stored, int row)"):
                     for at in range(len(nodes)):
                         scope.write(f"t{at} = stored[{len(nodes)} * row + {at}];")
-        inlining = "__noinline__" if contraction.finish_cost >= _LONG_FINISH else "__forceinline__"
-        arguments = "Sums sums, Table<Real> table, XTotals x_totals, YTotals y_totals"
-        scope.write("struct Finished { Real value; bool trusted; };")
-        with scope.block(f"{inlining} Finished finish({arguments})", known):
-            trusted = "true"
+        inlining = (
+            "__noinline__" if contraction.epilogue_cost >= _LONG_EPILOGUE else "__forceinline__"
+        )
+        arguments = "Sums sums, ParamBuffer<Real> param_buffer, XTotals x_totals, YTotals y_totals"
+        scope.write("struct Epilogue { Real value; bool is_accurate; };")
+        with scope.block(f"{inlining} Epilogue epilogue({arguments})", known):
+            is_accurate = "true"
             if formula.fallback:
-                trusted = scope.evaluate(functools.reduce(operator.or_, formula.trusted))
-            scope.write(f"return {{{scope.evaluate(formula.value)}, {trusted}}};")
+                is_accurate = scope.evaluate(functools.reduce(operator.or_, formula.guards))
+            scope.write(f"return {{{scope.evaluate(formula.value)}, {is_accurate}}};")
         scope.write(f"constexpr bool HAS_FALLBACK = {int(formula.fallback is not None)};")
         if formula.fallback:
             scope.define_pair_value("fallback_value", formula.fallback)
@@ -129,29 +131,35 @@ class TileLoop:
             self._kernels[name] = Kernel(name, types, self._rendered)
         return self._kernels[name]
 
-    def block(self, gpu: Gpu, side: str, rows: DeviceArray, tables: DeviceArray) -> Block:
+    def block(self, gpu: Gpu, side: str, rows: DeviceArray, param_buffers: DeviceArray) -> TileRows:
         """Make ``rows`` ready to be the operand "x" or "y"."""
         if side in self._totals:
-            totals = self._totals[side](gpu, rows, tables)
+            totals = self._totals[side](gpu, rows, param_buffers)
         else:
             totals = gpu.xp.empty((1, 1, 0), np.float64)
-        return Block(rows, totals, self._panels(gpu, side, rows, tables))
+        return TileRows(rows, totals, self._panels(gpu, side, rows, param_buffers))
 
-    def _panels(self, gpu: Gpu, side: str, rows: DeviceArray, tables: DeviceArray) -> DeviceArray:
+    def _panels(
+        self, gpu: Gpu, side: str, rows: DeviceArray, param_buffers: DeviceArray
+    ) -> DeviceArray:
         return gpu.xp.empty((1, 1, 0), np.int32)
 
-    def _run(self, gpu: Gpu, name: str, n_blocks: int, x: Block, y: Block, *rest: object) -> None:
+    def _run(
+        self, gpu: Gpu, name: str, n_blocks: int, x: TileRows, y: TileRows, *rest: object
+    ) -> None:
         self.kernel(name)(gpu, n_blocks, x.rows, y.rows, x.totals, y.totals, *rest)
 
-    def _count_tiles(self, *blocks: Block) -> int:
-        return functools.reduce(operator.mul, (parts(b.rows.shape[1], self.tile) for b in blocks))
+    def _count_tiles(self, *blocks: TileRows) -> int:
+        return functools.reduce(
+            operator.mul, (ceil_div(b.rows.shape[1], self.tile) for b in blocks)
+        )
 
     def store(
         self,
         gpu: Gpu,
-        x: Block,
-        y: Block,
-        tables: DeviceArray,
+        x: TileRows,
+        y: TileRows,
+        param_buffers: DeviceArray,
         out: DeviceArray,
         layout: Layout = Layout.FULL,
         corner: tuple[int, int] = (0, 0),
@@ -164,14 +172,16 @@ class TileLoop:
         """
         assert out.shape[2] <= 1 or out.strides[2] == out.itemsize
         n_blocks = len(out) * self._count_tiles(x, y)
-        self._run(gpu, "store", n_blocks, x, y, tables, x.panels, y.panels, out, layout, *corner, n)
+        self._run(
+            gpu, "store", n_blocks, x, y, param_buffers, x.panels, y.panels, out, layout, *corner, n
+        )
 
     def nearest(
         self,
         gpu: Gpu,
-        x: Block,
-        y: Block,
-        tables: DeviceArray,
+        x: TileRows,
+        y: TileRows,
+        param_buffers: DeviceArray,
         lists: Neighbours,
         column0: int,
         selves: DeviceArray,
@@ -184,14 +194,14 @@ class TileLoop:
         n_blocks = lists.distances.shape[1] * self._count_tiles(x)
         spare = gpu.xp.empty((1, n_blocks, self.tile**2), self.dtype)
         own = (column0, selves, lists.distances, lists.indices, spare)
-        self._run(gpu, "nearest", n_blocks, x, y, tables, *own)
+        self._run(gpu, "nearest", n_blocks, x, y, param_buffers, *own)
 
     def within(
         self,
         gpu: Gpu,
-        x: Block,
-        y: Block,
-        tables: DeviceArray,
+        x: TileRows,
+        y: TileRows,
+        param_buffers: DeviceArray,
         radius: float,
         skipped: int | None,
         capacity: int,
@@ -205,7 +215,7 @@ class TileLoop:
         places = gpu.xp.empty((1, 2, capacity), np.int64)
         values = gpu.xp.empty((1, 1, capacity), self.dtype)
         own = (radius, _NO_DIAGONAL if skipped is None else skipped, count, places, values)
-        self._run(gpu, "within", self._count_tiles(x, y), x, y, tables, *own)
+        self._run(gpu, "within", self._count_tiles(x, y), x, y, param_buffers, *own)
         found = gpu.download(count)().item()
         if found > capacity:
             return None
@@ -228,8 +238,10 @@ class SplitProductLoop(TileLoop):
     def _write_contraction(self, scope: Scope) -> None:
         scope.write('#include "split_product.cuh"')
 
-    def _panels(self, gpu: Gpu, side: str, rows: DeviceArray, tables: DeviceArray) -> DeviceArray:
-        return self.packers[side](gpu, side, rows, tables)
+    def _panels(
+        self, gpu: Gpu, side: str, rows: DeviceArray, param_buffers: DeviceArray
+    ) -> DeviceArray:
+        return self.packers[side](gpu, side, rows, param_buffers)
 
 
 _tile_loop, _split_product_loop = cache(TileLoop), cache(SplitProductLoop)
@@ -242,7 +254,7 @@ def split_product_loop(formula: Formula, n_features: int) -> SplitProductLoop:
 def tile_loop(
     formula: Formula, dtype: np.dtype, n_features: int, is_small: bool = False
 ) -> TileLoop:
-    """``is_small`` is for a matrix that would not fill the largest tiles, or the card with them."""
+    """``is_small`` is for a matrix that would not fill the largest tiles, or the GPU with them."""
     span = _span(formula, dtype, is_small)
     # Only the largest tile is short of registers, so only it is worth a second compilation.
     return _tile_loop(formula, dtype, span, span == 8 and n_features <= RUN)
@@ -250,5 +262,5 @@ def tile_loop(
 
 def mirror(gpu: Gpu, squares: DeviceArray) -> None:
     """Copy (i, j) to (j, i) where j > i, in an array of shape (items, n, n)."""
-    n_blocks = len(squares) * parts(squares.shape[1], _MIRROR_TILE) ** 2
+    n_blocks = len(squares) * ceil_div(squares.shape[1], _MIRROR_TILE) ** 2
     plain_kernel("mirror", squares.dtype)(gpu, n_blocks, squares)

@@ -12,7 +12,7 @@ from skdist._core.problem import Problem
 from skdist._utils.chunking import Items, item_groups
 from skdist._utils.reporting import progress_bar
 
-_WAYS_OUT = "A gradient is dense, even of sparse rows. Pass fewer rows at a time."
+_ADVICE = "A gradient is dense, even of sparse rows. Pass fewer rows at a time."
 
 
 def shares_of(result: Any, batch: tuple[int, ...], size: int) -> Iterator[tuple[list[Items], Any]]:
@@ -39,17 +39,17 @@ def summed_gradients(
     problem: Problem,
     grad: Any,
     distances: Any,
-    sides: str,
+    wrt: str,
     allocate: Callable[[tuple[int, ...], np.dtype, str], Any],
     fill: Callable[[Problem, Any, Any, dict[str, Any]], object],
 ) -> list[Any]:
-    """The gradient by each of ``sides``, in the shape of that operand.
+    """The gradient with respect to each of ``wrt``, in the shape of that operand.
 
-    ``fill(problem, grad, distances, results)`` gets only work whose items share one recipe.
+    ``fill(problem, grad, distances, results)`` gets only work whose items share one metric.
     """
-    operands = {side: getattr(problem, side) for side in sides}
-    results = {side: allocate(operands[side].shape, problem.dtype, _WAYS_OUT) for side in sides}
-    if grad.size and problem.x.n_features and not problem.learns_by_item:
+    operands = {side: getattr(problem, side) for side in wrt}
+    results = {side: allocate(operands[side].shape, problem.dtype, _ADVICE) for side in wrt}
+    if grad.size and problem.x.n_features and not problem.fits_by_item:
         fill(problem, grad, distances, results)
         return list(results.values())
     for result in results.values():
@@ -58,8 +58,8 @@ def summed_gradients(
         with progress_bar(problem.options.progress, math.prod(problem.batch), "item") as report:
             for index, item in problem.items():
                 given = None if distances is None else distances[index]
-                parts = summed_gradients(item, grad[index], given, sides, allocate, fill)
-                for side, part in zip(sides, parts):
+                parts = summed_gradients(item, grad[index], given, wrt, allocate, fill)
+                for side, part in zip(wrt, parts):
                     results[side][operands[side].own_index(index)] += part
                 if report is not None:
                     report(1)

@@ -15,11 +15,11 @@ UNDERFLOW = {dtype: {"underflow": math.sqrt(np.finfo(dtype).tiny)} for dtype in 
 """A squared distance below the dtype's range says nothing of the distance itself."""
 
 
-def generous(reach: Expr) -> Expr:
-    """``reach`` with room for the direct route's own error. It reads ``UNDERFLOW``."""
-    return reach * _RELATIVE_SLACK + scalar("underflow")
+def generous(pruning_radius: Expr) -> Expr:
+    """``pruning_radius`` with room for the direct route's own error. It reads ``UNDERFLOW``."""
+    return pruning_radius * _RELATIVE_SLACK + scalar("underflow")
 
 
 @lru_cache(maxsize=32)
-def squared_limit(reach: Expr) -> Expr:
-    return square(generous(reach))
+def squared_limit(pruning_radius: Expr) -> Expr:
+    return square(generous(pruning_radius))

@@ -1,8 +1,8 @@
 """Guarded forms: faster than a metric's formula, and kept only for the pairs where they are safe.
 
-The product form is |x|² + |y|² − 2x·y. Cityblock's is Σx + Σy − 2·Σ min(x, y), with two operations
+The expanded form is |x|² + |y|² − 2x·y. Cityblock's is Σx + Σy − 2·Σ min(x, y), with two operations
 a term in place of three. Both first move the rows to a centre among the references, so that an
-offset costs nothing. A recipe may also bring a form of its own.
+offset costs nothing. A metric may also bring a form of its own.
 
 The choice is made pair by pair, and the route once a call, so no bit depends on how work is cut.
 """
@@ -17,14 +17,14 @@ import numpy as np
 
 from skdist._core.problem import Problem
 from skdist._metrics.minkowski import HIGH, LOW
-from skdist._metrics.spec import SQUARES, Euclidean, Params, Recipe
+from skdist._metrics.spec import SQUARES, BoundMetric, Euclidean, Params
 from skdist._utils.chunking import sample_rows
 from skdist_kernels.expression import X, Y, scalar, square, substitute, total, vector, where
 from skdist_kernels.formula import Formula
 
 # Below these a guarded form does not repay its norms and its trial on a sample.
-_FEWEST_FEATURES, FEWEST_GUARDED_ROWS, _FEWEST_TERMS = 24, 128, 2**25
-_SAMPLE_VALUES, _FEWEST_SAMPLED, _MOST_SAMPLED = 2**15, 4, 32
+_MIN_FEATURES, MIN_GUARDED_ROWS, _MIN_TERMS = 24, 128, 2**25
+_SAMPLE_VALUES, _MIN_SAMPLED, _MAX_SAMPLED = 2**15, 4, 32
 
 
 def safe_share(euclidean: Euclidean) -> float:
@@ -36,20 +36,20 @@ def safe_share(euclidean: Euclidean) -> float:
     return 1 / 4 if euclidean.rooted else 1 / 3
 
 
-def keeps_product(squares: Any, norms: Any, share: float, low: Any, high: Any) -> Any:
-    """The product form's guard, for expressions and for arrays."""
+def expanded_is_accurate(squares: Any, norms: Any, share: float, low: Any, high: Any) -> Any:
+    """The expanded form's guard, for expressions and for arrays."""
     return (squares > norms * share + low) & (norms <= high)
 
 
 @lru_cache(maxsize=32)
-def product_formula(direct: Formula, euclidean: Euclidean, share: float) -> Formula:
-    """It reads the vector ``centre`` beside the recipe's own values."""
+def expanded_formula(direct: Formula, euclidean: Euclidean, share: float) -> Formula:
+    """It reads the vector ``centre`` beside the metric's own values."""
     x, y = X - vector("centre"), Y - vector("centre")
     norms = total(square(x)) + total(square(y))
     squares = norms - 2 * total(x * y)
-    value = substitute(euclidean.finish, {SQUARES: squares})
-    trusted = keeps_product(squares, norms, share, LOW, HIGH)
-    return Formula(value, (trusted,), direct, any_order=True)
+    value = substitute(euclidean.epilogue, {SQUARES: squares})
+    guards = expanded_is_accurate(squares, norms, share, LOW, HIGH)
+    return Formula(value, (guards,), direct, any_order=True)
 
 
 CITYBLOCK = Formula(total(abs(X - Y)))
@@ -63,47 +63,49 @@ def _minimum_formula() -> Formula:
     value = (total(x) + total(y)) - 2 * minima  # The sums keep any NaN that a minimum drops.
     sizes = total(abs(x)) + total(abs(y))
     # Twice the minima come to at most sizes + value, so their error is magnified under 3 times.
-    trusted = (value > sizes * 0.55) & (sizes < scalar("largest") * 0.25)
-    return Formula(value, (trusted,), CITYBLOCK, any_order=True)
+    guards = (value > sizes * 0.55) & (sizes < scalar("largest") * 0.25)
+    return Formula(value, (guards,), CITYBLOCK, any_order=True)
 
 
 _MINIMUM_FORM = _minimum_formula()
 
 
-def guarded_formula(recipe: Recipe, n_items: int, n: int, m: int, width: int) -> Formula | None:
+def guarded_formula(
+    metric: BoundMetric, n_items: int, n: int, m: int, width: int
+) -> Formula | None:
     """The guarded form, if there is one and it is worth a trial on prepared rows of that width."""
-    if width < _FEWEST_FEATURES or min(n, m) < FEWEST_GUARDED_ROWS:
+    if width < _MIN_FEATURES or min(n, m) < MIN_GUARDED_ROWS:
         return None
-    if n_items * n * m * width < _FEWEST_TERMS:
+    if n_items * n * m * width < _MIN_TERMS:
         return None
-    if recipe.euclidean is not None:
-        return product_formula(recipe.formula, recipe.euclidean, safe_share(recipe.euclidean))
-    return _MINIMUM_FORM if recipe.formula == CITYBLOCK else recipe.guarded
+    if metric.euclidean is not None:
+        return expanded_formula(metric.formula, metric.euclidean, safe_share(metric.euclidean))
+    return _MINIMUM_FORM if metric.formula == CITYBLOCK else metric.guarded
 
 
-def candidate_formula(problem: Problem, recipe: Recipe, width: int) -> Formula | None:
+def candidate_formula(problem: Problem, metric: BoundMetric, width: int) -> Formula | None:
     if problem.options.method == "direct":
         return None
     sizes = math.prod(problem.batch), problem.n_rows, problem.n_columns, width
-    return guarded_formula(recipe, *sizes)
+    return guarded_formula(metric, *sizes)
 
 
-def guard_values(recipe: Recipe, sample: np.ndarray) -> Params:
+def guard_values(metric: BoundMetric, sample: np.ndarray) -> Params:
     """What a guarded form reads, given a sample as for :func:`centre_of`."""
     largest = np.finfo(sample.dtype).max
-    return {**recipe.values, "centre": centre_of(sample), "one": 1, "largest": largest}
+    return {**metric.values, "centre": centre_of(sample), "one": 1, "largest": largest}
 
 
 def trial_rows(n: int, m: int, n_features: int) -> tuple[slice, slice]:
     """The samples of both sides, which are smaller for wide rows, but ignore ``working_memory``."""
-    count = min(max(_SAMPLE_VALUES // n_features, _FEWEST_SAMPLED), _MOST_SAMPLED)
+    count = min(max(_SAMPLE_VALUES // n_features, _MIN_SAMPLED), _MAX_SAMPLED)
     # The shift keeps the pairs (i, i) of a self-distance out of the trial.
     return sample_rows(n, count, shift=0.5), sample_rows(m, count)
 
 
 def centre_of(sample: np.ndarray) -> np.ndarray:
     """A centre for each item of a host sample (..., rows, features) of prepared references."""
-    first, few = sample[..., :1, :], sample[..., :_FEWEST_SAMPLED, :]
+    first, few = sample[..., :1, :], sample[..., :_MIN_SAMPLED, :]
     with np.errstate(all="ignore"):
         # Measured from one of the rows, a constant column has exactly its own value.
         mean = np.add.reduce(np.subtract(sample, first, order="C"), axis=-2)

@@ -1,4 +1,4 @@
-"""The backward pass of one recipe over dense blocks."""
+"""The backward pass of one metric over dense blocks."""
 
 from __future__ import annotations
 
@@ -7,39 +7,39 @@ import numpy as np
 from skdist._backends.cpu.blocks import Costs
 from skdist._backends.cpu.direct import DirectRoute
 from skdist._backends.cpu.preparation import Preparation
-from skdist._metrics.spec import Recipe
+from skdist._metrics.spec import BoundMetric
 from skdist._utils.chunking import length
 from skdist_kernels.backward import DISTANCE, backward
 from skdist_kernels.cpu.backward_loop import backward_loop
 from skdist_kernels.cpu.block_loops import unfold_loop
 from skdist_kernels.layout import Layout
 
-_PRODUCT_FEATURES = 16
+_MIN_EXPANDED_FEATURES = 16
 
 
 class BackwardRoute(Costs):
-    """The loops for some sides of a recipe, and the forward passes that they need."""
+    """The loops for some sides of a metric, and the forward passes that they need."""
 
     def __init__(
         self,
-        recipe: Recipe,
+        metric: BoundMetric,
         dtype: np.dtype,
         n_features: int,
-        sides: str,
+        wrt: str,
         method: str,
         has_distances: bool,
     ) -> None:
-        self.prepare = Preparation(recipe, dtype, n_features)
+        self.prepare = Preparation(metric, dtype, n_features)
         width = self.prepare.width
-        may_multiply = method == "auto" and width >= _PRODUCT_FEATURES
-        self.loops, self.tables = {}, {}
-        for side in sides:
-            derived = backward(recipe.formula, side, dtype)
+        may_multiply = method == "auto" and width >= _MIN_EXPANDED_FEATURES
+        self.loops, self.param_buffers = {}, {}
+        for side in wrt:
+            derived = backward(metric.formula, side, dtype)
             products = may_multiply and derived.squared_gap is not None
             self.loops[side] = backward_loop(derived, dtype, products)
-            self.tables[side] = derived.parameters.table(recipe.values, dtype)
+            self.param_buffers[side] = derived.parameters.to_buffer(metric.values, dtype)
         self.forward = {
-            leaf: DirectRoute(Recipe(formula, recipe.values), dtype, width)
+            leaf: DirectRoute(BoundMetric(formula, metric.values), dtype, width)
             for loop in self.loops.values()
             for leaf, formula in loop.backward.inputs.items()
             if not (leaf == DISTANCE and has_distances)
@@ -56,11 +56,11 @@ class BackwardRoute(Costs):
         side: str,
         x: np.ndarray,
         y: np.ndarray,
-        totals: np.ndarray,
+        accumulators: np.ndarray,
         grad: np.ndarray,
         distances: np.ndarray | None = None,
     ) -> None:
-        """Add the pairs of two prepared blocks to the ``totals`` of one of them."""
+        """Add the pairs of two prepared blocks to the ``accumulators`` of one of them."""
         loop, pairs = self.loops[side], [grad]
         for leaf in loop.backward.inputs:
             if leaf in self.forward:
@@ -69,7 +69,7 @@ class BackwardRoute(Costs):
             else:
                 assert distances is not None
                 pairs.append(distances)
-        loop(x, y, self.tables[side], totals, pairs)
+        loop(x, y, self.param_buffers[side], accumulators, pairs)
 
     def reads_distances(self, side: str) -> bool:
         return DISTANCE in self.loops[side].backward.inputs and DISTANCE not in self.forward

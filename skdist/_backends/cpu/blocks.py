@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skdist._utils.chunking import UNBATCHED, Items, item_groups, length, spans
+from skdist._utils.chunking import UNBATCHED, Items, gen_slices, item_groups, length
 from skdist._utils.options import MIB, Options
 from skdist._utils.threads import count_threads
 from skdist_kernels.cpu.block_loops import feed_loop
 from skdist_kernels.cpu.sinks import SinkType, Store
 from skdist_kernels.layout import Layout
 
-SHORTEST_THREADED_NS = 500_000
+MIN_THREADED_NS = 500_000
 """Below this, waking another thread takes longer than it saves."""
-_LONGEST_BLOCK_NS = 30_000_000  # Ctrl-C is noticed between blocks.
+_MAX_BLOCK_NS = 30_000_000  # Ctrl-C is noticed between blocks.
 _BLOCKS_PER_THREAD = 4
 _CACHED_BYTES = 4 * MIB
 _TILE_SIDE = 16
@@ -48,7 +48,7 @@ class Costs:
     holds_gil = holds_columns = False
 
 
-class BlockKernel(Costs):
+class BlockSource(Costs):
     """Computes blocks of a matrix. A subclass gives ``values``, or overrides all that use it."""
 
     def __init__(self, dtype: np.dtype) -> None:
@@ -100,14 +100,14 @@ def fed_pairs(options: Options, dtype: np.dtype) -> int:
 
 def threads_for(duration: float, n_jobs: int | None) -> int:
     """As many as ``n_jobs`` allows, and a job of so many nanoseconds repays."""
-    if duration <= SHORTEST_THREADED_NS:
+    if duration <= MIN_THREADED_NS:
         return 1
-    return min(count_threads(n_jobs), int(2 * duration / SHORTEST_THREADED_NS))
+    return min(count_threads(n_jobs), int(2 * duration / MIN_THREADED_NS))
 
 
-def _efficient_side(kernel: Costs) -> float:
+def _efficient_side(source: Costs) -> float:
     """The rows that a block needs before getting its columns ready takes just 1% of its time."""
-    return 100 * kernel.row_ns / kernel.pair_ns
+    return 100 * source.row_ns / source.pair_ns
 
 
 class Limits(NamedTuple):
@@ -122,31 +122,31 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(
-        cls, kernel: Costs, options: Options, n_pairs: int, n_rows: int, other_ns: float = 0
+        cls, source: Costs, options: Options, n_pairs: int, n_rows: int, other_ns: float = 0
     ) -> Limits:
-        duration = n_pairs * kernel.pair_ns + n_rows * kernel.row_ns + other_ns
-        is_alone = kernel.holds_gil and options.n_jobs is None
+        duration = n_pairs * source.pair_ns + n_rows * source.row_ns + other_ns
+        is_alone = source.holds_gil and options.n_jobs is None
         n_threads = 1 if is_alone else threads_for(duration, options.n_jobs)
         if n_threads > 1:
-            tile_bytes = 2 * _TILE_SIDE * kernel.row_bytes + MIB // 4
+            tile_bytes = 2 * _TILE_SIDE * source.row_bytes + MIB // 4
             n_threads = max(min(n_threads, (options.budget + 4 * MIB) // tile_bytes), 1)
-        budget, row_bytes = options.budget // n_threads, max(kernel.row_bytes, 1)
+        budget, row_bytes = options.budget // n_threads, max(source.row_bytes, 1)
         side = min(budget // 4 // row_bytes, max(_CACHED_BYTES // row_bytes, 1024))
-        pairs = _LONGEST_BLOCK_NS / kernel.pair_ns
-        if kernel.pair_bytes:
-            pairs = min(pairs, min(budget // 2, _CACHED_BYTES) / kernel.pair_bytes)
+        pairs = _MAX_BLOCK_NS / source.pair_ns
+        if source.pair_bytes:
+            pairs = min(pairs, min(budget // 2, _CACHED_BYTES) / source.pair_bytes)
         if n_threads > 1:
             # Several blocks a thread even out the load, unless they are too brief or too small.
-            brief = duration / (4 * SHORTEST_THREADED_NS)
-            small = n_pairs / _efficient_side(kernel) ** 2
+            brief = duration / (4 * MIN_THREADED_NS)
+            small = n_pairs / _efficient_side(source) ** 2
             rounds = math.ceil(min(_BLOCKS_PER_THREAD, min(brief, small) / n_threads))
             pairs = min(pairs, n_pairs / (n_threads * max(rounds, 1)))
-        side = min(side, int(_LONGEST_BLOCK_NS / kernel.row_ns))
+        side = min(side, int(_MAX_BLOCK_NS / source.row_ns))
         return cls(n_threads, budget, max(side, _TILE_SIDE), max(math.ceil(pairs), _TILE_SIDE**2))
 
 
 def cut_matrix(
-    kernel: Costs, limits: Limits, batch: tuple[int, ...], rows: slice, m: int, upper: bool
+    source: Costs, limits: Limits, batch: tuple[int, ...], rows: slice, m: int, upper: bool
 ) -> Iterator[Block]:
     """Cover ``rows`` of a matrix with ``m`` columns, or of its upper triangle."""
     n = length(rows)
@@ -159,7 +159,7 @@ def cut_matrix(
             yield Block(items, rows, slice(0, m))
         return
     # Whole rows write the result best, but a low block spends its time getting columns ready.
-    lowest = min(_efficient_side(kernel), math.sqrt(limits.pairs))
+    lowest = min(_efficient_side(source), math.sqrt(limits.pairs))
     height = min(max(limits.pairs / min(m, limits.side), lowest), limits.side)
     n_strips = math.ceil(n / height)
     if n_strips > 1 or (n >= m and m <= limits.side):
@@ -167,7 +167,7 @@ def cut_matrix(
     height = math.ceil(n / n_strips)
     width = min(1.1 * limits.pairs / height, limits.side)
     for items in item_groups(batch, 1):
-        for strip in spans(rows.start, rows.stop, height):
+        for strip in gen_slices(rows.start, rows.stop, height):
             first = strip.start if upper else 0
-            for columns in spans(first, m, even_step(m - first, width, _TILE_SIDE)):
+            for columns in gen_slices(first, m, even_step(m - first, width, _TILE_SIDE)):
                 yield Block(items, strip, columns)

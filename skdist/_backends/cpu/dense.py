@@ -1,4 +1,4 @@
-"""The kernel for a formula on dense blocks: direct, in product form, or behind a screen."""
+"""The kernel for a formula on dense blocks: direct, in expanded form, or behind a prefilter."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from skdist._backends.common.expanded import candidate_formula, trial_rows
-from skdist._backends.cpu.blocks import Block, BlockKernel, Search, fed_pairs, keeps_many
+from skdist._backends.cpu.blocks import Block, BlockSource, Search, fed_pairs, keeps_many
 from skdist._backends.cpu.direct import DirectRoute
 from skdist._backends.cpu.guarded import GuardedRoute
-from skdist._backends.cpu.memo import remembered
-from skdist._backends.cpu.prefilter import Quantiser, screen_for
+from skdist._backends.cpu.memo import cached
+from skdist._backends.cpu.prefilter import Quantiser, prefilter_for
 from skdist._core.problem import Problem
 from skdist._inputs.operand import Operand
-from skdist._metrics.spec import Recipe
+from skdist._metrics.spec import BoundMetric
 from skdist._utils.chunking import UNBATCHED, Items, item_groups, length
 from skdist_kernels.cpu.sinks import SinkType
 from skdist_kernels.cpu.tile_loop import tile_loop
@@ -23,16 +23,16 @@ from skdist_kernels.formula import Formula
 from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
-_FILTERED_ROWS, _SCREEN_ROWS = 5, 24
-_MOST_CONFIRMED = 0.05
+_FILTERED_ROWS, _PREFILTER_ROWS = 5, 24
+_MAX_REFINED = 0.05
 
 
-class DenseKernel(BlockKernel):
-    def __init__(self, problem: Problem, recipe: Recipe) -> None:
+class DenseBlocks(BlockSource):
+    def __init__(self, problem: Problem, metric: BoundMetric) -> None:
         super().__init__(problem.dtype)
-        self.problem, self.recipe = problem, recipe
+        self.problem, self.metric = problem, metric
         self.x, self.y = problem.encoded
-        self.route = route = remembered(DirectRoute, recipe, self.dtype, self.x.n_features)
+        self.route = route = cached(DirectRoute, metric, self.dtype, self.x.n_features)
         self.pair_ns, self.row_ns, self.pair_bytes = route.pair_ns, route.row_ns, 0
         self.row_bytes = route.prepare.row_bytes + route.row_bytes + route.packed_bytes + 32
         if not (self.x.reads_in_place(self.dtype) and self.y.reads_in_place(self.dtype)):
@@ -48,17 +48,21 @@ class DenseKernel(BlockKernel):
         return trial_rows(self.x.n_rows, self.y.n_rows, self.x.n_features)
 
     def _centred(self, formula: Formula, items: Items) -> GuardedRoute:
-        return GuardedRoute(formula, self.recipe, self.prepared(self.y, items, self._trial_rows[1]))
+        return GuardedRoute(formula, self.metric, self.prepared(self.y, items, self._trial_rows[1]))
 
     @cached_property
     def _guarded(self) -> GuardedRoute | None:
         """The first batch item's guarded route, if that pays."""
-        formula = candidate_formula(self.problem, self.recipe, self.route.prepare.width)
+        formula = candidate_formula(self.problem, self.metric, self.route.prepare.width)
         if formula is None:
             return None
         first = next(item_groups(self.problem.batch, 1))
         route = self._centred(formula, first)
-        return route if route.pays_for(self.prepared(self.x, first, self._trial_rows[0])) else None
+        return (
+            route
+            if route.is_faster_for(self.prepared(self.x, first, self._trial_rows[0]))
+            else None
+        )
 
     def prepare_to_store(self) -> None:
         _ = self._guarded
@@ -75,35 +79,35 @@ class DenseKernel(BlockKernel):
     def paired(self, rows: slice) -> np.ndarray:
         x, y = (self.prepared(operand, UNBATCHED, rows) for operand in (self.x, self.y))
         out = np.empty((1, length(rows), 1), self.dtype)
-        self.route.pair_loop((x, y, self.route.table, 1, 0, 0, out, Layout.FULL, 0))
+        self.route.pair_loop((x, y, self.route.param_buffer, 1, 0, 0, out, Layout.FULL, 0))
         return out.ravel()
 
     @property
     def searched_pair_ns(self) -> float:
         """About the time for one pair of a large search, which stores nothing."""
-        return self.pair_ns * (1 / 4 if screen_for(self.recipe) else 3 / 4)
+        return self.pair_ns * (1 / 4 if prefilter_for(self.metric) else 3 / 4)
 
     @cached_property
     def _quantiser(self) -> Quantiser:
-        return Quantiser(self.prepared(self.y, UNBATCHED, self._trial_rows[1]), self.recipe)
+        return Quantiser(self.prepared(self.y, UNBATCHED, self._trial_rows[1]), self.metric)
 
     def search(self, rows: slice, sink_type: SinkType, n_wanted: int) -> Search:
         x, route, m = self.prepared(self.x, UNBATCHED, rows), self.route, self.y.n_rows
         # A tile only filters, and each pair that passes is computed again.
         filters = length(rows) >= _FILTERED_ROWS and not keeps_many(m, n_wanted)
-        screened = None
-        if filters and length(rows) >= _SCREEN_ROWS:
-            screened = self._screened_search(x, sink_type, n_wanted)
+        prefiltered = None
+        if filters and length(rows) >= _PREFILTER_ROWS:
+            prefiltered = self._prefiltered_search(x, sink_type, n_wanted)
 
         def offer(columns: slice, sink: tuple[Any, ...]) -> None:
-            nonlocal screened
+            nonlocal prefiltered
             y = self.prepared(self.y, UNBATCHED, columns)
             if not filters:
                 self._feed(x, y, sink_type, sink)
-            elif screened is None:
-                tile_loop(route.formula, self.dtype, sink_type)(x, y, route.table, sink)
-            elif not screened(y, sink):
-                screened = None
+            elif prefiltered is None:
+                tile_loop(route.formula, self.dtype, sink_type)(x, y, route.param_buffer, sink)
+            elif not prefiltered(y, sink):
+                prefiltered = None
 
         return offer
 
@@ -118,22 +122,24 @@ class DenseKernel(BlockKernel):
                 x, y[:, first : first + step], sink_type, (row0, column0 + first, *rest)
             )
 
-    def _screened_search(self, x: np.ndarray, sink_type: SinkType, n_wanted: int) -> Any:
-        """A function that offers prepared columns, and says whether the screen still pays."""
-        screen = screen_for(self.recipe)
-        if screen is None or self.problem.options.method == "direct":
+    def _prefiltered_search(self, x: np.ndarray, sink_type: SinkType, n_wanted: int) -> Any:
+        """A function that offers prepared columns, and says whether the prefilter still pays."""
+        prefilter = prefilter_for(self.metric)
+        if prefilter is None or self.problem.options.method == "direct":
             return None
-        loop = tile_loop(self.route.formula, self.dtype, sink_type, screen)
+        loop = tile_loop(self.route.formula, self.dtype, sink_type, prefilter)
         quantiser = self._quantiser
-        table = loop.parameters.table({**self.recipe.values, **quantiser.values}, self.dtype)
+        param_buffer = loop.parameters.to_buffer(
+            {**self.metric.values, **quantiser.values}, self.dtype
+        )
         coarse_x = quantiser(x)
-        # Even a perfect screen passes about this many pairs while the bounds are still loose.
+        # Even a perfect prefilter passes about this many pairs while the bounds are still loose.
         allowance = x.shape[1] * (n_wanted * math.log(self.y.n_rows) + 64)
 
         def offer(y: np.ndarray, sink: tuple[Any, ...]) -> bool:
             nonlocal allowance
-            allowance += _MOST_CONFIRMED * x.shape[1] * y.shape[1]
-            allowance -= loop(x, y, table, sink, (coarse_x, quantiser(y)))
+            allowance += _MAX_REFINED * x.shape[1] * y.shape[1]
+            allowance -= loop(x, y, param_buffer, sink, (coarse_x, quantiser(y)))
             return allowance > 0
 
         return offer

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from skdist._backends.cpu.backward import gradients
-from skdist._backends.cpu.blocks import Block, BlockKernel, Limits, cut_matrix
-from skdist._backends.cpu.dense import DenseKernel
+from skdist._backends.cpu.blocks import Block, BlockSource, Limits, cut_matrix
+from skdist._backends.cpu.dense import DenseBlocks
 from skdist._backends.cpu.direct import ITEM_NS
-from skdist._backends.cpu.functions import FunctionKernel, PrecomputedKernel
+from skdist._backends.cpu.functions import FunctionBlocks, PrecomputedBlocks
 from skdist._backends.cpu.search import NearestSearcher, RadiusSearcher
-from skdist._backends.cpu.sparse import sparse_kernel
+from skdist._backends.cpu.sparse import sparse_blocks
 from skdist._core.problem import Problem
 from skdist._core.results import check_out
-from skdist._metrics.spec import FunctionRecipe, Recipe
-from skdist._utils.chunking import length, spans
+from skdist._metrics.spec import BoundFunction, BoundMetric
+from skdist._utils.chunking import gen_slices, length
 from skdist._utils.memory import allocate
 from skdist._utils.reporting import progress_bar
 from skdist._utils.threads import run_tasks
@@ -34,30 +34,30 @@ class CpuEngine:
         self.problem = problem
 
     @cached_property
-    def kernel(self) -> BlockKernel:
-        recipe = self.problem.recipe
-        if isinstance(recipe, Recipe):
-            return sparse_kernel(self.problem, recipe) or DenseKernel(self.problem, recipe)
-        if isinstance(recipe, FunctionRecipe):
-            return FunctionKernel(self.problem, recipe)
-        return PrecomputedKernel(self.problem)
+    def source(self) -> BlockSource:
+        metric = self.problem.metric
+        if isinstance(metric, BoundMetric):
+            return sparse_blocks(self.problem, metric) or DenseBlocks(self.problem, metric)
+        if isinstance(metric, BoundFunction):
+            return FunctionBlocks(self.problem, metric)
+        return PrecomputedBlocks(self.problem)
 
     def matrix(self, out: Any, rows: slice) -> np.ndarray:
         problem = self.problem
         out = self._result(out, (*problem.batch, length(rows), problem.n_columns))
-        if problem.learns_by_item:
+        if problem.fits_by_item:
             problem.by_item(out, lambda item, part: CpuEngine(item).matrix(part, rows))
         elif out.size:
             # The cheapest pairs take less time than copying their mirror images would.
-            is_costly = self.kernel.pair_ns > _MIRROR_NS_PER_BYTE * out.itemsize
-            halves = is_costly and length(rows) == problem.n_rows and problem.is_symmetric
-            self._fill(np.asarray(out), rows, Layout.UPPER if halves else Layout.FULL)
+            is_costly = self.source.pair_ns > _MIRROR_NS_PER_BYTE * out.itemsize
+            use_symmetry = is_costly and length(rows) == problem.n_rows and problem.is_symmetric
+            self._fill(np.asarray(out), rows, Layout.UPPER if use_symmetry else Layout.FULL)
         return out
 
     def condensed(self, out: Any) -> np.ndarray:
         n = self.problem.n_rows
         out = self._result(out, (*self.problem.batch, n * (n - 1) // 2))
-        if self.problem.learns_by_item:
+        if self.problem.fits_by_item:
             self.problem.by_item(out, lambda item, part: CpuEngine(item).condensed(part))
         elif out.size:
             self._fill(np.asarray(out)[..., None, :], slice(0, n - 1), Layout.CONDENSED)
@@ -65,27 +65,29 @@ class CpuEngine:
 
     def paired(self) -> np.ndarray:
         n, options = self.problem.n_rows, self.problem.options
-        out, limits = allocate((n,), self.problem.dtype), Limits.of(self.kernel, options, n, 2 * n)
+        out, limits = allocate((n,), self.problem.dtype), Limits.of(self.source, options, n, 2 * n)
 
         def work(rows: slice) -> Iterator[int]:
-            out[rows] = self.kernel.paired(rows)
+            out[rows] = self.source.paired(rows)
             yield length(rows)
 
         with progress_bar(options.progress, n) as report:
-            run_tasks(work, spans(0, n, min(limits.side, limits.pairs)), limits.n_threads, report)
+            run_tasks(
+                work, gen_slices(0, n, min(limits.side, limits.pairs)), limits.n_threads, report
+            )
         return out
 
-    def matrix_backward(self, grad: Any, distances: Any, sides: str) -> list[np.ndarray]:
-        return gradients(self.problem, grad, distances, sides, condensed=False)
+    def matrix_backward(self, grad: Any, distances: Any, wrt: str) -> list[np.ndarray]:
+        return gradients(self.problem, grad, distances, wrt, condensed=False)
 
     def condensed_backward(self, grad: Any, distances: Any) -> np.ndarray:
         return gradients(self.problem, grad, distances, "x", condensed=True)[0]
 
     def nearest(self, k: int, skip_self: bool) -> tuple[np.ndarray, np.ndarray]:
-        return NearestSearcher(self.problem, self.kernel, skip_self, k).run()
+        return NearestSearcher(self.problem, self.source, skip_self, k).run()
 
     def within(self, radius: Any, skip_self: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return RadiusSearcher(self.problem, self.kernel, skip_self, radius).run()
+        return RadiusSearcher(self.problem, self.source, skip_self, radius).run()
 
     def _result(self, out: Any, shape: tuple[int, ...]) -> np.ndarray:
         if out is None:
@@ -93,16 +95,16 @@ class CpuEngine:
         return check_out(out, shape, [self.problem.x.data, self.problem.y.data])
 
     def _fill(self, out: np.ndarray, rows: slice, layout: Layout) -> None:
-        problem, kernel, m = self.problem, self.kernel, self.problem.n_columns
+        problem, source, m = self.problem, self.source, self.problem.n_columns
         n_items, upper = math.prod(problem.batch), layout != Layout.FULL
         n_pairs = n_items * length(rows) * m // (2 if upper else 1)
         n_rows = n_items * (length(rows) + m)
-        limits = Limits.of(kernel, problem.options, n_pairs, n_rows, n_items * ITEM_NS)
-        kernel.prepare_to_store()
+        limits = Limits.of(source, problem.options, n_pairs, n_rows, n_items * ITEM_NS)
+        source.prepare_to_store()
 
         def work(block: Block) -> Iterator[int]:
             target, top, left = out[block.items], block.rows.start, block.columns.start
-            kernel.store(block, (top - rows.start, left, target, layout, m))
+            source.store(block, (top - rows.start, left, target, layout, m))
             if layout == Layout.UPPER:
                 mirror_loop(problem.dtype)((target, top, block.rows.stop, left, block.columns.stop))
             below = (
@@ -111,5 +113,5 @@ class CpuEngine:
             yield len(target) * (length(block.rows) * length(block.columns) - below)
 
         with progress_bar(problem.options.progress, n_pairs) as report:
-            blocks = cut_matrix(kernel, limits, problem.batch, rows, m, upper)
+            blocks = cut_matrix(source, limits, problem.batch, rows, m, upper)
             run_tasks(work, blocks, limits.n_threads, report)

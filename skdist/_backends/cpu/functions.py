@@ -10,18 +10,18 @@ from typing import Any
 import numba
 import numpy as np
 
-from skdist._backends.cpu.blocks import Block, BlockKernel
+from skdist._backends.cpu.blocks import Block, BlockSource
 from skdist._core.problem import Problem
-from skdist._inputs.operand import Operand, clean
+from skdist._inputs.operand import Operand, as_contiguous
 from skdist._inputs.sparse import SparseOperand
-from skdist._metrics.spec import FunctionRecipe
+from skdist._metrics.spec import BoundFunction
 from skdist._utils.chunking import UNBATCHED, Items, length
 from skdist._utils.options import FLOAT64
 
 _INT64 = np.dtype(np.int64)
 
 
-class PrecomputedKernel(BlockKernel):
+class PrecomputedBlocks(BlockSource):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem.dtype)
         self.matrix = problem.x
@@ -29,7 +29,9 @@ class PrecomputedKernel(BlockKernel):
             self.row_bytes = problem.x.n_features * problem.x.dtype.itemsize
 
     def values(self, block: Block, above_diagonal: bool) -> np.ndarray:
-        return clean(self.matrix.read(UNBATCHED, block.rows)[..., block.columns], self.dtype)
+        return as_contiguous(
+            self.matrix.read(UNBATCHED, block.rows)[..., block.columns], self.dtype
+        )
 
 
 def _fill(
@@ -68,22 +70,22 @@ def _dtype_for_integers(x: Operand, y: Operand) -> np.dtype:
     integers = [each for each in dict.fromkeys([x, y]) if each.dtype.kind in "iu"]
     if all(each.dtype.itemsize < 8 for each in integers):
         return _INT64
-    ends = [int(end) for each in integers for end in each.extent()]
+    ends = [int(end) for each in integers for end in each.min_max()]
     return _INT64 if max(ends) - min(ends) < 2**63 else FLOAT64
 
 
-class FunctionKernel(BlockKernel):
+class FunctionBlocks(BlockSource):
     """Calls a Python function, or a numba-compiled one without the GIL."""
 
-    def __init__(self, problem: Problem, recipe: FunctionRecipe) -> None:
+    def __init__(self, problem: Problem, metric: BoundFunction) -> None:
         super().__init__(problem.dtype)
-        self.x, self.y, self.name = problem.x, problem.y, problem.record.name
-        self.holds_gil = problem.record.takes_any_rows
+        self.x, self.y, self.name = problem.x, problem.y, problem.spec.name
+        self.holds_gil = problem.spec.takes_any_rows
         self._keeps_sparse = self.holds_gil and problem.sklearn
         self.row_bytes = 24 * self.x.n_features
         self._integers = _dtype_for_integers(self.x, self.y)
         self._refusals: dict[tuple[np.dtype, np.dtype], str] = {}
-        function, params, self._exchanged = recipe.function, recipe.params, recipe.exchanged
+        function, params, self._exchanged = metric.function, metric.params, metric.exchanged
         self._fill: Callable[..., None]
         if self.holds_gil:
             self.pair_ns, self._fill, self._extra = 5000, _fill, ()
@@ -129,7 +131,7 @@ class FunctionKernel(BlockKernel):
             return block.astype(self._roomy(block.dtype), copy=False)
         if block.dtype.kind in "biu":
             return block.astype(block.dtype.newbyteorder("="), copy=False)
-        return np.ascontiguousarray(clean(block, self.dtype))
+        return np.ascontiguousarray(as_contiguous(block, self.dtype))
 
     def _run(self, x: Any, y: Any, out: np.ndarray, lead: int, paired: bool) -> None:
         rest = (out, lead, paired, self._exchanged, self._extra)

@@ -1,4 +1,4 @@
-"""Keep what was worked out from a recipe, which would be most of a small call's time."""
+"""Keep what was worked out from a metric, which would be most of a small call's time."""
 
 from __future__ import annotations
 
@@ -6,19 +6,19 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from skdist._metrics.spec import Recipe
+from skdist._metrics.spec import BoundMetric
 
 Route = TypeVar("Route")
-_MOST_REMEMBERED = 16
-_routes: weakref.WeakKeyDictionary[Recipe, dict[Any, Any]] = weakref.WeakKeyDictionary()
+_MAX_CACHED = 16
+_routes: weakref.WeakKeyDictionary[BoundMetric, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def remembered(make: Callable[..., Route], recipe: Recipe, *arguments: Hashable) -> Route:
-    """``make(recipe, *arguments)``, which must not keep the recipe, for as long as that lives."""
-    made, key = _routes.setdefault(recipe, {}), (make, *arguments)
+def cached(make: Callable[..., Route], metric: BoundMetric, *arguments: Hashable) -> Route:
+    """``make(metric, *arguments)``, which must not keep the metric, for as long as that lives."""
+    made, key = _routes.setdefault(metric, {}), (make, *arguments)
     route = made.get(key)
     if route is None:
-        if len(made) >= _MOST_REMEMBERED:  # A metric with no parameters has one recipe for ever.
+        if len(made) >= _MAX_CACHED:  # A metric with no parameters has one metric for ever.
             made.clear()
-        route = made[key] = make(recipe, *arguments)
+        route = made[key] = make(metric, *arguments)
     return route

@@ -3,7 +3,7 @@
 Rows are moved to a centre, scaled, clipped to a box and rounded. Clipping never moves two points
 apart, and rounding moves each coordinate by half a unit at most. So the integer distance, which
 is computed exactly, exceeds the scaled true one by no more than the length of (1, ..., 1). Pairs
-that pass are computed directly, so the screen changes the speed of a search, never its result.
+that pass are computed directly, so the prefilter changes the speed of a search, never its result.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ import numpy as np
 
 from skdist._backends.common.bounds import UNDERFLOW, generous
 from skdist._backends.common.expanded import CITYBLOCK, centre_of
-from skdist._metrics.spec import Recipe
+from skdist._metrics.spec import BoundMetric
 from skdist_kernels.cpu.row_loop import row_loop
 from skdist_kernels.expression import (
-    LARGEST_MIN2_HALF,
+    MAX_MIN2_HALF,
     X_WORD,
     Y_WORD,
     Expr,
@@ -30,7 +30,7 @@ from skdist_kernels.expression import (
     vector,
     where,
 )
-from skdist_kernels.formula import BOUND, Formula, Screen
+from skdist_kernels.formula import BOUND, Formula, Prefilter
 
 _INT16 = np.dtype(np.int16)
 _EDGE, _ZOOM = scalar("edge"), scalar("zoom")
@@ -54,34 +54,34 @@ def _quantised() -> Expr:
 _QUANTISED = _quantised()
 
 
-def _on_grid(reach: Expr) -> Expr:
-    return generous(reach) * _ZOOM + scalar("margin")
+def _on_grid(pruning_radius: Expr) -> Expr:
+    return generous(pruning_radius) * _ZOOM + scalar("margin")
 
 
-_CITYBLOCK_SCREEN = Screen(_expanded("min2"), _on_grid(BOUND))
+_CITYBLOCK_PREFILTER = Prefilter(_expanded("min2"), _on_grid(BOUND))
 
 
 @lru_cache(maxsize=32)
-def _euclidean_screen(reach: Expr) -> Screen:
-    return Screen(_expanded("dot2"), square(_on_grid(reach)))
+def _euclidean_prefilter(pruning_radius: Expr) -> Prefilter:
+    return Prefilter(_expanded("dot2"), square(_on_grid(pruning_radius)))
 
 
-def screen_for(recipe: Recipe) -> Screen | None:
-    if recipe.euclidean is not None and recipe.reach is not None:
-        return _euclidean_screen(recipe.reach)
-    return _CITYBLOCK_SCREEN if recipe.formula == CITYBLOCK else None
+def prefilter_for(metric: BoundMetric) -> Prefilter | None:
+    if metric.euclidean is not None and metric.pruning_radius is not None:
+        return _euclidean_prefilter(metric.pruning_radius)
+    return _CITYBLOCK_PREFILTER if metric.formula == CITYBLOCK else None
 
 
 class Quantiser:
     """The grid that suits a sample (1, rows, features) of prepared references."""
 
-    def __init__(self, sample: np.ndarray, recipe: Recipe) -> None:
+    def __init__(self, sample: np.ndarray, metric: BoundMetric) -> None:
         dtype, n_features = sample.dtype, sample.shape[2]
         info, centre = np.finfo(dtype), centre_of(sample)[0]
         # The integer for two opposite corners of the box must fit in an int32.
         room = (2**31 - 1) // (4 * n_features)
-        if recipe.euclidean is None:
-            edge, rounding = min(room, LARGEST_MIN2_HALF), float(n_features)
+        if metric.euclidean is None:
+            edge, rounding = min(room, MAX_MIN2_HALF), float(n_features)
         else:
             edge, rounding = math.isqrt(room), math.sqrt(n_features)
         with np.errstate(all="ignore"):
@@ -96,11 +96,11 @@ class Quantiser:
             **UNDERFLOW[dtype],
         }
         self._loop = row_loop(_QUANTISED, dtype, _INT16)
-        self._table = self._loop.parameters.table(self.values, dtype)
+        self._param_buffer = self._loop.parameters.to_buffer(self.values, dtype)
 
     def __call__(self, block: np.ndarray) -> np.ndarray:
         """The rows as words of two int16."""
         n_features = block.shape[2]
         out = np.empty((*block.shape[:2], n_features + n_features % 2), _INT16)
         out[..., n_features:] = 0
-        return self._loop(block, self._table, out=out).view(np.int32)
+        return self._loop(block, self._param_buffer, out=out).view(np.int32)

@@ -1,4 +1,4 @@
-"""Run a recipe's row preparations on blocks."""
+"""Run a metric's row preparations on blocks."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from operator import methodcaller
 
 import numpy as np
 
-from skdist._inputs.operand import clean
-from skdist._metrics.spec import Params, Recipe
+from skdist._inputs.operand import as_contiguous
+from skdist._metrics.spec import BoundMetric, Params
 from skdist._metrics.steps import Binarize, RowMap, Step, ToSphere, Whiten
 from skdist._utils.linalg import inner_products
 from skdist._utils.options import FLOAT64
 from skdist_kernels.cpu.pair_loop import row_dtype
 from skdist_kernels.cpu.row_loop import row_loop
-from skdist_kernels.derivative import pullback
+from skdist_kernels.derivative import row_vjp
 from skdist_kernels.expression import cost
 
 BlockMap = Callable[[np.ndarray], np.ndarray]
@@ -35,7 +35,7 @@ def _block_map(step: Step, values: Params, dtype: np.dtype) -> BlockMap:
     match step:
         case RowMap(expression):
             loop = row_loop(expression, dtype)
-            return loop.mapping(loop.parameters.table(values, dtype))
+            return loop.mapping(loop.parameters.to_buffer(values, dtype))
         case Whiten():
             return partial(_whiten, step)
         case ToSphere():
@@ -53,12 +53,12 @@ class Preparation:
     row_ns, row_bytes : the rough time, and the most scratch, for one row.
     """
 
-    def __init__(self, recipe: Recipe, dtype: np.dtype, n_features: int) -> None:
-        self.dtype, self._real = row_dtype(recipe.formula, dtype), dtype
-        self._steps, self._values = recipe.steps, recipe.values
-        self._maps = [_block_map(step, recipe.values, dtype) for step in recipe.steps]
+    def __init__(self, metric: BoundMetric, dtype: np.dtype, n_features: int) -> None:
+        self.dtype, self._real = row_dtype(metric.formula, dtype), dtype
+        self._steps, self._values = metric.steps, metric.values
+        self._maps = [_block_map(step, metric.values, dtype) for step in metric.steps]
         self.width, self.row_ns, self.row_bytes = n_features, 0.0, 0
-        for step in recipe.steps:
+        for step in metric.steps:
             self._account_for(step, dtype.itemsize)
 
     def _account_for(self, step: Step, itemsize: int) -> None:
@@ -90,25 +90,25 @@ class Preparation:
 
     def __call__(self, block: np.ndarray) -> np.ndarray:
         for step, apply in zip(self._steps, self._maps):
-            block = apply(block if isinstance(step, Binarize) else clean(block, self._real))
-        return clean(block, self.dtype)
+            block = apply(block if isinstance(step, Binarize) else as_contiguous(block, self._real))
+        return as_contiguous(block, self.dtype)
 
-    def pull_back(self, block: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        """The gradient by a raw ``block``, from ``gradient`` by its prepared rows."""
+    def vjp(self, block: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """The gradient with respect to a raw ``block``, from ``gradient`` by its prepared rows."""
         dtype, blocks = self.dtype, [block]
         for apply in self._maps[:-1]:
-            blocks.append(apply(clean(blocks[-1], dtype)))
+            blocks.append(apply(as_contiguous(blocks[-1], dtype)))
         for step in reversed(self._steps):
-            rows = clean(blocks.pop(), dtype)
+            rows = as_contiguous(blocks.pop(), dtype)
             match step:
                 case RowMap(expression):
-                    loop = row_loop(pullback(expression), dtype)
-                    table = loop.parameters.table(self._values, dtype)
+                    loop = row_loop(row_vjp(expression), dtype)
+                    param_buffer = loop.parameters.to_buffer(self._values, dtype)
                     out = np.empty(gradient.shape, dtype)
-                    gradient = loop(rows, table, clean(gradient, dtype), out)
+                    gradient = loop(rows, param_buffer, as_contiguous(gradient, dtype), out)
                 case Whiten():
                     matrix = np.ascontiguousarray(step.matrix.T)
-                    gradient = inner_products(clean(gradient, FLOAT64), matrix)
+                    gradient = inner_products(as_contiguous(gradient, FLOAT64), matrix)
                 case ToSphere():
-                    gradient = ToSphere.pull_back(np, rows, gradient)
+                    gradient = ToSphere.vjp(np, rows, gradient)
         return gradient

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from skdist._backends.cpu.blocks import BlockKernel, Limits, even_step, fed_pairs, keeps_many
-from skdist._backends.cpu.tree import Trial, tree_kernel
+from skdist._backends.cpu.blocks import BlockSource, Limits, even_step, fed_pairs, keeps_many
+from skdist._backends.cpu.tree import Trial, kd_tree_blocks
 from skdist._core.problem import Problem
 from skdist._core.results import graph_index_dtype
-from skdist._utils.chunking import length, spans
-from skdist._utils.memory import GRAPH_WAYS_OUT, allocate, check_fits, machine_memory
+from skdist._utils.chunking import gen_slices, length
+from skdist._utils.memory import GRAPH_ADVICE, allocate, check_fits, machine_memory
 from skdist._utils.options import MIB
 from skdist._utils.reporting import progress_bar
 from skdist._utils.threads import run_tasks
@@ -35,7 +35,7 @@ Hits = tuple[np.ndarray, np.ndarray]
 
 def _selection_ns(m: int, k: int) -> float:
     """About the time that a query spends on the references that enter its list."""
-    each = _INSERTION_NS + min(k, Nearest.LONGEST_SORTED) / 8
+    each = _INSERTION_NS + min(k, Nearest.MAX_SORTED) / 8
     return k * each + m if keeps_many(m, k) else 2 * k * each * math.log(m / max(k, 1))
 
 
@@ -44,14 +44,14 @@ class Searcher:
 
     sink_type: SinkType
 
-    def __init__(self, problem: Problem, kernel: BlockKernel, skip_self: bool, k: int) -> None:
+    def __init__(self, problem: Problem, source: BlockSource, skip_self: bool, k: int) -> None:
         self.options, self.dtype, self.k = problem.options, problem.dtype, k
         self.n, self.m, self.skip_self = problem.n_rows, problem.n_columns, int(skip_self)
         selection_ns = _selection_ns(self.m, k)
-        tree = tree_kernel(kernel, Trial(self.sink_type, self._trial_sink, k, selection_ns))
-        self.kernel = tree or kernel
+        tree = kd_tree_blocks(source, Trial(self.sink_type, self._trial_sink, k, selection_ns))
+        self.source = tree or source
         n_rows, other_ns = (self.n, 0) if tree else (self.n + self.m, self.n * selection_ns)
-        self.limits = Limits.of(self.kernel, self.options, self.n * self.m, n_rows, other_ns)
+        self.limits = Limits.of(self.source, self.options, self.n * self.m, n_rows, other_ns)
 
     def _trial_sink(self, n_rows: int) -> tuple[Any, ...]:
         raise NotImplementedError
@@ -60,23 +60,27 @@ class Searcher:
         """Queries are shared among the threads if there are enough, and references otherwise."""
         n_threads, n, m = self.limits.n_threads, self.n, self.m
         tallest = min(self.limits.side, 8 * _GOOD_HEIGHT, max(self.limits.pairs // min(m, 64), 16))
-        if self.kernel.holds_columns:
+        if self.source.holds_columns:
             tallest, may_split = min(tallest, max(self.limits.pairs // m, 16)), False
         elif keeps_many(m, self.k):  # A sink is quickest if it can see whole rows at once.
             tallest = min(tallest, max(fed_pairs(self.options, self.dtype) // m, 16))
             may_split &= n < n_threads
         if may_split and n_threads > 1 and n < min(n_threads * _GOOD_HEIGHT, m // 8):
-            parts = list(spans(0, m, math.ceil(m / n_threads)))
-            return [(rows, part) for rows in spans(0, n, even_step(n, tallest)) for part in parts]
+            parts = list(gen_slices(0, m, math.ceil(m / n_threads)))
+            return [
+                (rows, part) for rows in gen_slices(0, n, even_step(n, tallest)) for part in parts
+            ]
         rounds = max(math.ceil(n / tallest / n_threads), min(n // (n_threads * _GOOD_HEIGHT), 2))
-        return [(rows, slice(0, m)) for rows in spans(0, n, math.ceil(n / (rounds * n_threads)))]
+        return [
+            (rows, slice(0, m)) for rows in gen_slices(0, n, math.ceil(n / (rounds * n_threads)))
+        ]
 
-    def _blocks(self, strip: Strip, most_pairs: float = math.inf) -> Iterator[slice]:
+    def _blocks(self, strip: Strip, max_pairs: float = math.inf) -> Iterator[slice]:
         rows, columns = strip
-        if self.kernel.holds_columns:
+        if self.source.holds_columns:
             return iter([columns])
-        width = min(self.limits.side, min(self.limits.pairs, most_pairs) / length(rows))
-        return spans(columns.start, columns.stop, even_step(length(columns), width, 16))
+        width = min(self.limits.side, min(self.limits.pairs, max_pairs) / length(rows))
+        return gen_slices(columns.start, columns.stop, even_step(length(columns), width, 16))
 
     def _run(self, work: Callable[[Strip], Iterator[int]], strips: list[Strip]) -> None:
         n_pairs = sum(length(rows) * length(columns) for rows, columns in strips)
@@ -97,10 +101,10 @@ class Searcher:
 class NearestSearcher(Searcher):
     sink_type = Nearest
 
-    def __init__(self, problem: Problem, kernel: BlockKernel, skip_self: bool, k: int) -> None:
+    def __init__(self, problem: Problem, source: BlockSource, skip_self: bool, k: int) -> None:
         n_bytes = problem.n_rows * k * (problem.dtype.itemsize + 8)
-        check_fits(n_bytes, f"A result of shape {problem.n_rows, k}", GRAPH_WAYS_OUT)
-        super().__init__(problem, kernel, skip_self, k)
+        check_fits(n_bytes, f"A result of shape {problem.n_rows, k}", GRAPH_ADVICE)
+        super().__init__(problem, source, skip_self, k)
 
     def _trial_sink(self, n_rows: int) -> tuple[Any, ...]:
         return 0, 0, *Nearest.new_lists(n_rows, self.k, self.dtype), 0, 0
@@ -110,15 +114,15 @@ class NearestSearcher(Searcher):
         strips = self._strips(may_split=n * k * 16 < min(limits.budget // 4, 4 * MIB))
         parts = sorted({columns.start for _, columns in strips})
         # Each part of the references has lists of its own, side by side in one row.
-        distances = allocate((n, len(parts) * k), self.dtype, GRAPH_WAYS_OUT)
-        indices = allocate(distances.shape, _INT64, GRAPH_WAYS_OUT)
+        distances = allocate((n, len(parts) * k), self.dtype, GRAPH_ADVICE)
+        indices = allocate(distances.shape, _INT64, GRAPH_ADVICE)
 
         def work(strip: Strip) -> Iterator[int]:
             rows, columns = strip
             first = parts.index(columns.start) * k
             lists = distances[rows, first : first + k], indices[rows, first : first + k]
             lists[0][:], lists[1][:] = np.nan, Nearest.NO_INDEX
-            offer = self.kernel.search(rows, Nearest, k)
+            offer = self.source.search(rows, Nearest, k)
             # Long lists make each pair slower.
             for block in self._blocks(strip, 2**21 if k > 100 else math.inf):
                 sink = rows.start, block.start, *lists, columns.start, self.skip_self
@@ -126,7 +130,7 @@ class NearestSearcher(Searcher):
                 yield length(rows) * length(block)
 
         self._run(work, strips)
-        if len(parts) == 1 and k <= Nearest.LONGEST_SORTED:
+        if len(parts) == 1 and k <= Nearest.MAX_SORTED:
             return distances, indices
         self._sort_rows(distances.ravel(), indices.ravel(), np.arange(n + 1) * distances.shape[1])
         return np.ascontiguousarray(distances[:, :k]), np.ascontiguousarray(indices[:, :k])
@@ -140,9 +144,9 @@ class RadiusSearcher(Searcher):
 
     sink_type = Within
 
-    def __init__(self, problem: Problem, kernel: BlockKernel, skip_self: bool, radius: Any) -> None:
+    def __init__(self, problem: Problem, source: BlockSource, skip_self: bool, radius: Any) -> None:
         self._radius, self._lock = np.array([radius], problem.dtype), threading.Lock()
-        super().__init__(problem, kernel, skip_self, k=0)
+        super().__init__(problem, source, skip_self, k=0)
         self._capacity = max(min(self.limits.budget // 4, 4 * MIB) // _ENTRY_BYTES, 4096)
 
     def _lists(self, capacity: int) -> Hits:
@@ -156,8 +160,8 @@ class RadiusSearcher(Searcher):
         strips = self._strips()
         starts, kept = self._count(strips)
         index_dtype = np.dtype(graph_index_dtype(starts[-1], (self.n, self.m)))
-        values = allocate((int(starts[-1]),), self.dtype, GRAPH_WAYS_OUT)
-        indices = allocate(values.shape, index_dtype, GRAPH_WAYS_OUT)
+        values = allocate((int(starts[-1]),), self.dtype, GRAPH_ADVICE)
+        indices = allocate(values.shape, index_dtype, GRAPH_ADVICE)
         cursors, scatter = starts[:-1].copy(), scatter_loop(self.dtype, index_dtype)
 
         def place(rows: slice, hits: Hits) -> None:
@@ -205,7 +209,7 @@ class RadiusSearcher(Searcher):
 
     def _check_size(self, n_entries: float, how: str) -> None:
         what = f"A radius graph of {how} {n_entries:,.0f} entries"
-        check_fits(n_entries * (self.dtype.itemsize + 4), what, GRAPH_WAYS_OUT)
+        check_fits(n_entries * (self.dtype.itemsize + 4), what, GRAPH_ADVICE)
 
     def _check_estimate(self) -> None:
         """Fail at once if scattered patches of the matrix show that the graph is far too large."""
@@ -227,11 +231,11 @@ class RadiusSearcher(Searcher):
         rows = strip[0]
         capacity = max(min(self._capacity, length(rows) * length(strip[1])), length(rows))
         pairs, found = self._lists(capacity)
-        offer = self.kernel.search(rows, Within, 0)
+        offer = self.source.search(rows, Within, 0)
 
         first, stop = strip[1].start, strip[1].stop
         widest = length(next(self._blocks(strip)))
-        width = widest if self.kernel.holds_columns else min(widest, 8 * capacity // length(rows))
+        width = widest if self.source.holds_columns else min(widest, 8 * capacity // length(rows))
         while first < stop:
             columns, count = slice(first, min(first + width, stop)), np.zeros(1, np.int64)
             sink = rows.start, first, self._radius, count, pairs, found, self.skip_self

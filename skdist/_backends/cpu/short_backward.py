@@ -1,4 +1,4 @@
-"""The short way for a backward pass: all the rows as one block, to the same bits."""
+"""The fast path for a backward pass: all the rows as one block, to the same bits."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from skdist._backends.cpu.backward_route import BackwardRoute, unfolded
-from skdist._backends.cpu.blocks import SHORTEST_THREADED_NS, threads_for
+from skdist._backends.cpu.blocks import MIN_THREADED_NS, threads_for
 from skdist._backends.cpu.fast_path import find_route
-from skdist._backends.cpu.memo import remembered
-from skdist._backends.cpu.short_route import MOST_SCRATCH
-from skdist._inputs.operand import clean
+from skdist._backends.cpu.memo import cached
+from skdist._backends.cpu.short_route import MAX_SCRATCH
+from skdist._inputs.operand import as_contiguous
 from skdist._utils.threads import run_tasks
 
-_LONGEST_NS = {1: SHORTEST_THREADED_NS, 2: 4 * SHORTEST_THREADED_NS}
+_MAX_NS = {1: MIN_THREADED_NS, 2: 4 * MIN_THREADED_NS}
 """By the number of inputs, since each one's gradient takes one thread."""
 
 
@@ -36,13 +36,13 @@ def _backward_route(
     forward = find_route(metric, XA, False, params)
     if forward is None or forward.needs_values or forward.dtype != XA.dtype:
         return None
-    if not forward.record.differentiable or forward.record.is_too_steep(XA.dtype, params):
+    if not forward.spec.differentiable or forward.spec.is_too_steep(XA.dtype, params):
         return None
     # Making a route compiles it, in vain if the call is large and goes to a GPU.
-    if forward.direct_ns(1, len(XA), m) > _LONGEST_NS[2]:
+    if forward.direct_ns(1, len(XA), m) > _MAX_NS[2]:
         return None
     wanted = XA.dtype, XA.shape[1], "xy", "auto", has_distances
-    return remembered(BackwardRoute, forward.recipe, *wanted)
+    return cached(BackwardRoute, forward.metric, *wanted)
 
 
 def short_backward(
@@ -58,9 +58,9 @@ def short_backward(
         return None
     duration = 2 * n * m * route.pair_ns + (n + m) * route.row_ns
     scratch = n * m * route.pair_bytes + (n + m) * route.row_bytes
-    if duration > _LONGEST_NS[len(inputs)] or scratch > MOST_SCRATCH:
+    if duration > _MAX_NS[len(inputs)] or scratch > MAX_SCRATCH:
         return None
-    pairs = [clean(each, XA.dtype) for each in given]
+    pairs = [as_contiguous(each, XA.dtype) for each in given]
     if is_condensed:
         pairs = [unfolded(each[None], n, slice(0, n), slice(0, n), XA.dtype) for each in pairs]
     x = route.prepare(XA[None])
@@ -68,12 +68,12 @@ def short_backward(
     gradients = [np.empty(rows.shape, XA.dtype) for rows in inputs]
 
     def work(index: int) -> Iterator[int]:
-        sides = "yx" if is_condensed else "xy"[index]
-        totals = route.loops[sides[0]].new_totals(*(x, y)[index].shape)
-        for side in sides:
-            route.add(side, x, y, totals, *pairs)
+        wrt = "yx" if is_condensed else "xy"[index]
+        accumulators = route.loops[wrt[0]].new_accumulators(*(x, y)[index].shape)
+        for side in wrt:
+            route.add(side, x, y, accumulators, *pairs)
         with np.errstate(all="ignore"):
-            gradients[index][...] = route.prepare.pull_back(inputs[index][None], totals)
+            gradients[index][...] = route.prepare.vjp(inputs[index][None], accumulators)
         yield 0
 
     run_tasks(work, range(len(inputs)), min(threads_for(duration, None), len(inputs)))

@@ -1,4 +1,4 @@
-"""The kernel for sparse rows, under a recipe that can ignore the columns where both are zero."""
+"""The kernel for sparse rows, under a metric that can ignore the columns where both are zero."""
 
 from __future__ import annotations
 
@@ -8,25 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from skdist._backends.cpu.blocks import Block, BlockKernel, Search, even_step
-from skdist._backends.cpu.memo import remembered
+from skdist._backends.cpu.blocks import Block, BlockSource, Search, even_step
+from skdist._backends.cpu.memo import cached
 from skdist._core.problem import Problem
-from skdist._inputs.operand import Entries, Operand, clean
+from skdist._inputs.operand import Entries, Operand, as_contiguous
 from skdist._inputs.sparse import SparseOperand
-from skdist._metrics.spec import Recipe
+from skdist._metrics.spec import BoundMetric
 from skdist._metrics.steps import Binarize, RowMap
-from skdist._utils.chunking import entry_spans, spans
+from skdist._utils.chunking import entry_slices, gen_slices
 from skdist._utils.threads import count_threads
 from skdist_kernels.cpu.pair_loop import row_dtype
 from skdist_kernels.cpu.sinks import SinkType, Store
-from skdist_kernels.cpu.sparse_loop import MOST_ROWS, Index, build_index, sparse_loop
-from skdist_kernels.cpu.sparse_rows import Rows, SparseFormula
+from skdist_kernels.cpu.sparse_loop import MAX_ROWS, Index, build_index, sparse_loop
+from skdist_kernels.cpu.sparse_rows import SparseFormula, SparseRows
 from skdist_kernels.layout import Layout
 from skdist_kernels.zeros import vanishes_at_zero
 
 _ENTRY_BYTES = 96
 """For an entry as read, as prepared and as indexed, with its share of the buckets."""
-_FEWEST_ENTRIES, _CACHED_ENTRIES, _MOST_ENTRIES = 2**12, 2**16, 2**19
+_MIN_ENTRIES, _CACHED_ENTRIES, _MAX_ENTRIES = 2**12, 2**16, 2**19
 _ONE_STRIP = 16  # So few rows are not cut up, unless their entries call for it.
 # Narrow rows that share this much of their columns are faster in dense tiles.
 _DENSE_SHARE, _DENSE_WIDTH = 1 / 50, 2**14
@@ -36,15 +36,15 @@ _SparseRoute = tuple[SparseFormula, np.ndarray]
 """A formula and its table."""
 
 
-def _sparse_route(recipe: Recipe, dtype: np.dtype) -> _SparseRoute | None:
-    """None unless the recipe can ignore the columns where both rows are zero."""
-    if not all(isinstance(step, RowMap | Binarize) for step in recipe.steps):
+def _sparse_route(metric: BoundMetric, dtype: np.dtype) -> _SparseRoute | None:
+    """None unless the metric can ignore the columns where both rows are zero."""
+    if not all(isinstance(step, RowMap | Binarize) for step in metric.steps):
         return None
-    maps = tuple(step.expression for step in recipe.steps if isinstance(step, RowMap))
-    if not vanishes_at_zero([*recipe.formula.roots, *maps], recipe.values, dtype):
+    maps = tuple(step.expression for step in metric.steps if isinstance(step, RowMap))
+    if not vanishes_at_zero([*metric.formula.roots, *maps], metric.values, dtype):
         return None
-    sparse = SparseFormula(recipe.formula, maps, dtype)
-    return sparse, sparse.parameters.table(recipe.values, dtype)
+    sparse = SparseFormula(metric.formula, maps, dtype)
+    return sparse, sparse.parameters.to_buffer(metric.values, dtype)
 
 
 def _mean_entries(operand: Operand) -> float:
@@ -53,7 +53,7 @@ def _mean_entries(operand: Operand) -> float:
     return operand.n_features
 
 
-def sparse_kernel(problem: Problem, recipe: Recipe) -> SparseKernel | None:
+def sparse_blocks(problem: Problem, metric: BoundMetric) -> SparseBlocks | None:
     """A kernel for the problem, unless dense blocks suit it better."""
     x, y = problem.x, problem.y
     if not (isinstance(x, SparseOperand) or isinstance(y, SparseOperand)) or problem.batch:
@@ -61,8 +61,8 @@ def sparse_kernel(problem: Problem, recipe: Recipe) -> SparseKernel | None:
     width = x.n_features
     if width <= _DENSE_WIDTH and _mean_entries(x) * _mean_entries(y) >= _DENSE_SHARE * width**2:
         return None
-    route = remembered(_sparse_route, recipe, problem.dtype)
-    return None if route is None else SparseKernel(problem, recipe, route)
+    route = cached(_sparse_route, metric, problem.dtype)
+    return None if route is None else SparseBlocks(problem, metric, route)
 
 
 def _true_entries(entries: Entries, n_bits: int | None) -> Entries:
@@ -76,14 +76,14 @@ def _true_entries(entries: Entries, n_bits: int | None) -> Entries:
     return Entries(starts, columns, np.ones(len(columns), bool))
 
 
-class SparseKernel(BlockKernel):
+class SparseBlocks(BlockSource):
     """Blocks are cut again by their entries, since a few rows may hold most of those."""
 
-    def __init__(self, problem: Problem, recipe: Recipe, route: _SparseRoute) -> None:
+    def __init__(self, problem: Problem, metric: BoundMetric, route: _SparseRoute) -> None:
         super().__init__(problem.dtype)
         self.x, self.y = problem.encoded
-        self.sparse, self.table = route
-        self.binarize = next((step for step in recipe.steps if isinstance(step, Binarize)), None)
+        self.sparse, self.param_buffer = route
+        self.binarize = next((step for step in metric.steps if isinstance(step, Binarize)), None)
         n_bits = self.binarize.n_bits if self.binarize else None
         self.width = self.x.n_features if n_bits is None else n_bits
 
@@ -97,12 +97,12 @@ class SparseKernel(BlockKernel):
 
         budget = problem.options.budget
         share = budget // 4 // count_threads(problem.options.n_jobs)
-        most = max(share // _ENTRY_BYTES, _FEWEST_ENTRIES)
-        most = min(most, _CACHED_ENTRIES if is_thin else _MOST_ENTRIES)
-        self._most_entries = most if n_bits is None else most // 8
+        most = max(share // _ENTRY_BYTES, _MIN_ENTRIES)
+        most = min(most, _CACHED_ENTRIES if is_thin else _MAX_ENTRIES)
+        self._max_entries = most if n_bits is None else most // 8
         self._x_starts, self._y_starts = self.x.row_starts, self.y.row_starts
-        self._step = even_step(max(self.y.n_rows, 1), MOST_ROWS)
-        self._kept: dict[tuple[int, int], tuple[Rows, Index]] = {}
+        self._step = even_step(max(self.y.n_rows, 1), MAX_ROWS)
+        self._kept: dict[tuple[int, int], tuple[SparseRows, Index]] = {}
         self._room, self._lock = budget // 4, threading.Lock()
         if self.x.n_rows <= _ONE_STRIP:
             self._room = 0  # No later rows will want a panel, so each can reuse the last's memory.
@@ -110,37 +110,37 @@ class SparseKernel(BlockKernel):
             self.row_ns = 20
         self.row_bytes, self.pair_bytes = 64 + 8 * self.sparse.n_facts, 0
 
-    def _prepare(self, side: str, rows: slice) -> Rows:
+    def _prepare(self, side: str, rows: slice) -> SparseRows:
         entries = (self.x if side == "x" else self.y).entries(rows)
         if self.binarize is not None:
             entries = _true_entries(entries, self.binarize.n_bits)
-        values = clean(entries.values, row_dtype(self.sparse.formula, self.dtype))
-        return self.sparse.prepare(side, *entries[:2], values, self.table, self.width)
+        values = as_contiguous(entries.values, row_dtype(self.sparse.formula, self.dtype))
+        return self.sparse.prepare(side, *entries[:2], values, self.param_buffer, self.width)
 
-    def _panels(self, columns: slice) -> Iterator[tuple[int, Rows, Index]]:
+    def _panels(self, columns: slice) -> Iterator[tuple[int, SparseRows, Index]]:
         """The references, prepared and indexed. The first are kept for the next rows to use."""
-        for run in spans(columns.start - columns.start % self._step, columns.stop, self._step):
+        for run in gen_slices(columns.start - columns.start % self._step, columns.stop, self._step):
             run = slice(max(run.start, columns.start), run.stop)
-            for span in entry_spans(self._y_starts, run, self._most_entries):
-                panel = self._kept.get((span.start, span.stop))
+            for chunk in entry_slices(self._y_starts, run, self._max_entries):
+                panel = self._kept.get((chunk.start, chunk.stop))
                 if panel is None:
-                    rows = self._prepare("y", span)
+                    rows = self._prepare("y", chunk)
                     panel = rows, build_index(rows, self.width)
                     with self._lock:
                         self._room -= sum(part.nbytes for part in (*rows, *panel[1][:2])) + 2048
                         if self._room > 0:
-                            self._kept[span.start, span.stop] = panel
-                yield span.start, *panel
+                            self._kept[chunk.start, chunk.stop] = panel
+                yield chunk.start, *panel
 
     def _offer(
-        self, x: Rows, top: int, columns: slice, sink_type: SinkType, sink: tuple[Any, ...]
+        self, x: SparseRows, top: int, columns: slice, sink_type: SinkType, sink: tuple[Any, ...]
     ) -> None:
         loop, (row0, _, *own) = sparse_loop(self.sparse, sink_type), sink
         for left, y, index in self._panels(columns):
-            loop(x, top, y, index, self.table, self.width, (row0, left, *own))
+            loop(x, top, y, index, self.param_buffer, self.width, (row0, left, *own))
 
     def search(self, rows: slice, sink_type: SinkType, n_wanted: int) -> Search:
-        pieces = list(entry_spans(self._x_starts, rows, self._most_entries))
+        pieces = list(entry_slices(self._x_starts, rows, self._max_entries))
         whole = self._prepare("x", rows) if len(pieces) == 1 else None
 
         def offer(columns: slice, sink: tuple[Any, ...]) -> None:
@@ -160,9 +160,9 @@ class SparseKernel(BlockKernel):
     def paired(self, rows: slice) -> np.ndarray:
         parts = [
             self.sparse.paired(
-                self._prepare("x", piece), self._prepare("y", piece), self.table, self.width
+                self._prepare("x", piece), self._prepare("y", piece), self.param_buffer, self.width
             )
-            for run in entry_spans(self._x_starts, rows, self._most_entries)
-            for piece in entry_spans(self._y_starts, run, self._most_entries)
+            for run in entry_slices(self._x_starts, rows, self._max_entries)
+            for piece in entry_slices(self._y_starts, run, self._max_entries)
         ]
         return np.concatenate(parts)

@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skdist._backends.common.bounds import UNDERFLOW, squared_limit
-from skdist._backends.cpu.blocks import BlockKernel, Search, threads_for
-from skdist._backends.cpu.dense import DenseKernel
-from skdist._utils.chunking import UNBATCHED, sample_rows, spans
+from skdist._backends.cpu.blocks import BlockSource, Search, threads_for
+from skdist._backends.cpu.dense import DenseBlocks
+from skdist._utils.chunking import UNBATCHED, gen_slices, sample_rows
 from skdist._utils.options import MIB
 from skdist._utils.scans import all_finite
 from skdist._utils.threads import run_tasks
 from skdist_kernels.cpu.selections import Nearest
 from skdist_kernels.cpu.sinks import SinkType
-from skdist_kernels.cpu.tree_loop import FAN, MOST_FEATURES, Tree, tree_loop
+from skdist_kernels.cpu.tree_loop import FAN, MAX_FEATURES, KDTree, tree_loop
 from skdist_kernels.cpu.tree_order import ordering_loop
 
-_FEWEST_PAIRS, _FEWEST_REFERENCES = 2**18, 256
-_MOST_REFERENCES = 2**24  # One split of so many takes a fraction of the second that Ctrl-C has.
-_LONGEST_TASK = 2**16
+_MIN_PAIRS, _MIN_REFERENCES = 2**18, 256
+_MAX_REFERENCES = 2**24  # One split of so many takes a fraction of the second that Ctrl-C has.
+_MAX_TASK = 2**16
 _ORDER_NS, _STEP_NS = 60, 20
-_MOST_STEPS = 2**20
+_MAX_STEPS = 2**20
 _USUAL_BUDGET = 1024 * MIB  # scikit-learn's default.
 _SURE_FEATURES = 5
 """With no more than these a tree nearly always pays. With more it is a gamble."""
@@ -39,14 +39,14 @@ def _ordered(rows: np.ndarray, n_threads: int) -> np.ndarray:
         yield split((rows, order[part], keys[part], size, smallest))
 
     while size > FAN:
-        is_last = size <= _LONGEST_TASK and (n_threads == 1 or size * n_threads <= m)
+        is_last = size <= _MAX_TASK and (n_threads == 1 or size * n_threads <= m)
         smallest = FAN if is_last else size // 2
-        run_tasks(work, spans(0, m, size), min(n_threads, math.ceil(m / size)))
+        run_tasks(work, gen_slices(0, m, size), min(n_threads, math.ceil(m / size)))
         size = smallest
     return order
 
 
-def build_tree(rows: np.ndarray, n_threads: int) -> Tree:
+def build_tree(rows: np.ndarray, n_threads: int) -> KDTree:
     order, counts = _ordered(rows, n_threads), [math.ceil(len(rows) / FAN)]
     while counts[-1] > 1:
         counts.append(math.ceil(counts[-1] / FAN))
@@ -60,7 +60,7 @@ def build_tree(rows: np.ndarray, n_threads: int) -> Tree:
         places = np.arange(len(entries) + -len(entries) % FAN).reshape(-1, FAN)
         boxes[first : first + len(places)] = entries.take(places, 0, mode="clip").swapaxes(1, 2)
 
-    for part in spans(0, len(rows), _LONGEST_TASK):
+    for part in gen_slices(0, len(rows), _MAX_TASK):
         fill(part.start // FAN, rows.take(order[part], axis=0))
     for below, level, count in zip(levels, levels[1:], counts):
         for source, target, extreme in zip(below, level, (np.minimum, np.maximum), strict=True):
@@ -68,7 +68,7 @@ def build_tree(rows: np.ndarray, n_threads: int) -> Tree:
             while corners.shape[2] > 1:  # NumPy is slow to reduce so short an axis.
                 corners = extreme(corners[..., ::2], corners[..., 1::2])
             fill(target, corners[..., 0])
-    return Tree(boxes, levels, order)
+    return KDTree(boxes, levels, order)
 
 
 class Trial(NamedTuple):
@@ -86,19 +86,21 @@ class Trial(NamedTuple):
     selection_ns: float
 
 
-class TreeKernel(BlockKernel):
+class KDTreeBlocks(BlockSource):
     """Its columns are the places in the tree. A sink still gets the references' own indices."""
 
     holds_columns = True
 
-    def __init__(self, dense: DenseKernel, tree: Tree, sink_type: SinkType) -> None:
+    def __init__(self, dense: DenseBlocks, tree: KDTree, sink_type: SinkType) -> None:
         super().__init__(dense.dtype)
-        recipe = dense.recipe
-        assert recipe.reach is not None
+        metric = dense.metric
+        assert metric.pruning_radius is not None
         self._dense, self._tree = dense, tree
-        self._loop = tree_loop(recipe.formula, squared_limit(recipe.reach), self.dtype, sink_type)
-        values = {**recipe.values, **UNDERFLOW[self.dtype]}
-        self._table = self._loop.parameters.table(values, self.dtype)
+        self._loop = tree_loop(
+            metric.formula, squared_limit(metric.pruning_radius), self.dtype, sink_type
+        )
+        values = {**metric.values, **UNDERFLOW[self.dtype]}
+        self._param_buffer = self._loop.parameters.to_buffer(values, self.dtype)
         self.pair_bytes, self.row_ns, self.row_bytes = 0, dense.row_ns, dense.row_bytes
 
     def _queries(self, rows: slice) -> np.ndarray:
@@ -107,10 +109,10 @@ class TreeKernel(BlockKernel):
     def takes_less(self, ns_a_query: float, trial: Trial) -> bool:
         """Try a sample of the queries, which also sets ``pair_ns``."""
         x, m = self._queries(sample_rows(self._dense.x.n_rows, 16)), len(self._tree.order)
-        step_ns = _STEP_NS + x.shape[1] + min(trial.k, Nearest.LONGEST_SORTED) / 8
-        allowed = min(int(len(x) * ns_a_query / step_ns), 4 * _MOST_STEPS)
+        step_ns = _STEP_NS + x.shape[1] + min(trial.k, Nearest.MAX_SORTED) / 8
+        allowed = min(int(len(x) * ns_a_query / step_ns), 4 * _MAX_STEPS)
         sink = trial.new_sink(len(x))
-        _, left = self._loop(x, 0, self._tree, slice(0, m), self._table, sink, allowed)
+        _, left = self._loop(x, 0, self._tree, slice(0, m), self._param_buffer, sink, allowed)
         self.pair_ns = (allowed - left + 1) * step_ns / len(x) / m
         return left > 0
 
@@ -122,38 +124,40 @@ class TreeKernel(BlockKernel):
             while done < len(x):
                 if done:
                     yield
-                done, _ = self._loop(x, done, self._tree, columns, self._table, sink, _MOST_STEPS)
+                done, _ = self._loop(
+                    x, done, self._tree, columns, self._param_buffer, sink, _MAX_STEPS
+                )
 
         return offer
 
 
-def _has_room(kernel: DenseKernel, budget: int) -> bool:
-    m, tree_row_bytes = kernel.y.n_rows, kernel.row_bytes + 2 * kernel.route.row_bytes
-    return _FEWEST_REFERENCES <= m <= _MOST_REFERENCES and m * tree_row_bytes <= budget // 2
+def _has_room(source: DenseBlocks, budget: int) -> bool:
+    m, tree_row_bytes = source.y.n_rows, source.row_bytes + 2 * source.route.row_bytes
+    return _MIN_REFERENCES <= m <= _MAX_REFERENCES and m * tree_row_bytes <= budget // 2
 
 
-def suits_a_tree(kernel: BlockKernel) -> bool:
+def suits_a_tree(source: BlockSource) -> bool:
     """Whether a large search would nearly always take a tree, with the default memory."""
-    if not isinstance(kernel, DenseKernel) or kernel.recipe.reach is None:
+    if not isinstance(source, DenseBlocks) or source.metric.pruning_radius is None:
         return False
-    return kernel.route.prepare.width <= _SURE_FEATURES and _has_room(kernel, _USUAL_BUDGET)
+    return source.route.prepare.width <= _SURE_FEATURES and _has_room(source, _USUAL_BUDGET)
 
 
-def tree_kernel(kernel: BlockKernel, trial: Trial) -> TreeKernel | None:
-    """A kernel to search with in place of ``kernel``, if a tree fits the memory and is faster."""
-    if not isinstance(kernel, DenseKernel) or kernel.recipe.reach is None:
+def kd_tree_blocks(source: BlockSource, trial: Trial) -> KDTreeBlocks | None:
+    """A kernel to search with in place of ``source``, if a tree fits the memory and is faster."""
+    if not isinstance(source, DenseBlocks) or source.metric.pruning_radius is None:
         return None
-    n, m, width = kernel.x.n_rows, kernel.y.n_rows, kernel.route.prepare.width
-    options = kernel.problem.options
-    if n * m < _FEWEST_PAIRS or width > MOST_FEATURES or not _has_room(kernel, options.budget):
+    n, m, width = source.x.n_rows, source.y.n_rows, source.route.prepare.width
+    options = source.problem.options
+    if n * m < _MIN_PAIRS or width > MAX_FEATURES or not _has_room(source, options.budget):
         return None
-    ns_a_query = m * kernel.searched_pair_ns + trial.selection_ns
-    building_ns = m * (_ORDER_NS + kernel.row_ns)
+    ns_a_query = m * source.searched_pair_ns + trial.selection_ns
+    building_ns = m * (_ORDER_NS + source.row_ns)
     if n * ns_a_query < building_ns * (2 if width <= _SURE_FEATURES else 20):
         return None
-    rows = np.ascontiguousarray(kernel.prepared(kernel.y, UNBATCHED, slice(0, m))[0])
+    rows = np.ascontiguousarray(source.prepared(source.y, UNBATCHED, slice(0, m))[0])
     if not all_finite(rows.ravel(), options.n_jobs):
         return None
     n_threads = threads_for(building_ns, options.n_jobs)
-    tree = TreeKernel(kernel, build_tree(rows, n_threads), trial.sink_type)
+    tree = KDTreeBlocks(source, build_tree(rows, n_threads), trial.sink_type)
     return tree if tree.takes_less(ns_a_query, trial) else None

@@ -1,11 +1,11 @@
-"""Equality of two arrays that are both on a card."""
+"""Equality of two arrays that are both on a GPU."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any
 
-from skdist._inputs.devices import adopt, card_of
+from skdist._inputs.devices import as_cupy, gpu_of
 from skdist._inputs.tensors import is_tensor, to_array
 from skdist_kernels.cuda.equality import are_equal
 from skdist_kernels.cuda.gpu import DeviceArray
@@ -16,12 +16,12 @@ def _stored(value: Any, name: str) -> tuple[DeviceArray, str]:
     if is_tensor(value) and value.dtype == sys.modules["torch"].bfloat16:
         bits = value.detach().resolve_neg().view(sys.modules["torch"].int16)
         return to_array(bits, name), "bfloat16"
-    array = to_array(value, name) if is_tensor(value) else adopt(value)
+    array = to_array(value, name) if is_tensor(value) else as_cupy(value)
     return array, array.dtype.name
 
 
-def equal_on_card(a: Any, b: Any, equal_nan: bool) -> bool:
-    gpu = card_of({"a": a, "b": b})
+def equal_on_gpu(a: Any, b: Any, equal_nan: bool) -> bool:
+    gpu = gpu_of({"a": a, "b": b})
     assert gpu is not None
     (a, a_dtype), (b, b_dtype) = _stored(a, "a"), _stored(b, "b")
     with gpu.selected():

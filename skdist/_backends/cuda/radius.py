@@ -1,4 +1,4 @@
-"""The radius graph, found on a card and sorted on the host."""
+"""The radius graph, found on a GPU and sorted on the host."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from skdist._backends.cuda.blocks import TALLEST_STRIP
+from skdist._backends.cuda.blocks import MAX_STRIP_ROWS
 from skdist._backends.cuda.route import Pairs, Route
 from skdist._core.results import graph_index_dtype
-from skdist._utils.chunking import UNBATCHED, length, spans
-from skdist._utils.memory import GRAPH_WAYS_OUT, check_fits
+from skdist._utils.chunking import UNBATCHED, gen_slices, length
+from skdist._utils.memory import GRAPH_ADVICE, check_fits
 from skdist._utils.reporting import progress_bar
-from skdist_kernels.cuda.launch import parts
-from skdist_kernels.cuda.tiles import LARGEST_TILE
+from skdist_kernels.cuda.launch import ceil_div
+from skdist_kernels.cuda.tiles import MAX_TILE
 
-_HIT_BYTES, _MOST_HITS = 96, 2**20  # As found, in pinned memory, joined and sorted.
+_HIT_BYTES, _MAX_HITS = 96, 2**20  # As found, in pinned memory, joined and sorted.
 
 
 class RadiusSearch:
@@ -25,7 +25,7 @@ class RadiusSearch:
         self._route, self._radius, self._skip_self = route, radius, skip_self
         self._limits = route.limits(budget)
         # One row always fits.
-        self._capacity = max(min(budget // 2 // _HIT_BYTES, _MOST_HITS), route.y.n_rows)
+        self._capacity = max(min(budget // 2 // _HIT_BYTES, _MAX_HITS), route.y.n_rows)
 
     def run(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         route, limits = self._route, self._limits
@@ -33,20 +33,20 @@ class RadiusSearch:
         pairs, counts = route.direct(UNBATCHED, limits), np.zeros(n + 1, np.int64)
         values = np.empty(0, route.dtype)
         indices: np.ndarray = np.empty(0, graph_index_dtype(0, (n, m)))
-        height = tallest = min(n, limits.rows, TALLEST_STRIP, limits.pairs // LARGEST_TILE)
+        height = tallest = min(n, limits.rows, MAX_STRIP_ROWS, limits.pairs // MAX_TILE)
         first = 0
         with progress_bar(route.problem.options.progress, n * m) as report:
             while first < n:
                 rows = slice(first, min(first + height, n))
                 hits = self._strip(pairs, rows)
                 if hits is None:
-                    height = parts(length(rows), 4)
+                    height = ceil_div(length(rows), 4)
                     continue
                 i, j, found = hits
                 order, start = np.lexsort((j, found, i)), len(values)
                 size = start + len(found)
                 what = f"A radius graph of at least {size:,} entries"
-                check_fits(size * (values.itemsize + indices.itemsize), what, GRAPH_WAYS_OUT)
+                check_fits(size * (values.itemsize + indices.itemsize), what, GRAPH_ADVICE)
                 for whole, part in ((values, found), (indices, j)):
                     whole.resize(size, refcheck=False)  # In place, and so never beside a copy.
                     whole[start:] = part[order]
@@ -62,11 +62,11 @@ class RadiusSearch:
         """The rows within the strip, the columns and the values, or None if there are too many."""
         route, room, hits = self._route, self._capacity, []
         width = min(self._limits.columns, self._limits.pairs // length(rows))
-        for columns in spans(0, route.y.n_rows, width):
+        for columns in gen_slices(0, route.y.n_rows, width):
             own = self._radius, rows.start - columns.start if self._skip_self else None
             capacity = min(room, length(rows) * length(columns))
             found = pairs.loop.within(
-                route.gpu, pairs.x(rows), pairs.y(columns), pairs.tables, *own, capacity
+                route.gpu, pairs.x(rows), pairs.y(columns), pairs.param_buffers, *own, capacity
             )
             if found is None:
                 return None

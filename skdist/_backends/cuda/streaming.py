@@ -1,4 +1,4 @@
-"""Get blocks of a result to their place, on the card or on the host, while the next one runs."""
+"""Get blocks of a result to their place, on the GPU or on the host, while the next one runs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from skdist._core.results import check_out, check_out_layout, overlap_error
-from skdist._utils.memory import MATRIX_WAYS_OUT, allocate
+from skdist._utils.memory import MATRIX_ADVICE, allocate
 from skdist._utils.options import MIB, Options
 from skdist._utils.reporting import progress_bar
 from skdist._utils.threads import count_threads, run_tasks
@@ -22,34 +22,34 @@ STREAMED_COPIES = 4
 
 
 def allocate_on(
-    home: Gpu | None, shape: tuple[int, ...], dtype: Any, ways_out: str = MATRIX_WAYS_OUT
+    result_gpu: Gpu | None, shape: tuple[int, ...], dtype: Any, advice: str = MATRIX_ADVICE
 ) -> Any:
-    """Room for a result on a card, or on the host if ``home`` is None."""
-    if home is None:
-        return allocate(shape, dtype, ways_out)
+    """Room for a result on a GPU, or on the host if ``result_gpu`` is None."""
+    if result_gpu is None:
+        return allocate(shape, dtype, advice)
     try:
-        with home.selected():
-            return home.xp.empty(shape, dtype)
-    except home.out_of_memory:
+        with result_gpu.selected():
+            return result_gpu.xp.empty(shape, dtype)
+    except result_gpu.out_of_memory:
         size = np.prod(shape, dtype=float) * np.dtype(dtype).itemsize / 2**30
         raise MemoryError(
             f"A result of shape {shape} needs {size:,.1f} GiB, more than the GPU has free. Pass "
-            f"host arrays with device='cuda', so that it streams to the host. {ways_out}"
+            f"host arrays with device='cuda', so that it streams to the host. {advice}"
         ) from None
 
 
 def result_on(
-    home: Gpu | None, out: Any, shape: tuple[int, ...], dtype: np.dtype, inputs: list[Any]
+    result_gpu: Gpu | None, out: Any, shape: tuple[int, ...], dtype: np.dtype, inputs: list[Any]
 ) -> Any:
     """``out`` if it is fit for the result, or a new array if it is None."""
     if out is None:
-        return allocate_on(home, shape, dtype)
-    if home is None:
+        return allocate_on(result_gpu, shape, dtype)
+    if result_gpu is None:
         return check_out(out, shape, inputs)
-    if not home.holds(out):
+    if not result_gpu.holds(out):
         raise TypeError(f"out must be an array on the inputs' GPU, got {type(out).__name__}.")
     check_out_layout(out, shape)
-    if any(home.holds(each) and home.xp.may_share_memory(out, each) for each in inputs):
+    if any(result_gpu.holds(each) and result_gpu.xp.may_share_memory(out, each) for each in inputs):
         raise overlap_error()
     return out
 
@@ -68,8 +68,8 @@ def _copy(n_jobs: int | None, target: np.ndarray, values: np.ndarray) -> None:
     run_tasks(copy, zip(*pieces), n_threads)
 
 
-class Delivery:
-    """Keeps the host one block ahead of the card, and no more, or Ctrl-C would leave it busy."""
+class ResultQueue:
+    """Keeps the host one block ahead of the GPU, and no more, or Ctrl-C would leave it busy."""
 
     def __init__(
         self, gpu: Gpu, n_jobs: int | None, report: Callable[[int], object] | None
@@ -111,9 +111,9 @@ class Delivery:
 
 
 @contextmanager
-def delivering(gpu: Gpu, options: Options, n_pairs: int) -> Iterator[Delivery]:
-    """A result on the card may still be in the making after this, in stream order."""
+def queued_results(gpu: Gpu, options: Options, n_pairs: int) -> Iterator[ResultQueue]:
+    """A result on the GPU may still be in the making after this, in stream order."""
     with progress_bar(options.progress, n_pairs) as report:
-        delivery = Delivery(gpu, options.n_jobs, report)
-        yield delivery
-        delivery.flush(waits=False)
+        queue = ResultQueue(gpu, options.n_jobs, report)
+        yield queue
+        queue.flush(waits=False)

@@ -1,4 +1,4 @@
-"""For arrays on a card when the work has to be done on the host."""
+"""For arrays on a GPU when the work has to be done on the host."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ def _on_host(*arrays: Any) -> list[Any]:
 class ViaHost:
     """Runs a host engine, which reads the operands by the block, and sends its results back."""
 
-    def __init__(self, problem: Problem, engine: Engine, home: Gpu) -> None:
-        self._problem, self._home, self._engine = problem, home, engine
+    def __init__(self, problem: Problem, engine: Engine, result_gpu: Gpu) -> None:
+        self._problem, self._result_gpu, self._engine = problem, result_gpu, engine
         self.within = engine.within
 
     def _result(self, out: Any, *shape: int) -> Any:
         problem = self._problem
         inputs = [problem.x.data, problem.y.data]
-        return result_on(self._home, out, (*problem.batch, *shape), problem.dtype, inputs)
+        return result_on(self._result_gpu, out, (*problem.batch, *shape), problem.dtype, inputs)
 
     def _sent(self, values: Any, out: Any = None) -> Any:
-        with self._home.selected():
+        with self._result_gpu.selected():
             if out is None:
-                return self._home.upload(values)
-            out[...] = self._home.upload(values)
+                return self._result_gpu.upload(values)
+            out[...] = self._result_gpu.upload(values)
         return out
 
     def matrix(self, out: Any, rows: slice) -> Any:
@@ -46,9 +46,9 @@ class ViaHost:
     def paired(self) -> Any:
         return self._sent(self._engine.paired())
 
-    def matrix_backward(self, grad: Any, distances: Any, sides: str) -> list[Any]:
+    def matrix_backward(self, grad: Any, distances: Any, wrt: str) -> list[Any]:
         grad, distances = _on_host(grad, distances)
-        found = self._engine.matrix_backward(grad, distances, sides)
+        found = self._engine.matrix_backward(grad, distances, wrt)
         return [self._sent(gradient) for gradient in found]
 
     def condensed_backward(self, grad: Any, distances: Any) -> Any:

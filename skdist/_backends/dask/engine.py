@@ -12,16 +12,16 @@ import dask.array as da
 import numpy as np
 
 import dask
-from skdist._backends.dask import layout, learning, tasks
+from skdist._backends.dask import fitting, layout, tasks
 from skdist._backends.dask.graph import Graph, Key, check_task_count
 from skdist._backends.dask.layout import Sizes
 from skdist._core.problem import Engine, Problem
 from skdist._core.results import graph_index_dtype
-from skdist._inputs.dask_array import LazyOperand, no_dask_form
+from skdist._inputs.dask_array import DaskOperand, no_dask_form
 from skdist._inputs.operand import Operand
 from skdist._metrics import PRECOMPUTED
 from skdist._metrics.parameters import own_copy
-from skdist._utils.memory import GRAPH_WAYS_OUT, allocate
+from skdist._utils.memory import GRAPH_ADVICE, allocate
 from skdist._utils.options import sklearn_setting
 from skdist._utils.reporting import warn
 from skdist_kernels.lazy import cached_property
@@ -29,11 +29,11 @@ from skdist_kernels.lazy import cached_property
 _INT64 = np.dtype(np.int64)
 
 
-def _make_job(problem: Problem, plan: Callable[[Problem], Engine]) -> tasks.Job:
+def _make_job(problem: Problem, select_engine: Callable[[Problem], Engine]) -> tasks.Job:
     options = problem.options
     return tasks.Job(
-        plan,
-        problem.metric,
+        select_engine,
+        problem.given_metric,
         own_copy(problem.params),
         # Dask already runs a task on each core.
         replace(options, dtype=problem.dtype, n_jobs=options.n_jobs or 1, progress=False),
@@ -45,11 +45,11 @@ def _make_job(problem: Problem, plan: Callable[[Problem], Engine]) -> tasks.Job:
 
 
 class DaskEngine:
-    """``plan`` chooses the local back end that a task runs."""
+    """``select_engine`` chooses the local back end that a task runs."""
 
-    def __init__(self, problem: Problem, plan: Callable[[Problem], Engine]) -> None:
-        self.problem, self.plan = problem, plan
-        learning.check_given_parameters(problem)
+    def __init__(self, problem: Problem, select_engine: Callable[[Problem], Engine]) -> None:
+        self.problem, self.select_engine = problem, select_engine
+        fitting.check_given_parameters(problem)
         if problem.options.progress:
             warn(
                 "progress=True shows nothing for Dask arrays. Use distributed.progress, or "
@@ -60,7 +60,7 @@ class DaskEngine:
     def _sizes(self) -> tuple[Sizes, Sizes]:
         """The blocks of rows and of columns. They are alike if the rows meet themselves."""
         x, y = self.problem.x, self.problem.y
-        if self.problem.record is not PRECOMPUTED:
+        if self.problem.spec is not PRECOMPUTED:
             return layout.row_sizes(x), layout.row_sizes(y)
         rows, columns = layout.own_chunks(x)
         if y is x:
@@ -69,12 +69,12 @@ class DaskEngine:
 
     def _begin(self, *identity: Any) -> tuple[Graph, Key]:
         """A graph, and the key of the job in it."""
-        problem, job = self.problem, _make_job(self.problem, self.plan)
+        problem, job = self.problem, _make_job(self.problem, self.select_engine)
         setting = dask.config.get("array.chunk-size")
         graph = Graph(
             job, problem.x.data, problem.y.data, problem.y is problem.x, setting, identity
         )
-        return graph, learning.add_job(graph, problem, job)
+        return graph, fitting.add_job(graph, problem, job)
 
     def _block_pairs(
         self, graph: Graph, chunks: Sequence[Sizes]
@@ -82,7 +82,7 @@ class DaskEngine:
         """A function from the index of a block of the matrix to the two blocks that give it."""
         check_task_count(math.prod(map(len, chunks)))
         *batch, rows, columns = chunks
-        if self.problem.record is PRECOMPUTED:
+        if self.problem.spec is PRECOMPUTED:
             given = graph.cut(self.problem.x, chunks)
             return lambda index: (given(*index), given(*index))
 
@@ -107,8 +107,11 @@ class DaskEngine:
         shape = (*problem.batch, problem.n_rows, problem.n_columns)
         if 0 in shape:
             return da.empty(shape, dtype=problem.dtype, chunks=-1)
-        if problem.batch and learning.looks_at_all_rows(problem):
-            parts = [DaskEngine(item, self.plan).matrix(None, rows) for _, item in problem.items()]
+        if problem.batch and fitting.looks_at_all_rows(problem):
+            parts = [
+                DaskEngine(item, self.select_engine).matrix(None, rows)
+                for _, item in problem.items()
+            ]
             for size in reversed(problem.batch):
                 parts = [da.stack(parts[at : at + size]) for at in range(0, len(parts), size)]
             return parts[0]
@@ -120,11 +123,11 @@ class DaskEngine:
         chunks = layout.matrix_chunks(batch, *self._sizes, problem.dtype)
         graph, job = self._begin("matrix")
         pair, rows = self._block_pairs(graph, chunks), layout.slices(chunks[-2])
-        zero_diagonal = problem.y is problem.x and problem.record.zero_diagonal
+        zero_diagonal = problem.y is problem.x and problem.spec.zero_diagonal
         made: dict[tuple[int, ...], Key] = {}
         for index in np.ndindex(*map(len, chunks)):
             *item, i, j = index
-            # Computed twice, a pair could differ in its last bits under the product form.
+            # Computed twice, a pair could differ in its last bits under the expanded form.
             if j < i and problem.is_symmetric:
                 graph.add("distances", index, tasks.mirror, made[(*item, j, i)])
                 continue
@@ -136,12 +139,12 @@ class DaskEngine:
 
     def _refusal(self, caller: str, advice: str) -> TypeError:
         x, y = self.problem.x, self.problem.y
-        return no_dask_form(caller, x.name if isinstance(x, LazyOperand) else y.name, advice)
+        return no_dask_form(caller, x.name if isinstance(x, DaskOperand) else y.name, advice)
 
     def condensed(self, out: Any) -> Any:
         raise self._refusal("pdist", "cdist(X, X) gives the square form lazily, at the same cost.")
 
-    def matrix_backward(self, grad: Any, distances: Any, sides: str) -> list[Any]:
+    def matrix_backward(self, grad: Any, distances: Any, wrt: str) -> list[Any]:
         raise self._refusal("cdist_backward", "Or call it on blocks, and sum their gradients.")
 
     def condensed_backward(self, grad: Any, distances: Any) -> Any:
@@ -189,9 +192,9 @@ class DaskEngine:
         # The hits stay on the workers until their counts show that the graph fits here.
         strips = dask.persist(*graph.delayed(keys))
         starts = np.concatenate([[0], *dask.compute(*(strip[2] for strip in strips))]).cumsum()
-        values = allocate((int(starts[-1]),), problem.dtype, GRAPH_WAYS_OUT)
+        values = allocate((int(starts[-1]),), problem.dtype, GRAPH_ADVICE)
         index_dtype = graph_index_dtype(len(values), (problem.n_rows, problem.n_columns))
-        indices = allocate(values.shape, index_dtype, GRAPH_WAYS_OUT)
+        indices = allocate(values.shape, index_dtype, GRAPH_ADVICE)
         for strip, rows in zip(strips, layout.slices(self._sizes[0]), strict=True):
             entries = slice(starts[rows.start], starts[rows.stop])
             values[entries], indices[entries], _ = strip.compute()

@@ -16,10 +16,10 @@ from dask.highlevelgraph import HighLevelGraph
 
 from skdist._backends.dask.layout import Sizes, slices
 from skdist._backends.dask.tasks import constant
-from skdist._inputs.dask_array import LazyOperand
+from skdist._inputs.dask_array import DaskOperand
 from skdist._inputs.mixed import indexable_data
 from skdist._inputs.operand import Operand
-from skdist._utils.chunking import spans
+from skdist._utils.chunking import gen_slices
 from skdist._utils.memory import check_fits
 
 Key = tuple[Any, ...]
@@ -51,7 +51,7 @@ class Graph:
 
     def cut(self, operand: Operand, chunks: Sequence[Sizes]) -> Callable[..., Key]:
         """Cut the first axes so, join the rest, and give a function from an index to its key."""
-        if isinstance(operand, LazyOperand):
+        if isinstance(operand, DaskOperand):
             whole = [(size,) for size in operand.data.shape[len(chunks) :]]
             # The peer-to-peer method would put a barrier between the input and every task.
             array = operand.data.rechunk((*chunks, *whole), method="tasks")
@@ -81,7 +81,7 @@ class Graph:
         for level in itertools.count():
             if len(keys) == 1:
                 break
-            groups = [keys[span] for span in spans(0, len(keys), FAN_IN)]
+            groups = [keys[chunk] for chunk in gen_slices(0, len(keys), FAN_IN)]
             keys = [
                 self.add(step, (index, level, place), function, *group, **constants)
                 if len(group) > 1

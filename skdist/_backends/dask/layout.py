@@ -9,7 +9,7 @@ import numpy as np
 from dask.utils import parse_bytes
 
 import dask
-from skdist._inputs.dask_array import LazyOperand
+from skdist._inputs.dask_array import DaskOperand
 from skdist._inputs.operand import Operand
 
 Sizes = tuple[int, ...]
@@ -46,7 +46,7 @@ def _block_bytes() -> int:
 def own_chunks(operand: Operand) -> tuple[Sizes, ...]:
     """The blocks along each axis of ``operand.shape``. Rows in memory get some of Dask's size."""
     whole = tuple((size,) for size in operand.shape)
-    if isinstance(operand, LazyOperand):
+    if isinstance(operand, DaskOperand):
         return (*operand.data.chunks, *whole[operand.data.ndim :])
     n_bytes = math.prod(operand.batch) * int(operand.row_starts[-1]) * operand.dtype.itemsize
     rows = capped(whole[-2], _block_bytes() * operand.n_rows // (n_bytes or 1))
@@ -56,8 +56,8 @@ def own_chunks(operand: Operand) -> tuple[Sizes, ...]:
 def row_sizes(operand: Operand) -> Sizes:
     """The operand's own, unless joining its features would make blocks too large."""
     *batch, rows, features = chunks = own_chunks(operand)
-    most_values = max(math.prod(map(max, chunks)), _block_bytes() // operand.dtype.itemsize)
-    return capped(rows, most_values // (math.prod(map(max, batch)) * sum(features) or 1))
+    max_values = max(math.prod(map(max, chunks)), _block_bytes() // operand.dtype.itemsize)
+    return capped(rows, max_values // (math.prod(map(max, batch)) * sum(features) or 1))
 
 
 def batch_sizes(batch: tuple[int, ...], *operands: Operand) -> list[Sizes]:

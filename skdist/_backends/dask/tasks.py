@@ -16,8 +16,8 @@ from skdist._core.validation import pose_scipy, pose_sklearn
 from skdist._inputs.convert import as_operand
 from skdist._inputs.devices import on_host
 from skdist._inputs.operand import Operand
-from skdist._metrics import PRECOMPUTED, find_record
-from skdist._metrics.fitting import Estimator
+from skdist._metrics import PRECOMPUTED, find_spec
+from skdist._metrics.fitting import ParameterFitter
 from skdist._metrics.spec import Params
 from skdist._utils.chunking import length
 from skdist._utils.options import Options
@@ -34,11 +34,11 @@ class Job:
 
     Attributes
     ----------
-    plan : chooses the back end for a pair of blocks, on the machine that holds them.
+    select_engine : chooses the back end for a pair of blocks, on the machine that holds them.
     references : the sample of all the references, for a metric that looks at one.
     """
 
-    plan: Callable[[Problem], Engine]
+    select_engine: Callable[[Problem], Engine]
     metric: Any
     params: Params
     options: Options
@@ -50,7 +50,7 @@ class Job:
 
     def engine(self, x: Any, y: Any) -> Engine:
         """Check two blocks as the call would have checked the whole, and bind a back end."""
-        if find_record(self.metric) is PRECOMPUTED:
+        if find_spec(self.metric) is PRECOMPUTED:
             y = np.empty((x.shape[1], 1))  # It only counts the columns.
         given = self.metric, self.params, self.options
         if self.sklearn:
@@ -59,12 +59,12 @@ class Job:
             problem = pose_scipy(dict(zip(self.names, (x, y))), *given)
         if self.references is not None:
             problem = replace(problem, references=self.references)
-        return self.plan(problem)
+        return self.select_engine(problem)
 
     def warn_of_nan(self, distances: np.ndarray, first_row: int) -> None:
         if not self.sklearn:
             return
-        message = nan_warning(find_record(self.metric), self.may_hold_nan, distances, first_row)
+        message = nan_warning(find_spec(self.metric), self.may_hold_nan, distances, first_row)
         if message is not None:
             # On a worker, distributed's function also shows the warning to the client.
             sys.modules.get("distributed", warnings).warn(message, RuntimeWarning)
@@ -74,16 +74,16 @@ def constant(*, value: Any) -> Any:
     return value
 
 
-def summarise(block: Any, *, estimator: Estimator, name: str) -> Any:
-    return estimator.summary_of(as_operand(block, name, batched=False))
+def summarise(block: Any, *, fitter: ParameterFitter, name: str) -> Any:
+    return fitter.summary_of(as_operand(block, name, batched=False))
 
 
-def merge_summaries(*summaries: Any, estimator: Estimator) -> Any:
-    return estimator.merge_all(summaries)
+def merge_summaries(*summaries: Any, fitter: ParameterFitter) -> Any:
+    return fitter.merge_all(summaries)
 
 
-def with_estimate(summary: Any, *, job: Job, estimator: Estimator, columns: Operand) -> Job:
-    return replace(job, params=estimator.complete(job.params, columns, summary))
+def with_estimate(summary: Any, *, job: Job, fitter: ParameterFitter, columns: Operand) -> Job:
+    return replace(job, params=fitter.complete(job.params, columns, summary))
 
 
 def with_sample(job: Job, sample: Any) -> Job:

@@ -30,7 +30,7 @@ _METHODS = {
     "transpose",
     "view",
 }
-# These launch nothing, and so need no card to be selected.
+# These launch nothing, and so need no GPU to be selected.
 _VIEWS = {
     "__getitem__",
     "broadcast_to",

@@ -94,20 +94,20 @@ struct Loader {
     }
 
     // What this puts past the last feature is never read.
-    void stage(Page<Side>& page, Table<Real> table, Index start) const {
+    void stage(Page<Side>& page, ParamBuffer<Real> param_buffer, Index start) const {
 #pragma unroll
         for (int f = 0; f < FETCHES; ++f) {
             Element channels[Side::CHANNELS];
-            const Index feature = lesser(start + depth + f, table.n_features - 1);
-            Side::channels(table, feature, fetched.at[f], channels);
+            const Index feature = lesser(start + depth + f, param_buffer.n_features - 1);
+            Side::channels(param_buffer, feature, fetched.at[f], channels);
             page.put(depth + f, place, channels);
         }
     }
 };
 
 __forceinline__ void add_feature(
-    Cells& runs, const Page<XSide>& x_page, const Page<YSide>& y_page, Table<Real> table,
-    Index start, int depth
+    Cells& runs, const Page<XSide>& x_page, const Page<YSide>& y_page,
+    ParamBuffer<Real> param_buffer, Index start, int depth
 ) {
     Element x[SPAN][XSide::CHANNELS], y[SPAN][YSide::CHANNELS];
     x_page.get(depth, own_row(0), x);
@@ -115,7 +115,8 @@ __forceinline__ void add_feature(
 #pragma unroll
     for (int i = 0; i < SPAN; ++i)
 #pragma unroll
-        for (int j = 0; j < SPAN; ++j) add_terms(runs[i][j], table, start + depth, x[i], y[j]);
+        for (int j = 0; j < SPAN; ++j)
+            add_terms(runs[i][j], param_buffer, start + depth, x[i], y[j]);
 }
 
 // The joint reductions of the tile at (top, left). Every thread of the block must call it.
@@ -123,8 +124,8 @@ __forceinline__ void add_feature(
 static __forceinline__ void contract(const Pairs& pairs, Index top, Index left, Cells& totals) {
     __shared__ Page<XSide> x_pages[2];
     __shared__ Page<YSide> y_pages[2];
-    const Table<Real> table = pairs.table();
-    const Index n_features = table.n_features;
+    const ParamBuffer<Real> param_buffer = pairs.param_buffer();
+    const Index n_features = param_buffer.n_features;
     Loader<XSide> x(pairs.x, pairs.item, top);
     Loader<YSide> y(pairs.y, pairs.item, left);
     Cells runs;
@@ -136,19 +137,19 @@ static __forceinline__ void contract(const Pairs& pairs, Index top, Index left, 
     for (Index start = 0; next_count > 0; start += DEPTH) {
         const int page = start / DEPTH & 1, count = next_count;
         next_count = lesser(n_features - start - DEPTH, DEPTH);
-        x.stage(x_pages[page], table, start);
-        y.stage(y_pages[page], table, start);
+        x.stage(x_pages[page], param_buffer, start);
+        y.stage(y_pages[page], param_buffer, start);
         __syncthreads();  // The pages are whole, and nobody still reads the other two.
         x.fetch(next_count);
         y.fetch(next_count);
         if (SPAN > 2 && count == DEPTH) {
 #pragma unroll
             for (int depth = 0; depth < DEPTH; ++depth)
-                add_feature(runs, x_pages[page], y_pages[page], table, start, depth);
+                add_feature(runs, x_pages[page], y_pages[page], param_buffer, start, depth);
         } else {
 #pragma unroll(SPAN > 2 ? 1 : 2)
             for (int depth = 0; depth < count; ++depth)
-                add_feature(runs, x_pages[page], y_pages[page], table, start, depth);
+                add_feature(runs, x_pages[page], y_pages[page], param_buffer, start, depth);
         }
         if (!ONE_RUN && (start + DEPTH) % RUN == 0) close_runs(totals, runs);
     }

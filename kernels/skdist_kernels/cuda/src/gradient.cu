@@ -14,25 +14,25 @@ static_assert(SIDE * SIDE == THREADS && DEPTH == SIDE && RUN % DEPTH == 0);
 // `grad` and `ties` are (items, own rows, other rows), and `inputs` has N_INPUTS such planes for
 // each item. `runs` is (items * runs, own rows, features).
 KERNEL(2) gradient(
-    In<Element> own, In<Element> other, In<Real> tables, In<Real> grad, In<Real> inputs,
+    In<Element> own, In<Element> other, In<Real> param_buffers, In<Real> grad, In<Real> inputs,
     In<Real> ties, Out<Real> runs
 ) {
     // A thread's values stand together, for wide loads.
     alignas(16) __shared__ Real weights[DEPTH][ROWS + ROW_SPAN][N_COEFFICIENTS];
     alignas(16) __shared__ Element others[DEPTH][SIDE][SPAN];
-    __shared__ unsigned doubts[ROWS][RUN / 32];
+    __shared__ unsigned inaccurate[ROWS][RUN / 32];
 
     const Index n_features = own.columns;
-    const unsigned across = parts(n_features, WIDTH), down = parts(own.rows, ROWS);
-    const unsigned n_runs = parts(other.rows, RUN), plane = blockIdx.x / across / down;
+    const unsigned across = ceil_div(n_features, WIDTH), down = ceil_div(own.rows, ROWS);
+    const unsigned n_runs = ceil_div(other.rows, RUN), plane = blockIdx.x / across / down;
     const Index item = plane / n_runs, first_other = Index(plane % n_runs) * RUN;
     const Index top = Index(blockIdx.x / across % down) * ROWS;
     const Index left = Index(blockIdx.x % across) * WIDTH;
     const int height = lesser(own.rows - top, ROWS), width = lesser(n_features - left, WIDTH);
     const int n_others = lesser(other.rows - first_other, RUN);
     const int group = threadIdx.x / SIDE, lane = threadIdx.x % SIDE;
-    const Table<Real> table{tables.row(item, 0).data, n_features};
-    doubts[threadIdx.x / (RUN / 32)][threadIdx.x % (RUN / 32)] = 0;
+    const ParamBuffer<Real> param_buffer{param_buffers.row(item, 0).data, n_features};
+    inaccurate[threadIdx.x / (RUN / 32)][threadIdx.x % (RUN / 32)] = 0;
     __syncthreads();
 
     // Past an edge a thread repeats the last row or feature, and stores nothing.
@@ -70,8 +70,9 @@ KERNEL(2) gradient(
             const int row = pair_row + SIDE * cell, at = start + pair_depth;
             const auto row_ties = ties.row(item, top + within(row, height));
             Real* const out = weights[pair_depth][row];
-            const bool is_doubted = coefficients(table, grads[cell], known[cell], row_ties, j, out);
-            if (is_doubted && at < n_others) atomicOr(&doubts[row][at / 32], 1u << at % 32);
+            const bool is_inaccurate =
+                coefficients(param_buffer, grads[cell], known[cell], row_ties, j, out);
+            if (is_inaccurate && at < n_others) atomicOr(&inaccurate[row][at / 32], 1u << at % 32);
         }
         __syncthreads();
 
@@ -83,7 +84,7 @@ KERNEL(2) gradient(
 #pragma unroll
                 for (int f = 0; f < SPAN; ++f)
                     add_term(
-                        sums[r][f], table, feature(f), weights[depth][ROW_SPAN * group + r],
+                        sums[r][f], param_buffer, feature(f), weights[depth][ROW_SPAN * group + r],
                         mine[r][f], others[depth][lane][f]
                     );
         __syncthreads();  // The shared arrays are free for the next rows.
@@ -101,11 +102,11 @@ KERNEL(2) gradient(
     for (int row = ROW_SPAN * group; row < lesser(ROW_SPAN * (group + 1), height); ++row)
 #pragma unroll 1
         for (int word = 0; word < RUN / 32; ++word)
-            for (unsigned pending = doubts[row][word]; pending; pending &= pending - 1) {
+            for (unsigned pending = inaccurate[row][word]; pending; pending &= pending - 1) {
                 const Index i = top + row, j = first_other + 32 * word + __ffsll(pending) - 1;
                 exact(
-                    table, own.row(item, i), other.row(item, j), grad.row(item, i)[j], left + lane,
-                    left + width, SIDE, runs.row(plane, i)
+                    param_buffer, own.row(item, i), other.row(item, j), grad.row(item, i)[j],
+                    left + lane, left + width, SIDE, runs.row(plane, i)
                 );
             }
 }

@@ -7,7 +7,7 @@ constexpr int TILE = 32;
 
 KERNEL(1) mirror(Out<Real> squares) {
     __shared__ Real tile[TILE][TILE + 1];
-    const Index n = squares.rows, across = parts(n, TILE), item = blockIdx.x / across / across;
+    const Index n = squares.rows, across = ceil_div(n, TILE), item = blockIdx.x / across / across;
     const Index top = blockIdx.x / across % across * TILE, left = blockIdx.x % across * TILE;
     if (top > left) return;
 

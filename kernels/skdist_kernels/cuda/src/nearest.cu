@@ -1,5 +1,5 @@
 // Keeps the k nearest of each row. The columns are shared out among several partial lists, so
-// that a few queries still fill the card, and no two blocks ever touch one list.
+// that a few queries still fill the GPU, and no two blocks ever touch one list.
 #include "neighbours.cuh"
 #include "tile.cuh"
 
@@ -34,7 +34,7 @@ struct Candidates {
 };
 
 // Moves one row's candidates to its list. Inlined, this would take registers from the tile.
-__noinline__ void admit(
+__noinline__ void check_input(
     Neighbours<Real> heap, Index k, unsigned* flags, const Real* values, Index first_index,
     Index self, Real& bound
 ) {
@@ -49,7 +49,7 @@ __noinline__ void admit(
 // `distances` and `indices` are (rows, lists, k) heaps, which start empty and may be carried from
 // one block of columns to the next. `spare` is (1, blocks, TILE * TILE).
 KERNEL(BLOCKS_AT_ONCE) nearest(
-    In<Element> x, In<Element> y, In<double> x_totals, In<double> y_totals, In<Real> tables,
+    In<Element> x, In<Element> y, In<double> x_totals, In<double> y_totals, In<Real> param_buffers,
     Index column0, In<Index> selves, Out<Real> distances, Out<Index> indices, Out<Real> spare
 ) {
     __shared__ Real bounds[TILE];
@@ -66,16 +66,16 @@ KERNEL(BLOCKS_AT_ONCE) nearest(
         own_indices[row] = self_of(selves, top + row);
         for (int word = 0; word < FLAG_WORDS; ++word) flags[row][word] = 0;
     }
-    for (unsigned tile = list; tile < parts(y.rows, TILE); tile += n_lists) {
+    for (unsigned tile = list; tile < ceil_div(y.rows, TILE); tile += n_lists) {
         const Index left = Index(tile) * TILE;
-        const Pairs pairs{x, y, x_totals, y_totals, tables, 0};
+        const Pairs pairs{x, y, x_totals, y_totals, param_buffers, 0};
         Cells totals;
         // The barriers inside come between the owners' writes and the sink's reads.
         contract(pairs, top, left, totals);
-        finish_tile(pairs, top, left, totals, Candidates{bounds, flags, values});
+        run_epilogue(pairs, top, left, totals, Candidates{bounds, flags, values});
         __syncthreads();  // Every candidate is flagged.
         if (!owns_row()) continue;
-        admit(
+        check_input(
             list_at(distances, indices, top + row, list), distances.columns, flags[row],
             values + row * TILE, column0 + left, own_indices[row], bounds[row]
         );

@@ -15,14 +15,14 @@ inline int exponent_for(double squared_norm) {
 
 inline float power_of_two(int exponent) { return __int_as_float((exponent + 127) << 23); }
 
-KERNEL(1) pack(In<Element> rows, In<Real> tables, Index is_y, Out<int> panels) {
+KERNEL(1) pack(In<Element> rows, In<Real> param_buffers, Index is_y, Out<int> panels) {
     __shared__ double partial_norms[BAND][4 * WARPS + 1];
     __shared__ float factors[BAND];
     const unsigned n_bands = panels.rows * (PANEL / BAND), item = blockIdx.x / n_bands;
     const Index top = Index(blockIdx.x % n_bands) * BAND;
     const int warp = threadIdx.x / LANES, lane = threadIdx.x % LANES;
-    const int n_steps = parts(rows.columns, STEP);
-    const Table<Real> table{tables.row(item, 0).data, rows.columns};
+    const int n_steps = ceil_div(rows.columns, STEP);
+    const ParamBuffer<Real> param_buffer{param_buffers.row(item, 0).data, rows.columns};
     int* const words = panels.row(item, top / PANEL).data;
     float* const scales = reinterpret_cast<float*>(words) + top % PANEL;
 
@@ -31,7 +31,7 @@ KERNEL(1) pack(In<Element> rows, In<Real> tables, Index is_y, Out<int> panels) {
         const Index row = top + upper * 8 + lane / 4;
         const Index feature = Index(step) * STEP + 4 * at + lane % 4;
         const bool exists = row < rows.rows && feature < rows.columns;
-        return exists ? packed(table, feature, rows.row(item, row)[feature]) : Real(0);
+        return exists ? packed(param_buffer, feature, rows.row(item, row)[feature]) : Real(0);
     };
 
     double sums[2] = {};

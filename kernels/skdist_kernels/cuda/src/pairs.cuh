@@ -10,11 +10,11 @@ constexpr int BLOCKS_AT_ONCE = sizeof(Sums) * SPAN * SPAN * (ONE_RUN ? 1 : 2) <=
 struct Pairs {
     In<Element> x, y;
     In<double> x_totals, y_totals;
-    In<Real> tables;
+    In<Real> param_buffers;
     Index item;
     In<int> x_panels, y_panels;  // Only tensor cores read these.
 
-    Table<Real> table() const { return {tables.row(item, 0).data, x.columns}; }
+    ParamBuffer<Real> param_buffer() const { return {param_buffers.row(item, 0).data, x.columns}; }
 };
 
 using Cells = Sums[SPAN][SPAN];

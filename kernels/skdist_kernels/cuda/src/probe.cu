@@ -1,4 +1,4 @@
-// Shows that a card compiles, takes its arguments and computes as the other kernels assume.
+// Shows that a GPU compiles, takes its arguments and computes as the other kernels assume.
 #include "views.cuh"
 #include "rendered.cuh"
 

@@ -75,7 +75,7 @@ Sums reduce(Index n_features, Team team, AddTerms add_terms) {
 
 // One batch item's parameters: the scalars, then each vector in turn.
 template <class T>
-struct Table {
+struct ParamBuffer {
     const T* values;
     Index n_features;
 };

@@ -28,7 +28,7 @@ struct Store {
 // `out` is the block's own part, or for CONDENSED the whole result, as (items, 1, pairs). Its
 // columns must be next to each other.
 KERNEL(BLOCKS_AT_ONCE) store(
-    In<Element> x, In<Element> y, In<double> x_totals, In<double> y_totals, In<Real> tables,
+    In<Element> x, In<Element> y, In<double> x_totals, In<double> y_totals, In<Real> param_buffers,
     In<int> x_panels, In<int> y_panels, Out<Real> out, Index layout, Index row0, Index column0,
     Index n
 ) {
@@ -38,7 +38,7 @@ KERNEL(BLOCKS_AT_ONCE) store(
     const Index first = layout == FULL ? -TILE : greater(row - column + condensed, -TILE);
     if (first >= TILE) return;
 
-    const Pairs pairs{x, y, x_totals, y_totals, tables, place.item, x_panels, y_panels};
+    const Pairs pairs{x, y, x_totals, y_totals, param_buffers, place.item, x_panels, y_panels};
     Cells totals;
     contract(pairs, place.top, place.left, totals);
 
@@ -46,5 +46,5 @@ KERNEL(BLOCKS_AT_ONCE) store(
         condensed ? condensed_at(n, row, column) : place.top * out.row_stride + place.left;
     const Index row_stride = condensed ? n - row - 2 : out.row_stride;
     const Store sink{out.row(place.item, 0).data + offset, row_stride, condensed, int(first)};
-    finish_tile(pairs, place.top, place.left, totals, sink);
+    run_epilogue(pairs, place.top, place.left, totals, sink);
 }

@@ -16,10 +16,10 @@ inline unsigned columns_before(int stop) {
 // `sink.unwanted(row)` has a bit for each of the thread's columns to leave out. Pairs whose value
 // is not trusted come last, from the fallback, so that a warp recomputes its pairs side by side.
 template <class Sink>
-__forceinline__ void finish_tile(
+__forceinline__ void run_epilogue(
     const Pairs& pairs, Index top, Index left, const Cells& totals, const Sink& sink
 ) {
-    const Table<Real> table = pairs.table();
+    const ParamBuffer<Real> param_buffer = pairs.param_buffer();
     const int height = lesser(pairs.x.rows - top, TILE);
     const unsigned columns = columns_before(lesser(pairs.y.rows - left, TILE));
     const double* const x_stored = pairs.x_totals.row(pairs.item, top).data;
@@ -29,7 +29,7 @@ __forceinline__ void finish_tile(
 #pragma unroll
     for (int j = 0; j < SPAN; ++j)
         if (columns >> j & 1) y_totals[j].read(y_stored, COLUMN_STEP * j);
-    unsigned long long doubts = 0;
+    unsigned long long inaccurate = 0;
 #pragma unroll
     for (int i = 0; i < SPAN; ++i) {
         const int row = own_row(i);
@@ -37,28 +37,28 @@ __forceinline__ void finish_tile(
         XTotals x_totals;
         x_totals.read(x_stored, row);
         Real values[SPAN];
-        unsigned doubted = 0;
+        unsigned row_inaccurate = 0;
 #pragma unroll
         for (int j = 0; j < SPAN; ++j) {
-            const Finished pair = finish(totals[i][j], table, x_totals, y_totals[j]);
+            const Epilogue pair = epilogue(totals[i][j], param_buffer, x_totals, y_totals[j]);
             values[j] = pair.value;
-            if (!pair.trusted) doubted |= 1 << j;
+            if (!pair.is_accurate) row_inaccurate |= 1 << j;
         }
         const unsigned wanted = columns & ~sink.unwanted(row);
         const auto line = sink.line(row, first_column());
 #pragma unroll
         for (int j = 0; j < SPAN; ++j)
-            if ((wanted & ~doubted) >> j & 1) line.take(COLUMN_STEP * j, values[j]);
-        doubts |= (unsigned long long)(wanted & doubted) << i * SPAN;
+            if ((wanted & ~row_inaccurate) >> j & 1) line.take(COLUMN_STEP * j, values[j]);
+        inaccurate |= (unsigned long long)(wanted & row_inaccurate) << i * SPAN;
     }
     if constexpr (HAS_FALLBACK) {
-        for (; doubts; doubts &= doubts - 1) {
-            const unsigned cell = __ffsll(doubts) - 1;
+        for (; inaccurate; inaccurate &= inaccurate - 1) {
+            const unsigned cell = __ffsll(inaccurate) - 1;
             const int row = own_row(cell / SPAN);
             const int column = first_column() + cell % SPAN * COLUMN_STEP;
             const auto x = pairs.x.row(pairs.item, top + row);
             const auto y = pairs.y.row(pairs.item, left + column);
-            sink.line(row, column).take(0, fallback_value(table, x, y));
+            sink.line(row, column).take(0, fallback_value(param_buffer, x, y));
         }
     }
 }
@@ -71,7 +71,7 @@ struct Place {
     static constexpr unsigned STRIP = 16;
 
     Place(Index n_rows, Index n_columns) {
-        const unsigned across = parts(n_columns, TILE), down = parts(n_rows, TILE);
+        const unsigned across = ceil_div(n_columns, TILE), down = ceil_div(n_rows, TILE);
         const unsigned tile = blockIdx.x % (across * down), first = tile / across / STRIP * STRIP;
         const unsigned in_strip = tile - first * across, height = lesser(down - first, STRIP);
         item = blockIdx.x / (across * down);

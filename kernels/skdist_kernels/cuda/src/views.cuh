@@ -34,7 +34,7 @@ using Out = View<T>;
 
 inline Index lesser(Index a, Index b) { return a < b ? a : b; }
 inline Index greater(Index a, Index b) { return a > b ? a : b; }
-inline Index parts(Index whole, Index part) { return (whole + part - 1) / part; }
+inline Index ceil_div(Index whole, Index part) { return (whole + part - 1) / part; }
 inline Index thread_in_grid() { return Index(blockIdx.x) * THREADS + threadIdx.x; }
 
 // Neighbouring threads that share one row. Their count is a power of two.

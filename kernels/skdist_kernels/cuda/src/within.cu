@@ -34,16 +34,16 @@ struct Within {
 // `places` is (1, 2, capacity) and gets rows and columns of the block. `count` goes on once the
 // lists are full. The pairs with column - row == skipped are left out.
 KERNEL(BLOCKS_AT_ONCE) within(
-    In<Element> x, In<Element> y, In<double> x_totals, In<double> y_totals, In<Real> tables,
+    In<Element> x, In<Element> y, In<double> x_totals, In<double> y_totals, In<Real> param_buffers,
     Real radius, Index skipped, Out<Index> count, Out<Index> places, Out<Real> values
 ) {
     const Place place(x.rows, y.rows);
-    const Pairs pairs{x, y, x_totals, y_totals, tables, 0};
+    const Pairs pairs{x, y, x_totals, y_totals, param_buffers, 0};
     Cells totals;
     contract(pairs, place.top, place.left, totals);
     const Within sink{
         radius, reinterpret_cast<unsigned long long*>(count.data), places, values.row(0, 0),
         place.top, place.left, skipped,
     };
-    finish_tile(pairs, place.top, place.left, totals, sink);
+    run_epilogue(pairs, place.top, place.left, totals, sink);
 }

@@ -1,10 +1,10 @@
-"""Fixtures that put the library on a card: the emulator, or under the gpu marker a real one."""
+"""Fixtures that put the library on a GPU: the emulator, or under the gpu marker a real one."""
 
 import numpy as np
 import pytest
 
 from emulator import ORDERS, EmulatedGpu
-from skdist._inputs import devices as cards
+from skdist._inputs import devices
 
 CUDA = {"device": "cuda"}
 TINY = {"device": "cuda", "working_memory": 1e-3}  # Blocks of one tile.
@@ -12,15 +12,15 @@ _REAL = pytest.param("real", marks=pytest.mark.gpu)
 
 
 def install(monkeypatch, *gpus):
-    """Make these the machine's cards, or the reasons why they do not work."""
-    monkeypatch.setattr(cards, "_found", dict(enumerate(gpus)))
+    """Make these the machine's GPUs, or the reasons why they do not work."""
+    monkeypatch.setattr(devices, "_found", dict(enumerate(gpus)))
     return gpus[0]
 
 
-def _card(request, monkeypatch):
+def _gpu(request, monkeypatch):
     if request.param != "real":
         return install(monkeypatch, EmulatedGpu(request.param))
-    gpu = cards.require_card(0)
+    gpu = devices.require_gpu(0)
     # Or the largest tiles would run only on matrices too large for the reference.
     monkeypatch.setattr(gpu, "n_processors", EmulatedGpu.n_processors)
     if request.config.getoption("--no-gpu-pool"):
@@ -30,28 +30,28 @@ def _card(request, monkeypatch):
 
 @pytest.fixture(params=["shuffled", _REAL])
 def gpu(request, monkeypatch):
-    return _card(request, monkeypatch)
+    return _gpu(request, monkeypatch)
 
 
 @pytest.fixture(params=[*ORDERS, _REAL])
 def gpu_in_each_order(request, monkeypatch):
-    return _card(request, monkeypatch)
+    return _gpu(request, monkeypatch)
 
 
 @pytest.fixture
 def emulated(monkeypatch):
-    """For tests that look inside the card."""
+    """For tests that look inside the GPU."""
     return install(monkeypatch, EmulatedGpu())
 
 
 def put(gpu, array):
-    """Copy to the card, keeping C or Fortran order."""
+    """Copy to the GPU, keeping C or Fortran order."""
     with gpu.selected():
         return gpu.xp.asarray(np.asarray(array))
 
 
 def get(gpu, result):
-    """Copy a result that must be on the card, or a tuple of them, to the host."""
+    """Copy a result that must be on the GPU, or a tuple of them, to the host."""
     if isinstance(result, tuple):
         return tuple(get(gpu, part) for part in result)
     assert gpu.holds(result)

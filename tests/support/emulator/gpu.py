@@ -90,7 +90,7 @@ _worker = _Worker()
 
 
 class EmulatedGpu:
-    """A card with ``memory`` bytes, whose blocks and threads take their turns in ``order``."""
+    """A GPU with ``memory`` bytes, whose blocks and threads take their turns in ``order``."""
 
     name = "emulator"
     n_processors = 2
@@ -134,7 +134,7 @@ class EmulatedGpu:
         assert self.is_selected()
         assert self.holds(block)
         self.bytes_moved += block.nbytes
-        # Copying as late as a real card may shows up a buffer that is reused too early.
+        # Copying as late as a real GPU may shows up a buffer that is reused too early.
         return block.get
 
     def mark(self):

@@ -1,10 +1,10 @@
-"""The screen on tensor cores changes the speed of a search, and never its result."""
+"""The prefilter on tensor cores changes the speed of a search, and never its result."""
 
 import numpy as np
 import pytest
 
 import skdist
-from cards import CUDA, TINY
+from gpus import CUDA, TINY
 from helpers import assert_same_bits, sorted_neighbors
 from samples import GEOMETRIES, awkward, normal
 from skdist._backends.cuda import nearest
@@ -12,7 +12,7 @@ from skdist._backends.cuda import nearest
 
 @pytest.fixture
 def any_size(monkeypatch):
-    for name in ("_FEWEST_SCREENED_FOR_A_ROW", "_FEWEST_SCREENED", "_FEWEST_REFERENCES_PER_K"):
+    for name in ("_MIN_PREFILTERED_FOR_A_ROW", "_MIN_PREFILTERED", "_MIN_REFERENCES_PER_K"):
         monkeypatch.setattr(nearest, name, 0)
 
 
@@ -30,7 +30,7 @@ def test_awkward_data(gpu, geometry, dtype):
 
 @pytest.mark.usefixtures("any_size")
 @pytest.mark.parametrize(("n", "m", "d"), [(129, 30, 17), (5, 385, 3)])
-def test_screens_around_the_tile_edges(gpu_in_each_order, n, m, d):
+def test_prefilters_around_the_tile_edges(gpu_in_each_order, n, m, d):
     check(normal(n, d, dtype=np.float32), normal(m, d, dtype=np.float32, seed=1), 1)
 
 
@@ -53,7 +53,7 @@ def test_rounding_errors_that_all_point_one_way(gpu):
 def test_few_pairs_are_computed(emulated):
     check(normal(5, 8, dtype=np.float32), normal(2000, 8, dtype=np.float32, seed=1), 2)
     names = [kernel.name for kernel, _ in emulated.launches]
-    assert "screen" in names
+    assert "prefilter" in names
     assert "nearest" not in names
 
 

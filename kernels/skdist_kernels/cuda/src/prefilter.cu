@@ -13,13 +13,13 @@ inline float error_share(int n_steps) { return 0x1p-10f + n_steps * 0x1p-19f + 0
 // `distances` and `indices` are (1, rows, capacity), with the k nearest so far in order at the
 // front. `counts` is the entries in use, and a row is given up once that exceeds the capacity.
 // A block walks across `n_tiles` tiles. Every `skipped`-th column is left out, unless that is 0.
-KERNEL(2) screen(
-    In<int> x_panels, In<int> y_panels, In<Real> tables, Index n_columns, Index n_tiles,
+KERNEL(2) prefilter(
+    In<int> x_panels, In<int> y_panels, In<Real> param_buffers, Index n_columns, Index n_tiles,
     Index skipped, Index k, In<Real> distances, Out<Index> indices, Out<int> counts
 ) {
     __shared__ float rooms[TILE], factors[TILE];
     __shared__ bool is_open[TILE];
-    const unsigned down = parts(indices.rows, TILE);
+    const unsigned down = ceil_div(indices.rows, TILE);
     const Index top = Index(blockIdx.x % down) * TILE, first = blockIdx.x / down * n_tiles * TILE;
     const Panel x(x_panels, 0, top);
     const int n_steps = parts_in(x_panels), capacity = indices.columns;
@@ -30,7 +30,7 @@ KERNEL(2) screen(
         is_open[row] = top + row < indices.rows && count[row] <= capacity;
         const Real bound = is_open[row] ? distances.row(0, top + row)[k - 1] : 0;
         // The constant covers whatever underflows float32.
-        const float most = limit({tables.data, 0}, bound) + 0x1p-100f;
+        const float most = limit({param_buffers.data, 0}, bound) + 0x1p-100f;
         rooms[row] = most - kept * x.squared_norms()[row];
         factors[row] = -2 * x.scales()[row];
     }

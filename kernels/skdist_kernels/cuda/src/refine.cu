@@ -1,12 +1,12 @@
-// Computes the pairs that screen.cu has listed, and sorts them in among the k nearest so far.
+// Computes the pairs that prefilter.cu has listed, and sorts them in among the k nearest so far.
 // The rendered part supplies pair_value.
 #include "neighbours.cuh"
 #include "rendered.cuh"
 
 // Row j of `y` is the reference with the index column0 + j * spacing.
-KERNEL(1) confirm(
-    In<Element> x, In<Element> y, In<Real> tables, Index column0, Index spacing, In<Index> selves,
-    Index team_size, Index k, Out<Real> distances, Out<Index> indices, Out<int> counts
+KERNEL(1) refine(
+    In<Element> x, In<Element> y, In<Real> param_buffers, Index column0, Index spacing,
+    In<Index> selves, Index team_size, Index k, Out<Real> distances, Out<Index> indices, Out<int> counts
 ) {
     const Team team(team_size);
     const Index row = team.number;
@@ -15,7 +15,7 @@ KERNEL(1) confirm(
     const Neighbours<Real> list = list_at(distances, indices, 0, row);
     for (Index at = k + team.member; at < size; at += team.size) {
         const Index j = list.indices[at], index = column0 + j * spacing;
-        const Real value = pair_value({tables.data, x.columns}, x.row(0, row), y.row(0, j));
+        const Real value = pair_value({param_buffers.data, x.columns}, x.row(0, row), y.row(0, j));
         if (index == self_of(selves, row)) list.set(at, {});
         else list.set(at, {value, index});
     }

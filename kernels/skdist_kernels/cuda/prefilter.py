@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import Kernel, parts, teams
+from skdist_kernels.cuda.launch import Kernel, ceil_div, teams
 from skdist_kernels.cuda.neighbours import Neighbours
 from skdist_kernels.cuda.panels import PANEL, Packer
 from skdist_kernels.cuda.render import Scope
@@ -19,7 +19,7 @@ from skdist_kernels.formula import BOUND, Formula, Parameters
 # It is a prime, as rows often come in a cycle of classes.
 _GROWTH = 11
 _CENTRED = X - vector("centre")
-_BLOCKS_PER_PROCESSOR, _LONGEST_WALK = 16, 16
+_BLOCKS_PER_PROCESSOR, _MAX_WALK = 16, 16
 
 
 def capacity_for(k: int) -> int:
@@ -46,7 +46,7 @@ class Queries:
     counts: DeviceArray
 
 
-class ScreenKernels:
+class PrefilterKernels:
     """For a ``formula`` that exceeds ``BOUND`` wherever the squared distance exceeds ``limit``.
 
     Its tables hold the vector ``centre``, which should lie among the references.
@@ -57,23 +57,25 @@ class ScreenKernels:
         self.pack = Packer(_CENTRED, self.parameters, dtype, n_parts=1)
         types = {"Real": dtype, "Element": dtype}
         scope = Scope(dtype, self.parameters)
-        with scope.block("inline Real limit(Table<Real> table, Real bound)", {BOUND: "bound"}):
+        with scope.block(
+            "inline Real limit(ParamBuffer<Real> param_buffer, Real bound)", {BOUND: "bound"}
+        ):
             scope.write(f"return {scope.evaluate(limit)};")
-        self.screen = Kernel("screen", types, scope.text)
+        self.prefilter = Kernel("prefilter", types, scope.text)
         scope = Scope(dtype, self.parameters)
         scope.define_pair_value("pair_value", formula)
-        self.confirm = Kernel("confirm", types, scope.text)
+        self.refine = Kernel("refine", types, scope.text)
 
     def start(
-        self, gpu: Gpu, rows: DeviceArray, tables: DeviceArray, selves: DeviceArray, k: int
+        self, gpu: Gpu, rows: DeviceArray, param_buffers: DeviceArray, selves: DeviceArray, k: int
     ) -> Queries:
         n_rows = rows.shape[1]
         found = Neighbours.empty(gpu, (1, n_rows, capacity_for(k)), self._dtype)
         counts = gpu.xp.full((1, 1, n_rows), k, np.int32)
-        return Queries(rows, selves, k, self.pack(gpu, "x", rows, tables), found, counts)
+        return Queries(rows, selves, k, self.pack(gpu, "x", rows, param_buffers), found, counts)
 
     def offer(
-        self, gpu: Gpu, queries: Queries, y: DeviceArray, tables: DeviceArray, column0: int
+        self, gpu: Gpu, queries: Queries, y: DeviceArray, param_buffers: DeviceArray, column0: int
     ) -> None:
         """Search the rows of ``y``, numbered from ``column0``, in ever finer samples.
 
@@ -83,19 +85,21 @@ class ScreenKernels:
         while y.shape[1] > spacings[-1] * _GROWTH * (k + 1):
             spacings.append(spacings[-1] * _GROWTH)
         n_rows = queries.rows.shape[1]
-        down, (n_blocks, team_size) = parts(n_rows, PANEL), teams(n_rows, _GROWTH * k)
+        down, (n_blocks, team_size) = ceil_div(n_rows, PANEL), teams(n_rows, _GROWTH * k)
         for spacing in reversed(spacings):
             sample, seen = y[:, ::spacing], 0 if spacing == spacings[-1] else _GROWTH
-            across = parts(sample.shape[1], PANEL)
-            walk = min(
-                parts(down * across, _BLOCKS_PER_PROCESSOR * gpu.n_processors), _LONGEST_WALK
-            )
+            across = ceil_div(sample.shape[1], PANEL)
+            walk = min(ceil_div(down * across, _BLOCKS_PER_PROCESSOR * gpu.n_processors), _MAX_WALK)
             state = k, found.distances, found.indices, queries.counts
-            panels = queries.panels, self.pack(gpu, "y", sample, tables)
+            panels = queries.panels, self.pack(gpu, "y", sample, param_buffers)
             columns = sample.shape[1], walk, seen
-            self.screen(gpu, down * parts(across, walk), *panels, tables, *columns, *state)
+            self.prefilter(
+                gpu, down * ceil_div(across, walk), *panels, param_buffers, *columns, *state
+            )
             numbering = column0, spacing, queries.selves
-            self.confirm(gpu, n_blocks, queries.rows, sample, tables, *numbering, team_size, *state)
+            self.refine(
+                gpu, n_blocks, queries.rows, sample, param_buffers, *numbering, team_size, *state
+            )
 
 
-screen_kernels = cache(ScreenKernels)
+prefilter_kernels = cache(PrefilterKernels)
