@@ -27,7 +27,7 @@ docs: $(VENV)/.installed-docs
 
 # Installs nothing: pass a PYTHON that has CuPy. The script lists what else it needs.
 gpu-check:
-	$(PYTHON) tests/gpu_check.py
+	$(PYTHON) tests/gpu_check.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

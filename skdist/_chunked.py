@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from numpy.typing import DTypeLike
 
 from skdist._backends.dispatch import select_engine
-from skdist._core.nan_warnings import warn_of_nan
-from skdist._core.problem import Engine, Problem
-from skdist._core.validation import pose_sklearn
+from skdist._core.problem import PAIRWISE, Problem
+from skdist._core.requests import Engine, Matrix
+from skdist._core.validation import make_problem
 from skdist._inputs.dask_array import refuse_dask
-from skdist._inputs.tensors import as_kind_of
-from skdist._matrices import sklearn_matrix
 from skdist._metrics import PRECOMPUTED
-from skdist._metrics.parameters import own_copy
+from skdist._ops.entry import make_call
+from skdist._ops.operation import solve
+from skdist._ops.tensors import as_guest, to_arrays
 from skdist._utils.chunking import gen_slices, length
 from skdist._utils.docstrings import with_shared_docs
-from skdist._utils.options import check_options
 from skdist._utils.reporting import progress_bar
 
 
@@ -40,27 +38,21 @@ def _check_reduced(reduced: Any, n_rows: int) -> None:
 
 
 def _chunks(
-    problem: Problem,
-    engine: Engine,
-    reduce_func: Callable[..., Any] | None,
-    progress: bool,
-    inputs: tuple[Any, Any],
+    problem: Problem, engine: Engine, reduce_func: Any, progress: bool, inputs: tuple[Any, Any]
 ) -> Iterator[Any]:
     n, m = problem.n_rows, problem.n_columns
     # Eight bytes an entry whatever the dtype, so that the chunks are those of scikit-learn.
     step = n if problem.spec is PRECOMPUTED else max(problem.options.budget // (8 * m), 1)
     with progress_bar(progress, n * m) as report:
         for rows in gen_slices(0, n, step):
-            chunk = sklearn_matrix(problem, engine, None, rows)
-            warn_of_nan(problem, chunk, rows.start)
-            chunk = as_kind_of(chunk, *inputs)
+            with as_guest(*inputs) as to_kind:
+                chunk = to_kind(solve(problem, Matrix(rows), engine=engine))
             if reduce_func is not None:
                 chunk = reduce_func(chunk, rows.start)
                 _check_reduced(chunk, length(rows))
-            if report is not None:
-                report(length(rows) * m)
+            report(length(rows) * m)
             yield chunk
-            del chunk  # Or it would stand beside the next one.
+            del chunk  # It would otherwise stay in memory while the next one is computed.
 
 
 @with_shared_docs
@@ -107,12 +99,13 @@ def pairwise_distances_chunked(
     >>> list(pairwise_distances_chunked([[0], [1], [5]], reduce_func=farthest))
     [array([5., 4., 5.])]
     """
-    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
+    options = dtype, method, device, n_jobs, working_memory, progress
+    ensure_all_finite = params.pop("ensure_all_finite", True)  # scikit-learn passes it on too.
+    call = make_call(metric, params, options, PAIRWISE, ensure_all_finite).with_own_params()
     advice = "pairwise_distances gives a lazy array, whose blocks Dask can reduce."
     refuse_dask("pairwise_distances_chunked", advice, X=X, Y=Y)
     if reduce_func is not None and not callable(reduce_func):
         raise TypeError(f"reduce_func must be a function or None, got {reduce_func!r}.")
-    ensure_all_finite = params.pop("ensure_all_finite", True)  # scikit-learn passes it on too.
-    quiet = replace(options, progress=False)
-    problem = pose_sklearn(X, Y, metric, own_copy(params), quiet, None, ensure_all_finite)
-    return _chunks(problem, select_engine(problem), reduce_func, options.progress, (X, Y))
+    with as_guest(X, Y):
+        problem = make_problem(call.with_options(progress=False), *to_arrays({"X": X, "Y": Y}))
+    return _chunks(problem, select_engine(problem), reduce_func, call.options.progress, (X, Y))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import numbers
+import sys
 from typing import Any
 
 import numpy as np
 
 from skdist._inputs.arrays import as_array, is_real
 from skdist._inputs.dask_array import refuse_dask
-from skdist._inputs.devices import as_cupy, gpu_index
-from skdist._inputs.tensors import check_partners, is_tensor, to_array
+from skdist._inputs.devices import as_cupy, gpu_index, gpu_of
+from skdist._ops.tensors import as_guest, is_tensor, to_array
 from skdist._utils.compare import are_equal, first_look, widened
 from skdist._utils.options import BFLOAT16_BITS, check_flag
 from skdist_kernels.cpu.equality import EQUAL, UNDECIDED
@@ -31,6 +32,15 @@ def _as_array(value: Any, name: str) -> np.ndarray:
             f"dtype {array.dtype}."
         )
     return array
+
+
+def _as_stored(value: Any, name: str) -> tuple[Any, str]:
+    """A GPU array, and the name of its dtype. A bfloat16 tensor comes as its bits, with no copy."""
+    if is_tensor(value) and value.dtype == sys.modules["torch"].bfloat16:
+        bits = value.detach().resolve_neg().view(sys.modules["torch"].int16)
+        return to_array(bits, name), "bfloat16"
+    array = to_array(value, name) if is_tensor(value) else as_cupy(value)
+    return array, array.dtype.name
 
 
 def _equal_masked(a: Any, b: Any, equal_nan: bool) -> bool:
@@ -80,12 +90,12 @@ def equal(a: Any, b: Any, *, equal_nan: bool = False) -> bool:
             return verdict == EQUAL
     equal_nan = check_flag("equal_nan", equal_nan)
     refuse_dask("equal", "(a == b).all() compares block by block.", a=a, b=b)
-    check_partners(a, b)
-    if gpu_index(a) is not None and gpu_index(b) is not None:
-        from skdist._backends.cuda.equality import equal_on_gpu
-
-        return equal_on_gpu(a, b, equal_nan)
-    a, b = _as_array(a, "a"), _as_array(b, "b")
+    with as_guest(a, b):
+        if gpu_index(a) is not None and gpu_index(b) is not None:
+            (a, b), dtypes = zip(_as_stored(a, "a"), _as_stored(b, "b"))
+            gpu: Any = gpu_of({"a": a, "b": b})
+            return a.shape == b.shape and gpu.are_equal(a, b, dtypes, equal_nan)
+        a, b = _as_array(a, "a"), _as_array(b, "b")
     if a.shape != b.shape:
         return False
     if hasattr(a, "mask") or hasattr(b, "mask"):

@@ -6,10 +6,11 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from skdist._backends.cpu.short_backward import short_backward
-from skdist._ops.operation import cdist_call, pdist_call
+from skdist._backends.cpu import fast_path
+from skdist._core.problem import CDIST, PDIST
+from skdist._core.requests import Condensed, Matrix
+from skdist._ops.entry import compute_gradients, make_call
 from skdist._utils.docstrings import with_shared_docs
-from skdist._utils.options import check_options
 
 
 @with_shared_docs
@@ -28,7 +29,7 @@ def cdist_backward(
     progress: bool = False,
     **params: Any,
 ) -> tuple[Any, Any]:
-    """Compute the gradients of ``(grad * cdist(XA, XB)).sum()`` by ``XA`` and ``XB``.
+    """Compute the gradients of ``(grad * cdist(XA, XB)).sum()`` for ``XA`` and ``XB``.
 
     A pair at zero distance contributes 0, and so does a coordinate whose term has a kink or an
     infinite slope. Coordinates that tie for a maximum share its gradient. Parameters are
@@ -38,7 +39,7 @@ def cdist_backward(
     Parameters
     ----------
     grad : array-like that broadcasts to shape (..., n, m)
-        The gradient of a loss by the distances.
+        The gradient of a loss with respect to the distances.
     XA : array-like of shape (..., n, n_features)
         The first rows.
     XB : array-like of shape (..., m, n_features)
@@ -66,14 +67,12 @@ def cdist_backward(
     array([[-0.6, -0.8],
            [ 0. , 10. ]])
     """
-    is_plain = dtype is n_jobs is working_memory is None and progress is False
-    if is_plain and method == device == "auto":
-        found = short_backward(grad, distances, metric, params, XA, XB)
-        if found is not None:
-            return found[0], found[1]
-    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
-    grad_XA, grad_XB = cdist_call(metric, params, options).vjp(grad, distances, XA, XB)
-    return grad_XA, grad_XB
+    options = dtype, method, device, n_jobs, working_memory, progress
+    found = fast_path.gradients(grad, distances, (XA, XB), metric, params, options)
+    if found is None:
+        call = make_call(metric, params, options, CDIST)
+        found = compute_gradients(call, Matrix(), grad, distances, XA, XB)
+    return found[0], found[1]
 
 
 @with_shared_docs
@@ -91,14 +90,14 @@ def pdist_backward(
     progress: bool = False,
     **params: Any,
 ) -> Any:
-    """Compute the gradient of ``(grad * pdist(X)).sum()`` by ``X``.
+    """Compute the gradient of ``(grad * pdist(X)).sum()`` with respect to ``X``.
 
     Singular points and parameters are treated as in :func:`cdist_backward`.
 
     Parameters
     ----------
     grad : array-like that broadcasts to shape (..., n * (n - 1) // 2)
-        The gradient of a loss by the condensed distances.
+        The gradient of a loss with respect to the condensed distances.
     X : array-like of shape (..., n, n_features)
         The rows.
     {metric}
@@ -120,10 +119,9 @@ def pdist_backward(
            [ 0.],
            [ 2.]])
     """
-    is_plain = dtype is n_jobs is working_memory is None and progress is False
-    if is_plain and method == device == "auto":
-        found = short_backward(grad, distances, metric, params, X)
-        if found is not None:
-            return found[0]
-    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
-    return pdist_call(metric, params, options).vjp(grad, distances, X)[0]
+    options = dtype, method, device, n_jobs, working_memory, progress
+    found = fast_path.gradients(grad, distances, (X,), metric, params, options)
+    if found is None:
+        call = make_call(metric, params, options, PDIST)
+        found = compute_gradients(call, Condensed(), grad, distances, X)
+    return found[0]

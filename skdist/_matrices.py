@@ -4,27 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
-from skdist._backends.cpu.fast_path import short_call, short_call_into
-from skdist._backends.dispatch import select_engine
-from skdist._core.nan_warnings import warn_of_nan
-from skdist._core.problem import Engine, Problem
-from skdist._core.validation import pose_sklearn, refuse_precomputed
-from skdist._inputs.devices import device_context
+from skdist._backends.cpu import fast_path
+from skdist._core.problem import CDIST, PAIRWISE, PDIST
+from skdist._core.requests import Condensed, Matrix, Paired
+from skdist._core.validation import refuse_precomputed
 from skdist._metrics import find_spec
-from skdist._metrics.parameters import own_copy
-from skdist._ops.operation import (
-    Operation,
-    cdist_call,
-    matrix_gradients,
-    paired_gradients,
-    pdist_call,
-    self_gradients,
-)
+from skdist._ops.entry import compute, make_call
 from skdist._utils.docstrings import with_shared_docs
-from skdist._utils.options import check_options
 
 
 @with_shared_docs
@@ -68,16 +56,11 @@ def cdist(
     >>> cdist([[0, 0], [1.7e9, 0]], [[3, 4], [1.7e9 + 3, 0]]).diagonal()
     array([5., 3.])
     """
-    is_plain = dtype is n_jobs is working_memory is None and progress is False
-    if is_plain and method == device == "auto" and XB is not None:
-        if out is None:
-            result = short_call(XA, XB, metric, params)
-        else:
-            result = short_call_into(out, XA, XB, metric, params)
-        if result is not None:
-            return result
-    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
-    return cdist_call(metric, params, options)(XA, XB, out=out)
+    options = dtype, method, device, n_jobs, working_memory, progress
+    result = fast_path.matrix(XA, XB, metric, params, options, out, CDIST)
+    if result is None:
+        return compute(make_call(metric, params, options, CDIST), Matrix(), XA, XB, out=out)
+    return result
 
 
 @with_shared_docs
@@ -116,26 +99,10 @@ def pdist(
     >>> pdist([[0, 0], [3, 4], [3, 0]], "cityblock")
     array([7., 3., 4.])
     """
-    is_plain = dtype is n_jobs is working_memory is None and progress is False
-    if is_plain and method == device == "auto":
-        if out is None:
-            result = short_call(X, None, metric, params)
-        else:
-            result = short_call_into(out, X, None, metric, params)
-        if result is not None:
-            return result
-    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
-    return pdist_call(metric, params, options)(X, out=out)
-
-
-def sklearn_matrix(problem: Problem, engine: Engine, out: Any, rows: slice) -> Any:
-    """Some rows of the matrix, with scikit-learn's zero diagonal; Dask's tasks set their own."""
-    result = engine.matrix(out, rows)
-    if problem.y is problem.x and problem.spec.zero_diagonal and not problem.is_dask:
-        # An np.matrix, given as ``out``, would stay 2D.
-        plain = np.asarray(result) if isinstance(result, np.ndarray) else result
-        with device_context(result):
-            plain.reshape(-1)[rows.start :: problem.n_columns + 1] = 0
+    options = dtype, method, device, n_jobs, working_memory, progress
+    result = fast_path.matrix(X, X, metric, params, options, out, PDIST)
+    if result is None:
+        return compute(make_call(metric, params, options, PDIST), Condensed(), X, out=out)
     return result
 
 
@@ -185,21 +152,14 @@ def pairwise_distances(
     array([[0., 1.],
            [1., 0.]])
     """
-    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
-
-    params = own_copy(params)
-
-    def pose(X: Any, Y: Any = None, *, out: Any) -> Problem:
-        return pose_sklearn(X, Y, metric, params, options, out, ensure_all_finite)
-
-    def solve(problem: Problem, out: Any) -> Any:
-        result = sklearn_matrix(problem, select_engine(problem), out, slice(0, problem.n_rows))
-        warn_of_nan(problem, result)
-        return result
-
-    if Y is None or Y is X:
-        return Operation(pose, self_gradients, solve)(X, out=out)
-    return Operation(pose, matrix_gradients, solve)(X, Y, out=out)
+    options = dtype, method, device, n_jobs, working_memory, progress
+    Y = X if Y is None else Y
+    if ensure_all_finite is True:
+        result = fast_path.matrix(X, Y, metric, params, options, out, PAIRWISE)
+        if result is not None:
+            return result
+    call = make_call(metric, params, options, PAIRWISE, ensure_all_finite)
+    return compute(call, Matrix(), *((X,) if Y is X else (X, Y)), out=out)
 
 
 @with_shared_docs
@@ -239,24 +199,8 @@ def paired_distances(
     >>> paired_distances([[0, 0], [1, 1]], [[3, 4], [1, 2]])
     array([5., 1.])
     """
-    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
+    call = make_call(metric, params, (dtype, method, device, n_jobs, working_memory, progress))
     refuse_precomputed(find_spec(metric))
     if Y is None:
         raise TypeError("Y must hold a partner for each row of X, got None.")
-
-    params = own_copy(params)
-
-    def pose(X: Any, Y: Any, out: None) -> Problem:
-        problem = pose_sklearn(X, Y, metric, params, options)
-        if problem.n_rows != problem.n_columns:
-            raise ValueError(
-                f"X and Y must have the same shape, got {problem.x.shape} and {problem.y.shape}."
-            )
-        return problem
-
-    def solve(problem: Problem, out: None) -> Any:
-        result = select_engine(problem).paired()
-        warn_of_nan(problem, result)
-        return result
-
-    return Operation(pose, paired_gradients, solve)(X, Y)
+    return compute(call, Paired(), X, Y)

@@ -3,53 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
-from skdist._backends.cpu.fast_path import short_search
-from skdist._backends.dispatch import select_engine
-from skdist._core.nan_warnings import warn_of_nan
+from skdist._backends.cpu import fast_path
 from skdist._core.problem import Problem
+from skdist._core.requests import InRadius, KNearest
 from skdist._core.results import as_graph
-from skdist._core.validation import pose_sklearn
+from skdist._core.validation import make_problem
 from skdist._inputs.mixed import indexable_data
-from skdist._inputs.sparse import SparseOperand
-from skdist._inputs.tensors import as_kind_of
 from skdist._metrics import PRECOMPUTED, Exchanged, find_spec
 from skdist._metrics.spec import Params
+from skdist._ops.entry import make_call
+from skdist._ops.operation import Operation, solve
+from skdist._ops.tensors import on_arrays
 from skdist._utils.docstrings import with_shared_docs
-from skdist._utils.options import Options, check_count, check_options, check_radius, is_integer
+from skdist._utils.options import check_count, check_radius, is_integer
 
 
-def _refuse_graph(problem: Problem) -> None:
-    if problem.spec is PRECOMPUTED and isinstance(problem.x, SparseOperand):
-        raise TypeError(
-            f"{problem.x.name} is a sparse matrix of precomputed distances, whose absent entries "
-            "would all count as neighbours at distance 0. Pass a dense matrix."
-        )
-
-
-def find_nearest(problem: Problem, k: int, skip_self: bool) -> tuple[Any, Any]:
-    _refuse_graph(problem)
-    available = problem.n_columns - skip_self
-    if k > available:
-        others = " other than itself" if skip_self else ""
-        raise ValueError(
-            f"n_neighbors={k} is too large: each query has only {available} references{others}."
-        )
-    return select_engine(problem).nearest(k, skip_self)
-
-
-def find_within(problem: Problem, radius: Any, skip_self: bool) -> Any:
-    _refuse_graph(problem)
-    # The largest number of the result's dtype that NumPy would call <= radius.
-    with np.errstate(over="ignore"):
-        bound = problem.dtype.type(radius)
-        if bound > radius:
-            bound = np.nextafter(bound, problem.dtype.type(-np.inf))
-    return as_graph(*select_engine(problem).within(bound, skip_self), problem.n_columns)
+def radius_graph(problem: Problem, radius: Any, skip_self: bool) -> Any:
+    request = InRadius(check_radius(radius, problem.spec.signed), skip_self)
+    values, indices, starts = solve(problem, request)
+    return as_graph(values, indices, starts, problem.n_columns)
 
 
 @with_shared_docs
@@ -97,17 +74,14 @@ def kneighbors(
     >>> kneighbors([[0]], [[3], [-1], [1]], n_neighbors=2)
     (array([[1., 1.]]), array([[1, 2]]))
     """
-    is_plain = dtype is n_jobs is working_memory is None and progress is False
-    if is_plain and method == device == "auto":
-        found = short_search(X, Y, n_neighbors, metric, params)
-        if found is not None:
-            return found
-    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
-    k = check_count("n_neighbors", n_neighbors)
-    problem = pose_sklearn(X, Y, metric, params, options)
-    distances, indices = find_nearest(problem, k, skip_self=Y is None)
-    warn_of_nan(problem, distances)
-    return as_kind_of(distances, X, Y), as_kind_of(indices, X, Y)
+    options = dtype, method, device, n_jobs, working_memory, progress
+    references, skip_self = (X, True) if Y is None else (Y, False)
+    found = fast_path.nearest(X, references, n_neighbors, skip_self, metric, params, options)
+    if found is not None:
+        return found
+    call = make_call(metric, params, options)
+    request = KNearest(check_count("n_neighbors", n_neighbors), skip_self)
+    return on_arrays(Operation(call, request).forward, X=X, Y=Y)
 
 
 @with_shared_docs
@@ -151,14 +125,15 @@ def radius_neighbors(
     >>> graph.indices.tolist(), graph.data.tolist()
     ([2, 1], [0.0, 1.0])
     """
-    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
-    problem = pose_sklearn(X, Y, metric, params, options)
-    return find_within(problem, check_radius(radius, problem.spec.signed), skip_self=Y is None)
+    call = make_call(metric, params, (dtype, method, device, n_jobs, working_memory, progress))
+    return on_arrays(
+        lambda X, Y: radius_graph(make_problem(call, X, Y), radius, Y is None), X=X, Y=Y
+    )
 
 
 def _argmin(
-    X: Any, Y: Any, axis: Any, metric: Any, metric_kwargs: Any, params: Params, options: Options
-) -> tuple[Problem, Any, Any]:
+    X: Any, Y: Any, axis: Any, metric: Any, metric_kwargs: Any, params: Params, options: Any
+) -> tuple[Any, Any]:
     if not is_integer(axis) or axis not in (0, 1):
         raise ValueError(f"axis must be 0 or 1, got {axis!r}.")
     if Y is None:
@@ -167,16 +142,20 @@ def _argmin(
         raise TypeError(f"metric_kwargs must be a dict or None, got {metric_kwargs!r}.")
     for name in params.keys() & (metric_kwargs or {}).keys():
         raise TypeError(f"The parameter {name!r} was given twice, once in metric_kwargs.")
-    params = {**(metric_kwargs or {}), **params}
-    if axis == 1:
-        problem = pose_sklearn(X, Y, metric, params, options)
-    elif find_spec(metric) is PRECOMPUTED:
-        matrix = indexable_data(pose_sklearn(X, Y, metric, params, options).x)
-        problem = pose_sklearn(matrix.T, matrix, metric, params, options)
-    else:
-        problem = pose_sklearn(Y, X, Exchanged(metric), params, options, names=("Y", "X"))
-    distances, indices = find_nearest(problem, 1, skip_self=False)
-    return problem, indices[:, 0], distances[:, 0]
+    call = make_call(metric, {**(metric_kwargs or {}), **params}, options)
+
+    def search(X: Any, Y: Any) -> tuple[Any, Any]:
+        if axis == 1:
+            problem = make_problem(call, X, Y)
+        elif find_spec(metric) is PRECOMPUTED:
+            matrix = indexable_data(make_problem(call, X, Y).x)
+            problem = make_problem(call, matrix.T, matrix)
+        else:
+            problem = make_problem(replace(call, metric=Exchanged(metric), names=("Y", "X")), Y, X)
+        distances, indices = solve(problem, KNearest(1))
+        return indices[:, 0], distances[:, 0]
+
+    return on_arrays(search, X=X, Y=Y)
 
 
 @with_shared_docs
@@ -199,15 +178,7 @@ def pairwise_distances_argmin_min(
 
     Parameters
     ----------
-    X : array-like, sparse matrix or DataFrame of shape (n, n_features)
-        The queries.
-    Y : array-like, sparse matrix or DataFrame of shape (m, n_features)
-        The references.
-    axis : {0, 1}, default=1
-        The axis of the matrix to search along: 0 finds a row of ``X`` for each row of ``Y``.
-    {metric}
-    metric_kwargs : dict, default=None
-        The metric's parameters, in the form that scikit-learn takes them.
+    {argmin}
     {options}
     {params}
 
@@ -224,10 +195,8 @@ def pairwise_distances_argmin_min(
     >>> pairwise_distances_argmin_min([[0], [9]], [[7], [1]])
     (array([1, 0]), array([1., 2.]))
     """
-    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
-    problem, indices, distances = _argmin(X, Y, axis, metric, metric_kwargs, params, options)
-    warn_of_nan(problem, distances)
-    return as_kind_of(indices, X, Y), as_kind_of(distances, X, Y)
+    options = dtype, method, device, n_jobs, working_memory, progress
+    return _argmin(X, Y, axis, metric, metric_kwargs, params, options)
 
 
 @with_shared_docs
@@ -250,15 +219,7 @@ def pairwise_distances_argmin(
 
     Parameters
     ----------
-    X : array-like, sparse matrix or DataFrame of shape (n, n_features)
-        The queries.
-    Y : array-like, sparse matrix or DataFrame of shape (m, n_features)
-        The references.
-    axis : {0, 1}, default=1
-        The axis of the matrix to search along: 0 finds a row of ``X`` for each row of ``Y``.
-    {metric}
-    metric_kwargs : dict, default=None
-        The metric's parameters, in the form that scikit-learn takes them.
+    {argmin}
     {options}
     {params}
 
@@ -273,7 +234,5 @@ def pairwise_distances_argmin(
     >>> pairwise_distances_argmin([[0], [9]], [[7], [1]])
     array([1, 0])
     """
-    options = check_options(dtype, method, device, n_jobs, working_memory, progress)
-    problem, indices, distances = _argmin(X, Y, axis, metric, metric_kwargs, params, options)
-    warn_of_nan(problem, distances)
-    return as_kind_of(indices, X, Y)
+    options = dtype, method, device, n_jobs, working_memory, progress
+    return _argmin(X, Y, axis, metric, metric_kwargs, params, options)[0]

@@ -9,34 +9,36 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
+from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from skdist._backends.common.elementwise import decay
+from skdist._backends.cpu import fast_path
 from skdist._backends.dispatch import select_engine
-from skdist._core.nan_warnings import warn_of_nan
-from skdist._core.problem import Problem
+from skdist._core.problem import PAIRWISE, Problem
+from skdist._core.requests import Condensed, KNearest, Matrix
 from skdist._core.results import as_graph
-from skdist._core.validation import pose_sklearn
+from skdist._core.validation import as_operand_for, make_problem
 from skdist._inputs.arrays import is_frame
-from skdist._inputs.convert import as_operand, check_finite
+from skdist._inputs.convert import check_finite
 from skdist._inputs.dask_array import refuse_dask
-from skdist._inputs.devices import device_context, on_host
+from skdist._inputs.devices import gpu_index, on_host
 from skdist._inputs.mixed import indexable_data
 from skdist._inputs.operand import ObjectOperand, Operand
-from skdist._inputs.tensors import as_kind_of
-from skdist._matrices import sklearn_matrix
 from skdist._metrics import PRECOMPUTED, find_spec
-from skdist._metrics.parameters import own_copy
 from skdist._metrics.spec import Params
-from skdist._neighbors import find_nearest, find_within
+from skdist._neighbors import radius_graph
+from skdist._ops.entry import make_call
+from skdist._ops.operation import Operation, solve
+from skdist._ops.tensors import as_guest, on_arrays, to_arrays
 from skdist._utils.chunking import sample_rows
 from skdist._utils.docstrings import with_shared_docs
+from skdist._utils.memory import snapshot
 from skdist._utils.options import (
     FLOAT64,
-    Options,
     check_count,
     check_number,
-    check_options,
     check_radius,
 )
 
@@ -64,18 +66,6 @@ def _inverse_median(distances: np.ndarray) -> float:
                 )
             return 1 / median
     return 1.0
-
-
-def _to_kernel(distances: Any, gamma: float) -> None:
-    """Turn distances into exp(-gamma * distances), in place."""
-    info = np.finfo(distances.dtype)
-    with device_context(distances), np.errstate(over="ignore", under="ignore"):
-        # Rounded to infinity or 0, gamma would give NaN for a distance of 0 or infinity.
-        if not float(info.tiny) <= gamma <= float(info.max):
-            gamma, exponent = math.frexp(gamma)
-            np.ldexp(distances, np.int32(exponent), out=distances)
-        distances *= -gamma
-        np.exp(distances, out=distances)
 
 
 @with_shared_docs
@@ -174,7 +164,8 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         PairwiseDistanceTransformer
             This transformer.
         """
-        self._fit(X)
+        with as_guest(X):
+            self._fit(*to_arrays({"X": X}))
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> Any:
@@ -192,7 +183,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         array or CSR matrix of shape (n_samples, n_samples)
             What ``mode`` asks for.
         """
-        return self._solve(self._fit(X), X)
+        return on_arrays(lambda X: self._present(self._solve(self._fit(X))), X=X)
 
     def transform(self, X: Any) -> Any:
         """Give the distances from ``X`` to the fitted rows.
@@ -208,25 +199,36 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
             What ``mode`` asks for.
         """
         check_is_fitted(self)
-        options = self._check_settings()
-        if is_frame(X):  # Wrong names explain more than what they lead to.
+        return on_arrays(lambda X: self._present(self._transform(X)), X=X)
+
+    def _transform(self, X: Any) -> Any:
+        options, metric, params = (
+            self._check_settings(),
+            self._metric,
+            self.effective_metric_params_,
+        )
+        if is_frame(X):  # An error about the names is clearer than the one that they lead to.
             self._check_features(X, None, reset=False)
-        queries = self._as_operand(X, self._metric)
-        _check_values_before_width(queries, self._metric, self.n_samples_fit_)
+        queries = self._as_operand(X, metric)
+        _check_values_before_width(queries, metric, self.n_samples_fit_)
         if not is_frame(X):
             self._check_features(X, queries, reset=False)
-        references = self._as_operand(self._references, self._metric, "Y")
+        result: Any = None
+        if self.mode == "knn":
+            k = int(self.n_neighbors) + 1
+            result = fast_path.nearest(X, self._references, k, False, metric, params, options)
+        elif self.mode != "radius":
+            result = fast_path.matrix(X, self._references, metric, params, options, None, PAIRWISE)
+        if result is not None:
+            return result
+        references = self._as_operand(self._references, metric, "Y")
         references.columns = self._columns  # scikit-learn checks only names that are strings.
-        params = self.effective_metric_params_
-        return self._solve(pose_sklearn(queries, references, self._metric, params, options), X)
+        return self._solve(make_problem(make_call(metric, params, options), queries, references))
 
     def _as_operand(self, X: Any, metric: Any, name: str = "X") -> Operand:
         advice = "pairwise_distances, kneighbors and radius_neighbors work on Dask arrays."
         refuse_dask(type(self).__name__, advice, X=X)
-        spec = find_spec(metric)
-        return as_operand(
-            X, name, batched=False, any_rows=spec.takes_any_rows, tables=spec.takes_tables
-        )
+        return as_operand_for(find_spec(metric), X, name)
 
     def _check_features(self, X: Any, operand: Operand | None, reset: bool) -> None:
         if not isinstance(operand, ObjectOperand):
@@ -238,7 +240,8 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
             for name in ("n_features_in_", "feature_names_in_"):
                 self.__dict__.pop(name, None)
 
-    def _check_settings(self) -> Options:
+    def _check_settings(self) -> tuple[Any, ...]:
+        """Check the transformer's own settings, and return the shared options."""
         if not isinstance(self.mode, str) or self.mode not in _MODES:
             raise ValueError(f"mode must be one of {_MODES}, got {self.mode!r}.")
         if self.metric_params is not None and not isinstance(self.metric_params, Mapping):
@@ -247,9 +250,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         check_radius(self.radius, find_spec(self.metric).signed)
         if self.gamma is not None and check_number("gamma", self.gamma, positive=True) == math.inf:
             raise ValueError("gamma must be finite, got inf.")
-        return check_options(
-            self.dtype, self.method, self.device, self.n_jobs, self.working_memory, self.progress
-        )
+        return self.dtype, self.method, self.device, self.n_jobs, self.working_memory, self.progress
 
     def _fit(self, X: Any) -> Problem:
         options, params = self._check_settings(), dict(self.metric_params or {})
@@ -257,8 +258,8 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
             params.setdefault("p", self.p)
         operand = self._as_operand(X, self.metric)
         _check_values_before_width(operand, self.metric, operand.n_rows)
-        problem = pose_sklearn(operand, None, self.metric, params, options)
-        _ = select_engine(problem), problem.metric
+        problem = make_problem(make_call(self.metric, params, options), operand)
+        _ = select_engine(problem), problem.binding.metric
         gamma = self._fit_gamma(problem) if self.mode == "kernel" else None
         references = operand.copy_of_data()
         # Nothing is set before all has gone well, so that a failed refit leaves the old fit whole.
@@ -266,7 +267,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         self._references, self.n_samples_fit_ = references, operand.n_rows
         # The parameters mean something only to this metric, whatever set_params does later.
         self._metric, self._columns = self.metric, operand.columns
-        self.effective_metric_params_ = own_copy(problem.fitted_params)
+        self.effective_metric_params_ = {n: snapshot(v) for n, v in problem.fitted_params.items()}
         if gamma is not None:
             self.gamma_ = gamma
         elif hasattr(self, "gamma_"):
@@ -279,35 +280,36 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         rows = sample_rows(problem.n_rows, _MEDIAN_ROWS)
         x, is_matrix = problem.x, problem.spec is PRECOMPUTED
         sample = indexable_data(x)[rows, rows] if is_matrix else x.data_of(rows)
-        quiet = replace(problem.options, progress=False)
-        sampled = pose_sklearn(sample, None, self.metric, problem.fitted_params, quiet)
-        return _inverse_median(on_host(select_engine(sampled).condensed(None)))
+        call = replace(problem.call, params=problem.fitted_params).with_options(progress=False)
+        return _inverse_median(on_host(Operation(call, Condensed()).forward(sample)))
 
-    def _solve(self, problem: Problem, X: Any) -> Any:
+    def _solve(self, problem: Problem) -> Any:
         if self.mode == "radius":
-            radius = check_radius(self.radius, problem.spec.signed)
-            return find_within(problem, radius, skip_self=False)
-        if self.mode == "knn":
-            return self._knn_graph(problem)
-        if self.mode == "kernel":
-            check_is_fitted(self, "gamma_")
-        result = sklearn_matrix(problem, select_engine(problem), None, slice(0, problem.n_rows))
-        warn_of_nan(problem, result)
-        if self.mode == "kernel":
-            _to_kernel(result, self.gamma_)
-        return as_kind_of(result, X)
-
-    def _knn_graph(self, problem: Problem) -> Any:
+            return radius_graph(problem, self.radius, skip_self=False)
+        if self.mode != "knn":
+            return solve(problem, Matrix())
         k, n_fit = int(self.n_neighbors) + 1, problem.n_columns
         if k > n_fit:
             raise ValueError(
                 f"n_neighbors={self.n_neighbors} needs at least {k} fitted rows, since a row's "
                 f"own entry comes on top, but n_samples = {n_fit}."
             )
-        distances, indices = map(on_host, find_nearest(problem, k, skip_self=False))
-        warn_of_nan(problem, distances)
-        starts = np.arange(problem.n_rows + 1) * k
-        return as_graph(distances.ravel(), indices.ravel(), starts, n_fit)
+        return solve(problem, KNearest(k))
+
+    def _present(self, result: Any) -> Any:
+        """Turn distances or neighbours into what ``mode`` and ``set_output`` ask for."""
+        if self.mode == "knn":
+            distances, indices = map(on_host, result)
+            starts = np.arange(len(distances) + 1) * distances.shape[1]
+            return as_graph(distances.ravel(), indices.ravel(), starts, self.n_samples_fit_)
+        if self.mode == "kernel":
+            check_is_fitted(self, "gamma_")
+            decay(result, self.gamma_)
+        if gpu_index(result) is None:
+            return result
+        # scikit-learn has no public way to read what set_output was given.
+        output = getattr(self, "_sklearn_output_config", {}).get("transform")
+        return result if (output or get_config()["transform_output"]) == "default" else result.get()
 
     @property
     def _n_features_out(self) -> int:

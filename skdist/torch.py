@@ -6,19 +6,22 @@ They are registered as operators, so ``torch.compile`` keeps them inside its gra
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from skdist import _matrices
-from skdist._inputs.tensors import to_array, to_tensor
-from skdist._ops.operation import cdist_call, pdist_call
-from skdist._utils.options import check_options
+from skdist._core.problem import CDIST, PDIST
+from skdist._core.requests import Condensed, Matrix
+from skdist._ops.entry import make_call
+from skdist._ops.operation import Operation
+from skdist._ops.tensors import on_arrays
 
 try:
     import torch
 except ImportError as error:
     raise ImportError("skdist.torch needs PyTorch. Install it, or skdist's torch extra.") from error
 
-from skdist._ops.torch_autograd import Distances
+from skdist._ops.torch_autograd import Distances, OnTensors
 
 __all__ = ["cdist", "pdist"]
 
@@ -31,8 +34,8 @@ _METHODS = {
 
 def _forward(rows: list[Any], p: float, method: str) -> Any:
     function: Any = _matrices.cdist if len(rows) == 2 else _matrices.pdist
-    arrays = [to_array(tensor, "input") for tensor in rows]
-    return to_tensor(function(*arrays, "minkowski", p=p, method=method))
+    named = dict(zip(("x1", "x2"), rows))
+    return on_arrays(partial(function, metric="minkowski", p=p, method=method), **named)
 
 
 def _forward_shape(rows: list[Any], p: float, method: str) -> Any:
@@ -46,9 +49,9 @@ def _forward_shape(rows: list[Any], p: float, method: str) -> Any:
 def _backward(
     wrt: str, grad: Any, distances: Any, rows: list[Any], p: float, method: str
 ) -> list[Any]:
-    bind = cdist_call if len(rows) == 2 else pdist_call
-    call = bind("minkowski", {"p": p}, check_options(None, method, "auto", None, None, False))
-    return list(call.backward(wrt, grad, distances, *rows))
+    style, request = (CDIST, Matrix()) if len(rows) == 2 else (PDIST, Condensed())
+    call = make_call("minkowski", {"p": p}, (None, method, "auto", None, None, False), style)
+    return list(OnTensors(Operation(call, request)).backward(wrt, grad, distances, *rows))
 
 
 def _backward_shapes(

@@ -1,6 +1,11 @@
+import os
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+
+# It is read when skdist is imported, here and in the processes that the tests start.
+os.environ["SKDIST_CHECK_KERNELS"] = "1"
 
 pytest.register_assert_rewrite("helpers", "reference", "emulator")
 pytest_plugins = ["gpus", "routes"]
@@ -22,7 +27,9 @@ def dtype(request):
 
 
 @pytest.fixture(params=["auto", "direct"])
-def method(request):
+def method(request, monkeypatch):
+    """Small calls take the fast path with one method, and the general path with the other."""
+    monkeypatch.setattr("skdist._backends.cpu.shortcut.ENABLED", request.param == "auto")
     return request.param
 
 

@@ -38,13 +38,59 @@ def imported_by(prefix):
     return found
 
 
+LAYERS = [
+    ["_utils"],
+    ["_inputs"],
+    ["_metrics"],
+    ["_core"],
+    ["_backends.common"],
+    ["_backends.cpu", "_backends.cuda", "_backends.dask"],
+    ["_backends"],
+    ["_ops"],
+]
+"""From the bottom up. The modules that lie loose in the package stand on all of them."""
+
+
+def layer_of(module):
+    """Return the height of a module's layer, and its folder."""
+    folders = ((height, folder) for height, layer in enumerate(LAYERS) for folder in layer)
+    found = (each for each in folders if f"{module}.".startswith(f"skdist.{each[1]}."))
+    return next(found, (len(LAYERS), ""))
+
+
 def test_there_is_no_cycle():
     order = list(graphlib.TopologicalSorter(IMPORTS).static_order())
-    assert (
-        order.index("skdist._inputs.convert")
-        < order.index("skdist._backends.dispatch")
-        < order.index("skdist")
-    )
+    modules = "skdist._inputs.convert", "skdist._backends.dispatch", "skdist"
+    assert sorted(modules, key=order.index) == list(modules)
+
+
+def test_a_layer_imports_only_itself_and_those_below():
+    ours = {name for name in MODULES if name.split(".")[0] == "skdist"}
+    steps = {(name, other) for name in ours for other in IMPORTS[name] & ours}
+    assert {layer_of(name)[0] for name, _ in steps} == set(range(len(LAYERS) + 1))
+    assert not [
+        (name, other)
+        for name, other in steps
+        if layer_of(other) != layer_of(name) and layer_of(other)[0] >= layer_of(name)[0]
+    ]
+
+
+def test_few_modules_lie_outside_the_layers():
+    loose = [name for name in MODULES if name.startswith("skdist._") and not layer_of(name)[1]]
+    assert 0 < len(loose) <= 12
+    assert all(name.count(".") == 1 for name in loose)
+
+
+def test_pytorch_is_known_only_to_its_adapter():
+    users = {name for name in IMPORTS if "torch" in IMPORTS[name]}
+    assert users == {"skdist.torch", "skdist._ops.tensors", "skdist._ops.torch_autograd"}
+
+
+def test_no_loop_knows_a_sink_but_through_its_interface():
+    for name in ("tile_loop", "sparse_loop", "block_loops"):
+        assert "skdist_kernels.cpu.selections" not in IMPORTS[f"skdist_kernels.cpu.{name}"]
+        nodes = ast.walk(MODULES[f"skdist_kernels.cpu.{name}"])
+        assert not {getattr(node, "id", None) for node in nodes} & {"isinstance", "Store"}
 
 
 def test_the_kernels_import_neither_the_package_nor_scikit_learn():
@@ -61,10 +107,5 @@ def test_the_kernels_know_no_metric():
 
 
 def test_the_metrics_know_no_back_end():
-    back_ends = (
-        "skdist._backends.cpu",
-        "skdist._backends.cuda",
-        "skdist._backends.dask",
-        "skdist_kernels.cuda",
-    )
+    back_ends = ("skdist._backends", "skdist_kernels.cuda", "skdist_kernels.cpu")
     assert not [name for name in imported_by("skdist._metrics") if name.startswith(back_ends)]

@@ -5,7 +5,7 @@ The gradient with respect to row i of one side is a sum over the rows j of the o
     for each pair (i, j):
         GRAD = grad[i, j], and each leaf in `inputs` = its formula's value for the pair
         TIES = `ties`, if there is such a reduction
-        each leaf in `coefficients` = its expression        # 0 for a pair in doubt
+        each leaf in `coefficients` = its expression        # 0 if the pair needs recomputing
         for each feature: gradient[i, feature] += `term`
         if `needs_recompute`:
             for each feature: gradient[i, feature] += `exact`
@@ -138,7 +138,7 @@ def _unclamped(value: Expr) -> tuple[Expr, list[Expr]]:
 
 
 def _from_distance(value: Expr) -> dict[Expr, Expr]:
-    """The nodes of a finish that follow from the distance."""
+    """The nodes of an epilogue that follow from the distance."""
     node, known = value, {value: DISTANCE}
     # Ties are found by equality, which no rounding may disturb.
     if all(reduction.op == "sum" for reduction in reductions([value])):

@@ -149,7 +149,7 @@ def _power_rule(node: Expr, da: Product, db: Product) -> Product:
         lower = exponent.label - 1 if isinstance(exponent.label, float) else exponent - 1
         through_base = da * exponent * power(base, lower)
     else:
-        # The value of a finish is often known already.
+        # The value of an epilogue is often known already.
         through_base = da * exponent * node / base
     return through_base + (db * node * log(base)).given(base.ne(0))
 

@@ -1,4 +1,4 @@
-"""What a kernel computes, and the table that carries its parameters."""
+"""What a kernel computes, and the buffer that carries its parameters."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ Values = Mapping[str, Any]
 
 
 class Parameters:
-    """The parameters that some expressions read, and their places in a table.
+    """The parameters that some expressions read, and their places in a parameter buffer.
 
-    A table has a row for each batch item, or one row for all. A row holds the scalars and then
+    The buffer has a row for each batch item, or one row for all. A row holds the scalars and then
     each vector in turn, both in the order of their names.
     """
 
@@ -59,7 +59,7 @@ class Formula:
     Attributes
     ----------
     value : an expression over reductions. Only in a fallback may one hold another.
-    guards : ``value`` stands where any of these holds; the cheapest test comes first.
+    guards : ``value`` is accurate where any of these holds; the cheapest test comes first.
     fallback : gives the other pairs, one at a time.
     any_order : the terms need not be added in the order that all direct routes share.
     """

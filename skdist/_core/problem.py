@@ -1,21 +1,59 @@
-"""A call, checked once and bound into one object for a back end to solve."""
+"""A call, and the problem that it becomes once its inputs are validated."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from skdist._core.binding import Binding, cached_binding
 from skdist._inputs.dask_array import DaskOperand
 from skdist._inputs.operand import Operand
 from skdist._metrics import PRECOMPUTED
-from skdist._metrics.spec import AnyBoundMetric, Context, MetricSpec, Params
+from skdist._metrics.spec import MetricSpec, Params
+from skdist._utils.cache_keys import to_cache_key
+from skdist._utils.memory import snapshot
 from skdist._utils.options import Options
 from skdist._utils.reporting import progress_bar
 from skdist_kernels.lazy import cached_property
+
+
+class Style(NamedTuple):
+    """What a function calls its inputs, and whether it follows scikit-learn and not SciPy."""
+
+    names: tuple[str, ...]
+    sklearn: bool
+
+
+CDIST, PDIST, PAIRWISE = Style(("XA", "XB"), False), Style(("X",), False), Style(("X", "Y"), True)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """All the arguments of a call but its inputs, in a form that pickles.
+
+    Attributes
+    ----------
+    metric, params : as the caller gave them.
+    names, sklearn : the function's ``Style``.
+    """
+
+    metric: Any
+    params: Params
+    options: Options
+    names: tuple[str, ...]
+    sklearn: bool
+    ensure_all_finite: Any
+
+    def with_options(self, **changes: Any) -> Call:
+        return replace(self, options=self.options._replace(**changes))
+
+    def with_own_params(self) -> Call:
+        """Copy the parameters, for use after the caller has had the chance to change them."""
+        return replace(self, params={name: snapshot(each) for name, each in self.params.items()})
 
 
 @dataclass(eq=False)
@@ -24,51 +62,38 @@ class Problem:
 
     Attributes
     ----------
-    params : the metric's parameters as the caller gave them.
     fits_on : the operands that missing parameters are estimated from.
     may_hold_nan : whether NaN or infinity in the input was let through.
-    metric, ensure_all_finite : as the caller gave them, to pose the problem again elsewhere.
-    references : stands for ``y`` before the metric, where ``y`` is only a block of the references.
+    references : all of Y, or a sample of it, where ``y`` is only a part. It sets a metric's centre.
     """
 
+    call: Call
     spec: MetricSpec
-    params: Params
     x: Operand
     y: Operand
     batch: tuple[int, ...]
     dtype: np.dtype
-    options: Options
-    sklearn: bool
     fits_on: tuple[Operand, ...]
-    may_hold_nan: bool = True
-    given_metric: Any = None
-    ensure_all_finite: Any = False
+    may_hold_nan: bool
     references: Operand | None = None
 
-    @property
-    def is_dask(self) -> bool:
-        return isinstance(self.x, DaskOperand) or isinstance(self.y, DaskOperand)
-
-    @property
-    def n_rows(self) -> int:
-        return self.x.n_rows
-
-    @property
-    def n_columns(self) -> int:
-        return self.x.n_features if self.spec is PRECOMPUTED else self.y.n_rows
+    def __post_init__(self) -> None:
+        self.options, self.n_rows = self.call.options, self.x.n_rows
+        self.n_columns = self.x.n_features if self.spec is PRECOMPUTED else self.y.n_rows
+        self.is_dask = isinstance(self.x, DaskOperand) or isinstance(self.y, DaskOperand)
 
     @cached_property
     def fitted_params(self) -> Params:
         if self.spec.fitter is None or not self.fits_on:
-            return self.params
-        return self.spec.fitter(self.fits_on, self.params)
+            return self.call.params
+        return self.spec.fitter(self.fits_on, self.call.params)
 
     @cached_property
-    def metric(self) -> AnyBoundMetric:
-        boolean = self.x.dtype.kind == self.y.dtype.kind == "b"
-        references = (self.references or self.y) if self.spec.samples_references else None
-        context = Context(self.x.n_features, self.dtype, self.sklearn, boolean, references)
-        return self.spec.bind(context, self.fitted_params)
+    def binding(self) -> Binding:
+        call, params, options = self.call, self.fitted_params, (self.dtype, *self.options[1:])
+        given = call.metric, call.sklearn, self.x.dtype, self.y.dtype, self.x.n_features, options
+        key = None if self.spec.is_function else to_cache_key(params)
+        return Binding(*given, params) if key is None else cached_binding(*given, key)
 
     @cached_property
     def encoded(self) -> tuple[Operand, Operand]:
@@ -83,53 +108,26 @@ class Problem:
         return self.spec.symmetric and self.x.has_same_rows(self.y)
 
     @property
+    def has_zero_diagonal(self) -> bool:
+        return self.y is self.x and self.call.sklearn and self.spec.zero_diagonal
+
+    @property
     def fits_by_item(self) -> bool:
-        """Whether each batch item has a metric of its own, and so must be solved alone."""
-        return bool(self.batch) and self.spec.fitter is not None
+        """Whether each batch item has parameters of its own, and so must be solved alone."""
+        return bool(self.batch and self.fits_on and self.spec.fitter)
 
     def items(self) -> Iterator[tuple[tuple[int, ...], Problem]]:
         """Each batch item as a problem with no progress bar of its own."""
-        quiet = replace(self, batch=(), options=replace(self.options, progress=False))
+        quiet = replace(self, batch=(), call=self.call.with_options(progress=False))
         for index in np.ndindex(self.batch):
             x = self.x.item(index)
             y = x if self.y is self.x else self.y.item(index)
             fits_on = tuple(x if each is self.x else y for each in self.fits_on)
             yield index, replace(quiet, x=x, y=y, fits_on=fits_on)
 
-    def by_item(self, out: Any, solve: Callable[[Problem, Any], object]) -> None:
-        """Call ``solve`` with each batch item and its part of ``out``."""
-        if not out.size:
-            return
+    def by_item(self, solve: Callable[[tuple[int, ...], Problem], object]) -> None:
+        """Call ``solve`` with each of the ``items``, under one progress bar."""
         with progress_bar(self.options.progress, math.prod(self.batch), "item") as report:
             for index, item in self.items():
-                solve(item, out[index])
-                if report is not None:
-                    report(1)
-
-
-class Engine(Protocol):
-    """A back end, bound to a problem. Where ``out`` is None it allocates the result."""
-
-    def matrix(self, out: Any, rows: slice) -> Any:
-        """Those rows of the matrix, with shape (*batch, rows, n_columns)."""
-
-    def condensed(self, out: Any) -> Any:
-        """The pairs i < j, with shape (*batch, pairs)."""
-
-    def paired(self) -> Any:
-        """Row i with row i."""
-
-    def matrix_backward(self, grad: Any, distances: Any, wrt: str) -> list[Any]:
-        """The gradient with respect to each of ``wrt``, "x" or "y", in the shape of that operand.
-
-        ``grad``, and ``distances`` unless None, have the matrix's shape, and any dtype and strides.
-        """
-
-    def condensed_backward(self, grad: Any, distances: Any) -> Any:
-        """The gradient with respect to ``x``, from arrays with the shape of :meth:`condensed`."""
-
-    def nearest(self, k: int, skip_self: bool) -> tuple[Any, Any]:
-        """The distances and indices of each row's first k columns in a stable sort."""
-
-    def within(self, radius: Any, skip_self: bool) -> tuple[Any, Any, Any]:
-        """The values, indices and row starts of the sorted radius graph, on the host."""
+                solve(index, item)
+                report(1)

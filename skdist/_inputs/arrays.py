@@ -4,22 +4,15 @@ from __future__ import annotations
 
 import math
 import numbers
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from skdist._inputs.tables import is_missing
-from skdist._utils.options import FLOAT64
+from skdist._utils.options import FLOAT64, is_instance
 
 _OTHER_DATA = "For other data use metric='gower' or a function of two rows."
-
-
-def is_instance(value: object, module: str, *names: str) -> bool:
-    """Test for classes of an optional package without importing it."""
-    loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, n, ()) for n in names))
 
 
 def is_frame(value: object) -> bool:
@@ -95,7 +88,7 @@ def as_array(value: Any, name: str) -> np.ndarray:
 
 
 def as_written(value: Any, name: str) -> np.ndarray:
-    """Beside strings, NumPy would make strings of the numbers too."""
+    """Convert to an array in which numbers stay numbers, even if there are strings too."""
     array = as_array(value, name)
     is_changed = array.dtype.kind in "SU" and not isinstance(value, np.ndarray)
     return np.array(value, object) if is_changed else array

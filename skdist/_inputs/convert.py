@@ -1,4 +1,4 @@
-"""The input gate: whatever a user passes becomes an operand, or gets an error with the cause."""
+"""Whatever a user passes becomes an operand, or gets an error that names the cause."""
 
 from __future__ import annotations
 
@@ -8,29 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from skdist._inputs.arrays import as_array, as_real, as_written, is_frame, is_instance, is_real
+from skdist._inputs.arrays import as_array, as_real, as_written, is_frame, is_real
 from skdist._inputs.dask_array import DaskOperand, check_dask_array, is_dask
 from skdist._inputs.devices import as_cupy, gpu_index
 from skdist._inputs.frames import frame_operand
+from skdist._inputs.gpu_array import GpuOperand
 from skdist._inputs.mixed import (
     FrameOperand,
     MaskedIntegerOperand,
     has_large_integers,
     indexable_data,
 )
-from skdist._inputs.operand import DenseOperand, ObjectOperand, Operand
+from skdist._inputs.operand import BFloat16Operand, DenseOperand, ObjectOperand, Operand
 from skdist._inputs.sparse import SparseOperand
 from skdist._inputs.tables import TableOperand, is_table, table_of_array, table_of_frame
-from skdist._inputs.tensors import BFloat16Operand, is_tensor, to_array, widened_array
-from skdist._utils.options import BFLOAT16_BITS, FLOAT32, FLOAT64, sklearn_setting
+from skdist._utils.compare import widened
+from skdist._utils.options import BFLOAT16_BITS, is_instance, sklearn_setting
 
 
 def as_numbers(value: Any, name: str) -> Any:
     """Real numbers of any shape, with NaN for masked ones."""
-    if not is_tensor(value) and gpu_index(value) is not None:
+    if gpu_index(value) is not None:
         return as_real(as_cupy(value), name)
-    array = widened_array(value, name) if is_tensor(value) else as_array(value, name)
-    array = as_real(array, name)
+    array = as_real(widened(as_array(value, name)), name)
     return np.where(array.mask, np.nan, array.data) if hasattr(array, "mask") else array
 
 
@@ -51,9 +51,9 @@ def _check_axes(shape: tuple[int, ...], name: str, batched: bool) -> None:
 
 
 def _as_any_rows(value: Any, name: str, batched: bool) -> Operand:
-    """For a Python function, which may compare anything."""
+    """Convert input for a Python function, which may compare anything."""
     if is_frame(value):
-        with contextlib.suppress(TypeError, ValueError):  # Not all is numbers.
+        with contextlib.suppress(TypeError, ValueError):  # Some column is not numeric.
             return frame_operand(value, name)
     try:
         array = as_written(value, name)
@@ -65,13 +65,6 @@ def _as_any_rows(value: Any, name: str, batched: bool) -> Operand:
     return DenseOperand(array, name, list(value.columns) if is_frame(value) else None)
 
 
-def _as_device_operand(array: Any, name: str, batched: bool) -> Operand:
-    from skdist._inputs.gpu_array import DeviceOperand
-
-    _check_axes(array.shape, name, batched)
-    return DeviceOperand(as_real(array, name), name)
-
-
 def _as_sparse(matrix: Any, name: str) -> Operand:
     _check_axes(matrix.shape, name, batched=len(matrix.shape) > 2)
     if len(matrix.shape) > 2:
@@ -81,7 +74,7 @@ def _as_sparse(matrix: Any, name: str) -> Operand:
 
 
 def _as_table(value: Any, name: str, batched: bool) -> Operand:
-    """A table, unless all is numbers that an array holds as well."""
+    """Convert to a table, unless every column holds floats, which an array holds as well."""
     if is_table(value):
         return TableOperand(value, name)
     if is_frame(value):
@@ -120,13 +113,13 @@ def as_operand(
         return _as_dask(value, name, batched, any_rows, tables)
     if is_instance(value, "scipy.sparse", "sparray", "spmatrix"):
         return _as_sparse(value, name)
-    if is_tensor(value):
-        value = widened_array(value, name) if tables else to_array(value, name)
     if isinstance(value, np.ndarray) and value.dtype == BFLOAT16_BITS:
         _check_axes(value.shape, name, batched)
         return BFloat16Operand(value, name)
     if gpu_index(value) is not None:
-        return _as_device_operand(as_cupy(value), name, batched)
+        array = as_cupy(value)
+        _check_axes(array.shape, name, batched)
+        return GpuOperand(as_real(array, name), name)
     if tables:
         return _as_table(value, name, batched)
     if is_table(value):
@@ -143,7 +136,7 @@ def as_operand(
 
 
 def as_alike(operands: list[Operand]) -> list[Operand]:
-    """Beside sequences of several lengths, those that happen to have one length are objects too."""
+    """If one operand holds sequences of several lengths, treat the other's rows as objects too."""
     firsts = (first for each in operands if type(each) is ObjectOperand for first in each.data[:1])
     if not any(isinstance(first, list | tuple | np.ndarray) for first in firsts):
         return operands
@@ -176,10 +169,6 @@ def broadcast_batch(x: Operand, y: Operand) -> tuple[int, ...]:
             f"The batch axes do not broadcast: {x.name} has shape {x.shape} and {y.name} has "
             f"shape {y.shape}."
         ) from None
-
-
-def default_dtype(x: Operand, y: Operand) -> np.dtype:
-    return FLOAT32 if x.is_narrow and y.is_narrow else FLOAT64
 
 
 def check_not_empty(operand: Operand) -> None:

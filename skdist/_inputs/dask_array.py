@@ -1,4 +1,4 @@
-"""Dask arrays at the gate. Nothing here imports Dask, or computes anything."""
+"""Dask arrays as operands. Nothing here imports Dask, or computes anything."""
 
 from __future__ import annotations
 

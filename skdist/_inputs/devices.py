@@ -1,9 +1,10 @@
-"""Find out, once, whether a GPU works, and if it does not, why."""
+"""Which GPU holds an array, and whether a GPU works. That is probed once."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -69,22 +70,14 @@ def _open(index: int) -> Gpu:
         )
     from skdist_kernels.cuda.cupy_gpu import CupyGpu
 
-    return CupyGpu(index)
+    return CupyGpu(sys.modules["cupy"], index)
 
 
 def _probe(index: int) -> Gpu | str:
     """A GPU that has compiled and run a kernel, or what stands in the way."""
     try:
         gpu = _open(index)
-        from skdist_kernels.cuda.launch import plain_kernel
-
-        values = np.array([[[3, -5, 1e-40]]], np.float32)  # The last is subnormal.
-        with gpu.selected():
-            out = gpu.xp.empty(values.shape, values.dtype)
-            plain_kernel("probe", values.dtype)(gpu, 1, gpu.upload(values), 2, out)
-            answer = gpu.download(out)()
-        if not np.array_equal(answer, values + values):
-            raise RuntimeError(f"a test kernel gave {answer.ravel()}")
+        gpu.self_test()
     except _UnusableError as error:
         return str(error)
     except Exception as error:  # CuPy's errors have no common base.
@@ -118,20 +111,25 @@ def require_gpu(index: int) -> Gpu:
 
 def gpu_index(value: Any) -> int | None:
     """The GPU that an array is on, or None for anything else."""
-    if isinstance(value, np.ndarray) or not hasattr(type(value), "__dlpack_device__"):
+    if value is None or isinstance(value, np.ndarray):
         return None
-    kind, index = value.__dlpack_device__()
-    return index if kind in (_DLPACK_CUDA, _DLPACK_MANAGED) else None
+    if hasattr(type(value), "__dlpack_device__"):
+        kind, index = value.__dlpack_device__()
+        return index if kind in (_DLPACK_CUDA, _DLPACK_MANAGED) else None
+    interface = getattr(value, "__cuda_array_interface__", None)
+    return None if interface is None else require_gpu(0).index_of(interface["data"][0])
 
 
 def as_cupy(value: Any) -> Any:
-    """Any library's array on a GPU as CuPy's, with no copy and in stream order; else ``value``."""
+    """View any library's GPU array as CuPy's, in stream order. Other values pass unchanged."""
     index = gpu_index(value)
     if index is None:
         return value
     gpu = require_gpu(index)
     with gpu.selected():
-        return value if gpu.holds(value) else gpu.xp.from_dlpack(value)
+        if gpu.holds(value):
+            return value
+        return gpu.xp.from_dlpack(value) if hasattr(value, "__dlpack__") else gpu.xp.asarray(value)
 
 
 def gpu_of(arrays: Mapping[str, Any]) -> Gpu | None:

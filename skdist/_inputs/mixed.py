@@ -91,7 +91,7 @@ class FrameOperand(MixedOperand):
         return by_column.T[None]
 
     def data_of(self, rows: slice) -> Any:
-        """A copy: one array, which is quicker to read again, unless that would round."""
+        """Copy the rows into one array, which is quicker to read again, unless that would round."""
         if self.rounds:
             return table_of_numbers([array[rows].copy() for array in self._arrays], self.columns)
         return self.read(UNBATCHED, rows)[0]

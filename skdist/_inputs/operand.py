@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skdist._utils.chunking import UNBATCHED, Items, gen_slices, item_groups
-from skdist._utils.compare import are_equal
+from skdist._utils.compare import all_finite, are_equal, widened
 from skdist._utils.options import FLOAT32, MIB
-from skdist._utils.scans import all_finite
 from skdist._utils.threads import count_threads, run_tasks
 from skdist_kernels.cpu.block_loops import transpose_loop
 
@@ -38,7 +37,7 @@ def as_contiguous(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if is_contiguous(block, dtype):
         return block
     if block.size >= _MIN_TRANSPOSED and 2 <= block.ndim <= 3:
-        # A DataFrame's columns lie side by side, and NumPy transposes one value at a time.
+        # A DataFrame is in Fortran order, and NumPy transposes one value at a time.
         columns = block.swapaxes(-1, -2)
         if is_contiguous(columns, dtype):
             out = np.empty(block.shape, dtype)
@@ -55,12 +54,17 @@ def placeholder(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 
+def is_narrow(dtype: np.dtype) -> bool:
+    """Whether input of this dtype asks for a float32 result."""
+    return dtype.type.__name__ in ("float32", "float16", "bfloat16")
+
+
 class Operand:
     """An input of shape (..., rows, features).
 
     Attributes
     ----------
-    data : the rows in plain form, fit to be pickled and passed through the gate again.
+    data : the rows in plain form, fit to be pickled and converted again.
     name : the argument's name, for messages.
     columns : a DataFrame's column names.
     """
@@ -69,12 +73,7 @@ class Operand:
         self.data, self.name, self.columns = data, name, columns
         self.dtype: np.dtype = data.dtype
         self.shape: tuple[int, ...] = tuple(data.shape)
-        self.batch, (self.n_rows, self.n_features) = self.shape[:-2], self.shape[-2:]
-
-    @property
-    def is_narrow(self) -> bool:
-        """Whether it asks for a float32 result."""
-        return self.dtype.type.__name__ in ("float32", "float16", "bfloat16")
+        self.batch, self.n_rows, self.n_features = self.shape[:-2], self.shape[-2], self.shape[-1]
 
     def read(self, items: Items, rows: slice) -> np.ndarray:
         """A dense host block (items, rows, features); its first axis is 1 where it broadcasts."""
@@ -167,13 +166,22 @@ class DenseOperand(Operand):
         self._is_masked = hasattr(data, "mask")
         self._array = data if self._is_masked else np.asarray(data)
         if self._is_masked:
-            self.dtype = np.dtype(np.float32) if self.is_narrow else np.result_type(data, 1.0, "d")
+            self.dtype = FLOAT32 if is_narrow(data.dtype) else np.result_type(data, 1.0, "d")
 
     def read(self, items: Items, rows: slice) -> np.ndarray:
         block: Any = self._array[(*self.own_index(items), rows)]
         if self._is_masked:
             block = block.astype(self.dtype).filled(np.nan)
         return block if block.ndim == 3 else block[None]
+
+    def min_max(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[Any, Any]:
+        array = self._array
+        if 0 < array.nbytes <= _SCAN_BYTES and array.dtype.char in "dlq" and not self._is_masked:
+            # On a small array, a ufunc's reduction takes several times as long. Both stop at NaN.
+            low, high = array.item(array.argmin()), array.item(array.argmax())
+            if low == low:
+                return min(low, 0), max(high, 0)
+        return super().min_max(n_jobs, skip_nan)
 
     def reads_in_place(self, dtype: np.dtype) -> bool:
         return not self._is_masked and is_contiguous(self._array, dtype)
@@ -197,6 +205,17 @@ class DenseOperand(Operand):
         if isinstance(self.data, np.memmap) and self.data.mode == "r":
             return self.data
         return self.data.copy() if self._is_masked else np.array(self.data, order="C")
+
+
+class BFloat16Operand(DenseOperand):
+    """The bits of a bfloat16 tensor, widened a block at a time."""
+
+    def __init__(self, data: np.ndarray, name: str) -> None:
+        super().__init__(data, name)
+        self.dtype = FLOAT32
+
+    def read(self, items: Items, rows: slice) -> np.ndarray:
+        return widened(super().read(items, rows))
 
 
 class ObjectOperand(Operand):

@@ -1,7 +1,7 @@
 """Tables whose columns hold numbers, times or categories, as plain data.
 
 A column is a dict of its ``kind`` and its ``values``. For a category these are codes, -1 where
-missing, into the list ``categories``. No object of pandas or polars is needed to unpickle one.
+missing, into the list ``categories``. The categories are the user's own objects.
 """
 
 from __future__ import annotations
@@ -193,7 +193,7 @@ def as_floats(column: Column, origin: Any) -> np.ndarray:
 
 
 class TableOperand(Operand):
-    """A table of at least one column. It reads as floats that mean something only to itself."""
+    """A table of at least one column. Its floats are codes and offsets of its own."""
 
     def __init__(self, data: dict[str, Any], name: str) -> None:
         self.table: list[Column] = data[_MARK]

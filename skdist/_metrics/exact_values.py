@@ -8,6 +8,9 @@ from skdist._inputs.mixed import OBJECT, MixedOperand
 from skdist._inputs.operand import Entries, Operand, as_contiguous, placeholder
 from skdist._metrics.spec import Params
 from skdist._utils.chunking import Items
+from skdist._utils.options import FLOAT32, FLOAT64
+
+_MAX_EXACT_INTEGER = {FLOAT32: 2**24, FLOAT64: 2**53}
 
 
 class _Unrounded(Operand):
@@ -25,14 +28,17 @@ def _unrounded(operand: Operand) -> Operand:
     return _Unrounded(operand) if isinstance(operand, MixedOperand) and operand.rounds else operand
 
 
+def is_exact_in(dtype: np.dtype, given: np.dtype) -> bool:
+    """Whether the float ``dtype`` holds every value of the ``given`` one."""
+    return given != OBJECT and given.itemsize <= dtype.itemsize - (given.kind in "iu")
+
+
 def _survives(operand: Operand, dtype: np.dtype) -> bool:
-    if operand.dtype == OBJECT:
-        return False
+    if operand.dtype == OBJECT or is_exact_in(dtype, operand.dtype):
+        return operand.dtype != OBJECT
     if operand.dtype.kind in "iu":
         lowest, highest = operand.min_max()
-        return max(-int(lowest), int(highest)) <= 2 ** (np.finfo(dtype).nmant + 1)
-    if operand.dtype.itemsize <= dtype.itemsize:
-        return True
+        return max(-int(lowest), int(highest)) <= _MAX_EXACT_INTEGER[dtype]
     return all(
         np.array_equal(as_contiguous(part, dtype), part, equal_nan=True)
         for part in operand.values()

@@ -24,7 +24,7 @@ def block_height(n_features: int) -> int:
 
 @dataclass(frozen=True)
 class ParameterFitter:
-    """How a metric learns from the data.
+    """How a metric estimates its parameters from the data.
 
     Attributes
     ----------

@@ -32,7 +32,7 @@ def _formula(squared: bool) -> Formula:
 
 
 def _marker(missing_values: Any) -> float:
-    """The number that stands for a missing value. The gate has made None and pd.NA into NaN."""
+    """The number that stands for a missing value. Conversion has made None and pd.NA into NaN."""
     if missing_values is None or type(missing_values).__name__ == "NAType":
         return math.nan
     if not isinstance(missing_values, numbers.Real):

@@ -2,31 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import numpy as np
 
-from skdist._inputs.arrays import is_instance
-from skdist._metrics.spec import Params
 from skdist_kernels.expression import Expr, vector
 
 WEIGHT = vector("w")
-
-
-def snapshot(value: Any) -> Any:
-    """A copy that the caller's later changes cannot reach, unless ``value`` is not plain data."""
-    if isinstance(value, np.memmap) and value.mode == "r":
-        return value
-    if is_instance(value, "torch", "Tensor"):
-        return value.clone()
-    is_data = hasattr(value, "shape") or isinstance(value, list | tuple | dict | set)
-    return copy.deepcopy(value) if is_data else value
-
-
-def own_copy(params: Params) -> dict[str, Any]:
-    """For use after the call has returned, when the caller may have changed their arrays."""
-    return {name: snapshot(value) for name, value in params.items()}
 
 
 def as_floats(name: str, value: Any) -> np.ndarray:

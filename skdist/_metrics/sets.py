@@ -1,4 +1,4 @@
-"""Counts and sets. Each set metric is a finish over the same four counts."""
+"""Counts and sets. Each set metric is an epilogue over the same four counts."""
 
 from __future__ import annotations
 

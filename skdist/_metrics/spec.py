@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,6 @@ import numpy as np
 from skdist._inputs.operand import Operand
 from skdist._metrics.fitting import ParameterFitter
 from skdist._metrics.steps import Step
-from skdist._utils.cache_keys import from_cache_key, is_cacheable, to_cache_key
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Formula
 from skdist_kernels.lazy import cached_property
@@ -30,14 +28,12 @@ class Context(NamedTuple):
     ----------
     sklearn : whether scikit-learn's conventions hold, and not SciPy's.
     boolean : whether both operands are of dtype bool.
-    references : the second operand. Only a metric with ``samples_references`` may look at it.
     """
 
     n_features: int
     dtype: np.dtype
     sklearn: bool = False
     boolean: bool = False
-    references: Operand | None = None
 
 
 SQUARES = Expr("squares")
@@ -46,12 +42,12 @@ SQUARES = Expr("squares")
 
 @dataclass(frozen=True)
 class Euclidean:
-    """Says that a metric grows with ``SQUARES``, which opens the expanded form and the prefilter.
+    """Marks a metric that grows with ``SQUARES``, and so has an expanded form and a prefilter.
 
     Attributes
     ----------
     epilogue : the metric, in terms of ``SQUARES``.
-    rooted : whether the finish is a square root, which halves the relative error.
+    rooted : whether the epilogue is a square root, which halves the relative error.
     """
 
     epilogue: Expr
@@ -97,16 +93,15 @@ AnyBoundMetric = BoundMetric | BoundFunction | BoundPrecomputed
 
 @dataclass(frozen=True)
 class MetricSpec:
-    """A metric.
+    """The record that defines a metric.
 
     Attributes
     ----------
-    build : ``build(context, *, parameter=default, ...)`` checks the parameters and gives a metric.
+    build : ``build(context, *, parameter=default, ...)`` checks the parameters and binds them.
     definition : the formula for rows x and y, as the manual's table prints it.
     fitter : ``fitter(operands, params)`` gives ``params`` with the missing ones estimated.
     fits_on_both : whether ``cdist`` estimates from both operands, and not the second alone.
-    samples_references : whether ``build`` centres a ``Whiten`` step on the ``sample_rows`` of
-        ``context.references``.
+    samples_references : whether the metric has a ``Whiten`` step, whose centre needs a sample.
     check_input : ``check_input(operand, params)`` raises or warns about unsuitable values.
     checks_dtype_only : whether ``check_input`` looks at nothing of an operand but its dtype.
     encode : ``encode(x, y, dtype, params)`` gives the operands that the metric is to read.
@@ -157,21 +152,6 @@ class MetricSpec:
             )
         if self.check_input is not None:
             self.check_input(operand, params)
-
-    @cached_property
-    def _remembered_build(self) -> Callable[..., AnyBoundMetric]:
-        build = self.build
-        return lru_cache(16, typed=True)(
-            lambda context, /, **keys: build(context, **from_cache_key(keys))
-        )
-
-    def bind(self, context: Context, params: Params) -> AnyBoundMetric:
-        """The metric. Small calls would spend a third of their time building it anew."""
-        if not (self.samples_references or self.is_function) and is_cacheable(
-            keys := to_cache_key(params)
-        ):
-            return self._remembered_build(context, **keys)
-        return self.build(context, **params)
 
     def is_too_steep(self, dtype: np.dtype, params: Params) -> bool:
         """Whether a gradient has to be worked out in a wider dtype."""

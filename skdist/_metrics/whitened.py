@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial, reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +15,7 @@ from skdist._metrics.minkowski import bind_norm
 from skdist._metrics.parameters import as_floats, check_vector
 from skdist._metrics.spec import BoundMetric, Context, MetricSpec, Params
 from skdist._metrics.steps import Whiten
-from skdist._utils.cache_keys import from_cache_key, is_cacheable, to_cache_key
-from skdist._utils.chunking import UNBATCHED, gen_slices, sample_rows
+from skdist._utils.chunking import gen_slices
 from skdist._utils.linalg import inner_products, inverse, pivoted_factor, upper_factor
 
 _EPSILON, _TINY = float(np.finfo(np.float64).eps), float(np.finfo(np.float64).tiny)
@@ -177,21 +176,8 @@ def _factor(VI: Any, n_features: int) -> np.ndarray:
     return pivoted_factor(matrix)
 
 
-@lru_cache(maxsize=16, typed=True)
-def _remembered_factor(n_features: int, **keys: Any) -> np.ndarray:
-    return _factor(from_cache_key(keys)["VI"], n_features)
-
-
 def _mahalanobis(context: Context, *, VI: Any = None) -> BoundMetric:
-    keys = to_cache_key({"VI": _required("VI", VI, "mahalanobis")})
-    if is_cacheable(keys):
-        matrix = _remembered_factor(context.n_features, **keys)
-    else:
-        matrix = _factor(VI, context.n_features)
-    step = Whiten(np.zeros(context.n_features), matrix)
-    if context.references is not None and context.references.n_rows:
-        sample = context.references.read(UNBATCHED, sample_rows(context.references.n_rows))
-        step = step.centred_on(sample[0])
+    step = Whiten(_factor(_required("VI", VI, "mahalanobis"), context.n_features))
     return replace(bind_norm(context, 2), steps=(step,))
 
 

@@ -1,13 +1,17 @@
-"""A computation and its backward pass as one node of PyTorch's graph."""
+"""The adapter for autograd: an operation and its backward pass as one node of PyTorch's graph."""
 
 from __future__ import annotations
 
 import inspect
-import sys
-from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn, Protocol
 
 import torch
+
+from skdist._ops.operation import Operation
+from skdist._ops.tensors import as_guest, check_partners, is_tensor, on_arrays, to_arrays
+from skdist._utils.memory import snapshot
 
 
 class Differentiable(Protocol):
@@ -17,6 +21,20 @@ class Differentiable(Protocol):
 
     def backward(self, wrt: str, grad: Any, distances: Any, *inputs: Any) -> tuple[Any, ...]:
         """The gradients for ``wrt``: "x" is the first input, and "y" the second."""
+
+
+@dataclass(frozen=True)
+class OnTensors:
+    """An operation on arrays, as a ``Differentiable``."""
+
+    operation: Operation
+
+    def forward(self, *inputs: Any) -> Any:
+        return on_arrays(self.operation.forward, **dict(zip(self.operation.call.names, inputs)))
+
+    def backward(self, wrt: str, grad: Any, distances: Any, *inputs: Any) -> tuple[Any, ...]:
+        named = dict(zip(self.operation.call.names, inputs))
+        return on_arrays(partial(self.operation.vjp, wrt), grad=grad, distances=distances, **named)
 
 
 def _one_at_a_time(function: Any, size: int, axes: tuple[Any, ...], arguments: Any) -> list[Any]:
@@ -72,7 +90,7 @@ class Gradients(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        """Nothing is needed in order to raise."""
+        """The backward pass only raises, so it needs nothing."""
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> NoReturn:
@@ -92,9 +110,23 @@ for _node in (Distances, Gradients):
     _node.forward.__signature__ = inspect.signature(_node.forward)  # type: ignore[union-attr]
 
 
-def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a function that ``torch.compile`` must not look into."""
-    # The compiler takes seconds to import, and cannot be at work unless it has been.
-    if "torch._dynamo" in sys.modules:
-        function = torch.compiler.disable(function)
-    return function(*arguments)
+def forward(operation: Operation, inputs: tuple[Any, ...], out: Any) -> Any:
+    """Run an operation where an input or ``out`` is a tensor."""
+    check_partners(*inputs, out)
+    tensors = filter(is_tensor, (*inputs, out))
+    is_tracked = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    if out is None:
+        if is_tracked:  # PyTorch notices only changes to the tensors that it saves.
+            operation = Operation(operation.call.with_own_params(), operation.request, True)
+            inputs = tuple(each if is_tensor(each) else snapshot(each) for each in inputs)
+        return Distances.apply(OnTensors(operation), *(*inputs, None)[:2])
+    if is_tracked:
+        raise ValueError("out cannot be used where a gradient is required. Leave it out.")
+    if is_tensor(out) and out.dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"out must have dtype float32 or float64, got {out.dtype}.")
+    with as_guest(*inputs, out):
+        array, *arrays = to_arrays({"out": out, **dict(zip(operation.call.names, inputs))})
+        operation.forward(*arrays, out=array)
+    if is_tensor(out):
+        torch.autograd.graph.increment_version(out)
+    return out

@@ -8,31 +8,27 @@ from typing import Any
 import numpy as np
 
 _MAX_VALUES = 2**12
+_IMMUTABLE = {type(None), int, float, bool}
+Key = tuple[tuple[Any, ...], ...]
 
 
-class ArrayKey(tuple[np.dtype, tuple[int, ...], bytes]):
-    """A dtype, a shape and the bytes. A named tuple would take twice as long to make."""
-
-    __slots__ = ()
-
-
-def to_cache_key(params: Mapping[str, Any]) -> dict[str, Any]:
-    """``params``, with a hashable copy of each small array of numbers."""
-    keys = {**params}
+def to_cache_key(params: Mapping[str, Any]) -> Key | None:
+    """A hashable copy, or None if a value is neither a number nor a small array."""
+    key: list[tuple[Any, ...]] = []
     for name, value in params.items():
-        if type(value) is np.ndarray and value.size <= _MAX_VALUES and value.dtype.kind in "biuf":
-            keys[name] = ArrayKey((value.dtype, value.shape, value.tobytes()))
-    return keys
+        kind = type(value)
+        if kind is np.ndarray and value.size <= _MAX_VALUES and value.dtype.kind in "biuf":
+            key.append((name, value.tobytes(), value.dtype, value.shape))
+        elif kind in _IMMUTABLE:
+            key.append((name, value, kind, None))  # 1 equals True, but squared=1 is an error.
+        else:
+            return None
+    return tuple(key)
 
 
-def from_cache_key(keys: Mapping[str, Any]) -> dict[str, Any]:
+def from_cache_key(key: Key) -> dict[str, Any]:
     """The parameters again, with read-only arrays."""
     return {
-        name: np.frombuffer(key[2], key[0]).reshape(key[1]) if type(key) is ArrayKey else key
-        for name, key in keys.items()
+        name: value if shape is None else np.frombuffer(value, kind).reshape(shape)
+        for name, value, kind, shape in key
     }
-
-
-def is_cacheable(keys: Mapping[str, Any]) -> bool:
-    """Whether equal keys of the same types are sure to mean the same."""
-    return all(key is None or type(key) in (int, float, bool, ArrayKey) for key in keys.values())

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Items = tuple[Any, ...]
 """An index into the batch axes that leaves one axis: integers and one slice, or ``(None,)``."""
 UNBATCHED: Items = (None,)
+
+
+class Block(NamedTuple):
+    """A part of a batch of matrices."""
+
+    items: Items
+    rows: slice
+    columns: slice
+
+
+def round_up(count: float, multiple: int) -> int:
+    return max(math.ceil(count / multiple), 1) * multiple
 
 
 def gen_slices(start: int, stop: int, step: int) -> Iterator[slice]:
@@ -37,11 +50,11 @@ def item_groups(batch: tuple[int, ...], size: int) -> Iterator[Items]:
             yield (*index[:axis], chunk, *index[axis:])
 
 
-def entry_slices(starts: np.ndarray, rows: slice, most: int) -> Iterator[slice]:
-    """Cover ``rows`` with runs of at most ``most`` entries, or of one row that has more."""
+def entry_slices(starts: np.ndarray, rows: slice, max_entries: int) -> Iterator[slice]:
+    """Cover ``rows`` with slices of at most ``max_entries``, or of one row that has more."""
     first = rows.start
     while first < rows.stop:
-        limit = starts.dtype.type(min(int(starts[first]) + most, int(starts[-1])))
+        limit = starts.dtype.type(min(int(starts[first]) + max_entries, int(starts[-1])))
         stop = min(max(int(starts.searchsorted(limit, "right")) - 1, first + 1), rows.stop)
         yield slice(first, stop)
         first = stop

@@ -1,17 +1,55 @@
-"""Whether two host arrays of one shape hold the same values."""
+"""Scans of host arrays that stop early: for a difference, or for a value that is not finite."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from skdist._utils.options import BFLOAT16_BITS
-from skdist._utils.scans import is_found
+from skdist._utils.options import BFLOAT16_BITS, MIB
+from skdist._utils.threads import count_threads, run_tasks
 from skdist_kernels.cpu.equality import Comparison, Number, first_look_loop, strided_loop
+from skdist_kernels.cpu.row_loop import finite_loop
 
 _BUFFER_SIZE = 2048
+_CHUNK_BYTES = MIB
+"""The first chunk is scanned serially. Threads then check for an early exit between chunks."""
+_BYTES_PER_THREAD = 4 * MIB
+
+
+def _is_found(
+    look: Callable[[int, int], object], size: int, n_bytes: int, n_jobs: int | None
+) -> bool:
+    """Whether ``look(start, stop)`` is true of any part of ``size`` entries of ``n_bytes`` each."""
+    step = _CHUNK_BYTES // n_bytes
+    if look(0, min(step, size)):
+        return True
+    if size <= step:
+        return False
+    finds: list[int] = []
+
+    def work(start: int) -> Iterator[int]:
+        if look(start, min(start + step, size)):
+            finds.append(start)
+        yield 0
+
+    n_threads = size * n_bytes // _BYTES_PER_THREAD + 1
+    starts = itertools.takewhile(lambda _: not finds, range(step, size, step))
+    run_tasks(work, starts, min(count_threads(n_jobs), n_threads) if n_threads > 1 else 1)
+    return bool(finds)
+
+
+def all_finite(values: np.ndarray, n_jobs: int | None) -> bool:
+    """Check a contiguous 1-D array of float32 or float64 in one pass."""
+    is_finite = finite_loop(values.dtype)
+
+    def look(start: int, stop: int) -> bool:
+        return not is_finite((values[start:stop], values[:0]))
+
+    return not _is_found(look, len(values), values.itemsize, n_jobs)
 
 
 @cache
@@ -32,7 +70,7 @@ def _comparison(a: np.dtype, b: np.dtype, equal_nan: bool) -> Comparison | None:
 
 @cache
 def first_look(a: np.dtype, b: np.dtype, ndim: int, equal_nan: bool) -> Any:
-    """The kernel that settles most comparisons, if it can take these dtypes as they are."""
+    """The kernel that decides most comparisons, if it can take these dtypes as they are."""
     comparison = _comparison(a, b, equal_nan)
     if comparison and (comparison.a.storage, comparison.b.storage) == (a, b):
         return first_look_loop(comparison, ndim)
@@ -84,4 +122,4 @@ def are_equal(a: np.ndarray, b: np.ndarray, equal_nan: bool, n_jobs: int | None 
         return _by_numpy(a, b, equal_nan)
     kernel = strided_loop(comparison)
     arrays = _first_number(a, comparison.a), _first_number(b, comparison.b), _merged_axes(a, b)
-    return not is_found(lambda *part: kernel(arrays + part), size, a.itemsize + b.itemsize, n_jobs)
+    return not _is_found(lambda *part: kernel(arrays + part), size, a.itemsize + b.itemsize, n_jobs)

@@ -8,6 +8,15 @@ from typing import Any, TypeVar
 Documented = TypeVar("Documented", bound=Callable[..., Any])
 
 _SHARED = {
+    "argmin": """X : array-like, sparse matrix or DataFrame of shape (n, n_features)
+        The queries.
+    Y : array-like, sparse matrix or DataFrame of shape (m, n_features)
+        The references.
+    axis : {0, 1}, default=1
+        The axis of the matrix to search along: 0 finds a row of ``X`` for each row of ``Y``.
+    {metric}
+    metric_kwargs : dict, default=None
+        The metric's parameters, in the form that scikit-learn takes them.""",
     "metric": """metric : str, Metric or callable, default="euclidean"
         The name of a metric, a :class:`Metric`, or a function of two rows.""",
     "out": """out : ndarray, default=None
@@ -19,8 +28,8 @@ _SHARED = {
         ``"auto"`` takes the fastest route that keeps the accuracy promise. ``"direct"`` never
         uses a expanded (GEMM) form, so a value depends on its own two rows alone.
     device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
-        Where to compute. Under ``"auto"``, GPU arrays stay on their GPU, and host arrays go to
-        one only if the job repays the copies.
+        Where to compute. Under ``"auto"`` a call runs where its arrays are, so host arrays go
+        to a GPU only under ``"cuda"``.
     n_jobs : int, default=None
         CPU threads; -1 means all cores. None means all cores too, unless ``OMP_NUM_THREADS``,
         ``NUMBA_NUM_THREADS`` or ``threadpoolctl`` allows fewer.
@@ -35,7 +44,7 @@ _SHARED = {
 
 
 def with_shared_docs(target: Documented) -> Documented:
-    """Fill in ``{metric}``, ``{out}``, ``{options}`` and ``{params}``."""
+    """Fill in each name of ``_SHARED`` that stands in braces."""
     text = target.__doc__ or ""
     # Python 3.13 removes a docstring's indentation.
     indent = "\n    " if "\n    Parameters" in text else "\n"

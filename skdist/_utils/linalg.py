@@ -1,4 +1,4 @@
-"""Factor and invert positive definite matrices, to bits that do not depend on BLAS's threads.
+"""Products, factors and inverses of matrices, with bits that do not depend on BLAS's threads.
 
 From about 100 rows LAPACK splits its sums by the number of threads, so a Dask or joblib worker,
 which has one, would get other distances than its caller. Here BLAS gets only products that
@@ -13,10 +13,10 @@ import math
 import numpy as np
 
 from skdist._utils.chunking import gen_slices
+from skdist_kernels.cpu.sinks import StoreArguments
 from skdist_kernels.cpu.tile_loop import tile_loop
 from skdist_kernels.expression import X, Y, total
 from skdist_kernels.formula import Formula
-from skdist_kernels.layout import Layout
 
 _PANEL = 64
 
@@ -28,7 +28,7 @@ def inner_products(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     out = np.empty((*rows.shape[:-1], len(matrix)))
     no_parameters = np.empty((1, 0))
     loop = tile_loop(INNER_PRODUCT, out.dtype)
-    loop(rows, matrix[None], no_parameters, (0, 0, out, Layout.FULL, 0))
+    loop(rows, matrix[None], no_parameters, StoreArguments(0, 0, out))
     return out
 
 

@@ -1,8 +1,9 @@
-"""Allocation that fails at once, with advice, if the machine has too little memory."""
+"""Copies, and allocation that fails at once if the machine has too little memory."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import os
 from functools import cache
@@ -60,3 +61,11 @@ def allocate(shape: tuple[int, ...], dtype: Any, advice: str = MATRIX_ADVICE) ->
     except MemoryError:
         pass
     raise _too_large(n_bytes, f"A result of shape {shape}", advice)
+
+
+def snapshot(value: Any) -> Any:
+    """A copy that the caller's later changes cannot reach, unless ``value`` is not plain data."""
+    if isinstance(value, np.memmap) and value.mode == "r":
+        return value
+    is_data = hasattr(value, "shape") or isinstance(value, list | tuple | dict | set)
+    return copy.deepcopy(value) if is_data else value

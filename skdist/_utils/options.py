@@ -7,8 +7,7 @@ import numbers
 import os
 import re
 import sys
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,22 +18,32 @@ MIB = 2**20
 _DEVICE = re.compile(r"auto|cpu|cuda(:[0-9]+)?")
 
 
-@dataclass
-class Options:
-    """Checked options. ``budget`` is ``working_memory`` in bytes."""
+class Options(NamedTuple):
+    """The options, once checked."""
 
     dtype: np.dtype | None
     method: str
     device: str
     n_jobs: int | None
-    budget: int
+    working_memory: float
     progress: bool
+
+    @property
+    def budget(self) -> int:
+        """``working_memory`` in bytes."""
+        return int(self.working_memory * MIB)
 
 
 def sklearn_setting(name: str, default: Any) -> Any:
     """A setting of scikit-learn's, which cannot have been changed unless it was imported."""
     get_config: Any = getattr(sys.modules.get("sklearn"), "get_config", dict)
     return get_config().get(name, default)
+
+
+def is_instance(value: object, module: str, *names: str) -> bool:
+    """Test for classes of an optional package without importing it."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, n, ()) for n in names))
 
 
 def is_integer(value: object) -> bool:
@@ -72,7 +81,7 @@ def check_number(name: str, value: Any, *, positive: bool = False) -> float:
 
 
 def check_radius(radius: Any, signed: bool) -> Any:
-    """``radius`` itself, since a NumPy scalar compares in its own precision."""
+    """Return ``radius`` unconverted, since a NumPy scalar compares in its own precision."""
     if isinstance(radius, np.ndarray):
         radius = radius[()]
     may_be_negative = signed and isinstance(radius, numbers.Real)
@@ -115,6 +124,6 @@ def check_options(
         method,
         device,
         None if n_jobs is None else int(n_jobs),
-        int(mebibytes * MIB),
+        mebibytes,
         check_flag("progress", progress),
     )

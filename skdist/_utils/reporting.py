@@ -7,13 +7,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-_NO_BAR = nullcontext()
+_NO_BAR = nullcontext(lambda amount: None)
 
 
-def progress_bar(
-    shown: bool, total: int, unit: str = "pair"
-) -> AbstractContextManager[Callable | None]:
-    """Give a function that advances a bar, or None if there is to be no bar."""
+def progress_bar(shown: bool, total: int, unit: str = "pair") -> AbstractContextManager[Callable]:
+    """Give a function that advances a bar, or does nothing if none is ``shown``."""
     return _bar(total, unit) if shown else _NO_BAR
 
 

@@ -17,7 +17,7 @@ _MAX_THREADS = 1024
 
 
 class _Pool:
-    """As many threads as have ever been wanted at once.
+    """A pool that grows to the most threads that were ever needed at once.
 
     ThreadPoolExecutor takes longer to hand over a job, and starts a thread whenever it is given
     one before the last has woken.
@@ -83,7 +83,7 @@ def count_threads(n_jobs: int | None) -> int:
     settings = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"))
     outermost = (setting.partition(",")[0].strip() for setting in settings)
     limits = [int(setting) for setting in outermost if setting.isdecimal()]
-    # A BLAS that was built without threads says 1, which is nobody's wish.
+    # A BLAS that was built without threads reports 1, which is no limit set by the user.
     limits += [
         pool.num_threads
         for pool in _native_pools(len(sys.modules))
@@ -159,6 +159,6 @@ def run_tasks(
         run.is_stopped = True
         _pool.end(run)
         _wait_for(locks)
-        del run.work, run.tasks  # Or such a helper would keep the caller's arrays alive.
+        del run.work, run.tasks  # A queued helper must not keep the caller's arrays alive.
     if run.errors:
         raise run.errors.pop(0)

@@ -21,6 +21,8 @@ from reference import (
 from registry import PLAIN_CASES, for_each, plain_cases
 from samples import FEW_QUERIES, PAIRS, WIDE_TILES, normal, rows
 
+pytestmark = pytest.mark.usefixtures("path")
+
 on_each_route = pytest.mark.parametrize("shape", [PAIRS, FEW_QUERIES, WIDE_TILES], ids=str)
 PROPAGATING = [c for c in PLAIN_CASES if c.metric not in COUNTS_AND_SETS + MISSING_DATA_METRICS]
 

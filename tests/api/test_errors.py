@@ -14,6 +14,8 @@ from registry import ALL_CASES, PLAIN_CASES, for_each
 from samples import normal, rows
 from skdist._metrics import METRICS
 
+pytestmark = pytest.mark.usefixtures("path")
+
 in_every_function = pytest.mark.parametrize("function", FUNCTIONS)
 X, Y = normal(2, 9, 7)
 

@@ -7,6 +7,7 @@ from threadpoolctl import threadpool_limits
 import skdist
 from helpers import FUNCTIONS, assert_same_bits, outputs
 from registry import ALL_CASES, PLAIN_CASES, for_each, plain_cases
+from routes import on_general_path
 from samples import LAYOUTS, THREADS, awkward, normal
 
 RESOURCES = [
@@ -18,7 +19,7 @@ RESOURCES = [
 
 
 def check_resources(function, X, Y, metric, **keywords):
-    expected = outputs(function, X, Y, metric, n_jobs=1, **keywords)
+    expected = on_general_path(outputs, function, X, Y, metric, n_jobs=1, **keywords)
     for resources in RESOURCES:
         assert_same_bits(outputs(function, X, Y, metric, **resources, **keywords), expected)
 

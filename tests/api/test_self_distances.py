@@ -11,6 +11,8 @@ from registry import PLAIN_CASES, for_each, plain_cases
 from samples import awkward, normal
 from skdist._metrics import METRICS
 
+pytestmark = pytest.mark.usefixtures("path")
+
 
 def check_agreement(X, metric, **keywords):
     upper = np.triu_indices(len(X), 1)

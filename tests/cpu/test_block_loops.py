@@ -6,6 +6,7 @@ import pytest
 import skdist
 from helpers import assert_same_bits
 from samples import normal
+from skdist._backends.common.preparation import binarize
 from skdist._inputs.operand import as_contiguous
 from skdist._metrics.steps import Binarize
 from skdist_kernels.cpu.sort_loop import sort_loop
@@ -15,8 +16,8 @@ from skdist_kernels.cpu.sort_loop import sort_loop
 def test_truths_are_packed_as_numpy_packs_them(width):
     X = np.round(normal(2, 5, width))
     for rows in (X, X != 0, X.astype("i1"), np.asfortranarray(X != 0), X[0].astype("i2")):
-        expected = Binarize(width, to_words=True).apply(np.packbits(rows != 0, axis=-1))
-        assert_same_bits(Binarize(None, to_words=True).apply(rows), expected)
+        expected = binarize(Binarize(width, to_words=True), np.packbits(rows != 0, axis=-1))
+        assert_same_bits(binarize(Binarize(None, to_words=True), rows), expected)
 
 
 def test_rows_are_sorted_however_their_values_are_spread(dtype):
@@ -50,12 +51,11 @@ def test_a_few_rows_on_either_side_of_many(few, d, dtype):
 
 
 @pytest.mark.parametrize(("n", "m", "d"), [(1, 1, 3), (1, 1, 70), (1, 3, 9), (4, 1, 2), (4, 4, 3)])
-def test_many_items_of_a_few_pairs(n, m, d):
+def test_many_items_of_a_few_pairs(path, n, m, d):
     XA, XB = normal(403, n, d), normal(403, m, d, seed=1)
     XB[5, 0], XB[7] = XA[5, 0], XB[7] * 1e200
     expected = np.stack([skdist.cdist(*item) for item in zip(XA, XB, strict=True)])
-    for n_jobs in (None, 1):
-        assert_same_bits(skdist.cdist(XA, XB, n_jobs=n_jobs), expected)
+    assert_same_bits(skdist.cdist(XA, XB), expected)
 
 
 @pytest.mark.parametrize("shape", [(4099, 1), (1367, 3), (131, 37), (2, 2049), (3, 70, 21)])

@@ -6,14 +6,24 @@ import pytest
 import skdist
 from helpers import assert_same_bits
 from reference import assert_accurate
-from routes import GUARDED
+from registry import PLAIN_CASES
+from routes import GUARDED, has_guarded_form
 from samples import GEOMETRIES, awkward, normal
 
 
 @pytest.fixture
 def guarded_cdist(always_guarded):
-    # Any option keeps a small call off the short path.
-    return lambda *args, n_jobs=1, **options: skdist.cdist(*args, n_jobs=n_jobs, **options)
+    return skdist.cdist
+
+
+def test_the_registry_knows_which_metrics_have_a_guarded_form():
+    found = {
+        case.metric
+        for case in PLAIN_CASES
+        if case.metric != "haversine"
+        and has_guarded_form(case.metric, 5, np.float64, **case.params(5))
+    }
+    assert found >= {*GUARDED, "correlation", "hellinger", "mahalanobis", "canberra"}
 
 
 @pytest.mark.parametrize("metric", GUARDED)

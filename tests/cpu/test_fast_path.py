@@ -1,16 +1,29 @@
 """The fast path gives the bits and the errors of the general one."""
 
 import itertools
+from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import skdist
-from helpers import assert_same_bits
+from helpers import assert_same_bits, rejected
+from registry import ALL_CASES, for_each
+from routes import on_fast_path, on_general_path
 from samples import awkward, normal
-from skdist._backends.cpu import blocks, fast_path
-from skdist._backends.cpu.short_backward import short_backward
+from skdist._backends.cpu import blocks
+from skdist._metrics import METRICS, registry
 from skdist_kernels.cpu.selections import Nearest
+
+
+def assert_same_on_both(function, *args, is_fast=True, **keywords):
+    """Compare the paths, and check which one a call takes when it has the choice."""
+    expected = on_general_path(function, *args, **keywords)
+    assert_same_bits(function(*args, **keywords), expected)
+    with nullcontext() if is_fast else pytest.raises(AssertionError, match="general path"):
+        on_fast_path(function, *args, **keywords)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
@@ -21,10 +34,58 @@ def test_the_fast_path_gives_the_bits_of_the_general_one(monkeypatch, n, m, d, m
     monkeypatch.setattr(blocks, "count_threads", lambda n_jobs: 3)
     XA, XB = awkward("offset", n, m, d, np.float32)
     for layout in (np.asarray, np.asfortranarray):
-        short = fast_path.short_call(layout(XA), XB, metric, {})
-        assert_same_bits(short, skdist.cdist(XA, XB, metric, n_jobs=1))
-    short = fast_path.short_call(XA, None, metric, {})
-    assert_same_bits(short, skdist.pdist(XA, metric, n_jobs=1))
+        assert_same_on_both(skdist.cdist, layout(XA), XB, metric)
+    assert_same_on_both(skdist.pdist, XA, metric)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"n_jobs": 1}, {"device": "cpu"}, {"method": "direct", "dtype": np.float64}]
+)
+@for_each([case for case in ALL_CASES if case.metric != "gower"])
+def test_every_metric_takes_the_fast_path_under_both_conventions(case, options):
+    X, Y, params = case.operands(20, 30, 8)
+    if np.isfinite(X).all():
+        assert_same_on_both(skdist.pairwise_distances, X, Y, case.metric, **options, **params)
+        assert_same_on_both(skdist.pairwise_distances, X, None, case.metric, **options, **params)
+    assert_same_on_both(skdist.cdist, X, Y, case.metric, **options, **params)
+
+
+@pytest.mark.parametrize("mode", ["distance", "kernel", "knn"])
+def test_the_transformer_takes_the_fast_path(mode):
+    fitted = skdist.PairwiseDistanceTransformer("seuclidean", mode=mode, n_jobs=2).fit(
+        normal(30, 8)
+    )
+    assert_same_on_both(lambda X: sparse.csr_array(fitted.transform(X)).toarray(), normal(3, 8))
+
+
+@pytest.mark.parametrize("options", [{"working_memory": 1}, {"progress": True}])
+def test_some_options_need_the_general_path(options):
+    assert_same_on_both(skdist.pdist, normal(4, 3), is_fast=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"), [("n_jobs", 1, True), ("n_jobs", 1, 1.0), ("progress", False, 0)]
+)
+def test_a_bad_option_is_not_taken_for_an_equal_good_one(name, good, bad):
+    on_fast_path(skdist.pdist, normal(4, 3), **{name: good})
+    with rejected(name):
+        skdist.pdist(normal(4, 3), **{name: bad})
+
+
+def test_a_call_binds_its_metric_once_on_either_path(monkeypatch):
+    built, X, w = [], normal(4, 3), np.array([1.0, 2, 77])
+    spec = replace(
+        METRICS["cityblock"],
+        build=lambda context, **params: (
+            built.append(0) or METRICS["cityblock"].build(context, **params)
+        ),
+    )
+    monkeypatch.setitem(registry._BY_NAME, "counted", spec)
+    for path in (on_fast_path, on_general_path):
+        built.clear()
+        for _ in range(3):
+            path(skdist.cdist, X, X, "counted", w=w)
+        assert len(built) == 1
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "hamming", "jaccard"])
@@ -33,27 +94,27 @@ def test_the_fast_path_converts_lists_and_dtypes_as_the_general_one_does(metric)
     kinds = [X, X.tolist(), list(X), X > 0, *(X.astype(dtype) for dtype in ("f4", "f8", "u1"))]
     kinds += [X.clip(0, 9).astype("f2"), list(np.ma.masked_equal(X, 3))]
     for XA, XB in itertools.product(kinds, repeat=2):
-        assert_same_bits(skdist.cdist(XA, XB, metric), skdist.cdist(XA, XB, metric, n_jobs=1))
-    assert fast_path.short_call([[0, 1]], X / 2, "euclidean", {}) is not None
+        assert_same_bits(
+            skdist.cdist(XA, XB, metric), on_general_path(skdist.cdist, XA, XB, metric)
+        )
+    assert_same_on_both(skdist.cdist, [[0, 1]], X / 2)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 @pytest.mark.parametrize(("n", "m", "d"), [(1, 1, 1), (5, 3, 4), (20, 30, 70), (0, 3, 2)])
 def test_small_batches_take_the_fast_path_to_the_same_bits(n, m, d, metric):
     XA, XB = normal(4, n, d), normal(4, m, d, seed=1)[::-1]
-    short = [fast_path.short_call(XA, other, metric, {}) for other in (XB, None)]
-    general = skdist.cdist(XA, XB, metric, n_jobs=1), skdist.pdist(XA, metric, n_jobs=1)
-    assert_same_bits(short, general)
+    assert_same_on_both(skdist.cdist, XA, XB, metric, is_fast=n > 0)
+    assert_same_on_both(skdist.pdist, XA, metric, is_fast=n > 1)
 
 
 def test_the_fast_path_shares_batches_and_backward_passes_among_threads(monkeypatch):
     monkeypatch.setattr(blocks, "count_threads", lambda n_jobs: n_jobs or 3)
     XA, XB = normal(8001, 3, 2), normal(8001, 5, 2, seed=1)
-    short = [fast_path.short_call(XA, other, "euclidean", {}) for other in (XB, None)]
-    assert_same_bits(short, [skdist.cdist(XA, XB, n_jobs=1), skdist.pdist(XA, n_jobs=1)])
+    assert_same_on_both(skdist.cdist, XA, XB)
+    assert_same_on_both(skdist.pdist, XA)
     XA, XB, grad = normal(280, 20), normal(290, 20, seed=1), normal(280, 290)
-    short = short_backward(grad, None, "euclidean", {}, XA, XB)
-    assert_same_bits(short, skdist.cdist_backward(grad, XA, XB, n_jobs=1))
+    assert_same_on_both(skdist.cdist_backward, grad, XA, XB)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
@@ -62,8 +123,7 @@ def test_small_searches_take_the_fast_path_to_the_same_bits(k, metric, dtype):
     X, Y = np.round(normal(2, 30, 3, dtype=dtype))
     X[4] = Y[7] = 0
     for references in (Y, None):
-        short = fast_path.short_search(X, references, k, metric, {})
-        assert_same_bits(short, skdist.kneighbors(X, references, k, metric=metric, n_jobs=1))
+        assert_same_on_both(skdist.kneighbors, X, references, k, metric=metric)
 
 
 def outcome(call, *args, **options):
@@ -74,11 +134,14 @@ def outcome(call, *args, **options):
 
 
 def assert_same_outcome(call, *args, **options):
-    short, general = (outcome(call, *args, n_jobs=n_jobs, **options) for n_jobs in (None, 1))
+    fast, general = (
+        outcome(call, *args, **options),
+        on_general_path(outcome, call, *args, **options),
+    )
     if isinstance(general, tuple) and isinstance(general[0], type):
-        assert short == general
+        assert fast == general
     else:
-        assert_same_bits(short, general)
+        assert_same_bits(fast, general)
 
 
 @pytest.mark.parametrize(("metric", "name"), [("euclidean", "w"), ("seuclidean", "V")])
@@ -87,9 +150,9 @@ def test_an_array_parameter_is_cached_by_its_values(metric, name):
     w = np.array([1.0, 2, 3])
     for _ in range(2):
         w[0] += 1
-        listed = skdist.cdist(XA, XB, metric, n_jobs=1, **{name: w.tolist()})
-        assert_same_bits(fast_path.short_call(XA, XB, metric, {name: w}), listed)
-        assert_same_bits(skdist.cdist(XA, XB, metric, n_jobs=1, **{name: w}), listed)
+        listed = skdist.cdist(XA, XB, metric, **{name: w.tolist()})
+        assert_same_bits(on_fast_path(skdist.cdist, XA, XB, metric, **{name: w}), listed)
+        assert_same_bits(on_general_path(skdist.cdist, XA, XB, metric, **{name: w}), listed)
     for other in (w[::-1], w.view(int), w.astype(">f8"), w[None], w[1:], -w, w * 1j, None):
         assert_same_outcome(skdist.cdist, XA, XB, metric, **{name: other})
 
@@ -112,9 +175,8 @@ def test_the_fast_path_centres_mahalanobis_as_the_general_one_does(n, m, d, dtyp
         XB[2:3, 0] = np.nan
         for layout in (np.asarray, np.asfortranarray, lambda rows: np.nan_to_num(rows).astype(int)):
             a, b = layout(XA), layout(XB)
-            short = [fast_path.short_call(a, y, "mahalanobis", {"VI": VI}) for y in (b, None)]
-            options = {"metric": "mahalanobis", "VI": VI, "n_jobs": 1}
-            assert_same_bits(short, [skdist.cdist(a, b, **options), skdist.pdist(a, **options)])
+            assert_same_on_both(skdist.cdist, a, b, "mahalanobis", VI=VI, is_fast=n * m > 0)
+            assert_same_on_both(skdist.pdist, a, "mahalanobis", VI=VI, is_fast=n > 1)
 
 
 def test_other_small_calls_centre_mahalanobis_too():
@@ -128,7 +190,7 @@ def test_other_small_calls_centre_mahalanobis_too():
 
 def test_the_fast_path_leaves_values_that_need_a_closer_look():
     X = np.array([[1, 2], [0, 2]])
-    assert fast_path.short_call(X, X, "hamming", {}) is not None
+    assert_same_on_both(skdist.cdist, X, X, "hamming")
     for large in (X + 2**53, -X - 2**53, X.astype("u8") + 2**63):
         assert_same_bits(skdist.pdist(large, "hamming"), np.array([0.5]))
     for rows in (X, X.astype("u1")):
@@ -139,8 +201,8 @@ def test_the_fast_path_leaves_values_that_need_a_closer_look():
 
 def test_the_fast_path_fills_out_as_the_general_one_does():
     (XA, XB), out = normal(2, 3, 3), np.empty((3, 3))
-    assert fast_path.short_call_into(out, XA, XB, "euclidean", {}) is out
-    assert_same_bits(out, skdist.cdist(XA, XB, n_jobs=1))
+    assert on_fast_path(skdist.cdist, XA, XB, out=out) is out
+    assert_same_bits(out, on_general_path(skdist.cdist, XA, XB))
     for other in (XB, out.T, out[:2], out[None], out.astype("f4"), np.broadcast_to(out, (3, 3))):
         assert_same_outcome(lambda **options: skdist.cdist(XA, XB, **options).copy(), out=other)
     whole = XA.astype(int)
@@ -159,9 +221,7 @@ def test_small_backward_passes_take_the_fast_path_to_the_same_bits(n, m, d, metr
         distances = forward(*inputs, metric)
         grad = normal(*distances.shape, dtype=np.float32)[::-1]
         for given in (None, distances):
-            general = backward(grad, *inputs, metric, distances=given, n_jobs=1)
-            short = short_backward(grad, given, metric, {}, *inputs)
-            assert_same_bits(short, general if len(inputs) == 2 else [general])
+            assert_same_on_both(backward, grad, *inputs, metric, distances=given)
 
 
 def test_small_backward_passes_fail_as_the_general_ones_do():
@@ -176,16 +236,16 @@ def test_small_backward_passes_fail_as_the_general_ones_do():
         ((grad, XA, XB), {"p": 3}),
     ):
         assert_same_outcome(skdist.cdist_backward, *arguments, **options)
-    assert short_backward(grad, None, "minkowski", {"p": 50}, *np.float32([XA, XB])) is None
+    narrow = np.float32([XA, XB])
+    assert_same_on_both(skdist.cdist_backward, grad, *narrow, "minkowski", p=50, is_fast=False)
 
 
 def test_a_few_long_lists_take_the_fast_path_to_the_same_bits():
     Y, k = np.round(normal(400, 3)), Nearest.MAX_SORTED + 1
-    short = fast_path.short_search(Y[:5], Y, k, "euclidean", {})
-    assert_same_bits(short, skdist.kneighbors(Y[:5], Y, k, n_jobs=1))
+    assert_same_on_both(skdist.kneighbors, Y[:5], Y, k)
 
 
 def test_the_fast_path_leaves_self_distances_that_can_be_halved():
     X = normal(700, 20, dtype=np.float32)
-    assert fast_path.short_call(X, X[::-1].copy(), "euclidean", {}) is not None
-    assert fast_path.short_call(X, X.copy(), "euclidean", {}) is None
+    assert_same_on_both(skdist.cdist, X, X[::-1].copy())
+    assert_same_on_both(skdist.cdist, X, X.copy(), is_fast=False)

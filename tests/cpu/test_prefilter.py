@@ -5,7 +5,7 @@ import pytest
 
 import skdist
 from helpers import assert_graph, assert_same_bits, sorted_neighbors
-from routes import GUARDED
+from routes import GUARDED, on_general_path
 from samples import GEOMETRIES, awkward, normal
 
 
@@ -14,7 +14,7 @@ from samples import GEOMETRIES, awkward, normal
 def test_the_prefilter_never_changes_a_search(tile_runs, geometry, metric, dtype):
     X, Y = awkward(geometry, 30, 1800, 17, dtype)
     distances, indices = sorted_neighbors(X, Y, metric=metric)
-    found = skdist.kneighbors(X, Y, 7, metric=metric, n_jobs=1)
+    found = on_general_path(skdist.kneighbors, X, Y, 7, metric=metric)
     assert_same_bits(found, [distances[:, :7], indices[:, :7]])
     assert "prefilter" in {kind for kind, _, _ in tile_runs}
     radius = distances[0, 5]
@@ -30,7 +30,7 @@ def test_outliers_and_corners_do_not_overflow_the_prefilter(metric, d):
     X[::2], Y[5::97] = np.sign(X[::2]) * 1e6, np.sign(Y[5::97]) * 1e6
     Y[7], Y[8] = -X[0], X[0]
     distances, indices = sorted_neighbors(X, Y, metric=metric)
-    found = skdist.kneighbors(X, Y, 3, metric=metric, n_jobs=1)
+    found = on_general_path(skdist.kneighbors, X, Y, 3, metric=metric)
     assert_same_bits(found, [distances[:, :3], indices[:, :3]])
 
 
@@ -44,11 +44,11 @@ def test_the_prefilter_rules_out_nearly_every_pair(tile_runs, metric):
 def test_a_prefilter_that_cannot_tell_pairs_apart_is_dropped(tile_runs):
     Y = normal(40_000, 8)
     Y[np.random.default_rng(0).random(len(Y)) < 0.5] += 1e9
-    skdist.kneighbors(Y[:40], Y, 3, n_jobs=1, working_memory=4)
+    on_general_path(skdist.kneighbors, Y[:40], Y, 3, n_jobs=1, working_memory=4)
     assert (tile_runs[0][0], tile_runs[-1][0]) == ("prefilter", "direct")
 
 
 def test_duplicates_do_not_pass_a_prefilter_once_the_list_is_full_of_them(tile_runs):
     Y = normal(5, 24)[np.arange(20_000) % 5]
-    skdist.kneighbors(Y[:40], Y, 5, n_jobs=1)
+    on_general_path(skdist.kneighbors, Y[:40], Y, 5, n_jobs=1)
     assert sum(flagged for _, _, flagged in tile_runs) < 0.01 * 40 * 20_000

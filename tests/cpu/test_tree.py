@@ -7,7 +7,7 @@ import skdist
 from helpers import check_neighbors
 from registry import for_each, plain_cases
 from samples import GEOMETRIES, Case, awkward, normal
-from skdist._backends.cpu import tree
+from skdist._backends.cpu import kd_tree
 from skdist_kernels.cpu.tree_loop import FAN, TreeLoop
 
 
@@ -18,7 +18,7 @@ def steps(monkeypatch):
 
     def recorded(loop, x, first, *arguments):
         done, left = call(loop, x, first, *arguments)
-        if arguments[-1] == tree._MAX_STEPS:
+        if arguments[-1] == kd_tree._MAX_STEPS:
             taken.append(arguments[-1] - left)
         return done, left
 
@@ -28,9 +28,10 @@ def steps(monkeypatch):
 
 @pytest.fixture
 def forced(monkeypatch, steps):
+    monkeypatch.setattr("skdist._backends.cpu.shortcut.ENABLED", False)
     for name in ("_MIN_PAIRS", "_MIN_REFERENCES", "_ORDER_NS"):
-        monkeypatch.setattr(tree, name, 0)
-    monkeypatch.setattr(tree.DenseBlocks, "searched_pair_ns", 1e9)
+        monkeypatch.setattr(kd_tree, name, 0)
+    monkeypatch.setattr(kd_tree.DenseBlocks, "searched_pair_ns", 1e9)
     yield
     assert steps
 
@@ -79,8 +80,8 @@ def test_a_query_with_nan_and_zero_rows_under_cosine(forced):
 
 
 def test_a_long_search_is_cut_into_steps(forced, monkeypatch, steps):
-    monkeypatch.setattr(tree, "_MAX_STEPS", 3000)
-    monkeypatch.setattr(tree.KDTreeBlocks, "takes_less", lambda *_: True)
+    monkeypatch.setattr(kd_tree, "_MAX_STEPS", 3000)
+    monkeypatch.setattr(kd_tree.KDTreeBlocks, "takes_less", lambda *_: True)
     # So many hits overflow the lists of a radius search, which then takes parts of the tree.
     check_neighbors(normal(60, 2), normal(1500, 2, seed=1), [400], working_memory=0.5)
     assert len(steps) > 20
@@ -88,9 +89,9 @@ def test_a_long_search_is_cut_into_steps(forced, monkeypatch, steps):
 
 @pytest.mark.parametrize("n_threads", [1, 3])
 def test_the_order_splits_at_medians(monkeypatch, n_threads):
-    monkeypatch.setattr(tree, "_MAX_TASK", 256)
+    monkeypatch.setattr(kd_tree, "_MAX_TASK", 256)
     rows = np.round(normal(1001, 1), 1)
-    ordered = rows[tree.build_tree(rows, n_threads).order, 0]
+    ordered = rows[kd_tree.build_tree(rows, n_threads).order, 0]
     leaves = [np.sort(ordered[first : first + FAN]) for first in range(0, len(rows), FAN)]
     np.testing.assert_array_equal(np.concatenate(leaves), np.sort(rows[:, 0]))
 

@@ -13,10 +13,8 @@ from skdist._backends.common.expanded import expanded_formula, safe_share
 from skdist._metrics import METRICS
 from skdist._metrics.spec import Context
 from skdist_kernels.backward import backward
-from skdist_kernels.cuda.convert import typed_kernel
-from skdist_kernels.cuda.equality import equal_kernel
 from skdist_kernels.cuda.gradients import gradient_kernel
-from skdist_kernels.cuda.launch import plain_kernel
+from skdist_kernels.cuda.launch import plain_kernel, typed_kernel
 from skdist_kernels.cuda.prefilter import prefilter_kernels
 from skdist_kernels.cuda.rows import paired_kernel, row_kernel
 from skdist_kernels.cuda.tiles import split_product_loop, tile_loop
@@ -76,11 +74,14 @@ OTHER_KERNELS = {
     "unit rows": row_kernel(_bound("cosine").steps[0].expression, F32).kernel,
     "paired": paired_kernel(_formula("euclidean"), F32).kernel,
     "ties": _backward("ties", "chebyshev"),
-    "convert": typed_kernel("convert", np.dtype(bool), np.dtype(np.int32)),
-    "unfold": typed_kernel("unfold", F64, F32),
-    "equal short floats": equal_kernel("float16", "bfloat16"),
-    "equal mixed": equal_kernel("uint64", "complex64"),
-    **{name: plain_kernel(name, F32) for name in ("add_runs", "sort", "mirror", "probe")},
+    "convert": typed_kernel("convert", Source="bool", Result="int32"),
+    "convert short floats": typed_kernel("convert", Source="bfloat16", Result="float64"),
+    "min_max": typed_kernel("min_max", Source="float16", Result="float32"),
+    "min_max integers": typed_kernel("min_max", Source="uint64", Result="uint64"),
+    "unfold": typed_kernel("unfold", Source="float64", Result="float32"),
+    "equal short floats": typed_kernel("equal", A="float16", B="bfloat16"),
+    "equal mixed": typed_kernel("equal", A="uint64", B="complex64"),
+    **{name: plain_kernel(name, F32) for name in ("add_runs", "sort", "mirror", "probe", "update")},
 }
 
 

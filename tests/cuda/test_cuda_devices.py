@@ -12,7 +12,6 @@ from emulator import EmulatedGpu, KernelFaultError
 from gpus import install, put
 from helpers import FUNCTIONS, assert_same_bits, outputs, rejected, run_python
 from samples import normal
-from skdist._backends import dispatch
 from skdist._inputs import devices
 from skdist_kernels.cuda.compile import cached_binary
 
@@ -43,14 +42,7 @@ def unprobed(monkeypatch):
     monkeypatch.setattr(devices, "_was_started", False)
 
 
-@pytest.fixture
-def large_jobs(monkeypatch):
-    """Make any job large enough to be worth a GPU."""
-    monkeypatch.setattr(dispatch, "_MIN_GPU_TERMS", 0)
-    monkeypatch.setattr(dispatch, "_GPU_START_NS", -np.inf)
-
-
-@pytest.mark.usefixtures("unprobed", "large_jobs")
+@pytest.mark.usefixtures("unprobed")
 @pytest.mark.parametrize(
     ("cupy", "device", "words"),
     [
@@ -137,39 +129,22 @@ def test_a_function_of_two_rows_says_that_it_cannot_run_there(emulated):
         skdist.pdist(X, lambda a, b: 0.0, device="cuda")
 
 
-def test_auto_weighs_the_copies(emulated, monkeypatch):
-    monkeypatch.setattr(dispatch, "_MIN_GPU_TERMS", 0)
-    monkeypatch.setattr(dispatch, "count_threads", lambda n_jobs: 1)
-    rows = normal(200, 1)
-    skdist.kneighbors(rows, None, 1, n_jobs=1)
-    assert not emulated.launches
-    monkeypatch.setattr(dispatch, "_GPU_START_NS", 0)
-    skdist.pairwise_distances(rows)
-    assert not emulated.launches
-    assert isinstance(skdist.kneighbors(rows, None, 1, n_jobs=1)[0], np.ndarray)
-    assert emulated.launches
+@pytest.mark.usefixtures("unprobed")
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_host_arrays_stay_on_the_cpu_under_auto(monkeypatch, function):
+    monkeypatch.setattr(devices, "_probe", lambda index: pytest.fail("A GPU was looked for."))
+    rows = normal(1500, 256, dtype=np.float32)
+    expected = outputs(function, rows, rows[::-1], "canberra", device="cpu")
+    assert_same_bits(outputs(function, rows, rows[::-1], "canberra"), expected)
 
 
-@pytest.mark.usefixtures("large_jobs")
-@pytest.mark.parametrize("search", [skdist.kneighbors, skdist.radius_neighbors])
-@pytest.mark.parametrize(
-    ("n_features", "metric", "is_sent"),
-    [(5, "euclidean", False), (6, "euclidean", True), (5, "canberra", True)],
-)
-def test_auto_keeps_a_search_that_suits_a_tree(emulated, search, n_features, metric, is_sent):
-    rows = normal(300, n_features)
-    search(rows[:3], rows, metric=metric, working_memory=1e-3)
-    assert bool(emulated.launches) == is_sent
-
-
-@pytest.mark.usefixtures("large_jobs")
 def test_a_fault_is_not_hidden_behind_the_cpu(emulated):
     def launch(*arguments):
         raise KernelFaultError
 
     emulated.launch = launch
     with pytest.raises(KernelFaultError):
-        skdist.pairwise_distances(X)
+        skdist.pairwise_distances(X, device="cuda")
 
 
 @pytest.mark.parametrize("function", ["cdist", "radius_neighbors"])
@@ -180,13 +155,13 @@ def test_a_result_may_exceed_the_gpu(monkeypatch, function):
         result = outputs(function, rows, rows[::-1], "cityblock", device="cuda")
         assert_same_bits(result, expected or result)
         expected = result
-    assert gpu.xp.used == 0
+    assert gpu.cuda.used == 0
 
 
 def test_an_input_may_exceed_the_gpu(monkeypatch):
     gpu = install(monkeypatch, EmulatedGpu(memory=2**17))
     queries, references = normal(3, 20), normal(1000, 20, seed=1)
-    assert references.nbytes > gpu.xp.capacity
+    assert references.nbytes > gpu.cuda.capacity
     found = skdist.kneighbors(queries, references, 1, metric="cityblock", device="cuda")
     assert_same_bits(found[1][:, 0], abs(queries[:, None] - references).sum(axis=2).argmin(axis=1))
 
@@ -194,13 +169,13 @@ def test_an_input_may_exceed_the_gpu(monkeypatch):
 def test_scratch_stays_within_working_memory(emulated):
     rows = normal(520, 4)
     skdist.cdist(rows, rows[::-1], "cosine", device="cuda", working_memory=1)
-    assert 0 < emulated.xp.peak <= 2**20 < len(rows) ** 2 * rows.itemsize
+    assert 0 < emulated.cuda.peak <= 2**20 < len(rows) ** 2 * rows.itemsize
 
 
 def test_blocks_shrink_when_the_gpu_has_less_than_it_says(emulated):
     rows = normal(300, 2)
     expected = skdist.cdist(rows, rows[::-1], device="cuda")
-    emulated.xp.capacity, emulated.free_bytes = expected.nbytes - 1, lambda: 2**30
+    emulated.cuda.capacity, emulated.free_bytes = expected.nbytes - 1, lambda: 2**30
     assert_same_bits(skdist.cdist(rows, rows[::-1], device="cuda"), expected)
 
 

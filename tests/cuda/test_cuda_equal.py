@@ -1,8 +1,7 @@
-"""``equal`` on a GPU, and tensors that say that they are on one."""
+"""``equal`` on a GPU."""
 
 import numpy as np
 import pytest
-import torch
 
 import skdist
 from gpus import put
@@ -52,25 +51,6 @@ def test_any_strides_around_the_tile_edges(gpu_in_each_order):
 
 def test_no_temporary_is_made(emulated):
     a, b = put(emulated, np.ones((50, 60))), put(emulated, np.ones((60, 100), np.float32))
-    before = emulated.xp.used
+    before = emulated.cuda.used
     assert skdist.equal(a, b[:, ::2].transpose())
-    assert emulated.xp.peak - before == emulated.bytes_moved == 8
-
-
-class _PosingTensor(torch.Tensor):
-    """In host memory, which is where the emulator's is too."""
-
-    is_cpu, is_cuda = False, True
-
-    def __dlpack_device__(self):
-        return 2, 0
-
-
-def test_cuda_tensors_are_read_in_place(emulated):
-    values = torch.tensor([[0.0, 0.0], [3.0, 4.5]]).requires_grad_()
-    x = values.as_subclass(_PosingTensor)
-    graph = skdist.radius_neighbors(x, None, 10, metric="cityblock")
-    assert graph.toarray().tolist() == [[0, 7.5], [7.5, 0]]
-    assert skdist.equal(x.bfloat16(), x)
-    assert not skdist.equal(x.bfloat16(), x + 1)
-    assert "convert" not in {kernel.name for kernel, _ in emulated.launches}
+    assert emulated.cuda.peak - before == emulated.bytes_moved == 8

@@ -121,3 +121,19 @@ def test_out_is_ready_on_pytorchs_own_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
         out = torch.zeros(4000, 4000, device="cuda")
         assert skdist.cdist(x, y, "cityblock", out=out)[-1].cpu().equal(expected)
+
+
+@pytest.mark.gpu
+def test_results_and_scratch_come_from_pytorchs_allocator():
+    import cupy
+    import torch
+
+    x, y = torch.rand(2, 1000, 40, device="cuda")
+    skdist.cdist(x, y, "cosine")  # The first call tests the GPU, with CuPy's own memory.
+    pool = cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    before = pool.total_bytes(), torch.cuda.memory_allocated()
+    result = skdist.cdist(x, y, "cosine")
+    assert pool.total_bytes() == before[0]
+    assert torch.cuda.memory_allocated() >= before[1] + result.nbytes
+    assert result.untyped_storage().resizable()

@@ -5,6 +5,7 @@ import pytest
 from scipy.spatial.distance import squareform
 
 import skdist
+from emulator import EmulatedGpu
 from gpus import CUDA, TINY, get, put
 from helpers import assert_same_bits
 from reference import assert_accurate
@@ -24,7 +25,7 @@ def small_products(monkeypatch):
 @pytest.fixture
 def any_products(small_products, monkeypatch):
     """Take the expanded form however many pairs it leaves in doubt."""
-    monkeypatch.setattr(expanded, "MIN_GUARDED_ROWS", 0)
+    monkeypatch.setattr(expanded, "MIN_ROWS", 0)
     monkeypatch.setattr(route, "_MAX_RECOMPUTED", 1)
 
 
@@ -124,14 +125,18 @@ def test_whole_numbers_too_long_for_float16_are_exact(gpu):
 @pytest.mark.usefixtures("any_products")
 def test_a_gpu_with_no_tensor_cores(gpu, monkeypatch):
     XA, XB = normal(20, 40, dtype=np.float32), normal(21, 40, dtype=np.float32, seed=1)
-    split = skdist.cdist(XA, XB, **CUDA)
+    split, had_them = skdist.cdist(XA, XB, **CUDA), gpu.has_tensor_cores
     monkeypatch.setattr(gpu, "has_tensor_cores", False)
     plain = skdist.cdist(XA, XB, **CUDA)
     assert_accurate(plain, XA, XB)
-    assert not np.array_equal(plain, split)
+    assert np.array_equal(plain, split) != had_them
 
 
 def test_tensor_cores_are_tried_before_they_are_trusted(gpu, monkeypatch):
+    # Before compute capability 8.0 there are none to try, and the ordinary cores serve.
+    assert gpu.has_tensor_cores == (gpu.capability >= (8, 0))
+    if not gpu.has_tensor_cores:
+        gpu = EmulatedGpu()
     assert tensor_cores_are_accurate(gpu)
     download = gpu.download
     monkeypatch.setattr(gpu, "download", lambda block: lambda: download(block)() * (1 - 2.0**-18))

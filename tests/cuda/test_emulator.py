@@ -5,7 +5,8 @@ import copy
 import numpy as np
 import pytest
 
-from emulator import ORDERS, EmulatedGpu, KernelFaultError
+from emulator import ORDERS, EmulatedGpu, KernelFaultError, RaceError
+from gpus import put
 from samples import normal
 from skdist_kernels.cuda.tiles import tile_loop
 from skdist_kernels.expression import X, Y, total
@@ -57,7 +58,7 @@ def test_a_fault_is_reported(old, new, report):
 
 def test_the_launcher_checks_its_arguments():
     gpu, kernel = EmulatedGpu(), LOOP.kernel("store")
-    good, narrow, words = (gpu.xp.asarray(np.zeros((1, 1, 1), dtype)) for dtype in "dfi")
+    good, narrow, words = (put(gpu, np.zeros((1, 1, 1), dtype)) for dtype in "dfi")
     arguments = [good] * 5 + [words, words, good] + [0] * 4
     for bad in (narrow, good[0], np.zeros((1, 1, 1))):
         with pytest.raises(TypeError, match="store takes x"):
@@ -68,3 +69,47 @@ def test_the_launcher_checks_its_arguments():
         kernel(gpu, 1, *arguments[:-1])
     kernel(gpu, 0, *arguments)
     assert not gpu.launches
+
+
+def test_a_stream_that_does_not_wait_is_caught():
+    gpu = EmulatedGpu()
+    values, side = put(gpu, np.ones(3)), gpu.cuda.Stream()
+    with gpu.selected(), side, pytest.raises(RaceError, match="neither waits"):
+        values.get()
+    side.wait_event(gpu.cuda.get_current_stream().record())
+    with gpu.selected(), side:
+        assert values.get().sum() == 3
+
+
+def test_memory_that_is_freed_under_another_stream_is_caught():
+    gpu = EmulatedGpu()
+    values = put(gpu, np.ones(3))
+    gpu.mark()()
+    with gpu.selected(), gpu.cuda.Stream():
+        values += 1
+    del values
+    assert gpu.cuda.races
+
+
+def test_pinned_memory_is_read_and_written_late():
+    gpu = EmulatedGpu()
+    pinned = np.frombuffer(gpu.cuda.alloc_pinned_memory(8))
+    values = put(gpu, pinned)
+    pinned[0] = 1
+    with pytest.raises(RaceError, match="Pinned"):
+        values.get()
+    values.get(out=pinned, blocking=False)
+    assert np.isnan(pinned[0])
+    gpu.mark()()
+    assert pinned[0] == 0
+
+
+def test_cupys_own_arithmetic_and_overlap_test_are_as_weak_as_the_real_ones():
+    gpu = EmulatedGpu()
+    tiny = put(gpu, np.float32([-1e-40, 0]))
+    with gpu.selected():
+        assert tiny.min().get() == (tiny + tiny).get()[0] == tiny.astype(float).get()[0] == 0
+        assert gpu.xp.ascontiguousarray(tiny[::-1]).get()[1] < 0
+    again = gpu.wrap(tiny.data.ptr + 4, 4, tiny, (1,), np.float32, None)
+    assert gpu.xp.may_share_memory(tiny, tiny[1:])
+    assert not gpu.xp.may_share_memory(tiny, again)

@@ -75,3 +75,27 @@ def test_the_cache_is_reused_and_rebuilt_when_damaged(tmp_path):
             path.write_bytes(content)
         rebuilt = run()
         assert sum(map(len, rebuilt.values())) > 0.9 * sum(map(len, cache.values()))
+
+
+def test_a_kernel_is_compiled_once_however_many_threads_ask():
+    counts = run_python("""
+        import collections, threading
+        import numpy as np, skdist
+        from skdist_kernels.cpu import compile
+
+        jit, counts, barrier = compile._jit, collections.Counter(), threading.Barrier(8)
+        compile._jit = lambda function, *key: counts.update([key]) or jit(function, *key)
+
+        def work():
+            barrier.wait()
+            skdist.cdist(np.ones((30, 3)), np.ones((40, 3)), "cosine", working_memory=1)
+
+        threads = [threading.Thread(target=work) for _ in range(8)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        print(*counts.values())
+    """)
+    assert len(counts.split()) >= 2
+    assert set(counts.split()) == {"1"}

@@ -22,7 +22,7 @@ def every_binade(dtype):
 
 def evaluate(root, values, **scalars):
     loop = row_loop(root, values.dtype)
-    return loop(values[None, None], loop.parameters.table(scalars, values.dtype)).ravel()
+    return loop(values[None, None], loop.parameters.to_buffer(scalars, values.dtype)).ravel()
 
 
 def assert_close(result, function, values, ulps):

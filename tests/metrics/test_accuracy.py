@@ -7,6 +7,7 @@ import reference
 import skdist
 from reference import MINKOWSKI_FAMILY, assert_accurate
 from registry import ALL_CASES, PLAIN_CASES, for_each, plain_cases
+from routes import on_every_route
 from samples import (
     FEW_QUERIES,
     GEOMETRIES,
@@ -23,22 +24,18 @@ ROUTES = (PAIRS, FEW_QUERIES, NARROW_TILES, WIDE_TILES)
 
 
 def check(XA, XB, metric, every=1, **params):
-    """Check cdist by both methods; ``every`` thins the rows given to the reference."""
-    previous = None
-    for method in ("auto", "direct"):
-        result = skdist.cdist(XA, XB, metric, method=method, **params)
-        if previous is None or not np.array_equal(result, previous):
-            assert_accurate(result[::every], XA[::every], XB, metric, **params)
-        previous = result
+    """Check cdist on every route; ``every`` thins the rows given to the reference."""
+    for result in on_every_route(skdist.cdist, XA, XB, metric, **params):
+        assert_accurate(result[::every], XA[::every], XB, metric, **params)
 
 
 @for_each(ALL_CASES)
 def test_ordinary_data(case, dtype):
     for shape in ROUTES:
         XA, XB, params = case.operands(*shape, dtype)
-        result = skdist.cdist(XA, XB, case.metric, dtype=dtype, **params)
-        assert result.dtype == dtype
-        assert_accurate(result, XA, XB, case.metric, **params)
+        for result in on_every_route(skdist.cdist, XA, XB, case.metric, dtype=dtype, **params):
+            assert result.dtype == dtype
+            assert_accurate(result, XA, XB, case.metric, **params)
 
 
 @for_each(PLAIN_CASES)
@@ -66,12 +63,12 @@ def test_any_offset_scale_or_clustering(case, geometry, dtype):
 
 
 @pytest.mark.parametrize("geometry", ["offset", "far_clusters", "near_duplicates"])
-def test_self_distances_of_awkward_data(geometry, dtype, method):
+def test_self_distances_of_awkward_data(geometry, dtype):
     X, _ = awkward(geometry, 101, 0, 40, dtype)
     for metric in ("sqeuclidean", "cosine"):
-        assert_accurate(skdist.pdist(X, metric, method=method), X, None, metric)
-        square = skdist.pairwise_distances(X, metric=metric, method=method)
-        assert_accurate(square, X, None, metric)
+        for function in (skdist.pdist, skdist.pairwise_distances):
+            for result in on_every_route(function, X, None, metric):
+                assert_accurate(result, X, None, metric)
 
 
 @for_each([case for case in PLAIN_CASES if case.metric not in ("haversine", "mahalanobis")])
@@ -79,20 +76,20 @@ def test_ten_thousand_repeating_features(case, dtype):
     # Equal terms round the same way at every step, so the errors of a sum add up.
     XA, XB = (np.tile(case.rows(48, 4, dtype, seed), 2500) for seed in (0, 1))
     params = case.params(10_000)
-    result = skdist.cdist(XA, XB, case.metric, **params)
-    assert_accurate(result[::16, ::8], XA[::16], XB[::8], case.metric, **params)
+    for result in on_every_route(skdist.cdist, XA, XB, case.metric, **params):
+        assert_accurate(result[::16, ::8], XA[::16], XB[::8], case.metric, **params)
     result = skdist.cdist(XA[:2], XB[:3], case.metric, **params)
     assert_accurate(result, XA[:2], XB[:3], case.metric, **params)
 
 
 @pytest.mark.parametrize("d", [16, 31, 32, 33, 127, 128, 129, 256, 1023, 1025, 4096, 10_000])
 @pytest.mark.parametrize("metric", ["sqeuclidean", "cityblock"])
-def test_constant_rows(metric, d, dtype, method):
+def test_constant_rows(metric, d, dtype):
     a, b = normal(64, 1, dtype=dtype), normal(67, 1, dtype=dtype, seed=1)
     for n in (2, 64):
-        result = skdist.cdist(a[:n].repeat(d, 1), b.repeat(d, 1), metric, method=method)
-        # d equal features are one feature of weight d.
-        assert_accurate(result, a[:n], b, metric, w=[d])
+        for result in on_every_route(skdist.cdist, a[:n].repeat(d, 1), b.repeat(d, 1), metric):
+            # d equal features are one feature of weight d.
+            assert_accurate(result, a[:n], b, metric, w=[d])
 
 
 def test_wide_mahalanobis(dtype):
@@ -103,7 +100,7 @@ def test_wide_mahalanobis(dtype):
 
 @pytest.mark.parametrize("offset", [0, 1_000_003])
 @pytest.mark.parametrize(("metric", "power"), [("sqeuclidean", 2), ("cityblock", 1)])
-def test_integer_data_is_exact(metric, power, offset, dtype, method):
+def test_integer_data_is_exact(metric, power, offset, dtype):
     limit = 2 ** (22 if dtype == np.float32 else 51)
     rng = np.random.default_rng(0)
     for n, m, d in (*ROUTES, (50, 53, 300)):
@@ -111,10 +108,10 @@ def test_integer_data_is_exact(metric, power, offset, dtype, method):
         spread = int((3 * power * limit / d) ** (1 / power))
         XA, XB = (rng.integers(0, spread, (k, d)) + offset for k in (n, m))
         exact = (abs(XA[:, None] - XB) ** power).sum(axis=2)
-        result = skdist.cdist(XA.astype(dtype), XB.astype(dtype), metric, method=method)
         promised = exact < limit
         assert promised.any()
-        np.testing.assert_array_equal(result[promised], exact[promised])
+        for result in on_every_route(skdist.cdist, XA.astype(dtype), XB.astype(dtype), metric):
+            np.testing.assert_array_equal(result[promised], exact[promised])
 
 
 @pytest.mark.parametrize("p", [0, 0.125, 0.5, 0.875, 1, 1.5, 2, 3, 7.25, 200, 1e6, np.inf])

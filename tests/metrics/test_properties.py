@@ -1,5 +1,7 @@
 """Seeded properties over shapes around the edges of tiles and of summation blocks."""
 
+from contextlib import nullcontext
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,6 +11,7 @@ import skdist
 from helpers import assert_graph, assert_same_bits, sorted_neighbors
 from reference import MINKOWSKI_FAMILY, assert_accurate
 from registry import PLAIN_CASES, plain_cases
+from routes import general_path, guarded_form, has_guarded_form, on_every_route
 from samples import GEOMETRIES, LAYOUTS, awkward
 
 
@@ -19,7 +22,6 @@ def around(*edges):
 row_counts = around(2, 5, 8, 12, 16, 24, 32, 48, 64, 96)
 widths = around(3, 8, 16, 64, 128)
 dtypes = st.sampled_from([np.float32, np.float64])
-methods = st.sampled_from(["auto", "direct"])
 layouts = st.sampled_from(list(LAYOUTS))
 geometries = st.sampled_from(list(GEOMETRIES))
 seeds = st.integers(0, 2**16)
@@ -27,11 +29,11 @@ robust_cases = st.sampled_from(plain_cases(*MINKOWSKI_FAMILY, "cosine"))
 
 
 @settings(max_examples=150)
-@given(st.sampled_from(PLAIN_CASES), row_counts, row_counts, widths, dtypes, methods, seeds)
-def test_every_metric_at_the_edges(case, n, m, d, dtype, method, seed):
+@given(st.sampled_from(PLAIN_CASES), row_counts, row_counts, widths, dtypes, seeds)
+def test_every_metric_at_the_edges(case, n, m, d, dtype, seed):
     XA, XB, params = case.operands(n, m, d, dtype, seed)
-    result = skdist.cdist(XA, XB, case.metric, method=method, **params)
-    assert_accurate(result, XA, XB, case.metric, **params)
+    for result in on_every_route(skdist.cdist, XA, XB, case.metric, **params):
+        assert_accurate(result, XA, XB, case.metric, **params)
 
 
 @settings(max_examples=100)
@@ -39,10 +41,11 @@ def test_every_metric_at_the_edges(case, n, m, d, dtype, method, seed):
 def test_awkward_data_at_the_edges(case, geometry, n, m, d, dtype, layout):
     XA, XB = awkward(geometry, n, m, d, dtype)
     params = case.params(d)
-    result = skdist.cdist(LAYOUTS[layout](XA), LAYOUTS[layout](XB), case.metric, **params)
+    given = LAYOUTS[layout](XA), LAYOUTS[layout](XB), case.metric
     # The reference is slow on wide rows; the last row is in the ragged tile.
     some = slice(None, None, -(1 + d // 64))
-    assert_accurate(result[some], XA[some], XB, case.metric, **params)
+    for result in on_every_route(skdist.cdist, *given, **params):
+        assert_accurate(result[some], XA[some], XB, case.metric, **params)
 
 
 @settings(max_examples=100)
@@ -51,17 +54,21 @@ def test_any_finite_values(data, case, shape, dtype):
     values = st.floats(allow_nan=False, allow_infinity=False, width=np.finfo(dtype).bits)
     XA, XB = (data.draw(arrays(dtype, shape, elements=values)) for _ in range(2))
     params = case.params(shape[1])
-    assert_accurate(skdist.cdist(XA, XB, case.metric, **params), XA, XB, case.metric, **params)
+    for result in on_every_route(skdist.cdist, XA, XB, case.metric, **params):
+        assert_accurate(result, XA, XB, case.metric, **params)
 
 
 @settings(max_examples=60)
-@given(robust_cases, geometries, row_counts, widths, dtypes, methods)
-def test_condensed_is_the_upper_triangle(case, geometry, n, d, dtype, method):
+@given(robust_cases, geometries, row_counts, widths, dtypes)
+def test_condensed_is_the_upper_triangle(case, geometry, n, d, dtype):
     X, _ = awkward(geometry, n, 1, d, dtype)
-    keywords = {"method": method, **case.params(d)}
-    square = skdist.cdist(X, X, case.metric, **keywords)
-    assert_same_bits(square.T, square)
-    assert_same_bits(skdist.pdist(X, case.metric, **keywords), square[np.triu_indices(n, 1)])
+    params = case.params(d)
+    is_guarded = has_guarded_form(case.metric, d, dtype, **params)
+    for route in (nullcontext, general_path, *[guarded_form] * is_guarded):
+        with route():
+            square = skdist.cdist(X, X, case.metric, **params)
+            assert_same_bits(square.T, square)
+            assert_same_bits(skdist.pdist(X, case.metric, **params), square[np.triu_indices(n, 1)])
 
 
 @settings(max_examples=60)

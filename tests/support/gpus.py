@@ -21,27 +21,32 @@ def _gpu(request, monkeypatch):
     if request.param != "real":
         return install(monkeypatch, EmulatedGpu(request.param))
     gpu = devices.require_gpu(0)
-    # Or the largest tiles would run only on matrices too large for the reference.
+    # The largest tiles would otherwise run only on matrices too large for the reference.
     monkeypatch.setattr(gpu, "n_processors", EmulatedGpu.n_processors)
     if request.config.getoption("--no-gpu-pool"):
         gpu.xp.cuda.set_allocator(None)
     return gpu
 
 
+def _checked(gpu):
+    yield gpu
+    assert not (isinstance(gpu, EmulatedGpu) and gpu.cuda.races)
+
+
 @pytest.fixture(params=["shuffled", _REAL])
 def gpu(request, monkeypatch):
-    return _gpu(request, monkeypatch)
+    yield from _checked(_gpu(request, monkeypatch))
 
 
 @pytest.fixture(params=[*ORDERS, _REAL])
 def gpu_in_each_order(request, monkeypatch):
-    return _gpu(request, monkeypatch)
+    yield from _checked(_gpu(request, monkeypatch))
 
 
 @pytest.fixture
 def emulated(monkeypatch):
     """For tests that look inside the GPU."""
-    return install(monkeypatch, EmulatedGpu())
+    yield from _checked(install(monkeypatch, EmulatedGpu()))
 
 
 def put(gpu, array):

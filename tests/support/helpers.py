@@ -1,6 +1,5 @@
 """Assertions and ways of calling the library that several test modules share."""
 
-import itertools
 import os
 import pickle
 import pickletools
@@ -16,6 +15,7 @@ import numpy as np
 import pytest
 
 import skdist
+from routes import on_general_path
 
 SCIPY_STYLE = ("cdist", "pdist")
 SKLEARN_STYLE = (
@@ -99,10 +99,10 @@ def check_neighbors(X, Y, ks, metric="euclidean", **keywords):
     options = {name: keywords.pop(name) for name in keywords.keys() & {"n_jobs", "working_memory"}}
     distances, indices = sorted_neighbors(X, Y, metric, **keywords)
     keywords |= {"metric": metric, **options}
-    # With no option, a small search goes the fast path.
-    for k, way in itertools.product(ks, [{}] if options else [{}, {"n_jobs": 1}]):
-        found = skdist.kneighbors(X, Y, k, **keywords, **way)
-        assert_same_bits(found, [distances[:, :k], indices[:, :k]])
+    for k in ks:
+        found = [on_general_path(skdist.kneighbors, X, Y, k, **keywords)]
+        found += [] if options else [skdist.kneighbors(X, Y, k, **keywords)]
+        assert_same_bits(found, [[distances[:, :k], indices[:, :k]]] * len(found))
     radius = np.sort(distances[:, ks[0] - 1])[len(X) // 2]
     graph = skdist.radius_neighbors(X, Y, float(radius), **keywords)
     assert_graph(graph, distances, indices, distances <= radius, len(X if Y is None else Y))

@@ -1,33 +1,103 @@
-"""Fixtures that choose the route of a call on the CPU, and show which one it took."""
+"""Switches that choose the path of a call on the CPU, and fixtures that show which one it took."""
 
+import functools
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
 import pytest
 
+from samples import normal
 from skdist._backends.common import expanded
-from skdist._backends.cpu import guarded
+from skdist._backends.cpu import direct, shortcut
+from skdist._inputs.operand import DenseOperand
+from skdist._metrics.registry import find_spec
+from skdist._metrics.spec import Context
 from skdist_kernels.cpu.tile_loop import TileLoop
 
 GUARDED = ["euclidean", "sqeuclidean", "cityblock", "cosine"]
 
 
-@pytest.fixture
-def tile_runs(monkeypatch):
+def general_path():
+    return mock.patch.object(shortcut, "ENABLED", False)
+
+
+def on_general_path(function, *args, **keywords):
+    with general_path():
+        return function(*args, **keywords)
+
+
+def on_fast_path(function, *args, **keywords):
+    """Call a function, and fail if that validates its input as the general path does."""
+    failure = AssertionError("The call took the general path.")
+    with mock.patch("skdist._core.validation._check_shapes", side_effect=failure):
+        return function(*args, **keywords)
+
+
+@contextmanager
+def recorded_tile_runs():
     """For each run of the tile loop: its kind, its pairs, and the pairs that it flagged."""
     runs, call = [], TileLoop.__call__
 
-    def recorded(loop, x, y, table, sink, prefiltered=None):
-        flagged = call(loop, x, y, table, sink, prefiltered)
-        kind = "prefilter" if prefiltered else "guarded" if loop.tiled.any_order else "direct"
-        runs.append((kind, x.shape[1] * y.shape[1], flagged))
+    def recorded(loop, x, y, param_buffer, arguments, prefiltered=None):
+        flagged = call(loop, x, y, param_buffer, arguments, prefiltered)
+        is_guarded = loop.tiled.any_order and loop.tiled.fallback
+        kind = "prefilter" if prefiltered else "guarded" if is_guarded else "direct"
+        runs.append((kind, x.shape[-2] * y.shape[-2], flagged))
         return flagged
 
-    monkeypatch.setattr(TileLoop, "__call__", recorded)
-    return runs
+    with mock.patch.object(TileLoop, "__call__", recorded):
+        yield runs
+
+
+@contextmanager
+def guarded_form():
+    """Take a metric's guarded form at any size and on any data, and check that one ran."""
+    with (
+        general_path(),
+        mock.patch.multiple(expanded, _MIN_FEATURES=0, MIN_ROWS=0, _MIN_TERMS=0),
+        mock.patch.object(direct, "_MAX_RECOMPUTED", 1),
+        recorded_tile_runs() as runs,
+    ):
+        yield
+    assert "guarded" in {kind for kind, _, _ in runs}
+
+
+def has_guarded_form(metric, n_features, dtype, **params):
+    """Ask the metric's own record, so that a new metric is covered without a new test."""
+    spec = find_spec(metric)
+    if spec.takes_tables:
+        return False
+    if spec.fitter:
+        params = spec.fitter([DenseOperand(normal(n_features + 2, n_features), "X")], params)
+    bound = spec.build(Context(n_features, np.dtype(dtype)), **params)
+    return expanded.guarded_formula(bound, "auto", 1, 10**6, 10**6, 10**6) is not None
+
+
+def on_every_route(function, XA, XB, metric, **params):
+    """Give the distinct results of the fast path, the general path and the guarded form."""
+    operands = (XA,) if XB is None else (XA, XB)
+    call = functools.partial(function, *operands, metric=metric, **params)
+    results = [call(), on_general_path(call, method="direct")]
+    own = {name: value for name, value in params.items() if name != "dtype"}
+    if has_guarded_form(metric, XA.shape[-1], results[0].dtype, **own):
+        with guarded_form():
+            results.append(call())
+    return list({result.tobytes(): result for result in results}.values())
 
 
 @pytest.fixture
-def always_guarded(monkeypatch, tile_runs):
-    for name in ("_MIN_FEATURES", "MIN_GUARDED_ROWS", "_MIN_TERMS"):
-        monkeypatch.setattr(expanded, name, 0)
-    monkeypatch.setattr(guarded, "_MAX_RECOMPUTED", 1)
-    yield
-    assert "guarded" in {kind for kind, _, _ in tile_runs}
+def tile_runs():
+    with recorded_tile_runs() as runs:
+        yield runs
+
+
+@pytest.fixture
+def always_guarded():
+    with guarded_form():
+        yield
+
+
+@pytest.fixture(params=["fast", "general"])
+def path(request, monkeypatch):
+    monkeypatch.setattr(shortcut, "ENABLED", request.param == "fast")

@@ -18,7 +18,7 @@ _LEAVES = {"x": (X, X_WORD), "y": (Y, Y_WORD)}
 
 
 def scalar_scope(parameters: Parameters, param_buffer: Pointer) -> Scope:
-    """A scope that knows the scalars in one row of a parameter table."""
+    """A scope that knows the scalars in one row of a parameter buffer."""
     scalars = {node: param_buffer[index] for index, node in enumerate(parameters.scalars)}
     return Scope(param_buffer.code, param_buffer.element, scalars)
 

@@ -6,6 +6,7 @@ time. These borrow the memory, as the caller's tuple keeps it alive until the ke
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,16 +17,49 @@ from numba.extending import NativeValue, models, register_model, unbox
 from skdist_kernels.cpu.ir import I32, I64, Array, Code, Pointer, Value, type_of
 
 INTEGER = types.int64
-# These fields follow the object's header. Every compiled extension reads them in place too.
+# These fields follow an array's object header. They are part of NumPy's stable ABI.
 _DATA, _NDIM, _SHAPE, _STRIDES = range(4)
 
 
 class ArrayType(types.Type):
-    """An array with any strides. One with fewer axes gets leading axes of length 1."""
+    """An array whose last axis is contiguous, unless it is declared ``strided``.
 
-    def __init__(self, dtype: Any, ndim: int) -> None:
-        self.element, self.ndim = np.dtype(dtype).name, ndim
-        super().__init__(f"{self.element}[{ndim}]")
+    An array with fewer axes than ``ndim`` gets leading axes of length 1.
+    """
+
+    def __init__(self, dtype: Any, ndim: int, strided: bool = False) -> None:
+        self.element, self.ndim, self.strided = np.dtype(dtype), ndim, strided
+        super().__init__(f"{'strided ' * strided}{self.element.name}[{ndim}]")
+
+
+def _fits(kind: types.Type, value: Any) -> bool:
+    if not isinstance(kind, ArrayType):
+        return isinstance(value, int | np.integer)
+    if not isinstance(value, np.ndarray) or value.ndim > kind.ndim:
+        return False
+    if (np.uint8 if value.dtype == bool else value.dtype) != kind.element != value.dtype:
+        return False
+    if kind.strided or not value.size:
+        return True
+    return value.flags.aligned and (value.shape[-1] == 1 or value.strides[-1] == value.itemsize)
+
+
+def checked(kernel: Callable[..., int], kinds: Sequence[types.Type]) -> Callable[..., int]:
+    """Make a kernel raise TypeError for the arguments that it would misread."""
+
+    def call(arguments: tuple[Any, ...]) -> int:
+        if len(arguments) != len(kinds):
+            raise TypeError(f"The kernel takes {len(kinds)} arguments, got {len(arguments)}.")
+        for index, (kind, value) in enumerate(zip(kinds, arguments)):
+            if not _fits(kind, value):
+                layout = [getattr(value, name, None) for name in ("dtype", "shape", "strides")]
+                raise TypeError(
+                    f"Argument {index} of the kernel must be {kind}, got a "
+                    f"{type(value).__name__} with the dtype, shape and strides {layout}."
+                )
+        return kernel(arguments)
+
+    return call
 
 
 @register_model(ArrayType)

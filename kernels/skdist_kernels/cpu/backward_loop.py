@@ -4,14 +4,14 @@
 
     for each run of other rows:
         for each strip of own rows:
-            turn the tile of pairs into coefficients, and settle the pairs in doubt one at a time
+            turn the tile of pairs into coefficients, and recompute the inaccurate pairs singly
             for each panel of features:
                 pack that panel of the run
                 for each group of own rows: sum over the run in registers, with features in lanes
 
-A run is summed in the working precision and added to totals in float64. Only its own rows are
-written, so threads need no locks. The bits of a total depend on where runs and groups begin, and
-on nothing else about the blocks.
+A run is summed in the working precision and added to float64 accumulators. Only the own rows are
+written, so threads need no locks. The bits of a gradient depend on where runs and groups begin,
+and on nothing else about the blocks.
 
 Where the term is c * (x - y), the sum over a run is x * sum(c) - sum(c * y), which saves the
 subtraction. The rows are first centred on the run's mean. That form cancels when y is much farther

@@ -17,17 +17,16 @@ _TRANSPOSED_COLUMNS = 128
 
 
 @cache
-def feed_loop(sink_type: type[Sink], dtype: np.dtype) -> Kernel:
-    """A kernel of ``(block, *sink)`` that hands a sink a block of shape (items, rows, columns)."""
+def feed_loop(sink: Sink, dtype: np.dtype) -> Kernel:
+    """A kernel of ``(block, *sink_arguments)`` that hands a sink values (items, rows, columns)."""
 
     def write(code: Code, block: Array, *arguments: Any) -> None:
         with code.loop(0, block.shape[0]) as item:
-            sink = sink_type(code, item, *arguments)
+            bound = sink.bind(code, item, arguments)
             with code.loop(0, block.shape[1]) as i:
-                sink.take_row(i, block.item(item).row(i), block.shape[2])
+                bound.take_row(i, block.item(item).row(i), block.shape[2])
 
-    arguments = [ArrayType(dtype, 3), *sink_type.arguments(dtype)]
-    return build_kernel(write, arguments, "feed", sink_type.__name__)
+    return build_kernel(write, [ArrayType(dtype, 3), *sink.types(dtype)], "feed", sink.digest)
 
 
 @cache
@@ -146,5 +145,5 @@ def unfold_loop(source_dtype: np.dtype, dtype: np.dtype) -> Kernel:
                 with code.loop(begin, end, lanes) as j:
                     target[j] = source.row(start + j).load(0, lanes).cast(target.element)
 
-    arguments = [ArrayType(source_dtype, 2), *[INTEGER] * 3, ArrayType(dtype, 3)]
+    arguments = [ArrayType(source_dtype, 2, strided=True), *[INTEGER] * 3, ArrayType(dtype, 3)]
     return build_kernel(write, arguments, "unfold")

@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from skdist_kernels.cpu.arguments import INTEGER, received
+from skdist_kernels.cpu.arguments import INTEGER, checked, received
 from skdist_kernels.cpu.ir import Code, Value
 from skdist_kernels.cpu.target import current_target, platform
 from skdist_kernels.expression import digest_of
@@ -24,7 +24,10 @@ from skdist_kernels.expression import digest_of
 Kernel = Callable[..., int]
 Body = Callable[..., Value | None]
 
+_CHECKS_ARGUMENTS = os.environ.get("SKDIST_CHECK_KERNELS") == "1"
+
 _bodies: dict[str, Body] = {}
+_kernels: dict[tuple[str, Any], Kernel] = {}
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child that was forked in mid-compilation would wait for numba's own lock for ever.
@@ -35,7 +38,7 @@ if hasattr(os, "register_at_fork"):
 
 @intrinsic(prefer_literal=True)
 def _emit(typing_context: Any, key: Any, arguments: Any) -> Any:
-    """Stands for every body. A closure that held its own intrinsic would never hit the cache."""
+    """Emit the body that ``key`` names. An intrinsic for each body would never hit the cache."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         code = Code(builder)
@@ -78,15 +81,15 @@ class _CacheEntry:
         self._seal.write_bytes(self._checksum())
 
 
-def _jit(function: Callable[..., Any], signature: Any, *identity: object) -> Any:
-    """Compile a numba function for one signature, without the GIL, and cache it if possible.
+def _jit(function: Callable[..., Any], signature: Any, holds_gil: bool, *identity: object) -> Any:
+    """Compile a numba function for one signature, and cache it if possible.
 
     ``identity`` must hold all that the function's closure adds to its source.
     """
-    # Functions that share a name race for one cache slot, and a third process runs the loser.
+    # Functions with one name would share a cache slot, and a process could load the wrong one.
     name = digest_of(identity, str(signature), _generator_digest(), platform(), current_target())
     function.__qualname__ = f"{function.__name__}_{name}"
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    options = {"nogil": not holds_gil, "error_model": "numpy", "no_cfunc_wrapper": True}
     with _lock:
         # There may be no writable folder, a full disk, or a half-written entry.
         with contextlib.suppress(Exception):
@@ -101,11 +104,14 @@ def _jit(function: Callable[..., Any], signature: Any, *identity: object) -> Any
         return numba.njit(signature, **options)(function)
 
 
-def build_kernel(body: Body, arguments: Sequence[types.Type], *identity: object) -> Kernel:
+def build_kernel(
+    body: Body, arguments: Sequence[types.Type], *identity: object, holds_gil: bool = False
+) -> Kernel:
     """Compile the code that ``body(code, *arguments)`` writes; ``identity`` tells bodies apart.
 
-    The kernel takes its arguments as one tuple and returns an integer. For speed nothing checks
-    them, so each array must be NumPy's, with the declared dtype and no more than the declared axes.
+    The kernel takes its arguments as one tuple and returns an integer. For speed they are checked
+    only if the environment has ``SKDIST_CHECK_KERNELS=1``, as it does in the tests. It runs
+    without the GIL, unless it ``holds_gil`` and leaves that to ``Code.without_gil``.
     """
     key = digest_of(identity)
 
@@ -114,8 +120,14 @@ def build_kernel(body: Body, arguments: Sequence[types.Type], *identity: object)
 
     signature = (types.Tuple(arguments),)
     with _lock:
-        _bodies[key] = body
-        try:
-            return _jit(kernel, signature, key).get_overload(signature)
-        finally:
-            del _bodies[key]
+        # functools.cache lets several threads in at once, and each would compile the kernel.
+        if (key, signature) not in _kernels:
+            _bodies[key] = body
+            try:
+                _kernels[key, signature] = _jit(kernel, signature, holds_gil, key).get_overload(
+                    signature
+                )
+            finally:
+                del _bodies[key]
+        compiled = _kernels[key, signature]
+    return checked(compiled, arguments) if _CHECKS_ARGUMENTS else compiled

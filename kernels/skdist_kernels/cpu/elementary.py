@@ -29,7 +29,7 @@ def _economised(series: list[float], low: float, high: float) -> list[float]:
 
 
 def _polynomial(value: Value, coefficients: Sequence[float]) -> Value:
-    if len(coefficients) > 8:  # Two halves side by side wait half as long.
+    if len(coefficients) > 8:  # Two independent halves have half the latency of Horner's rule.
         even, odd = (_polynomial(value * value, coefficients[first::2]) for first in (0, 1))
         return odd.fma(value, even)
     result = value.like(coefficients[-1])
@@ -48,7 +48,7 @@ def _normal_log_parts(value: Value, unit: float) -> tuple[Value, Value]:
     biased = ((moved >> info.nmant) | value.like(2.0**info.nmant).bits()).view(value.element)
     ratio = (mantissa - 1) / (mantissa + 1)
     series = [2 * unit / (2 * k + 1) for k in range(4 if value.element == F32 else 10)]
-    if value.element == F32:  # Spreads the error of the term left out over the whole range.
+    if value.element == F32:  # This spreads the error of the term left out over the whole range.
         series = _economised([*series, 2 * unit / 9], 0, (3 - math.sqrt(8)) ** 2)
     exponent = biased - (2.0**info.nmant + info.maxexp - 1)
     return exponent, ratio * _polynomial(ratio * ratio, series)

@@ -37,7 +37,7 @@ class Number:
         """The real parts of ``width`` adjacent numbers, then any imaginary parts."""
         n_parts = 2 if self.kind == "c" else 1
         size = self.size // n_parts
-        # Bytes, because NumPy allows an array to start anywhere.
+        # It is read as bytes, because NumPy allows an array to start anywhere.
         bits = at.view(I8).load(0, width * self.size).view(ir.IntType(8 * size))
         if self.swapped:
             bits = bits.intrinsic("bswap")
@@ -143,7 +143,9 @@ def first_look_loop(comparison: Comparison, ndim: int) -> Kernel:
         differs = comparison.line_differs(a.data, a_step, b.data, b_step, count).ne(0)
         return (differs | ~same_shape).select(DIFFERENT, count.eq(size).select(EQUAL, UNDECIDED))
 
-    arguments = [ArrayType(comparison.a.storage, ndim), ArrayType(comparison.b.storage, ndim)]
+    arguments = [
+        ArrayType(each.storage, ndim, strided=True) for each in (comparison.a, comparison.b)
+    ]
     return build_kernel(write, arguments, "equal at first look", comparison)
 
 
@@ -172,7 +174,7 @@ def strided_loop(comparison: Comparison) -> Kernel:
             position.value = position.value + count
         return found.value
 
-    firsts = [ArrayType(comparison.a.storage, 1), ArrayType(comparison.b.storage, 1)]
+    firsts = [ArrayType(each.storage, 1, strided=True) for each in (comparison.a, comparison.b)]
     return build_kernel(
         write, [*firsts, ArrayType(np.int64, 2), INTEGER, INTEGER], "equal strided", comparison
     )

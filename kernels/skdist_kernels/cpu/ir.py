@@ -317,8 +317,8 @@ class Code:
     def stack(self, element: ir.Type, count: int) -> Pointer:
         with self.builder.goto_entry_block():
             slot = self.builder.alloca(ir.ArrayType(element, max(count, 1)))
-        slot.align = CACHE_LINE
-        return Pointer(self, slot, element)
+            slot.align = CACHE_LINE
+            return Pointer(self, slot, element)
 
     def external(self, name: str, result: ir.Type, args: Sequence[ir.Value]) -> ir.Value:
         signature = ir.FunctionType(result, [arg.type for arg in args])
@@ -362,6 +362,18 @@ class Code:
             place = pending.value.intrinsic("cttz", flags=[True])
             pending.value = pending.value & (pending.value - 1)
             yield place
+
+    @contextmanager
+    def without_gil(self, condition: Value) -> Iterator[None]:
+        """In a kernel that holds the GIL, release it for a block if the condition holds."""
+        state = self.variable(0)
+        with self.when(condition):
+            thread = self.external("PyEval_SaveThread", cgutils.voidptr_t, [])
+            state.value = Value(self, self.builder.ptrtoint(thread, I64))
+        yield
+        with self.when(condition):
+            thread = self.builder.inttoptr(state.value.raw, cgutils.voidptr_t)
+            self.external("PyEval_RestoreThread", ir.VoidType(), [thread])
 
     def forget_memory(self) -> None:
         """Make LLVM load again what it has stored before. It costs no instruction."""

@@ -59,7 +59,7 @@ class MicroKernel:
         )
 
     def places(self, room: Pointer) -> list[Pointer]:
-        """For the results of :meth:`run`, in ``n_bytes`` of ``room``."""
+        """The addresses, within ``n_bytes`` of ``room``, for the results of :meth:`run`."""
         size = self.n_bytes // max(len(self.reducers), 1)
         return [room.advance(k * size).view(each.element) for k, each in enumerate(self.reducers)]
 
@@ -90,7 +90,7 @@ class MicroKernel:
                 scopes = self._scopes(scope, x, y, features, position)
                 for (row, reducer, _), run in zip(cells, runs, strict=True):
                     run.value = reducer.step(run.value, scopes(row))
-            # Or it would try to keep the totals in registers too, and copy them for every run.
+            # LLVM would otherwise keep the totals in registers too, and copy them for every run.
             code.forget_memory()
             with code.branch(is_first.value) as (first, later):
                 with first:

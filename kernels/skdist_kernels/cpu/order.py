@@ -1,7 +1,7 @@
 """The one order in which the terms of a pair are added, so that all routes give the same bits.
 
-The features are dealt out to ``LANES`` running sums, as a vector loop along one row does by
-nature. After ``Reducer.max_run`` terms each, the sums are added to the total, first lane
+The features are interleaved over ``LANES`` running sums, as in a vector loop along one
+row. After ``Reducer.max_run`` terms each, the sums are added to the total, first lane
 first. What is left over, or all of a short row, forms one last sum::
 
     features   0 1 2 3 4 5 6 7 8 9 ... 63 | 64 65 66
@@ -24,7 +24,7 @@ SECTION = LANES * Reducer.max_run
 
 
 def n_interleaved(n_features: Value) -> Value:
-    """How many leading features are dealt out to the lanes."""
+    """How many leading features are interleaved over the lanes."""
     return (n_features < MIN_INTERLEAVED_FEATURES).select(0, n_features & -LANES)
 
 

@@ -69,7 +69,7 @@ class Rows:
         start = code.variable(0)
         offsets = [code.variable(self.row_bytes * row) for row in range(size)]
         with code.loop(0, round_up(self.count, multiple), size) as first:
-            # Holding every index below the end would take longer than copying a narrow row.
+            # Clamping every index would take longer than copying a narrow row.
             with code.when(first + size > self.count, likely=False):
                 start.value = first.at_most(last) * self.row_bytes
                 for row, offset in enumerate(offsets):
@@ -159,7 +159,7 @@ class Packer:
             for index, vector in enumerate(transposed(rows, feature)):
                 panel[(position + apart * index) * self.stride] = vector
 
-        # The last few reach back, perhaps into places that the dealt ones then take.
+        # The last few overlap earlier places, which the interleaved ones then overwrite.
         with code.loop(features.interleaved, features.count, at_once) as start:
             feature = start.at_most(features.count - at_once)
             copy(feature, feature, 1)

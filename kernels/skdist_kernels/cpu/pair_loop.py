@@ -14,14 +14,15 @@ from skdist_kernels.cpu.along_rows import AlongRows, Group, outlined_pair_value,
 from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.compile import Kernel, build_kernel
 from skdist_kernels.cpu.ir import Array, Code, Pointer, Value, size_of
-from skdist_kernels.cpu.sinks import Store
+from skdist_kernels.cpu.sinks import STORE, StoreArguments
 from skdist_kernels.formula import Formula
 from skdist_kernels.layout import Layout
 
 _GROUP = 4
-"""Pairs at once. Their sums hide each other's latency, and they share one finish."""
-_MAX_GROUPED_TERM = 4  # A longer one hides its own, and a group would only slow compilation.
+"""Pairs at once. Their sums hide each other's latency, and they share one epilogue."""
+_MAX_GROUPED_TERM = 4  # A longer term hides its own latency.
 _CACHED_BYTES = 2**18
+_MAX_TERMS_WITH_GIL = 2**16  # Releasing the GIL is a noticeable part of a shorter call.
 
 
 def row_dtype(formula: Formula, dtype: np.dtype) -> np.dtype:
@@ -79,19 +80,22 @@ def pair_loop(formula: Formula, dtype: np.dtype) -> Kernel:
     """
 
     def write(
-        code: Code, x: Array, y: Array, param_buffer: Array, paired: Value, *store: Any
+        code: Code, x: Array, y: Array, param_buffer: Array, paired: Value, *arguments: Any
     ) -> None:
+        store = StoreArguments(*arguments)
         n, m, width = x.shape[1], paired.eq(0).select(y.shape[1], 1), x.shape[2]
-        is_tall = (n > m) & store[3].eq(Layout.FULL)
+        is_tall = (n > m) & store.layout.eq(Layout.FULL)
         n_lines, length = is_tall.select(m, n), is_tall.select(n, m)
         x_step = is_tall.select(x.strides[1], 0)
         y_step = (is_tall & paired.eq(0)).select(0, y.strides[1])
-        out_step = is_tall.select(store[2].strides[1], dtype.itemsize)
+        out_step = is_tall.select(store.out.strides[1], dtype.itemsize)
         # All lines pass over one stretch of the long side while it is in the cache.
         n_cached = code.constant(_CACHED_BYTES // size_of(x.data.element)) // width.at_least(1)
         stretch = (n_cached + _GROUP) & -_GROUP
-        with code.loop(0, x.shape[0].at_least(y.shape[0])) as item:
-            sink = Store(code, item, *store)
+        n_items = x.shape[0].at_least(y.shape[0])
+        is_long = n_items * n * m * width > _MAX_TERMS_WITH_GIL
+        with code.without_gil(is_long), code.loop(0, n_items) as item:
+            sink = STORE.bind(code, item, store)
             left, right, values = x.item(item), y.item(item), param_buffer.item(item).data
             with code.loop(0, length, stretch) as start, code.loop(0, n_lines) as line:
                 first = start.at_least(sink.first_column(line))
@@ -101,5 +105,5 @@ def pair_loop(formula: Formula, dtype: np.dtype) -> Kernel:
                 _write_line(formula, values, width, count, *walks, (sink.row(i) + j, out_step))
 
     rows = ArrayType(row_dtype(formula, dtype), 3)
-    arguments = [rows, rows, ArrayType(dtype, 2), INTEGER, *Store.arguments(dtype)]
-    return build_kernel(write, arguments, "pairs", formula.digest)
+    arguments = [rows, rows, ArrayType(dtype, 2), INTEGER, *STORE.types(dtype)]
+    return build_kernel(write, arguments, "pairs", formula.digest, holds_gil=True)

@@ -39,7 +39,7 @@ def _add_neighbours(lanes: Value) -> Value:
 
 
 def _dot2(a: Value, b: Value) -> Value:
-    """The dot product of the two int16 in each word, in the form that LLVM makes pmaddwd of."""
+    """The dot product of the two int16 in each word, in a form that LLVM turns into pmaddwd."""
     a, b = (each.view(I16).cast(I32) for each in a.code.align(a, b))
     return _add_neighbours(a * b)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cache
 
@@ -10,9 +11,11 @@ import numpy as np
 from skdist_kernels.cpu.along_rows import AlongRows
 from skdist_kernels.cpu.arguments import ArrayType
 from skdist_kernels.cpu.compile import Kernel, build_kernel
-from skdist_kernels.cpu.ir import Array, Code, Value
-from skdist_kernels.expression import Expr
+from skdist_kernels.cpu.ir import I64, Array, Code, Value
+from skdist_kernels.expression import Expr, X, largest
 from skdist_kernels.formula import Parameters
+
+_MAX_ABS = largest(abs(X))
 
 
 class RowLoop:
@@ -45,13 +48,14 @@ class RowLoop:
             else:
                 store(0, row.evaluate(self.root))
 
-    def mapping(self, param_buffer: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        """A call on ``x`` alone, for a root with a value for each feature, at half the cost."""
+    def mapping(self, param_buffer: np.ndarray) -> Callable[..., np.ndarray]:
+        """A quicker function of ``x`` and perhaps ``y``, for a root with a value a feature."""
         kernel, dtype = self._kernel, self.result_dtype
 
-        def mapped(x: np.ndarray) -> np.ndarray:
-            out = np.empty(x.shape, dtype)
-            kernel((x, x, param_buffer, out))
+        def mapped(x: np.ndarray, y: np.ndarray | None = None) -> np.ndarray:
+            y = x if y is None else y
+            out = np.empty(y.shape, dtype)
+            kernel((x, y, param_buffer, out))
             return out
 
         return mapped
@@ -74,3 +78,17 @@ class RowLoop:
 @cache
 def row_loop(root: Expr, dtype: np.dtype, result_dtype: np.dtype | None = None) -> RowLoop:
     return RowLoop(root, dtype, dtype if result_dtype is None else result_dtype)
+
+
+@cache
+def finite_loop(dtype: np.dtype) -> Kernel:
+    """A kernel of two contiguous 1-D arrays, which gives 1 if all their values are finite."""
+
+    def write(code: Code, *arrays: Array) -> Value:
+        sizes = [
+            AlongRows.of(Parameters([]), each.data, each.shape[0], x=each.data).evaluate(_MAX_ABS)
+            for each in arrays
+        ]
+        return ((sizes[0] < math.inf) & (sizes[1] < math.inf)).cast(I64)
+
+    return build_kernel(write, [ArrayType(dtype, 1)] * 2, "finite")

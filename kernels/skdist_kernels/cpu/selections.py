@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,14 +16,9 @@ _MIN_TO_BOUND, _MIN_KEPT = 3, 100  # Below these, finding a bound takes longer t
 
 
 class Selection(Sink):
-    """Keeps the pairs that are near enough. Its last argument says whether to skip (i, i)."""
+    """Keeps the pairs that are near enough. Its argument ``skip_self`` leaves out (i, i)."""
 
-    def _bind(self, item: Value, *own: Any) -> None:
-        *self._state, self._skip_self = own
-
-    @staticmethod
-    def expect(values: np.ndarray, sink: tuple[Any, ...]) -> None:
-        """Look, outside any kernel, at a block that the sink is about to be fed."""
+    filters = True
 
     def bound(self, i: Value) -> Value:
         """The distance that row ``i`` has to beat just now; NaN if any will do."""
@@ -32,9 +27,19 @@ class Selection(Sink):
     def may_take(self, values: Value, bound: Value) -> Value:
         raise NotImplementedError
 
+    def row_state(self, i: Value, limit_for: Callable[[Value], Value] | None) -> list[Value]:
+        bound = self.bound(i)
+        if limit_for is None:
+            return [bound]
+        # A prefilter's margin would pass all the duplicates that tie at 0.
+        return [self.may_take(bound.like(0), bound).select(limit_for(bound), 0)]
+
+    def candidates(self, values: Value, state: list[Value]) -> Value:
+        return self.may_take(values, *state)
+
     def take(self, i: Value, j: Value, value: Value) -> None:
-        column = self.column0 + j
-        with self.code.when(self._skip_self.eq(0) | column.ne(self.row0 + i)):
+        column = self.args.column0 + j
+        with self.code.when(self.args.skip_self.eq(0) | column.ne(self.args.row0 + i)):
             self._offer(i, column, value)
 
     def take_row(self, i: Value, values: Pointer, count: Value) -> None:
@@ -56,55 +61,66 @@ def _sorts_after(a: tuple[Value, Value], b: tuple[Value, Value]) -> Value:
     return (a[0] > b[0]) | (a_nan & ~b_nan) | (tied & (a[1] > b[1]))
 
 
-class Nearest(Selection):
-    """Keeps the k first of each row: ``(row0, column0, distances, indices, first, skip_self)``.
+class NearestArguments(NamedTuple):
+    """Both arrays have shape (block rows, k). A row meets its columns in order, from ``first``."""
 
-    Both arrays have shape (block rows, k). They start as NaN, or any distance that k columns will
-    beat, and ``NO_INDEX``. Up to ``MAX_SORTED`` a row stays in order; a longer one is a heap
-    with the last neighbour on top. It fills from its end, while the index on top counts down. For
-    ``may_take`` and ``n_met``, a row must meet its columns in rising order, from ``first`` on.
+    row0: Any
+    column0: Any
+    distances: Any
+    indices: Any
+    first: Any
+    skip_self: Any
+
+
+class Nearest(Selection):
+    """Keeps the k nearest of each row.
+
+    The lists start as ``NO_INDEX`` and NaN, or any distance that k columns will beat. A list of up
+    to ``MAX_SORTED`` stays in order. A longer one is a max-heap that fills from its end, while the
+    index at its root counts the free places.
     """
 
     NO_INDEX = np.iinfo(np.int64).max
     MAX_SORTED = 128
 
-    @staticmethod
-    def arguments(dtype: np.dtype) -> list[Any]:
-        return [INTEGER, INTEGER, ArrayType(dtype, 2), ArrayType(np.int64, 2), INTEGER, INTEGER]
+    def types(self, dtype: np.dtype) -> NearestArguments:
+        lists = ArrayType(dtype, 2), ArrayType(np.int64, 2)
+        return NearestArguments(INTEGER, INTEGER, *lists, INTEGER, INTEGER)
 
-    @classmethod
-    def new_lists(cls, n_rows: int, k: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-        return np.full((n_rows, k), np.nan, dtype), np.full((n_rows, k), cls.NO_INDEX, np.int64)
+    def new_lists(self, n_rows: int, k: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+        distances, indices = np.empty((n_rows, k), dtype), np.empty((n_rows, k), np.int64)
+        distances.fill(np.nan)
+        indices.fill(self.NO_INDEX)
+        return distances, indices
 
-    @staticmethod
-    def expect(values: np.ndarray, sink: tuple[Any, ...]) -> None:
-        """A bound from the first block spares the lists all that would enter only to drop out."""
-        _, column0, distances, _, first, skip_self = sink
-        rank = distances.shape[1] - 1 + skip_self
+    def prime(self, values: np.ndarray, arguments: NearestArguments) -> None:
+        """Take a bound from the first block, so that few pairs enter a list only to drop out."""
+        distances = arguments.distances
+        rank = distances.shape[1] - 1 + arguments.skip_self
         is_faster = _MIN_TO_BOUND <= rank < values.shape[1] // 2 and distances.size >= _MIN_KEPT
-        if is_faster and column0 == first:
+        if is_faster and arguments.column0 == arguments.first:
             last = np.partition(values, rank, axis=1)[:, rank : rank + 1]
             with np.errstate(all="ignore"):
                 distances[:] = np.where(last < np.inf, np.nextafter(last, np.inf), np.nan)
 
-    def n_met(self, j: Value) -> Value:
-        """How many columns the lists have met before column ``j``."""
-        return self.column0 + j - self._state[2]
+    def block_width(self, j: Value, max_width: Value) -> Value:
+        # Bounds tighten between blocks, and fastest at first, so the blocks grow geometrically.
+        return ((self.args.column0 + j - self.args.first) // 2 + 1).at_most(max_width)
 
     def _last(self) -> Value:
         """The place of the last neighbour."""
-        k = self._state[0].shape[1]
+        k = self.args.distances.shape[1]
         return (k <= self.MAX_SORTED).select(k - 1, 0)
 
     def bound(self, i: Value) -> Value:
-        return self._state[0].row(i)[self._last()]
+        return self.args.distances.row(i)[self._last()]
 
     def may_take(self, values: Value, bound: Value) -> Value:
         return ~(values >= bound)  # A tie loses to the lower index, which came first.
 
     def _offer(self, i: Value, column: Value, value: Value) -> None:
-        distances, indices = (state.row(i) for state in self._state[:2])
-        code, last, k = self.code, self._last(), self._state[0].shape[1]
+        distances, indices = self.args.distances.row(i), self.args.indices.row(i)
+        code, last, k = self.code, self._last(), self.args.distances.shape[1]
         with (
             code.when(_sorts_after((distances[last], indices[last]), (value, column))),
             code.branch(k <= self.MAX_SORTED) as (is_sorted, is_heap),
@@ -166,35 +182,41 @@ def sift_down(
     distances[hole.value], indices[hole.value] = new
 
 
-class Within(Selection):
-    """Lists the near pairs: ``(row0, column0, radius, count, pairs, values, skip_self)``.
+class WithinArguments(NamedTuple):
+    """``radius`` and ``n_found`` have one element. The count goes on once the lists are full.
 
-    ``radius`` and ``count`` have one element. ``pairs`` has shape (capacity, 2) and gets the row
-    in the block and the column in the matrix. The count goes on once the lists are full.
+    ``pairs`` has shape (capacity, 2), and gets the row in the block and the column in the matrix.
     """
 
-    @staticmethod
-    def arguments(dtype: np.dtype) -> list[Any]:
-        return [
-            INTEGER,
-            INTEGER,
-            ArrayType(dtype, 1),
-            ArrayType(np.int64, 1),
-            ArrayType(np.int64, 2),
-            ArrayType(dtype, 1),
-            INTEGER,
-        ]
+    row0: Any
+    column0: Any
+    radius: Any
+    n_found: Any
+    pairs: Any
+    values: Any
+    skip_self: Any
+
+
+class Within(Selection):
+    """Lists the pairs within a radius."""
+
+    def types(self, dtype: np.dtype) -> WithinArguments:
+        reals, counts, pairs = ArrayType(dtype, 1), ArrayType(np.int64, 1), ArrayType(np.int64, 2)
+        return WithinArguments(INTEGER, INTEGER, reals, counts, pairs, reals, INTEGER)
 
     def bound(self, i: Value) -> Value:
-        return self._state[0].data[0]
+        return self.args.radius.data[0]
 
     def may_take(self, values: Value, bound: Value) -> Value:
         return values <= bound
 
     def _offer(self, i: Value, column: Value, value: Value) -> None:
-        _, count, pairs, values = self._state
+        n_found, pairs, values = self.args.n_found.data, self.args.pairs, self.args.values
         with self.code.when(value <= self.bound(i)):
-            slot = count.data[0]
-            count.data[0] = slot + 1
+            slot = n_found[0]
+            n_found[0] = slot + 1
             with self.code.when(slot < values.shape[0]):
                 pairs.row(slot)[0], pairs.row(slot)[1], values.data[slot] = i, column, value
+
+
+NEAREST, WITHIN = Nearest(), Within()

@@ -1,7 +1,7 @@
 """The loop that sorts each row of a graph by distance, and then by index.
 
-A row is dealt into as many buckets, of equal width, as it has entries. That leaves most entries a
-step or two from their place. A crowded bucket, or a very long row, takes a heap sort.
+A row is distributed into as many buckets, of equal width, as it has entries. That leaves most
+entries a step or two from their place. A crowded bucket, or a very long row, is heap-sorted.
 """
 
 from __future__ import annotations

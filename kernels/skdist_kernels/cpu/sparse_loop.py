@@ -5,9 +5,9 @@
     index the entries of y by column
     for each row of x:
         for each of its entries, and each entry of y in that column: step the pair's tallies
-        finish all pairs from their tallies and the facts of their rows, and flag the doubtful
-        settle those by merging their two rows
-        offer the row of values to the sink, unless they went straight into a matrix
+        run the epilogue on the tallies and the facts of the rows, and flag inaccurate pairs
+        recompute those by merging their two rows
+        hand the row of values to the sink
 
 The index is ``(buckets, records, factor, shift)``. Column c is in the bucket
 ``c * factor >> shift``, so that its size follows the entries however wide the rows are. A record
@@ -30,8 +30,7 @@ from skdist_kernels.cpu.compile import Kernel, build_kernel
 from skdist_kernels.cpu.ir import CACHE_LINE, F64, GOLDEN_RATIO, I8, I64, Code, Pointer, Value
 from skdist_kernels.cpu.pair_loop import group_size
 from skdist_kernels.cpu.render import Scope
-from skdist_kernels.cpu.selections import Selection
-from skdist_kernels.cpu.sinks import Sink, SinkType, Store
+from skdist_kernels.cpu.sinks import Sink
 from skdist_kernels.cpu.sparse_rows import (
     LANES,
     Row,
@@ -102,13 +101,11 @@ def build_index(rows: SparseRows, width: int) -> Index:
 class _Writer:
     """Writes the body of the kernel."""
 
-    def __init__(
-        self, sparse: SparseFormula, sink_type: SinkType, code: Code, *arguments: Any
-    ) -> None:
+    def __init__(self, sparse: SparseFormula, sink: Sink, code: Code, *arguments: Any) -> None:
         self.sparse, self.code = sparse, code
         cells, values, flags, param_buffer, self.width, scratch, self.top = arguments[:7]
         self.x, self.y, self.index = arguments[7:12], arguments[12:17], arguments[17:21]
-        self.sink: Sink = sink_type(code, code.constant(0), *arguments[21:])
+        self.sink: Sink = sink.bind(code, code.constant(0), arguments[21:])
         self.param_buffer, self.scratch = param_buffer.data, scratch.data
         self.values, self.flags = values.data, flags.data
         self.n_columns = self.y[0].shape[0] - 1
@@ -122,12 +119,12 @@ class _Writer:
             first = self.sink.first_column(self.top + i)
             with self.code.when(first < self.n_columns):
                 self._step(i, first)
-                sink = self.sink
-                values = sink.row(self.top + i) if isinstance(sink, Store) else self.values
-                with self.code.when(self._write_epilogue(i, first, values).ne(0)):
-                    n_merged.value = n_merged.value + self._write_recompute(i, first, values)
-                if isinstance(sink, Selection):
-                    sink.take_row(self.top + i, self.values, self.n_columns)
+
+                def write_row(values: Pointer) -> None:
+                    with self.code.when(self._write_epilogue(i, first, values).ne(0)):
+                        n_merged.value = n_merged.value + self._write_recompute(i, first, values)
+
+                self.sink.fill_row(self.top + i, self.values, self.n_columns, write_row)
         return n_merged.value
 
     def _facts(self, tally: Tally, side: str, index: Value, width: int = 1) -> list[Value]:
@@ -150,7 +147,7 @@ class _Writer:
         def bucket_of(entry: Value) -> Pointer:
             return buckets.data + ((row.columns[entry] * factor) >> shift)
 
-        # Listed with no branch, the entries that meet nothing cost no wrong guess.
+        # Listed with no branch, the entries that meet nothing cost no mispredicted one.
         met, n_met = self.scratch, code.variable(0)
         with code.loop(0, row.n_stored) as entry:
             bucket, met[n_met.value] = bucket_of(entry), entry
@@ -297,15 +294,15 @@ def _count_cells(sparse: SparseFormula) -> int:
 class SparseLoop:
     """A compiled loop for one formula and kind of sink."""
 
-    def __init__(self, sparse: SparseFormula, sink_type: SinkType) -> None:
+    def __init__(self, sparse: SparseFormula, sink: Sink) -> None:
         self.sparse = sparse
         buffers = [ArrayType(np.float64, 1), ArrayType(sparse.dtype, 1), ArrayType(np.uint8, 1)]
         arguments = [*buffers, *shared_arguments(sparse), INTEGER, *sparse.row_arguments() * 2]
-        arguments += [*_INDEX_ARGUMENTS, *sink_type.arguments(sparse.dtype)]
+        arguments += [*_INDEX_ARGUMENTS, *sink.types(sparse.dtype)]
         self._kernel = build_kernel(
-            lambda *given: _Writer(sparse, sink_type, *given).write(),
+            lambda *given: _Writer(sparse, sink, *given).write(),
             arguments,
-            *("sparse", sink_type.__name__, *sparse.identity),
+            *("sparse", sink.digest, *sparse.identity),
         )
 
     def __call__(
@@ -316,16 +313,16 @@ class SparseLoop:
         index: Index,
         param_buffer: np.ndarray,
         width: int,
-        sink: Any,
+        sink_arguments: tuple[Any, ...],
     ) -> int:
         """Run ``x``, from row ``top`` of the sink's block, against ``y``, and count the merges."""
         sparse, padded = self.sparse, y.facts.shape[1]
         cells = np.zeros(_count_cells(sparse) * padded + CACHE_LINE // 8)
         buffers = cells, np.empty(padded, sparse.dtype), np.empty(padded // LANES, np.uint8)
         shared = param_buffer, width, sparse.scratch(x, y)
-        return self._kernel((*buffers, *shared, top, *x, *y, *index, *sink))
+        return self._kernel((*buffers, *shared, top, *x, *y, *index, *sink_arguments))
 
 
 @cache
-def sparse_loop(sparse: SparseFormula, sink_type: SinkType) -> SparseLoop:
-    return SparseLoop(sparse, sink_type)
+def sparse_loop(sparse: SparseFormula, sink: Sink) -> SparseLoop:
+    return SparseLoop(sparse, sink)

@@ -36,7 +36,7 @@ from skdist_kernels.formula import Contraction, Formula, Parameters
 from skdist_kernels.lazy import cached_property
 
 LANES = 8
-"""Pairs that are finished at once. ``facts`` is padded to a multiple of it."""
+"""The epilogue takes this many pairs at once. ``facts`` is padded to a multiple of it."""
 
 
 class SparseRows(NamedTuple):
@@ -164,7 +164,7 @@ class SparseFormula:
     def gather(
         self, param_buffer: Pointer, width: Value, columns: Pointer, length: Value, room: Pointer
     ) -> Pointer:
-        """A table for some of the columns, as if they were a dense row."""
+        """A parameter buffer for some of the columns, as if they were a dense row."""
         if not self.parameters.vectors:
             return param_buffer
         code, room = param_buffer.code, room.view(param_buffer.element)

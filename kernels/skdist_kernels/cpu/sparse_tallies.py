@@ -39,7 +39,7 @@ class Tally:
         return term.cast(F64)
 
     def facts(self, code: Code, each_term: EachTerm, share_stored: Value) -> Values:
-        """The facts of a row. NaN in the first makes all of its pairs doubtful."""
+        """The facts of a row. NaN in the first has all of its pairs recomputed."""
         raise NotImplementedError
 
     def step(self, cells: Values, joint: Value, alone: Values, marks: Sequence[Values]) -> Values:
@@ -47,7 +47,7 @@ class Tally:
         raise NotImplementedError
 
     def epilogue(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
-        """The reduction, and whether to trust it."""
+        """The reduction, and whether it is accurate."""
         raise NotImplementedError
 
 

@@ -6,11 +6,10 @@
     for each block of columns that fits the cache:
         pack that block of y
         for each x panel:
-            for each y panel: run the micro-kernel, finish its pairs, and flag some
-            settle the flagged pairs one at a time
+            for each y panel: run the micro-kernel and the epilogue, and flag some pairs
+            recompute the flagged pairs one at a time, and hand them to the sink
 
-A matrix gets every value as it is finished, and flags those that the formula does not trust.
-A selection stores nothing, and flags the pairs that may be near enough.
+A pair is flagged if it fails the formula's guards, or if it is a candidate of a sink that filters.
 """
 
 from __future__ import annotations
@@ -28,13 +27,12 @@ from skdist_kernels.cpu import order
 from skdist_kernels.cpu.along_rows import outlined_pair_value, scalar_scope
 from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.compile import build_kernel
-from skdist_kernels.cpu.ir import CACHE_LINE, I64, Array, Code, Pointer, Value, type_of
+from skdist_kernels.cpu.ir import CACHE_LINE, I8, I64, Array, Code, Pointer, Value, type_of
 from skdist_kernels.cpu.micro_kernel import MicroKernel
 from skdist_kernels.cpu.packing import Features, Packer, Rows, round_up
 from skdist_kernels.cpu.pair_loop import row_dtype
 from skdist_kernels.cpu.render import Scope
-from skdist_kernels.cpu.selections import Nearest, Selection
-from skdist_kernels.cpu.sinks import Sink, Store
+from skdist_kernels.cpu.sinks import STORE, Sink
 from skdist_kernels.cpu.target import current_target
 from skdist_kernels.expression import Expr, reductions
 from skdist_kernels.formula import BOUND, Formula, Parameters, Prefilter
@@ -44,8 +42,9 @@ _BLOCK_BYTES = 192 * 1024
 _UNSHARED_BLOCK_BYTES = 12 * 1024
 """The same for a block that meets one panel of x, and can stay in the first-level cache."""
 _MAX_BLOCK_COLUMNS = 4096
-_BYTE = np.dtype(np.uint8)
-_PREFETCH_BYTES = 4 * CACHE_LINE
+_STACK_BYTES = 32 * 1024
+"""Scratch up to this size is on the stack, as allocating it would slow a small call."""
+_NO_SCRATCH = np.empty(0, np.uint8)
 _FLAG_WORDS = _MAX_BLOCK_COLUMNS // 64 + 1
 
 
@@ -56,14 +55,14 @@ class TileLoop:
         self,
         formula: Formula,
         dtype: np.dtype,
-        sink: type[Sink],
+        sink: Sink,
         prefilter: Prefilter | None,
         single_row: bool,
     ) -> None:
         self.dtype, self.sink = dtype, sink
         self.tiled = prefilter.formula if prefilter else formula
-        self.limit = prefilter.limit if prefilter else BOUND
-        self.recomputed = formula.fallback if sink is Store else formula
+        self.limit, self.prefilter = prefilter.limit if prefilter else BOUND, prefilter
+        self.recomputed = formula if sink.filters else formula.fallback
         self.parameters = Parameters([*formula.roots, *self.tiled.roots, self.limit])
         tiled_dtype = row_dtype(self.tiled, dtype)
         self.itemsize = tiled_dtype.itemsize
@@ -71,8 +70,8 @@ class TileLoop:
             self.tiled, self.parameters, type_of(dtype), self.itemsize, current_target(), single_row
         )
         arguments = [ArrayType(tiled_dtype, 3)] * 2 + [ArrayType(row_dtype(formula, dtype), 3)] * 2
-        arguments += [ArrayType(dtype, 2), ArrayType(np.uint8, 1), INTEGER, *sink.arguments(dtype)]
-        identity = (sink.__name__, formula.digest, self.tiled.digest, self.limit.digest, single_row)
+        arguments += [ArrayType(dtype, 2), ArrayType(np.uint8, 1), INTEGER, *sink.types(dtype)]
+        identity = (sink.digest, formula.digest, self.tiled.digest, self.limit.digest, single_row)
         self._kernel = build_kernel(self._write, arguments, "tiles", *identity)
         self._layout = lru_cache(maxsize=64)(self._find_layout)
 
@@ -81,15 +80,14 @@ class TileLoop:
         x: np.ndarray,
         y: np.ndarray,
         param_buffer: np.ndarray,
-        sink: tuple[Any, ...],
+        sink_arguments: tuple[Any, ...],
         prefiltered: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> int:
         """Run blocks of shape (items, rows, features), and count the pairs that were flagged."""
         tiled_x, tiled_y = prefiltered or (x, y)
         block, size = self._layout(x.shape, tiled_y.shape)
-        return self._kernel(
-            (tiled_x, tiled_y, x, y, param_buffer, np.empty(size, _BYTE), block, *sink)
-        )
+        scratch = _NO_SCRATCH if size <= _STACK_BYTES else np.empty(size, np.uint8)
+        return self._kernel((tiled_x, tiled_y, x, y, param_buffer, scratch, block) + sink_arguments)
 
     def _find_layout(self, x: tuple[int, ...], y: tuple[int, ...]) -> tuple[int, int]:
         """For blocks of these shapes: the columns in a packed block, and the bytes of scratch."""
@@ -111,15 +109,17 @@ class TileLoop:
     def _write(self, code: Code, *arguments: Any) -> Value:
         *operands, param_buffer, scratch, block = arguments[:7]
         x, y = operands[:2]
-        regions = [scratch.data.aligned()]
+        choices = code.stack(I8, _STACK_BYTES).raw, scratch.data.raw
+        start = code.builder.select(scratch.shape[0].eq(0).raw, *choices)
+        regions = [Pointer(code, start, I8).aligned()]
         for size in self._scratch_sizes(x.shape[1], block, x.shape[2])[:-1]:
             regions.append(regions[-1] + size)
         flagged, flags = code.variable(0), code.stack(I64, self.tile.rows * _FLAG_WORDS)
-        # Settling a row clears its flags again.
+        # Recomputing a row clears its flags again.
         with code.loop(0, self.tile.rows) as row, code.loop(0, block, 64) as left:
             flags[row * _FLAG_WORDS + left // 64] = 0
         with code.loop(0, x.shape[0].at_least(y.shape[0])) as item:
-            sink = self.sink(code, item, *arguments[7:])
+            sink = self.sink.bind(code, item, arguments[7:])
             blocks = [operand.item(item) for operand in operands]
             _Item(self, blocks, param_buffer.item(item).data, regions, sink, flags, flagged).write(
                 block
@@ -155,9 +155,6 @@ class _Item:
         always = reductions([loop.tiled.value, *loop.tiled.guards[:1]])
         self.needs_totals = any(len(node.sides) < 2 for node in always)
         self.sums = self.tile.places(regions[5])
-        # For each row of the strip: a selection's limit, or a matrix's address and first column.
-        self.limits = self.code.stack(param_buffer.element, self.tile.rows)
-        self.offsets, self.starts = (self.code.stack(I64, self.tile.rows) for _ in range(2))
 
     def write(self, block: Value) -> None:
         code, tile, x, y = self.code, self.tile, self.x, self.y
@@ -168,10 +165,8 @@ class _Item:
         self.x_added = code.variable(0)
         start = code.variable(self.sink.first_column(code.constant(0)))
         with code.repeat_while(lambda: start.value < y.shape[0]):
-            first, width = start.value, block
-            if isinstance(self.sink, Nearest):
-                # Bounds tighten between blocks, and fastest at first.
-                width = round_up(self.sink.n_met(first) // 2 + 1, tile.columns).at_most(block)
+            first = start.value
+            width = round_up(self.sink.block_width(first, block), tile.columns)
             width = width.at_most(y.shape[0] - first)
             self.y_rows = Rows(y.row(first), y.strides[0], width)
             tile.y.pack(self.y_rows, self.features, self.y_panels)
@@ -188,18 +183,10 @@ class _Item:
         height = (self.x.shape[0] - top).at_most(tile.rows)
         skipped = (sink.first_column(top) - first).at_least(0) & -tile.columns
         with code.loop(0, height) as row:
-            if isinstance(sink, Selection):
-                bound = sink.bound(top + row)
-                limit = self.scope.given({BOUND: bound}).evaluate(self.loop.limit)
-                if self.loop.limit != BOUND:
-                    # A prefilter's margin would pass all the duplicates that tie at 0.
-                    limit = sink.may_take(bound.like(0), bound).select(limit, 0)
-                self.limits[row] = limit
-            elif isinstance(sink, Store):
-                self.offsets[row], self.starts[row] = (
-                    sink.offset(top + row),
-                    sink.first_column(top + row),
-                )
+            state = sink.row_state(top + row, self._limit_for if self.loop.prefilter else None)
+            self.states = [code.stack(value.element, tile.rows) for value in state]
+            for places, value in zip(self.states, state, strict=True):
+                places[row] = value
         self.flagged_rows = code.variable(0)
         x_panel = tile.x.panel(self.x_panels, top, self.features.count)
         with code.loop(skipped, width, tile.columns) as left:
@@ -209,6 +196,9 @@ class _Item:
         if self.loop.recomputed:
             with code.each_bit(self.flagged_rows.value) as row:
                 self._write_recompute(self.loop.recomputed, top, row, first, width)
+
+    def _limit_for(self, bound: Value) -> Value:
+        return self.scope.given({BOUND: bound}).evaluate(self.loop.limit)
 
     def _write_totals(self) -> None:
         """Compute the totals of x and of the block of y, unless that has been done."""
@@ -245,27 +235,25 @@ class _Item:
             scope = self.scope.given(known | totals() if self.needs_totals else known)
             values = scope.evaluate(self.loop.tiled.value).spread(columns)
             inaccurate = [~scope.evaluate(test).spread(columns) for test in tests[:1]]
-            near = []
-            if isinstance(sink, Selection):
-                near = [sink.may_take(values, self.limits[row])]
-            elif isinstance(sink, Store):
-                target = sink.origin.advance(self.offsets[row])
-                self._write_store(values, target, self.starts[row], first + left, first + width)
+            state = [places[row] for places in self.states]
+            candidates = [sink.candidates(values, state)] if sink.filters else []
+            held_back = code.variable(code.constant(0, flags.element))
             if self.loop.recomputed:
-                with code.when(
-                    functools.reduce(operator.or_, inaccurate + near).any(), likely=False
-                ):
-                    bits = [each.as_flags() for each in near]
+                is_flagged = functools.reduce(operator.or_, inaccurate + candidates).any()
+                with code.when(is_flagged, likely=False):
+                    bits = [each.as_flags() for each in candidates]
                     bits += [self._still_inaccurate(each, scope, totals) for each in inaccurate]
-                    flags[row * (_FLAG_WORDS * 64 // columns)] = functools.reduce(
-                        operator.or_, bits
-                    )
+                    held_back.value = functools.reduce(operator.or_, bits)
+                    flags[row * (_FLAG_WORDS * 64 // columns)] = held_back.value
                     self.flagged_rows.value |= self.flagged_rows.value.like(1) << row
+            if not sink.filters:
+                j, stop = first + left, first + width
+                sink.take_lanes(top + row, j, values, stop, held_back.value, state)
 
     def _still_inaccurate(
         self, inaccurate: Value, scope: Scope, totals: Callable[[], dict[Expr, Value]]
     ) -> Value:
-        """A bit for each of the first test's ``inaccurate`` that no later one settles."""
+        """A bit for each lane that failed the first guard, and passes none of the others."""
         bits = self.code.variable(inaccurate.as_flags())
         for test in self.loop.tiled.guards[1:]:
             with self.code.when(bits.value.ne(0)):
@@ -274,22 +262,6 @@ class _Item:
                     ~scope.given(totals()).evaluate(test).spread(inaccurate.width).as_flags()
                 )
         return bits.value
-
-    def _write_store(
-        self, values: Value, row: Pointer, start: Value, j: Value, stop: Value
-    ) -> None:
-        code = self.code
-        whole = (start <= j) & (j + values.width <= stop)
-        with code.branch(whole, likely=True) as (then, otherwise):
-            with then:
-                row[j] = values
-                (row + j).advance(_PREFETCH_BYTES).prefetch()
-            with otherwise:
-                spare = code.stack(values.element, values.width)
-                spare[0] = values
-                start = start.at_least(j)
-                count = (stop.at_most(j + values.width) - start).at_least(0)
-                (row + start).copy_from(spare + (start - j), count)
 
     def _write_recompute(
         self, formula: Formula, top: Value, row: Value, first: Value, width: Value
@@ -315,7 +287,7 @@ class _Item:
 def tile_loop(
     formula: Formula,
     dtype: np.dtype,
-    sink: type[Sink] = Store,
+    sink: Sink = STORE,
     prefilter: Prefilter | None = None,
     single_row: bool = False,
 ) -> TileLoop:

@@ -1,8 +1,8 @@
 """The loop that searches a k-d tree around the references, nearest box first.
 
 Level 0 holds the rows themselves, and an entry of each further level is the box around a *node*:
-``FAN`` entries of the level below. All entries of a node are measured at once. Those within reach
-of the query are opened, or at level 0 computed directly, so the tree changes no result.
+``FAN`` entries of the level below. All entries of a node are measured at once. Those within the
+pruning radius are opened, or at level 0 computed directly, so the tree changes no result.
 
 ``boxes`` has shape (nodes, features, FAN). ``levels`` says, for each level, at which node its low
 corners begin and its high ones. ``order`` gives the reference at each place of level 0.
@@ -21,7 +21,6 @@ from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.compile import build_kernel
 from skdist_kernels.cpu.ir import F32, I32, I64, Array, Code, Pointer, Value
 from skdist_kernels.cpu.selections import Selection
-from skdist_kernels.cpu.sinks import SinkType
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import BOUND, Formula, Parameters
 
@@ -41,13 +40,13 @@ class KDTree(NamedTuple):
 class TreeLoop:
     """A compiled search. No pair within ``BOUND`` may have a sum of squares above ``limit``."""
 
-    def __init__(self, formula: Formula, limit: Expr, dtype: np.dtype, sink: SinkType) -> None:
+    def __init__(self, formula: Formula, limit: Expr, dtype: np.dtype, sink: Selection) -> None:
         self.formula, self.limit, self.sink = formula, limit, sink
         self.parameters = Parameters([*formula.roots, limit])
         tree = [ArrayType(dtype, 3), ArrayType(np.int64, 2), ArrayType(np.int64, 1)]
         arguments = [*[ArrayType(dtype, 2)] * 2, ArrayType(np.int64, 1), INTEGER, INTEGER, *tree]
-        identity = ("tree", sink.__name__, formula.digest, limit.digest)
-        self._kernel = build_kernel(self._write, [*arguments, *sink.arguments(dtype)], *identity)
+        identity = ("tree", sink.digest, formula.digest, limit.digest)
+        self._kernel = build_kernel(self._write, [*arguments, *sink.types(dtype)], *identity)
 
     def __call__(
         self,
@@ -56,15 +55,15 @@ class TreeLoop:
         tree: KDTree,
         places: slice,
         param_buffer: np.ndarray,
-        sink: tuple[Any, ...],
+        sink_arguments: Any,
         max_steps: int,
     ) -> tuple[int, int]:
         """Search some ``places`` of the tree for the rows of ``x`` from ``first`` on.
 
         No row is begun after ``max_steps``. Gives the next row, and the steps that are left.
         """
-        state, (row0, _, *own) = np.array([first, max_steps]), sink
-        self._kernel((x, param_buffer, state, places.start, places.stop, *tree, row0, 0, *own))
+        state, own = np.array([first, max_steps], np.int64), sink_arguments._replace(column0=0)
+        self._kernel((x, param_buffer, state, places.start, places.stop, *tree, *own))
         next_row, steps_left = state.tolist()
         return next_row, steps_left
 
@@ -87,7 +86,7 @@ class _Search:
     def __init__(self, loop: TreeLoop, param_buffer: Pointer, *arguments: Any) -> None:
         self.loop, self.param_buffer, self.code = loop, param_buffer, param_buffer.code
         self.start, self.stop, self.boxes, self.levels, self.order = arguments[:5]
-        self.sink: Selection = loop.sink(self.code, self.code.constant(0), *arguments[5:])
+        self.sink: Selection = loop.sink.bind(self.code, self.code.constant(0), arguments[5:])
         self.n_features = self.boxes.shape[1]
         self.keys = self.code.stack(I32, _MAX_LEVELS * FAN)
 
@@ -105,7 +104,7 @@ class _Search:
         with code.loop(0, self.n_features) as feature:
             below = lows.load(feature * FAN, FAN) - query[feature]
             gap = below.at_least(query[feature] - highs.load(feature * FAN, FAN))
-            gap = (gap > 0).select(gap, 0)  # Nothing is out of reach of a query with NaN.
+            gap = (gap > 0).select(gap, 0)  # A query with NaN prunes nothing.
             squares.value = gap.fma(gap, squares.value)
         first, last = (
             ((place >> (level * _FAN_BITS)) - node * FAN).at_least(-1).at_most(FAN).cast(I32)
@@ -123,7 +122,7 @@ class _Search:
         self.sink.take(i, self.order.data[node * FAN + lane], value)
 
     def write(self, i: Value, query: Pointer) -> Value:
-        """Gives the number of steps."""
+        """Write the search, and return its number of steps."""
         code, n_levels = self.code, self.levels.shape[0]
         level, node, steps = code.variable(n_levels - 1), code.variable(0), code.variable(0)
         highest = code.variable(self._highest_key(i))
@@ -147,5 +146,5 @@ class _Search:
 
 
 @cache
-def tree_loop(formula: Formula, limit: Expr, dtype: np.dtype, sink: SinkType) -> TreeLoop:
+def tree_loop(formula: Formula, limit: Expr, dtype: np.dtype, sink: Selection) -> TreeLoop:
     return TreeLoop(formula, limit, dtype, sink)

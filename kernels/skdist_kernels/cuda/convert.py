@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-from functools import cache
-
 import numpy as np
 
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import THREADS, Kernel, ceil_div
+from skdist_kernels.cuda.launch import THREADS, as_stored, ceil_div, typed_kernel
 
 _NUMBERS, _TRUTHS, _WORDS = range(3)
-
-
-@cache
-def typed_kernel(name: str, source: np.dtype, result: np.dtype) -> Kernel:
-    return Kernel(name, {"Source": source, "Result": result})
 
 
 def _fill(
     gpu: Gpu, name: str, source: DeviceArray, shape: tuple[int, ...], dtype: np.dtype, *how: int
 ) -> DeviceArray:
-    if source.dtype.name in ("float16", "bfloat16"):
-        source = source.astype(np.float32)
-    out = gpu.xp.empty(shape, dtype)
-    typed_kernel(name, source.dtype, dtype)(gpu, ceil_div(out.size, THREADS), source, *how, out)
+    out, stored = gpu.xp.empty(shape, dtype), as_stored(source, source.dtype.name)
+    kernel = typed_kernel(name, Source=source.dtype.name, Result=dtype.name)
+    kernel(gpu, ceil_div(out.size, THREADS), stored, *how, out)
     return out
 
 

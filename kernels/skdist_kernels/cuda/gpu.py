@@ -1,4 +1,4 @@
-"""All that the library asks of a GPU. CuPy provides it, and in the tests so does an emulator."""
+"""All that the library asks of a GPU. ``cupy_gpu`` provides it."""
 
 from __future__ import annotations
 
@@ -43,6 +43,19 @@ class Program(Protocol):
     source: str
 
 
+class Lender(Protocol):
+    """Another library, whose stream and memory the kernels use while they work on its arrays."""
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        """The version of CUDA's stream protocol, and the stream's handle."""
+
+    def allocate(self, n_bytes: int) -> tuple[int, object]:
+        """An address, and an owner that frees it when dropped. It may raise MemoryError."""
+
+    def cached_bytes(self) -> int:
+        """The memory that the library holds on the GPU, but does not use."""
+
+
 class Gpu(Protocol):
     """One GPU. Work is queued in order on the current stream, and only inside ``selected``.
 
@@ -51,19 +64,38 @@ class Gpu(Protocol):
     xp : the array module.
     out_of_memory : what it raises when the GPU is full.
     n_processors : the GPU's streaming multiprocessors.
+    are_equal, min_max, add, decay, astype, self_test : those of ``whole_arrays``, as methods.
     """
 
     xp: Any
     out_of_memory: type[MemoryError]
     name: str
     n_processors: int
+    are_equal: Any
+    min_max: Any
+    add: Any
+    decay: Any
+    astype: Any
+    self_test: Any
 
     @property
     def has_tensor_cores(self) -> bool:
-        """Whether it has ones that the kernels can use. The first asking may compile."""
+        """Whether it has tensor cores that the kernels can use. The first call may compile."""
 
     def selected(self) -> AbstractContextManager[Any]:
         """Make this the calling thread's current GPU."""
+
+    def borrowing(self, lender: Lender) -> AbstractContextManager[Any]:
+        """Select this GPU, with the stream and the allocator of another library."""
+
+    def capture(self) -> Callable[[], AbstractContextManager[Any]]:
+        """Return a way to select this GPU on any thread, with this thread's stream and memory."""
+
+    def wrap(self, address: int, size: int, owner: object, *layout: Any) -> DeviceArray:
+        """View ``size`` bytes of foreign memory with a ``layout`` of shape, dtype and strides."""
+
+    def index_of(self, address: int) -> int:
+        """The index of the GPU, this one or another, that holds an address."""
 
     def holds(self, array: object) -> bool:
         """Whether ``array`` is an array of ``xp`` on this GPU."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from skdist_kernels.cuda.gpu import Argument, Gpu, View
+from skdist_kernels.cuda.gpu import Argument, DeviceArray, Gpu, View
 
 THREADS, RUN = 256, 128  # As in src/.
 _MAX_BLOCKS = 2**31 - 1
@@ -26,6 +26,7 @@ _C_TYPES = {
     "complex64": "Complex<float>",
     "complex128": "Complex<double>",
 }
+_SHORT_FLOATS = {"float16": "Half", "bfloat16": "Bfloat"}
 _FIXED_TYPES = {"Index": "int64", "int": "int32", "double": "float64"}
 
 
@@ -87,3 +88,18 @@ class Kernel:
 def plain_kernel(name: str, dtype: np.dtype) -> Kernel:
     """A kernel that knows no formula."""
     return Kernel(name, {"Real": dtype})
+
+
+@cache
+def typed_kernel(name: str, **dtypes: str) -> Kernel:
+    """A kernel for arrays of any dtypes, which are named because NumPy has no bfloat16.
+
+    It takes 16-bit floats ``as_stored``. For each alias T, the type TForm gives their value.
+    """
+    types = {alias: "uint16" if each in _SHORT_FLOATS else each for alias, each in dtypes.items()}
+    forms = [f"using {alias}Form = {_SHORT_FLOATS.get(n, alias)};" for alias, n in dtypes.items()]
+    return Kernel(name, types, "\n".join(forms))
+
+
+def as_stored(array: DeviceArray, dtype: str) -> DeviceArray:
+    return array.view(np.uint16) if dtype in _SHORT_FLOATS else array

@@ -35,7 +35,7 @@ class Queries:
     ----------
     selves : (1, 1, rows), the index that each row leaves out; or empty.
     found : (1, rows, capacity), with the k nearest so far at the front.
-    counts : (1, 1, rows). A row with any count but k was given up, as too many pairs passed.
+    counts : (1, 1, rows). A row with any count but k overflowed, and needs a direct search.
     """
 
     rows: DeviceArray
@@ -49,7 +49,7 @@ class Queries:
 class PrefilterKernels:
     """For a ``formula`` that exceeds ``BOUND`` wherever the squared distance exceeds ``limit``.
 
-    Its tables hold the vector ``centre``, which should lie among the references.
+    Its parameter buffers hold the vector ``centre``, which should lie among the references.
     """
 
     def __init__(self, formula: Formula, limit: Expr, dtype: np.dtype) -> None:
@@ -77,7 +77,7 @@ class PrefilterKernels:
     def offer(
         self, gpu: Gpu, queries: Queries, y: DeviceArray, param_buffers: DeviceArray, column0: int
     ) -> None:
-        """Search the rows of ``y``, numbered from ``column0``, in ever finer samples.
+        """Search the rows of ``y``, numbered from ``column0``, in successively larger subsamples.
 
         Each sample bounds the next, so few pairs pass whatever the order of the references.
         """

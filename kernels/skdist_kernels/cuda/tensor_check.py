@@ -1,4 +1,4 @@
-"""NVIDIA does not say how tensor cores round, so each GPU's are tried before they are trusted."""
+"""NVIDIA does not say how tensor cores round, so each GPU's are tested before their first use."""
 
 from __future__ import annotations
 

@@ -1,21 +1,30 @@
-"""How gradients are summed back to the shape of a broadcast operand, on any device."""
+"""The backward driver. Each task owns some rows of a gradient, and sums over all the others."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from skdist._backends.common.preparation import Preparation
 from skdist._core.problem import Problem
-from skdist._utils.chunking import Items, item_groups
-from skdist._utils.reporting import progress_bar
+from skdist._core.requests import Condensed, Reduction, Request
+from skdist._utils.chunking import Block, Items, gen_slices, item_groups, length, round_up
+from skdist._utils.options import FLOAT64
 
-_ADVICE = "A gradient is dense, even of sparse rows. Pass fewer rows at a time."
+
+class Task(NamedTuple):
+    """Rows of one side. Several ``groups`` of items share them if that operand broadcasts."""
+
+    side: str
+    groups: list[Items]
+    rows: slice
+    target: Any
 
 
-def shares_of(result: Any, batch: tuple[int, ...], size: int) -> Iterator[tuple[list[Items], Any]]:
+def _parts_of(result: Any, batch: tuple[int, ...], size: int) -> Iterator[tuple[list[Items], Any]]:
     """Cover a gradient with parts, each with the groups of at most ``size`` items that make it.
 
     A part (items, rows, features) has one group. A part (rows, features) is the sum of its groups.
@@ -35,32 +44,98 @@ def shares_of(result: Any, batch: tuple[int, ...], size: int) -> Iterator[tuple[
         yield groups, result[index]
 
 
-def summed_gradients(
-    problem: Problem,
-    grad: Any,
-    distances: Any,
-    wrt: str,
-    allocate: Callable[[tuple[int, ...], np.dtype, str], Any],
-    fill: Callable[[Problem, Any, Any, dict[str, Any]], object],
-) -> list[Any]:
-    """The gradient with respect to each of ``wrt``, in the shape of that operand.
+class BackwardPass:
+    """For a problem whose items share their parameters. ``grad`` is read a block at a time.
 
-    ``fill(problem, grad, distances, results)`` gets only work whose items share one metric.
+    A device's subclass sets ``prepare``, cuts the work, and runs ``work`` on each task. Blocks of
+    the other side's rows start on whole runs, so their size changes no bit.
     """
-    operands = {side: getattr(problem, side) for side in wrt}
-    results = {side: allocate(operands[side].shape, problem.dtype, _ADVICE) for side in wrt}
-    if grad.size and problem.x.n_features and not problem.fits_by_item:
-        fill(problem, grad, distances, results)
-        return list(results.values())
-    for result in results.values():
-        result.fill(0)
-    if grad.size and problem.x.n_features:
-        with progress_bar(problem.options.progress, math.prod(problem.batch), "item") as report:
-            for index, item in problem.items():
-                given = None if distances is None else distances[index]
-                parts = summed_gradients(item, grad[index], given, wrt, allocate, fill)
-                for side, part in zip(wrt, parts):
-                    results[side][operands[side].own_index(index)] += part
-                if report is not None:
-                    report(1)
-    return list(results.values())
+
+    prepare: Preparation
+    run_length: int
+
+    def __init__(self, problem: Problem, request: Request, grad: Any, result: Any) -> None:
+        self.problem, self.request, self.grad, self.dtype = problem, request, grad, problem.dtype
+        self.is_condensed = isinstance(request, Condensed)
+        self.distances: Any = None if isinstance(request, Reduction) else result
+        self.operands = {"x": problem.x, "y": problem.y}
+
+    def run(self, gradients: dict[str, Any]) -> None:
+        """Fill the gradient of each side."""
+        raise NotImplementedError
+
+    def _new_accumulators(self, side: str, shape: tuple[int, ...]) -> Any:
+        raise NotImplementedError
+
+    def _accumulate(self, role: str, x: Any, y: Any, block: Block, accumulators: Any) -> None:
+        """Add the pairs of two prepared blocks to the accumulators of the side ``role``."""
+        raise NotImplementedError
+
+    def _forward(self, x: Any, y: Any) -> Any:
+        """The distances between two prepared blocks."""
+        raise NotImplementedError
+
+    def _load(self, values: Any) -> Any:
+        """Bring an array with a number for each pair to the device, in the working dtype."""
+        raise NotImplementedError
+
+    def _unfold(self, condensed: Any, block: Block) -> Any:
+        """Like ``_load``, from the condensed form, with zeros on and below the diagonal."""
+        raise NotImplementedError
+
+    def _deliver(self, gradient: Any, target: Any) -> None:
+        raise NotImplementedError
+
+    def read_grad(self, block: Block, x: Any, y: Any) -> Any:
+        if self.is_condensed:
+            return self._unfold(self.grad[block.items], block)
+        values = self.request.pair_gradient(self.grad, block, partial(self._forward, x, y))
+        shape = max(len(x), len(y)), x.shape[1], y.shape[1]
+        return self._load(values if values.shape == shape else np.broadcast_to(values, shape))
+
+    def read_distances(self, block: Block) -> Any:
+        if self.is_condensed:
+            return self._unfold(self.distances[block.items], block)
+        return self._load(self.distances[(*block.items, block.rows, block.columns)])
+
+    def tasks(self, side: str, gradient: Any, n_items: int, height: int) -> Iterator[Task]:
+        for groups, part in _parts_of(gradient, self.problem.batch, n_items):
+            for rows in gen_slices(0, part.shape[-2], height):
+                yield Task(side, groups, rows, part[..., rows, :])
+
+    def work(self, task: Task, width: int) -> Iterator[int]:
+        """Do a task against ``width`` other rows at a time, and yield each block's pair count."""
+        prepare, is_shared = self.prepare, task.target.ndim == 2
+        summed = prepare.xp.zeros((1, *task.target.shape), FLOAT64) if is_shared else None
+        for items in task.groups:
+            stages = prepare.stages(prepare.load(self.operands[task.side], items, task.rows))
+            own, n_items = stages[-1], len(self.grad[items])
+            accumulators = self._new_accumulators(task.side, (n_items, *own.shape[1:]))
+            for role, others in self._others(task, width):
+                other = prepare(self.operands["y" if role == "x" else "x"], items, others)
+                x, y, block = own, other, Block(items, task.rows, others)
+                if role == "y":
+                    x, y, block = other, own, Block(items, others, task.rows)
+                self._accumulate(role, x, y, block, accumulators)
+                yield n_items * length(task.rows) * length(others)
+            with np.errstate(all="ignore"):
+                gradient = prepare.vjp(stages, accumulators) if prepare.steps else accumulators
+                if not is_shared:
+                    self._deliver(gradient, task.target)
+                    return
+                # One item at a time, so that the order of the sum ignores the grouping.
+                for item in range(n_items):
+                    summed += prepare.convert(gradient[item : item + 1], FLOAT64)
+                if items is task.groups[-1]:
+                    self._deliver(summed, task.target[None])
+
+    def _others(self, task: Task, width: int) -> Iterator[tuple[str, slice]]:
+        """The rows to sum over, each with the role that the task's rows play against them."""
+        count, run = self.operands["y" if task.side == "x" else "x"].n_rows, self.run_length
+        roles = [(task.side, 0, count)]
+        if self.is_condensed:
+            before = min(round_up(task.rows.stop, run), count)
+            roles = [("y", 0, before), ("x", task.rows.start // run * run, count)]
+        for role, start, stop in roles:
+            for rows in gen_slices(start, stop, max(width // run, 1) * run):
+                yield role, rows

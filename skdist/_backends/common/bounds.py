@@ -16,7 +16,7 @@ UNDERFLOW = {dtype: {"underflow": math.sqrt(np.finfo(dtype).tiny)} for dtype in 
 
 
 def generous(pruning_radius: Expr) -> Expr:
-    """``pruning_radius`` with room for the direct route's own error. It reads ``UNDERFLOW``."""
+    """Widen the radius by the direct route's own error. It reads ``UNDERFLOW``."""
     return pruning_radius * _RELATIVE_SLACK + scalar("underflow")
 
 

@@ -1,10 +1,11 @@
 """Guarded forms: faster than a metric's formula, and kept only for the pairs where they are safe.
 
-The expanded form is |x|² + |y|² − 2x·y. Cityblock's is Σx + Σy − 2·Σ min(x, y), with two operations
-a term in place of three. Both first move the rows to a centre among the references, so that an
-offset costs nothing. A metric may also bring a form of its own.
+The expanded (GEMM) form is |x|² + |y|² − 2x·y. Cityblock's is Σx + Σy − 2·Σ min(x, y), with two
+operations a term in place of three. Both first subtract a centre taken from the references, so
+that an offset costs no accuracy. A metric may also bring a guarded form of its own.
 
-The choice is made pair by pair, and the route once a call, so no bit depends on how work is cut.
+The guard is tested pair by pair, and the form is chosen once a call, so no bit depends on how the
+work is cut.
 """
 
 from __future__ import annotations
@@ -22,8 +23,8 @@ from skdist._utils.chunking import sample_rows
 from skdist_kernels.expression import X, Y, scalar, square, substitute, total, vector, where
 from skdist_kernels.formula import Formula
 
-# Below these a guarded form does not repay its norms and its trial on a sample.
-_MIN_FEATURES, MIN_GUARDED_ROWS, _MIN_TERMS = 24, 128, 2**25
+# Below these sizes, the norms and the trial on a sample take longer than a guarded form saves.
+_MIN_FEATURES, MIN_ROWS, _MIN_TERMS = 24, 128, 2**25
 _SAMPLE_VALUES, _MIN_SAMPLED, _MAX_SAMPLED = 2**15, 4, 32
 
 
@@ -53,7 +54,7 @@ def expanded_formula(direct: Formula, euclidean: Euclidean, share: float) -> For
 
 
 CITYBLOCK = Formula(total(abs(X - Y)))
-"""Known by its formula, so that a user's metric that spells it out runs as fast."""
+"""Cityblock is recognised by its formula, so that a user's metric that spells it out is as fast."""
 
 
 def _minimum_formula() -> Formula:
@@ -71,12 +72,12 @@ _MINIMUM_FORM = _minimum_formula()
 
 
 def guarded_formula(
-    metric: BoundMetric, n_items: int, n: int, m: int, width: int
+    metric: BoundMetric, method: str, n_items: int, n: int, m: int, width: int
 ) -> Formula | None:
     """The guarded form, if there is one and it is worth a trial on prepared rows of that width."""
-    if width < _MIN_FEATURES or min(n, m) < MIN_GUARDED_ROWS:
+    if width < _MIN_FEATURES or n_items * n * m * width < _MIN_TERMS:
         return None
-    if n_items * n * m * width < _MIN_TERMS:
+    if method == "direct" or min(n, m) < MIN_ROWS:
         return None
     if metric.euclidean is not None:
         return expanded_formula(metric.formula, metric.euclidean, safe_share(metric.euclidean))
@@ -84,10 +85,8 @@ def guarded_formula(
 
 
 def candidate_formula(problem: Problem, metric: BoundMetric, width: int) -> Formula | None:
-    if problem.options.method == "direct":
-        return None
     sizes = math.prod(problem.batch), problem.n_rows, problem.n_columns, width
-    return guarded_formula(metric, *sizes)
+    return guarded_formula(metric, problem.options.method, *sizes)
 
 
 def guard_values(metric: BoundMetric, sample: np.ndarray) -> Params:
@@ -111,5 +110,5 @@ def centre_of(sample: np.ndarray) -> np.ndarray:
         mean = np.add.reduce(np.subtract(sample, first, order="C"), axis=-2)
         mean = mean / sample.shape[-2] + first[..., 0, :]
     mean[~np.isfinite(mean)] = 0
-    # A whole centre keeps integer data exact.
+    # An integer centre keeps integer data exact.
     return np.rint(mean, out=mean, where=(few == np.rint(few)).all(axis=(-2, -1))[..., None])

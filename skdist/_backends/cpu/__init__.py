@@ -1,1 +1,1 @@
-"""The CPU back end: cuts a problem into blocks, and runs a kernel on each."""
+"""The CPU back end: it cuts a problem into blocks, and runs a kernel on each."""

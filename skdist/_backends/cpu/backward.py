@@ -1,138 +1,76 @@
-"""Drive the backward loop: each task owns some rows of a gradient, and sums over all others."""
+"""The backward pass on the CPU."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from skdist._backends.common.backward import shares_of, summed_gradients
-from skdist._backends.cpu.backward_route import BackwardRoute, unfolded
-from skdist._backends.cpu.blocks import Block, Limits
-from skdist._backends.cpu.memo import cached
-from skdist._core.problem import Problem
-from skdist._inputs.operand import Operand, as_contiguous
-from skdist._metrics.spec import BoundMetric
-from skdist._utils.chunking import Items, gen_slices, length
-from skdist._utils.memory import allocate
+from skdist._backends.common.backward import BackwardPass, Task
+from skdist._backends.cpu.blocks import Costs, Limits
+from skdist._backends.cpu.direct import DirectRoute
+from skdist._core.binding import Binding
+from skdist._inputs.operand import as_contiguous
+from skdist._utils.chunking import Block, length, round_up
 from skdist._utils.options import FLOAT32, FLOAT64
 from skdist._utils.reporting import progress_bar
 from skdist._utils.threads import run_tasks
-from skdist_kernels.cpu.backward_loop import GROUP, RUN, STRIP
+from skdist_kernels.backward import DISTANCE, backward
+from skdist_kernels.cpu.backward_loop import GROUP, RUN, STRIP, backward_loop
+from skdist_kernels.cpu.block_loops import unfold_loop
 
-_MIN_TASK_NS = 300_000
-
-
-class _Task(NamedTuple):
-    """Rows of one side. Several ``groups`` of items share them if that operand broadcasts."""
-
-    side: str
-    groups: list[Items]
-    rows: slice
-    target: np.ndarray
+_MIN_EXPANDED_FEATURES = 16
+_MIN_TASK_NS = 400_000
 
 
-def _round_up(count: float, multiple: int) -> int:
-    return max(math.ceil(count / multiple), 1) * multiple
+class BackwardRoute(Costs):
+    """The loops for the sides in ``wrt``, and the forward passes that they need."""
 
+    def __init__(self, binding: Binding, wrt: str, has_distances: bool) -> None:
+        self.prepare, dtype = binding.derive(DirectRoute).prepare, binding.dtype
+        metric, width = self.prepare.metric, self.prepare.width
+        may_expand = binding.options.method == "auto" and width >= _MIN_EXPANDED_FEATURES
+        self.loops, self._param_buffers = {}, {}
+        for side in wrt:
+            derived = backward(metric.formula, side, dtype)
+            is_expanded = may_expand and derived.squared_gap is not None
+            self.loops[side] = backward_loop(derived, dtype, is_expanded)
+            self._param_buffers[side] = derived.parameters.to_buffer(metric.values, dtype)
+        self._forward = {
+            leaf: DirectRoute(binding, formula)
+            for loop in self.loops.values()
+            for leaf, formula in loop.backward.inputs.items()
+            if not (leaf == DISTANCE and has_distances)
+        }
+        work = max(loop.term_cost for loop in self.loops.values())
+        self.pair_ns = 1 + 0.004 * max(width * dtype.itemsize, 32) * work
+        self.pair_ns += sum(route.pair_ns for route in self._forward.values())
+        self.row_ns = self.prepare.row_ns + 10 + width / 4
+        self.pair_bytes = (2 + len(self._forward)) * dtype.itemsize
+        self.row_bytes = self.prepare.row_bytes + 32 * (max(width, binding.n_features) + 16)
 
-class _BackwardPass:
-    """A problem whose items share one metric, and the arrays with a number for each pair."""
-
-    def __init__(
-        self, problem: Problem, grad: Any, distances: Any, wrt: str, condensed: bool
+    def accumulate(
+        self, side: str, x: Any, y: Any, accumulators: Any, grad: Any, distances: Callable[[], Any]
     ) -> None:
-        self.problem, self.dtype = problem, problem.dtype
-        self.grad, self.distances = grad, distances
-        self.condensed, self.operands = condensed, {"x": problem.x, "y": problem.y}
-        assert isinstance(problem.metric, BoundMetric)
-        wanted = "xy" if condensed else wrt, problem.options.method, distances is not None
-        self.route = cached(
-            BackwardRoute, problem.metric, self.dtype, problem.x.n_features, *wanted
-        )
+        """Add the pairs of two prepared blocks to the ``accumulators`` of one of them."""
+        loop, forward = self.loops[side], self._forward
+        inputs = [
+            forward[leaf].values(x, y) if leaf in forward else distances()
+            for leaf in loop.backward.inputs
+        ]
+        loop(x, y, self._param_buffers[side], accumulators, [grad, *inputs])
 
-    def run(self, results: dict[str, np.ndarray]) -> None:
-        problem, n_items = self.problem, math.prod(self.problem.batch)
-        n_pairs = len(results) * n_items * problem.n_rows * problem.n_columns
-        n_rows = n_items * (problem.n_rows + problem.n_columns)
-        self.limits = Limits.of(self.route, problem.options, n_pairs, n_rows)
-        tasks = itertools.chain(*(self._tasks(*each) for each in results.items()))
-        with progress_bar(problem.options.progress, n_pairs) as report:
-            run_tasks(self._work, tasks, self.limits.n_threads, report)
 
-    def _tasks(self, side: str, result: np.ndarray) -> Iterator[_Task]:
-        batch, limits = self.problem.batch, self.limits
-        n, m = self.operands[side].n_rows, self._other(side).n_rows
-        n_items = max(min(limits.pairs // (n * m), limits.side // max(n, m, GROUP)), 1)
-        # A low task would spend its time preparing the other rows, and a brief one in Python.
-        row_ns, pair_ns = self.route.row_ns, self.route.pair_ns
-        height = max(STRIP, 20 * row_ns / pair_ns, _MIN_TASK_NS / (m * pair_ns + row_ns))
-        height = min(height, limits.side, max(limits.pairs // min(m, RUN), STRIP))
-        n_strips = math.ceil(n / height)
-        if math.prod(result.shape[:-2]) < limits.n_threads:
-            n_strips = _round_up(n_strips, limits.n_threads)
-        strips = list(gen_slices(0, n, _round_up(n / n_strips, GROUP)))
-        for groups, part in shares_of(result, batch, n_items):
-            for rows in strips:
-                yield _Task(side, groups, rows, part[..., rows, :])
-
-    def _other(self, side: str) -> Operand:
-        return self.operands["y" if side == "x" else "x"]
-
-    def _work(self, task: _Task) -> Iterator[int]:
-        is_shared = task.target.ndim == 2
-        summed = np.zeros(task.target.shape) if is_shared else task.target
-        for items in task.groups:
-            raw = self.operands[task.side].read(items, task.rows)
-            own, n_items = self.route.prepare(raw), len(self.grad[items])
-            accumulators = self.route.loops[task.side].new_accumulators(n_items, *own.shape[1:])
-            for side, others in self._others(task):
-                self._add(side, items, task.rows, own, others, accumulators)
-                yield n_items * length(task.rows) * length(others)
-            with np.errstate(all="ignore"):
-                gradient = self.route.prepare.vjp(raw, accumulators)
-                if not is_shared:
-                    task.target[...] = gradient
-                    return
-                for one in gradient:  # One at a time, so that the order ignores the grouping.
-                    summed += one
-                task.target[...] = summed
-
-    def _others(self, task: _Task) -> Iterator[tuple[str, slice]]:
-        """The spans of rows to sum over, in whole runs, each with the side that the task plays."""
-        most = min(self.limits.side, self.limits.pairs / length(task.rows))
-        step, m = max(int(most) // RUN, 1) * RUN, self._other(task.side).n_rows
-        parts = [(task.side, 0, m)]
-        if self.condensed:
-            before = min(_round_up(task.rows.stop, RUN), m)
-            parts = [("y", 0, before), ("x", task.rows.start // RUN * RUN, m)]
-        for side, start, stop in parts:
-            for chunk in gen_slices(start, stop, step):
-                yield side, chunk
-
-    def _add(
-        self,
-        side: str,
-        items: Items,
-        rows: slice,
-        own: np.ndarray,
-        others: slice,
-        accumulators: Any,
-    ) -> None:
-        other = self.route.prepare(self._other(side).read(items, others))
-        x, y = (own, other) if side == "x" else (other, own)
-        block = Block(items, rows, others) if side == "x" else Block(items, others, rows)
-        distances = self._read(self.distances, block) if self.route.reads_distances(side) else None
-        self.route.add(side, x, y, accumulators, self._read(self.grad, block), distances)
-
-    def _read(self, values: np.ndarray, block: Block) -> np.ndarray:
-        items, rows, columns = block
-        if not self.condensed:
-            return as_contiguous(values[(*items, rows, columns)], self.dtype)
-        return unfolded(values[items], self.problem.n_rows, rows, columns, self.dtype)
+def unfold(condensed: np.ndarray, n: int, rows: slice, columns: slice, dtype: np.dtype) -> Any:
+    """A block of each item's square of side ``n``, with zeros on and below the diagonal."""
+    new = np.empty if rows.stop <= columns.start else np.zeros
+    out = new((len(condensed), length(rows), length(columns)), dtype)
+    unfold_loop(condensed.dtype, dtype)((condensed, n, rows.start, columns.start, out))
+    return out
 
 
 def _unfoldable(values: Any, dtype: np.dtype) -> Any:
@@ -143,14 +81,54 @@ def _unfoldable(values: Any, dtype: np.dtype) -> Any:
     return np.broadcast_to(as_contiguous(distinct, dtype), values.shape)
 
 
-def gradients(
-    problem: Problem, grad: Any, distances: Any, wrt: str, condensed: bool
-) -> list[np.ndarray]:
-    """The gradient with respect to each of ``wrt``, summed back to the shape of that operand."""
-    if condensed:
-        grad, distances = (_unfoldable(values, problem.dtype) for values in (grad, distances))
+class CpuBackwardPass(BackwardPass):
+    run_length = RUN
 
-    def fill(problem: Problem, grad: Any, distances: Any, results: dict[str, Any]) -> None:
-        _BackwardPass(problem, grad, distances, wrt, condensed).run(results)
+    def run(self, gradients: dict[str, np.ndarray]) -> None:
+        problem, n_items, wrt = self.problem, math.prod(self.problem.batch), "".join(gradients)
+        if self.is_condensed:
+            self.grad = _unfoldable(self.grad, self.dtype)
+            self.distances, wrt = _unfoldable(self.distances, self.dtype), "xy"
+        self._route = problem.binding.derive(BackwardRoute, wrt, self.distances is not None)
+        self.prepare = self._route.prepare.centred_on(problem.references or problem.y)
+        n_pairs = len(gradients) * n_items * problem.n_rows * problem.n_columns
+        n_rows = n_items * (problem.n_rows + problem.n_columns)
+        limits = Limits.of(self._route, problem.options, n_pairs, n_rows)
+        tasks = itertools.chain(*(self._cut(limits, *each) for each in gradients.items()))
 
-    return summed_gradients(problem, grad, distances, wrt, allocate, fill)
+        def work(task: Task) -> Iterator[int]:
+            return self.work(task, min(limits.side, limits.pairs // length(task.rows)))
+
+        with progress_bar(problem.options.progress, n_pairs) as report:
+            run_tasks(work, tasks, limits.n_threads, report)
+
+    def _cut(self, limits: Limits, side: str, gradient: np.ndarray) -> Iterator[Task]:
+        n, m = (self.problem.n_rows, self.problem.n_columns)[:: 1 if side == "x" else -1]
+        n_items = max(min(limits.pairs // (n * m), limits.side // max(n, m, GROUP)), 1)
+        # A task gets enough rows to amortise preparing the other rows, and Python's overhead.
+        row_ns, pair_ns = self._route.row_ns, self._route.pair_ns
+        height = max(STRIP, 20 * row_ns / pair_ns, _MIN_TASK_NS / (m * pair_ns + row_ns))
+        height = min(height, limits.side, max(limits.pairs // min(m, RUN), STRIP))
+        n_strips = math.ceil(n / height)
+        if math.prod(gradient.shape[:-2]) < limits.n_threads:
+            n_strips = round_up(n_strips, limits.n_threads)
+        return self.tasks(side, gradient, n_items, round_up(n / n_strips, GROUP))
+
+    def _new_accumulators(self, side: str, shape: tuple[int, ...]) -> np.ndarray:
+        return self._route.loops[side].new_accumulators(*shape)
+
+    def _accumulate(self, role: str, x: Any, y: Any, block: Block, accumulators: Any) -> None:
+        grad, distances = self.read_grad(block, x, y), partial(self.read_distances, block)
+        self._route.accumulate(role, x, y, accumulators, grad, distances)
+
+    def _forward(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return self.problem.binding.derive(DirectRoute).values(x, y)
+
+    def _load(self, values: np.ndarray) -> np.ndarray:
+        return as_contiguous(values, self.dtype)
+
+    def _unfold(self, condensed: np.ndarray, block: Block) -> np.ndarray:
+        return unfold(condensed, self.problem.n_rows, block.rows, block.columns, self.dtype)
+
+    def _deliver(self, gradient: np.ndarray, target: np.ndarray) -> None:
+        target[...] = gradient

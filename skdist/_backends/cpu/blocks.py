@@ -1,4 +1,4 @@
-"""What a kernel offers the engine, and how a matrix is cut to fit time and memory."""
+"""What a source of blocks offers the engine, and how a matrix is cut to fit time and memory."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skdist._utils.chunking import UNBATCHED, Items, gen_slices, item_groups, length
+from skdist._utils.chunking import UNBATCHED, Block, gen_slices, item_groups, length
 from skdist._utils.options import MIB, Options
 from skdist._utils.threads import count_threads
 from skdist_kernels.cpu.block_loops import feed_loop
-from skdist_kernels.cpu.sinks import SinkType, Store
+from skdist_kernels.cpu.sinks import STORE, Sink, StoreArguments
 from skdist_kernels.layout import Layout
 
 MIN_THREADED_NS = 500_000
@@ -22,14 +22,8 @@ _BLOCKS_PER_THREAD = 4
 _CACHED_BYTES = 4 * MIB
 _TILE_SIDE = 16
 
-Search = Callable[[slice, tuple[Any, ...]], Iterator[None] | None]
+Search = Callable[[slice, Any], Iterator[None] | None]
 """Offers some columns to the sink with these arguments: at once, or in the steps of an iterator."""
-
-
-class Block(NamedTuple):
-    items: Items
-    rows: slice
-    columns: slice
 
 
 class Costs:
@@ -39,7 +33,7 @@ class Costs:
     ----------
     pair_ns, row_ns : rough times for one pair, and for getting one row of a block ready.
     pair_bytes, row_bytes : the most scratch that a block needs for each.
-    holds_gil : whether further threads are of no use unless the caller asks for them.
+    holds_gil : whether it holds the GIL, and so takes one thread unless ``n_jobs`` is given.
     holds_columns : whether all columns are ready, so that they cost a block no time or scratch.
     """
 
@@ -68,23 +62,23 @@ class BlockSource(Costs):
     def prepare_to_store(self) -> None:
         """Make once, before the threads start, the choices that all blocks must share."""
 
-    def store(self, block: Block, sink: tuple[Any, ...]) -> None:
-        values = self.values(block, above_diagonal=sink[3] == Layout.CONDENSED)
-        feed_loop(Store, self.dtype)((values, *sink))
+    def store(self, block: Block, arguments: StoreArguments) -> None:
+        values = self.values(block, above_diagonal=arguments.layout == Layout.CONDENSED)
+        feed_loop(STORE, self.dtype)((values, *arguments))
 
-    def search(self, rows: slice, sink_type: SinkType, n_wanted: int) -> Search:
+    def search(self, rows: slice, sink: Sink, n_wanted: int) -> Search:
         """Get ready to search for ``rows``, each of which will keep about ``n_wanted`` columns."""
 
-        def offer(columns: slice, sink: tuple[Any, ...]) -> None:
+        def offer(columns: slice, arguments: Any) -> None:
             values = self.values(Block(UNBATCHED, rows, columns), above_diagonal=False)
-            feed_loop(sink_type, self.dtype)((values, *sink))
+            feed_loop(sink, self.dtype)((values, *arguments))
 
         return offer
 
 
-def even_step(count: int, most: float, multiple: int = 1) -> int:
-    """The step that cuts ``count`` evenly into pieces of about ``most`` at most."""
-    step = math.ceil(count / math.ceil(count / max(most, 1)))
+def even_step(count: int, limit: float, multiple: int = 1) -> int:
+    """The step that cuts ``count`` evenly into pieces of at most about ``limit``."""
+    step = math.ceil(count / math.ceil(count / max(limit, 1)))
     return math.ceil(step / multiple) * multiple if step > 4 * multiple else step
 
 
@@ -99,7 +93,7 @@ def fed_pairs(options: Options, dtype: np.dtype) -> int:
 
 
 def threads_for(duration: float, n_jobs: int | None) -> int:
-    """As many as ``n_jobs`` allows, and a job of so many nanoseconds repays."""
+    """The threads for a job of so many nanoseconds: fewer than ``n_jobs`` if it is short."""
     if duration <= MIN_THREADED_NS:
         return 1
     return min(count_threads(n_jobs), int(2 * duration / MIN_THREADED_NS))
@@ -158,7 +152,7 @@ def cut_matrix(
         for items in item_groups(batch, math.ceil(longest / n_groups)):
             yield Block(items, rows, slice(0, m))
         return
-    # Whole rows write the result best, but a low block spends its time getting columns ready.
+    # Whole rows write the result best, but a block of few rows spends its time on packing.
     lowest = min(_efficient_side(source), math.sqrt(limits.pairs))
     height = min(max(limits.pairs / min(m, limits.side), lowest), limits.side)
     n_strips = math.ceil(n / height)

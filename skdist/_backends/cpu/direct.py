@@ -1,4 +1,4 @@
-"""The direct route for dense blocks, by whichever loop is faster. Both give the same bits."""
+"""The routes that store dense blocks: the direct form, and a guarded form."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from skdist._backends.cpu.preparation import Preparation
+from skdist._backends.common.expanded import guard_values
+from skdist._backends.cpu.preparation import CpuPreparation
+from skdist._core.binding import Binding
 from skdist._metrics.spec import BoundMetric
 from skdist._utils.chunking import gen_slices, length
 from skdist_kernels.cpu.block_loops import feed_loop, transpose_loop
 from skdist_kernels.cpu.order import MIN_INTERLEAVED_FEATURES
 from skdist_kernels.cpu.pair_loop import pair_loop
-from skdist_kernels.cpu.sinks import SinkType
+from skdist_kernels.cpu.sinks import Sink, StoreArguments
 from skdist_kernels.cpu.target import current_target
 from skdist_kernels.cpu.tile_loop import TileLoop, tile_loop
 from skdist_kernels.formula import Formula
@@ -21,7 +23,8 @@ from skdist_kernels.lazy import cached_property
 
 _NS_PER_INSTRUCTION_BYTE = 0.003
 ITEM_NS = 80
-"""For setting up the loops of one batch item."""
+"""The time to set up the loops of one batch item."""
+_MAX_RECOMPUTED = 0.03
 _MIN_TILED_PAIRS, _PAIRS_A_PACKED_ROW = 24, 5  # Up to these, packing costs more than it saves.
 _FEW_TERMS, _MANY_ITEMS = 64, 100
 _LONG_SIDE, _TRANSPOSED_ROWS = 512, 4096
@@ -29,13 +32,16 @@ _FULL = int(Layout.FULL)
 
 
 class DirectRoute:
-    """A metric bound to a dtype and a number of features. It holds no data."""
+    """Runs a metric's own formula by whichever loop is faster. All give the same bits."""
 
-    def __init__(self, metric: BoundMetric, dtype: np.dtype, n_features: int) -> None:
-        self.formula, self.dtype = metric.formula, dtype
-        self.param_buffer = metric.formula.parameters.to_buffer(metric.values, dtype)
-        self.prepare = Preparation(metric, dtype, n_features)
-        parts = metric.formula.contraction
+    def __init__(self, binding: Binding, formula: Formula | None = None) -> None:
+        """Another ``formula`` may stand in for the metric's, on the same prepared rows."""
+        metric, dtype = binding.metric, binding.dtype
+        assert isinstance(metric, BoundMetric)
+        self.formula, self.dtype = formula or metric.formula, dtype
+        self.param_buffer = self.formula.parameters.to_buffer(metric.values, dtype)
+        self.prepare = CpuPreparation(metric, dtype, binding.n_features)
+        parts = self.formula.contraction
         self.row_bytes = self.prepare.width * self.prepare.dtype.itemsize
         self.packed_bytes = self.row_bytes * max(1, *map(len, parts.channels.values()))
         instructions = self.row_bytes * parts.term_cost + dtype.itemsize * parts.epilogue_cost
@@ -63,9 +69,9 @@ class DirectRoute:
     def _is_tall(self, n: int, m: int) -> bool:
         return n >= _LONG_SIDE and m <= self._few_columns
 
-    def store(self, x: np.ndarray, y: np.ndarray, sink: tuple[Any, ...]) -> None:
+    def store(self, x: np.ndarray, y: np.ndarray, arguments: StoreArguments) -> None:
         """Run blocks of shape (items, rows, features), whose first axis may be left out."""
-        n, m, is_full = x.shape[-2], y.shape[-2], sink[3] == _FULL
+        n, m, is_full = x.shape[-2], y.shape[-2], arguments.layout == _FULL
         if self._is_interleaved:
             # A square on the diagonal has half the pairs, and tiles there are half wasted.
             is_thin = n * m <= (n + m) * _PAIRS_A_PACKED_ROW * (1 if is_full or n != m else 4)
@@ -74,45 +80,69 @@ class DirectRoute:
         if is_thin:
             is_batch = x.ndim == 3 and _MANY_ITEMS * n <= len(x) == len(y)
             if is_batch and is_full and n * m <= self._few_pairs:
-                self._store_across_items(x, y, sink)
+                self._store_across_items(x, y, arguments)
             else:
-                self.pair_loop((x, y, self.param_buffer, 0) + sink)
+                self.pair_loop((x, y, self.param_buffer, 0) + arguments)
         elif n < _LONG_SIDE > m:
-            self.tile_loop(x, y, self.param_buffer, sink)
+            self.tile_loop(x, y, self.param_buffer, arguments)
         elif is_full and self._is_tall(n, m):
-            self._store_transposed(x, y, sink)
+            self._store_transposed(x, y, arguments)
         else:
-            self._tiles(self.formula, n, m)(x, y, self.param_buffer, sink)
+            self._tiles(self.formula, n, m)(x, y, self.param_buffer, arguments)
 
-    def feed(
-        self, x: np.ndarray, y: np.ndarray, sink_type: SinkType, sink: tuple[Any, ...]
-    ) -> None:
-        """Compute every pair of one item, and hand them all to a selection."""
+    def values(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """The distances between two blocks of shape (items, rows, features)."""
+        out = np.empty((max(len(x), len(y)), x.shape[1], y.shape[1]), self.dtype)
+        self.store(x, y, StoreArguments(0, 0, out))
+        return out
+
+    def paired(self, x: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
+        """Store the distance from row i to row i in ``out``, of shape (items, rows, 1)."""
+        self.pair_loop((x, y, self.param_buffer, 1, *StoreArguments(0, 0, out)))
+
+    def feed(self, x: np.ndarray, y: np.ndarray, sink: Sink, arguments: Any) -> None:
+        """Compute every pair of one item, and hand them all to a sink."""
         values = np.empty((x.shape[-2], y.shape[-2]), self.dtype)
-        self.store(x, y, (0, 0, values, _FULL, 0))
-        sink_type.expect(values, sink)
-        feed_loop(sink_type, self.dtype)((values, *sink))
+        self.store(x, y, StoreArguments(0, 0, values))
+        sink.prime(values, arguments)
+        feed_loop(sink, self.dtype)((values, *arguments))
 
     def _tiles(self, formula: Formula, n: int, m: int) -> TileLoop:
         if n == 1 and m >= _LONG_SIDE:
             return tile_loop(formula, self.dtype, single_row=True)
         return self.tile_loop if formula is self.formula else tile_loop(formula, self.dtype)
 
-    def _store_across_items(self, x: np.ndarray, y: np.ndarray, sink: tuple[Any, ...]) -> None:
+    def _store_across_items(self, x: np.ndarray, y: np.ndarray, arguments: StoreArguments) -> None:
         """Setting up an item would take longer than its pairs, so the items become paired rows."""
-        top, left, out, *_ = sink
+        top, left, out, *_ = arguments
         for i in range(x.shape[1]):
             target = out[:, top + i, left : left + y.shape[1]].T[..., None]
-            self.pair_loop(
-                (x[:, i], y.swapaxes(0, 1), self.param_buffer, 1, 0, 0, target, _FULL, 0)
-            )
+            self.paired(x[:, i], y.swapaxes(0, 1), target)
 
-    def _store_transposed(self, x: np.ndarray, y: np.ndarray, sink: tuple[Any, ...]) -> None:
+    def _store_transposed(self, x: np.ndarray, y: np.ndarray, arguments: StoreArguments) -> None:
         """So few columns would leave most lanes of a tile idle, while the rows can fill them."""
-        (top, left, out, *_), n, m = sink, x.shape[-2], y.shape[-2]
+        (top, left, out, *_), n, m = arguments, x.shape[-2], y.shape[-2]
         target = out[..., top : top + n, left : left + m]
         loop = self._tiles(self.formula.exchanged, m, n)
         for rows in gen_slices(0, n, _TRANSPOSED_ROWS):
             values = np.empty((*out.shape[:-2], m, length(rows)), self.dtype)
-            loop(y, x[..., rows, :], self.param_buffer, (0, 0, values, _FULL, 0))
+            loop(y, x[..., rows, :], self.param_buffer, StoreArguments(0, 0, values))
             transpose_loop(self.dtype)((values, target[..., rows, :]))
+
+
+class GuardedRoute:
+    """Runs a guarded form, centred on each item of a ``sample`` of the prepared references."""
+
+    def __init__(self, formula: Formula, metric: BoundMetric, sample: np.ndarray) -> None:
+        self.formula, self._sample = formula, sample
+        self._loop, values = tile_loop(formula, sample.dtype), guard_values(metric, sample)
+        self._param_buffer = self._loop.parameters.to_buffer(values, sample.dtype)
+
+    def if_faster_for(self, x: np.ndarray) -> GuardedRoute | None:
+        """This route, if few pairs between these rows and the sample fail the guard."""
+        out = np.empty((x.shape[-2], self._sample.shape[-2]), x.dtype)
+        n_recomputed = self.store(x, self._sample, StoreArguments(0, 0, out))
+        return self if n_recomputed <= _MAX_RECOMPUTED * out.size else None
+
+    def store(self, x: np.ndarray, y: np.ndarray, arguments: StoreArguments) -> int:
+        return self._loop(x, y, self._param_buffer, arguments)

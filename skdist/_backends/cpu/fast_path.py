@@ -1,193 +1,226 @@
-"""A fast path for small calls on plain arrays, where the general one would take most of the time.
+"""The fast path, for small calls on plain arrays, where validation would take most of the time.
 
-It gives the same bits as the general path, and leaves to it anything unusual, errors included.
-The smallest calls take two microseconds, so every step here counts.
+It uses the binding and the routes of the general path, and gives each thread one block. Each
+function returns None for whatever is unusual, large or wrong, and the general path takes over.
+``options`` are the arguments of ``check_options``. The smallest calls take about a microsecond, so
+every step here counts.
 """
 
 from __future__ import annotations
 
-from functools import lru_cache
+import contextlib
+import math
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
-from numpy import arange, empty, may_share_memory, ndarray
+from numpy import arange, empty, errstate, may_share_memory, ndarray
 
-from skdist._backends.common.expanded import MIN_GUARDED_ROWS
+from skdist._backends.common import expanded
+from skdist._backends.cpu.backward import BackwardRoute, unfold
 from skdist._backends.cpu.blocks import MIN_THREADED_NS, threads_for
-from skdist._backends.cpu.short_route import ShortRoute, is_read_plainly, short_route
+from skdist._backends.cpu.direct import ITEM_NS
+from skdist._backends.cpu.shortcut import MAX_SCRATCH, find_shortcut
+from skdist._core.problem import PAIRWISE, PDIST, Style
+from skdist._core.results import warn_of_nan, zero_diagonal
 from skdist._inputs.arrays import as_array
 from skdist._inputs.dask_array import is_dask
-from skdist._metrics import find_spec
-from skdist._utils.cache_keys import is_cacheable, to_cache_key
-from skdist._utils.options import FLOAT64
-from skdist._utils.scans import all_finite
-from skdist_kernels.cpu.selections import Nearest
+from skdist._inputs.operand import as_contiguous
+from skdist._metrics.spec import Params
+from skdist._utils.threads import run_tasks
+from skdist_kernels.cpu.selections import NEAREST, NearestArguments
+from skdist_kernels.cpu.sinks import StoreArguments
 from skdist_kernels.cpu.sort_loop import sort_loop
 from skdist_kernels.layout import Layout
 
 _FULL, _CONDENSED = int(Layout.FULL), int(Layout.CONDENSED)
-_MAX_LIST, _MAX_CONVERTED, _MAX_COPIED = 64, 2**16, 2**15
-_MAX_KEPT = 10_000  # Listing so many neighbours is worth a second thread.
-_MIN_ITEMS_A_THREAD = 8  # With fewer, whole items would not share out evenly.
-
-_plain_route = lru_cache(maxsize=256)(short_route)
-_route_with = lru_cache(maxsize=64, typed=True)(short_route)  # squared=1 is not squared=True.
+_MAX_LIST_ROWS, _MIN_ITEMS_A_THREAD = 64, 8
+_MAX_NEIGHBOURS = 10_000  # Listing more is faster on two threads.
+_new = tuple.__new__  # It makes a named tuple in half the time.
 
 
-def _converted_call(XA: Any, XB: Any, metric: str, params: dict[str, Any]) -> ndarray | None:
-    """For a short list, as in ``cdist([point], rows)``, or for arrays of two dtypes."""
-    given = [XA] if XB is None else [XA, XB]
-    for each in given:
-        is_short_list = type(each) is list and len(each) <= _MAX_LIST and not is_dask(each)
-        if not (is_short_list or type(each) is ndarray):
-            return None
-    try:
-        arrays, spec = [as_array(each, "") for each in given], find_spec(metric)
-    except (TypeError, ValueError):
-        return None
-    if not all(type(each) is ndarray and is_read_plainly(each.dtype) for each in arrays):
-        return None
-    if arrays[0].dtype != arrays[-1].dtype:
-        if spec.check_input or spec.encode:
-            return None
-        if any(a.size > _MAX_CONVERTED and a.dtype != FLOAT64 for a in arrays):
-            return None
-        arrays = [each.astype(FLOAT64, copy=False) for each in arrays]
-    return short_call(arrays[0], None if XB is None else arrays[1], metric, params)
+def _as_array(value: Any) -> Any:
+    """Convert a short list of rows, as in ``cdist([point], rows)``."""
+    if type(value) is list and len(value) <= _MAX_LIST_ROWS and not is_dask(value):
+        with contextlib.suppress(TypeError, ValueError):
+            return as_array(value, "")
+    return value
 
 
-def find_route(metric: str, X: ndarray, sklearn: bool, params: dict[str, Any]) -> ShortRoute | None:
-    try:
-        keys = to_cache_key(params)
-        return (
-            _route_with(metric, X.dtype, X.shape[-1], sklearn, **keys)
-            if is_cacheable(keys)
-            else None
-        )
-    except (TypeError, ValueError):
-        return None
+def _is_plain_out(out: Any, shape: tuple[int, ...], dtype: Any, X: ndarray, Y: ndarray) -> bool:
+    if not (type(out) is ndarray and out.shape == shape and out.dtype == dtype):
+        return False
+    return out.flags.carray and not (may_share_memory(out, X) or may_share_memory(out, Y))
 
 
-def _batched_call(
-    XA: ndarray, XB: ndarray | None, metric: str, params: dict[str, Any]
-) -> ndarray | None:
-    Y = XA if XB is None else XB
-    route = find_route(metric, XA, False, params)
-    if route is None or route.needs_values or Y.ndim != 3 or Y.shape[::2] != XA.shape[::2]:
-        return None
-    n_items, n, m = len(XA), XA.shape[1], Y.shape[1]
-    duration, n_threads = route.direct_ns(n_items, n, m), 1
-    if duration > MIN_THREADED_NS:
-        if not route.can_share_out(XA, XB, duration):
-            return None
-        n_threads = threads_for(duration, None)
-        if n_items < n_threads * _MIN_ITEMS_A_THREAD:
-            return None
-    x = route.direct.prepare(XA)
-    if XB is None:
-        out = empty((n_items, n * (n - 1) // 2), route.dtype)
-        y, sink = x, (0, 0, out[:, None], _CONDENSED, n)
-    else:
-        out = empty((n_items, n, m), route.dtype)
-        y, sink = route.direct.prepare(XB), (0, 0, out, _FULL, n)
+def _even_blocks(x: ndarray, y: ndarray, whole: StoreArguments, count: int) -> list[Any]:
+    """The rows, the columns and the sink's arguments of blocks with about as many pairs each."""
+    n, m, (_, _, out, layout, side) = len(x), len(y), whole
+    shares = [part / count for part in range(count + 1)]
+    if layout == _CONDENSED and x.ndim == 2:
+        edges = pairwise(round(n - n * math.sqrt(1 - share)) for share in shares)
+        return [(x[a:b], y[a:], StoreArguments(a, a, out, layout, side)) for a, b in edges]
+    if n < m // 4:
+        edges = pairwise(round(m * share) for share in shares)
+        return [(x, y[a:b], StoreArguments(0, a, out)) for a, b in edges]
+    edges = pairwise(round(n * share) for share in shares)
+    if x.ndim == 2:
+        return [(x[a:b], y, StoreArguments(a, 0, out)) for a, b in edges]
+    return [(x[a:b], y[a:b], StoreArguments(0, 0, out[a:b], layout, side)) for a, b in edges]
+
+
+def _store(route: Any, x: ndarray, y: ndarray, whole: StoreArguments, n_threads: int) -> None:
+    def work(block: tuple[Any, ...]) -> Iterator[int]:
+        route.store(*block)
+        yield 0
+
     if n_threads == 1:
-        route.direct.store(x, y, sink)
+        route.store(x, y, whole)
     else:
-        route.fill_items(x, y, sink, n_threads)
+        run_tasks(work, _even_blocks(x, y, whole, n_threads), n_threads)
+
+
+def _batch(
+    X: ndarray, Y: ndarray, metric: Any, params: Params, options: Any, style: Style
+) -> ndarray | None:
+    if style.sklearn or not (X.ndim == Y.ndim == 3 and X.size and Y.size):
+        return None
+    (n_items, n, width), m = X.shape, Y.shape[1]
+    path = find_shortcut(X, Y, width, metric, False, params, options)
+    if path is None or path.spec.fitter:
+        return None
+    n_pairs, n_threads = n * (n - 1) // 2 if style is PDIST else n * m, 1
+    if X.shape[::2] != Y.shape[::2] or not n_pairs or path.guarded(n_items, n, m):
+        return None
+    duration = n_items * (path.duration(n, m, n_pairs) + ITEM_NS)
+    if duration > MIN_THREADED_NS:
+        n_threads = threads_for(duration, path.binding.options.n_jobs)
+        if n_items < n_threads * _MIN_ITEMS_A_THREAD or not path.can_share(X, Y, style, duration):
+            return None
+    rows = path.prepared(X, Y, style.names)
+    if rows is None:
+        return None
+    out = empty((n_items, n_pairs) if style is PDIST else (n_items, n, m), path.dtype)
+    target, layout = (out[:, None], _CONDENSED) if style is PDIST else (out, _FULL)
+    _store(path.route, rows[0], rows[1], StoreArguments(0, 0, target, layout, n), n_threads)
     return out
 
 
-def short_search(
-    X: Any, Y: Any, k: Any, metric: Any, params: dict[str, Any]
-) -> tuple[ndarray, ndarray] | None:
-    """``kneighbors``, or None if the call must go the general path."""
-    references, skip_self = (X, 1) if Y is None else (Y, 0)
-    if not (type(X) is type(references) is ndarray and type(metric) is str and type(k) is int):
-        return None
-    if not (X.ndim == 2 and X.size and X.shape[1:] == references.shape[1:]):
-        return None
-    n, m, route = len(X), len(references), find_route(metric, X, True, params)
-    if route is None or route.needs_values or route.spec.nan_cause:
-        return None
-    if route.direct_ns(1, n, m) > MIN_THREADED_NS:
-        return None
-    if not 0 < k <= m - skip_self or n * k > _MAX_KEPT:
-        return None
-    for rows in (X,) if Y is None else (X, Y):
-        if not (rows.dtype == route.dtype and rows.flags.carray and all_finite(rows.ravel(), 1)):
+def matrix(
+    X: Any, Y: Any, metric: Any, params: Params, options: Any, out: Any, style: Style
+) -> ndarray | None:
+    """The distances, which are condensed for ``PDIST``."""
+    if not (type(X) is type(Y) is ndarray):
+        X, Y = (_as_array(X),) * 2 if Y is X else (_as_array(X), _as_array(Y))
+        if not (type(X) is type(Y) is ndarray):
             return None
-    lists, prepare = Nearest.new_lists(n, k, route.dtype), route.direct.prepare
-    x = prepare(X)
-    route.direct.feed(x, x if Y is None else prepare(Y), Nearest, (0, 0, *lists, 0, skip_self))
-    if k > Nearest.MAX_SORTED:
-        distances, indices = (each.ravel() for each in lists)
-        sort_loop(route.dtype, indices.dtype)(distances, indices, arange(n + 1) * k)
+    shape: Any
+    try:
+        n, width = X.shape
+        if style is PDIST:
+            m, layout = n, _CONDENSED
+            shape = n_pairs = n * (n - 1) // 2
+        else:
+            m, other_width = Y.shape
+            shape, n_pairs, layout = (n, m), n * m if other_width == width else 0, _FULL
+    except ValueError:
+        return _batch(X, Y, metric, params, options, style) if out is None else None
+    path = find_shortcut(X, Y, width, metric, style is PAIRWISE, params, options)
+    if path is None or not n_pairs or not width:
+        return None
+    is_tiny = n_pairs <= path.max_tiny
+    if not is_tiny:
+        duration = path.duration(n, m, n_pairs)
+        if duration > MIN_THREADED_NS and not path.can_share(X, Y, style, duration):
+            return None
+    if out is None:
+        out = empty(shape, path.dtype)
+    elif not _is_plain_out(out, (shape,) if style is PDIST else shape, path.dtype, X, Y):
+        return None
+    if path.is_ready and X.flags.carray and (Y is X or Y.flags.carray):
+        x, y = X, Y
+    elif rows := path.prepared(X, Y, style.names):
+        x, y = rows
+    else:
+        return None
+    if is_tiny:  # Naming the sink's arguments would add a fifth to the time.
+        path.pair_loop((x, y, path.param_buffer, 0, 0, 0, out, layout, n))
+    elif duration <= MIN_THREADED_NS and n < expanded.MIN_ROWS:
+        path.route.store(x, y, _new(StoreArguments, (0, 0, out, layout, n)))
+    else:
+        n_threads = threads_for(duration, path.binding.options.n_jobs)
+        _store(path.fastest(x, y), x, y, StoreArguments(0, 0, out, layout, n), n_threads)
+    if style is PAIRWISE:
+        if Y is X and path.spec.zero_diagonal:
+            zero_diagonal(out)
+        if path.spec.nan_cause:
+            warn_of_nan(path.spec, False, out)
+    return out
+
+
+def nearest(
+    X: Any, Y: Any, k: Any, skip_self: bool, metric: Any, params: Params, options: Any
+) -> tuple[ndarray, ndarray] | None:
+    """The distances and indices of each row's k nearest."""
+    if not (type(X) is type(Y) is ndarray and type(k) is int and X.ndim == 2 and X.size):
+        return None
+    path = find_shortcut(X, Y, X.shape[1], metric, True, params, options)
+    if path is None or X.shape[1:] != Y.shape[1:]:
+        return None
+    n, m = len(X), len(Y)
+    is_brief = path.duration(n, m, n * m) <= MIN_THREADED_NS and n * k <= _MAX_NEIGHBOURS
+    if not (is_brief and 0 < k <= m - skip_self):
+        return None
+    rows = path.prepared(X, Y, PAIRWISE.names)
+    if rows is None:
+        return None
+    distances, indices = lists = NEAREST.new_lists(n, k, path.dtype)
+    path.route.feed(rows[0], rows[1], NEAREST, NearestArguments(0, 0, *lists, 0, skip_self))
+    if k > NEAREST.MAX_SORTED:
+        starts = arange(n + 1, dtype=indices.dtype) * k
+        sort_loop(path.dtype, indices.dtype)(distances.ravel(), indices.ravel(), starts)
+    warn_of_nan(path.spec, False, distances)
     return lists
 
 
-def short_call(XA: Any, XB: Any, metric: Any, params: dict[str, Any]) -> ndarray | None:
-    """``cdist``, or ``pdist`` if ``XB`` is None; None if the call must go the general path."""
-    if type(metric) is not str:
+def gradients(
+    grad: Any, distances: Any, inputs: tuple[Any, ...], metric: Any, params: Params, options: Any
+) -> tuple[ndarray, ...] | None:
+    """The gradients of cdist for two inputs, or of pdist for one. Each takes one thread."""
+    pairs = [grad] if distances is None else [grad, distances]
+    if not all(type(each) is ndarray and each.dtype.kind == "f" for each in (*inputs, *pairs)):
         return None
-    other = XA if XB is None else XB
-    if not (type(XA) is type(other) is ndarray and XA.dtype == other.dtype):
-        return _converted_call(XA, XB, metric, params)
-    if XA.ndim == 3:
-        return _batched_call(XA, XB, metric, params)
-    try:
-        n, width = XA.shape
-        if XB is None:
-            m, n_pairs = n, n * (n - 1) // 2
-        else:
-            m, other_width = XB.shape
-            n_pairs = n * m
-            if other_width != width:
-                return None
-        if params:
-            route = find_route(metric, XA, False, params)
-        else:
-            route = _plain_route(metric, XA.dtype, width)
-    except (TypeError, ValueError):
+    X, Y, is_condensed = inputs[0], inputs[-1], len(inputs) == 1
+    is_matching = X.ndim == 2 and X.shape[1:] == Y.shape[1:]
+    path = find_shortcut(X, Y, X.shape[1], metric, False, params, options) if is_matching else None
+    if path is None or path.reads_values:
         return None
-    if route is None:
+    n, m, dtype = len(X), len(Y), path.dtype
+    shape = (n * (n - 1) // 2,) if is_condensed else (n, m)
+    if not (X.size and grad.size and all(each.shape == shape for each in pairs)):
         return None
-    is_tiny, direct = 0 < n_pairs <= route.max_tiny, route.direct
-    if not is_tiny:
-        duration = n_pairs * direct.pair_ns + (n + m) * direct.row_ns
-        if duration > MIN_THREADED_NS and not route.can_share_out(XA, XB, duration):
-            return None
-    prepare, prepare_any = route.prepare, direct.prepare
-    if route.needs_values:
-        inputs = {"X": XA} if XB is None else {"XA": XA, "XB": XB}
-        if not route.admits(params, **inputs):
-            return None
-        if route.spec.samples_references and m:
-            prepare = prepare_any = route.preparation_for(other)
-    x = (prepare(XA) if prepare else XA) if XA.flags.carray else prepare_any(XA)
-    if XB is None:
-        y, out, layout = x, empty(n_pairs, route.dtype), _CONDENSED
-    else:
-        y = (prepare(XB) if prepare else XB) if XB.flags.carray else prepare_any(XB)
-        out, layout = empty((n, m), route.dtype), _FULL
-    if is_tiny:
-        route.pair_loop((x, y, route.param_buffer, 0, 0, 0, out, layout, n))
-    elif duration <= MIN_THREADED_NS and n < MIN_GUARDED_ROWS:
-        direct.store(x, y, (0, 0, out, layout, n))
-    else:
-        route.fill(x, y, out, duration)
-    return out
+    if not path.spec.differentiable or path.spec.is_too_steep(dtype, params):
+        return None
+    route = path.binding.derive(BackwardRoute, "xy", distances is not None)
+    duration = 2 * n * m * route.pair_ns + (n + m) * route.row_ns
+    scratch = n * m * route.pair_bytes + (n + m) * route.row_bytes
+    if duration > MIN_THREADED_NS * len(inputs) ** 2 or scratch > MAX_SCRATCH:
+        return None
+    pairs = [as_contiguous(each, dtype) for each in pairs]
+    if is_condensed:
+        pairs = [unfold(each[None], n, slice(0, n), slice(0, n), dtype) for each in pairs]
+    stages = [route.prepare.stages(as_contiguous(rows[None], dtype)) for rows in inputs]
+    results = tuple(empty(rows.shape, dtype) for rows in inputs)
 
+    def work(index: int) -> Iterator[int]:
+        x, y, roles = stages[0][-1], stages[-1][-1], "yx" if is_condensed else "xy"[index]
+        accumulators = route.loops[roles[0]].new_accumulators(*stages[index][-1].shape)
+        for role in roles:
+            route.accumulate(role, x, y, accumulators, pairs[0], lambda: pairs[-1])
+        with errstate(all="ignore"):
+            results[index][...] = route.prepare.vjp(stages[index], accumulators)
+        yield 0
 
-def short_call_into(
-    out: Any, XA: Any, XB: Any, metric: Any, params: dict[str, Any]
-) -> ndarray | None:
-    """:func:`short_call`, for a result so small that a copy to ``out`` costs next to nothing."""
-    if not (type(out) is ndarray and out.flags.carray and out.size <= _MAX_COPIED):
-        return None
-    for rows in (XA,) if XB is None else (XA, XB):
-        if type(rows) is not ndarray or rows.dtype != out.dtype or may_share_memory(rows, out):
-            return None
-    result = short_call(XA, XB, metric, params)
-    if result is None or result.shape != out.shape or result.dtype != out.dtype:
-        return None
-    out[...] = result
-    return out
+    n_threads = min(threads_for(duration, path.binding.options.n_jobs), len(inputs))
+    run_tasks(work, range(len(inputs)), n_threads)
+    return results

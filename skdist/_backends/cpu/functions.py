@@ -1,4 +1,4 @@
-"""Kernels for what has no formula: a function of two rows, or a matrix that is given."""
+"""Blocks of what has no formula: a function of two rows, or a matrix that is given."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import Any
 import numba
 import numpy as np
 
-from skdist._backends.cpu.blocks import Block, BlockSource
+from skdist._backends.cpu.blocks import BlockSource
 from skdist._core.problem import Problem
 from skdist._inputs.operand import Operand, as_contiguous
 from skdist._inputs.sparse import SparseOperand
 from skdist._metrics.spec import BoundFunction
-from skdist._utils.chunking import UNBATCHED, Items, length
+from skdist._utils.chunking import UNBATCHED, Block, Items, length
 from skdist._utils.options import FLOAT64
 
 _INT64 = np.dtype(np.int64)
@@ -55,7 +55,7 @@ def _compiled_probe() -> Callable[[Any], None]:
 
 
 def _check_typeable(metric: str, name: str, value: Any) -> None:
-    """Only a call tells: ``numba.typeof`` passes much that numba then fails to unbox."""
+    """Make a trial call, since ``numba.typeof`` accepts values that numba cannot unbox."""
     try:
         _compiled_probe()(value)
     except (TypeError, ValueError, OverflowError, NotImplementedError, numba.NumbaError):
@@ -66,7 +66,7 @@ def _check_typeable(metric: str, name: str, value: Any) -> None:
 
 
 def _dtype_for_integers(x: Operand, y: Operand) -> np.dtype:
-    """One in which no difference wraps. Integers stay integers if they can, to serve as indices."""
+    """Choose a dtype in which no difference wraps. An integer one lets values be indices."""
     integers = [each for each in dict.fromkeys([x, y]) if each.dtype.kind in "iu"]
     if all(each.dtype.itemsize < 8 for each in integers):
         return _INT64
@@ -81,7 +81,7 @@ class FunctionBlocks(BlockSource):
         super().__init__(problem.dtype)
         self.x, self.y, self.name = problem.x, problem.y, problem.spec.name
         self.holds_gil = problem.spec.takes_any_rows
-        self._keeps_sparse = self.holds_gil and problem.sklearn
+        self._keeps_sparse = self.holds_gil and problem.call.sklearn
         self.row_bytes = 24 * self.x.n_features
         self._integers = _dtype_for_integers(self.x, self.y)
         self._refusals: dict[tuple[np.dtype, np.dtype], str] = {}

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from skdist._backends.cpu.blocks import BlockSource, Limits, even_step, fed_pairs, keeps_many
-from skdist._backends.cpu.tree import Trial, kd_tree_blocks
+from skdist._backends.cpu.kd_tree import Trial, kd_tree_blocks
 from skdist._core.problem import Problem
+from skdist._core.requests import InRadius, KNearest
 from skdist._core.results import graph_index_dtype
 from skdist._utils.chunking import gen_slices, length
 from skdist._utils.memory import GRAPH_ADVICE, allocate, check_fits, machine_memory
@@ -20,12 +21,18 @@ from skdist._utils.options import MIB
 from skdist._utils.reporting import progress_bar
 from skdist._utils.threads import run_tasks
 from skdist_kernels.cpu.block_loops import scatter_loop
-from skdist_kernels.cpu.selections import Nearest, Within
-from skdist_kernels.cpu.sinks import SinkType
+from skdist_kernels.cpu.selections import (
+    NEAREST,
+    WITHIN,
+    Nearest,
+    NearestArguments,
+    Selection,
+    WithinArguments,
+)
 from skdist_kernels.cpu.sort_loop import sort_loop
 
 _INT64 = np.dtype(np.int64)
-_GOOD_HEIGHT = 256  # Enough queries to repay packing the references.
+_GOOD_HEIGHT = 256  # So many queries amortise packing the references.
 _ENTRY_BYTES = 24
 _INSERTION_NS = 30
 
@@ -40,37 +47,41 @@ def _selection_ns(m: int, k: int) -> float:
 
 
 class Searcher:
-    """A subclass gives its ``sink_type`` and a sink for trials, and keeps about ``k`` a query."""
+    """A subclass gives its ``sink`` and arguments for a trial, and keeps about ``k`` a query."""
 
-    sink_type: SinkType
+    sink: Selection
 
     def __init__(self, problem: Problem, source: BlockSource, skip_self: bool, k: int) -> None:
         self.options, self.dtype, self.k = problem.options, problem.dtype, k
         self.n, self.m, self.skip_self = problem.n_rows, problem.n_columns, int(skip_self)
         selection_ns = _selection_ns(self.m, k)
-        tree = kd_tree_blocks(source, Trial(self.sink_type, self._trial_sink, k, selection_ns))
+        tree = kd_tree_blocks(source, Trial(self.sink, self._trial_arguments, k, selection_ns))
         self.source = tree or source
         n_rows, other_ns = (self.n, 0) if tree else (self.n + self.m, self.n * selection_ns)
         self.limits = Limits.of(self.source, self.options, self.n * self.m, n_rows, other_ns)
 
-    def _trial_sink(self, n_rows: int) -> tuple[Any, ...]:
+    def _trial_arguments(self, n_rows: int) -> Any:
         raise NotImplementedError
 
     def _strips(self, may_split: bool = True) -> list[Strip]:
         """Queries are shared among the threads if there are enough, and references otherwise."""
         n_threads, n, m = self.limits.n_threads, self.n, self.m
-        tallest = min(self.limits.side, 8 * _GOOD_HEIGHT, max(self.limits.pairs // min(m, 64), 16))
+        max_height = min(
+            self.limits.side, 8 * _GOOD_HEIGHT, max(self.limits.pairs // min(m, 64), 16)
+        )
         if self.source.holds_columns:
-            tallest, may_split = min(tallest, max(self.limits.pairs // m, 16)), False
+            max_height, may_split = min(max_height, max(self.limits.pairs // m, 16)), False
         elif keeps_many(m, self.k):  # A sink is quickest if it can see whole rows at once.
-            tallest = min(tallest, max(fed_pairs(self.options, self.dtype) // m, 16))
+            max_height = min(max_height, max(fed_pairs(self.options, self.dtype) // m, 16))
             may_split &= n < n_threads
         if may_split and n_threads > 1 and n < min(n_threads * _GOOD_HEIGHT, m // 8):
             parts = list(gen_slices(0, m, math.ceil(m / n_threads)))
             return [
-                (rows, part) for rows in gen_slices(0, n, even_step(n, tallest)) for part in parts
+                (rows, part)
+                for rows in gen_slices(0, n, even_step(n, max_height))
+                for part in parts
             ]
-        rounds = max(math.ceil(n / tallest / n_threads), min(n // (n_threads * _GOOD_HEIGHT), 2))
+        rounds = max(math.ceil(n / max_height / n_threads), min(n // (n_threads * _GOOD_HEIGHT), 2))
         return [
             (rows, slice(0, m)) for rows in gen_slices(0, n, math.ceil(n / (rounds * n_threads)))
         ]
@@ -99,15 +110,17 @@ class Searcher:
 
 
 class NearestSearcher(Searcher):
-    sink_type = Nearest
+    sink = NEAREST
 
-    def __init__(self, problem: Problem, source: BlockSource, skip_self: bool, k: int) -> None:
+    def __init__(self, problem: Problem, source: BlockSource, request: KNearest) -> None:
+        k, skip_self = request.k, request.skip_self
         n_bytes = problem.n_rows * k * (problem.dtype.itemsize + 8)
         check_fits(n_bytes, f"A result of shape {problem.n_rows, k}", GRAPH_ADVICE)
         super().__init__(problem, source, skip_self, k)
 
-    def _trial_sink(self, n_rows: int) -> tuple[Any, ...]:
-        return 0, 0, *Nearest.new_lists(n_rows, self.k, self.dtype), 0, 0
+    def _trial_arguments(self, n_rows: int) -> Any:
+        distances, indices = NEAREST.new_lists(n_rows, self.k, self.dtype)
+        return NearestArguments(0, 0, distances, indices, first=0, skip_self=0)
 
     def run(self) -> tuple[np.ndarray, np.ndarray]:
         n, k, limits = self.n, self.k, self.limits
@@ -122,38 +135,42 @@ class NearestSearcher(Searcher):
             first = parts.index(columns.start) * k
             lists = distances[rows, first : first + k], indices[rows, first : first + k]
             lists[0][:], lists[1][:] = np.nan, Nearest.NO_INDEX
-            offer = self.source.search(rows, Nearest, k)
+            offer = self.source.search(rows, NEAREST, k)
             # Long lists make each pair slower.
             for block in self._blocks(strip, 2**21 if k > 100 else math.inf):
-                sink = rows.start, block.start, *lists, columns.start, self.skip_self
-                yield from (0 for _ in offer(block, sink) or ())
+                arguments = NearestArguments(
+                    rows.start, block.start, *lists, columns.start, self.skip_self
+                )
+                yield from (0 for _ in offer(block, arguments) or ())
                 yield length(rows) * length(block)
 
         self._run(work, strips)
         if len(parts) == 1 and k <= Nearest.MAX_SORTED:
             return distances, indices
-        self._sort_rows(distances.ravel(), indices.ravel(), np.arange(n + 1) * distances.shape[1])
+        self._sort_rows(
+            distances.ravel(), indices.ravel(), np.arange(n + 1, dtype=_INT64) * distances.shape[1]
+        )
         return np.ascontiguousarray(distances[:, :k]), np.ascontiguousarray(indices[:, :k])
 
 
 class RadiusSearcher(Searcher):
     """Counts first, keeping what fits in the budget. What does not is found a second time.
 
-    So the graph is allocated once, at its exact size, and never stands beside a copy of itself.
+    So the graph is allocated once, at its exact size, and is never copied.
     """
 
-    sink_type = Within
+    sink = WITHIN
 
-    def __init__(self, problem: Problem, source: BlockSource, skip_self: bool, radius: Any) -> None:
-        self._radius, self._lock = np.array([radius], problem.dtype), threading.Lock()
-        super().__init__(problem, source, skip_self, k=0)
+    def __init__(self, problem: Problem, source: BlockSource, request: InRadius) -> None:
+        self._radius, self._lock = np.array([request.bound(problem.dtype)]), threading.Lock()
+        super().__init__(problem, source, request.skip_self, k=0)
         self._capacity = max(min(self.limits.budget // 4, 4 * MIB) // _ENTRY_BYTES, 4096)
 
     def _lists(self, capacity: int) -> Hits:
         return np.empty((capacity, 2), np.int64), np.empty(capacity, self.dtype)
 
-    def _trial_sink(self, n_rows: int) -> tuple[Any, ...]:
-        return 0, 0, self._radius, np.zeros(1, np.int64), *self._lists(0), 0
+    def _trial_arguments(self, n_rows: int) -> Any:
+        return WithinArguments(0, 0, self._radius, np.zeros(1, np.int64), *self._lists(0), 0)
 
     def run(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         self._check_estimate()
@@ -221,7 +238,7 @@ class RadiusSearcher(Searcher):
             patch = slice(i, min(i + 8, self.n)), slice(j, min(j + 32, self.m))
             for (_, values), n_pairs in self._find(patch):
                 found, seen = found + len(values), seen + n_pairs
-        # One patch could be a chance cluster; half the estimate leaves room for the rest of luck.
+        # One patch may be dense by chance, and the factor of 2 covers the sampling error.
         estimate = max(found - 8 * 32, 0) / seen * self.n * self.m
         if estimate * (self.dtype.itemsize + 4) > 2 * machine_memory():
             self._check_size(estimate, "about")
@@ -231,18 +248,22 @@ class RadiusSearcher(Searcher):
         rows = strip[0]
         capacity = max(min(self._capacity, length(rows) * length(strip[1])), length(rows))
         pairs, found = self._lists(capacity)
-        offer = self.source.search(rows, Within, 0)
+        offer = self.source.search(rows, WITHIN, 0)
 
         first, stop = strip[1].start, strip[1].stop
-        widest = length(next(self._blocks(strip)))
-        width = widest if self.source.holds_columns else min(widest, 8 * capacity // length(rows))
+        max_width = length(next(self._blocks(strip)))
+        width = (
+            max_width if self.source.holds_columns else min(max_width, 8 * capacity // length(rows))
+        )
         while first < stop:
             columns, count = slice(first, min(first + width, stop)), np.zeros(1, np.int64)
-            sink = rows.start, first, self._radius, count, pairs, found, self.skip_self
-            yield from (((pairs[:0], found[:0]), 0) for _ in offer(columns, sink) or ())
+            arguments = WithinArguments(
+                rows.start, first, self._radius, count, pairs, found, self.skip_self
+            )
+            yield from (((pairs[:0], found[:0]), 0) for _ in offer(columns, arguments) or ())
             n_hits = int(count[0])
             # Aim to fill half the buffers next time. A block that overflowed them is done again.
-            width = min(max(length(columns) * capacity // (2 * n_hits + 1), 1), widest)
+            width = min(max(length(columns) * capacity // (2 * n_hits + 1), 1), max_width)
             if n_hits <= capacity:
                 first = columns.stop
                 yield (pairs[:n_hits], found[:n_hits]), length(rows) * length(columns)

@@ -1,4 +1,4 @@
-"""The kernel for sparse rows, under a metric that can ignore the columns where both are zero."""
+"""Blocks of sparse rows, under a metric that can ignore the columns where both are zero."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from skdist._backends.cpu.blocks import Block, BlockSource, Search, even_step
-from skdist._backends.cpu.memo import cached
+from skdist._backends.cpu.blocks import BlockSource, Search, even_step
+from skdist._core.binding import Binding
 from skdist._core.problem import Problem
 from skdist._inputs.operand import Entries, Operand, as_contiguous
 from skdist._inputs.sparse import SparseOperand
 from skdist._metrics.spec import BoundMetric
 from skdist._metrics.steps import Binarize, RowMap
-from skdist._utils.chunking import entry_slices, gen_slices
+from skdist._utils.chunking import Block, entry_slices, gen_slices
 from skdist._utils.threads import count_threads
 from skdist_kernels.cpu.pair_loop import row_dtype
-from skdist_kernels.cpu.sinks import SinkType, Store
+from skdist_kernels.cpu.sinks import STORE, Sink, StoreArguments
 from skdist_kernels.cpu.sparse_loop import MAX_ROWS, Index, build_index, sparse_loop
 from skdist_kernels.cpu.sparse_rows import SparseFormula, SparseRows
 from skdist_kernels.layout import Layout
@@ -33,11 +33,13 @@ _DENSE_SHARE, _DENSE_WIDTH = 1 / 50, 2**14
 
 
 _SparseRoute = tuple[SparseFormula, np.ndarray]
-"""A formula and its table."""
+"""A formula and its parameter buffer."""
 
 
-def _sparse_route(metric: BoundMetric, dtype: np.dtype) -> _SparseRoute | None:
+def _sparse_route(binding: Binding) -> _SparseRoute | None:
     """None unless the metric can ignore the columns where both rows are zero."""
+    metric, dtype = binding.metric, binding.dtype
+    assert isinstance(metric, BoundMetric)
     if not all(isinstance(step, RowMap | Binarize) for step in metric.steps):
         return None
     maps = tuple(step.expression for step in metric.steps if isinstance(step, RowMap))
@@ -54,14 +56,14 @@ def _mean_entries(operand: Operand) -> float:
 
 
 def sparse_blocks(problem: Problem, metric: BoundMetric) -> SparseBlocks | None:
-    """A kernel for the problem, unless dense blocks suit it better."""
+    """The source of the problem's blocks, unless dense blocks suit it better."""
     x, y = problem.x, problem.y
     if not (isinstance(x, SparseOperand) or isinstance(y, SparseOperand)) or problem.batch:
         return None
     width = x.n_features
     if width <= _DENSE_WIDTH and _mean_entries(x) * _mean_entries(y) >= _DENSE_SHARE * width**2:
         return None
-    route = cached(_sparse_route, metric, problem.dtype)
+    route = problem.binding.derive(_sparse_route)
     return None if route is None else SparseBlocks(problem, metric, route)
 
 
@@ -97,9 +99,9 @@ class SparseBlocks(BlockSource):
 
         budget = problem.options.budget
         share = budget // 4 // count_threads(problem.options.n_jobs)
-        most = max(share // _ENTRY_BYTES, _MIN_ENTRIES)
-        most = min(most, _CACHED_ENTRIES if is_thin else _MAX_ENTRIES)
-        self._max_entries = most if n_bits is None else most // 8
+        limit = max(share // _ENTRY_BYTES, _MIN_ENTRIES)
+        limit = min(limit, _CACHED_ENTRIES if is_thin else _MAX_ENTRIES)
+        self._max_entries = limit if n_bits is None else limit // 8
         self._x_starts, self._y_starts = self.x.row_starts, self.y.row_starts
         self._step = even_step(max(self.y.n_rows, 1), MAX_ROWS)
         self._kept: dict[tuple[int, int], tuple[SparseRows, Index]] = {}
@@ -115,7 +117,8 @@ class SparseBlocks(BlockSource):
         if self.binarize is not None:
             entries = _true_entries(entries, self.binarize.n_bits)
         values = as_contiguous(entries.values, row_dtype(self.sparse.formula, self.dtype))
-        return self.sparse.prepare(side, *entries[:2], values, self.param_buffer, self.width)
+        starts, columns, _ = entries
+        return self.sparse.prepare(side, starts, columns, values, self.param_buffer, self.width)
 
     def _panels(self, columns: slice) -> Iterator[tuple[int, SparseRows, Index]]:
         """The references, prepared and indexed. The first are kept for the next rows to use."""
@@ -132,30 +135,28 @@ class SparseBlocks(BlockSource):
                             self._kept[chunk.start, chunk.stop] = panel
                 yield chunk.start, *panel
 
-    def _offer(
-        self, x: SparseRows, top: int, columns: slice, sink_type: SinkType, sink: tuple[Any, ...]
-    ) -> None:
-        loop, (row0, _, *own) = sparse_loop(self.sparse, sink_type), sink
+    def _offer(self, x: SparseRows, top: int, columns: slice, sink: Sink, arguments: Any) -> None:
+        loop = sparse_loop(self.sparse, sink)
         for left, y, index in self._panels(columns):
-            loop(x, top, y, index, self.param_buffer, self.width, (row0, left, *own))
+            loop(x, top, y, index, self.param_buffer, self.width, arguments._replace(column0=left))
 
-    def search(self, rows: slice, sink_type: SinkType, n_wanted: int) -> Search:
+    def search(self, rows: slice, sink: Sink, n_wanted: int) -> Search:
         pieces = list(entry_slices(self._x_starts, rows, self._max_entries))
         whole = self._prepare("x", rows) if len(pieces) == 1 else None
 
-        def offer(columns: slice, sink: tuple[Any, ...]) -> None:
+        def offer(columns: slice, arguments: Any) -> None:
             for piece in pieces:
                 x = whole or self._prepare("x", piece)
-                self._offer(x, piece.start - rows.start, columns, sink_type, sink)
+                self._offer(x, piece.start - rows.start, columns, sink, arguments)
 
         return offer
 
-    def store(self, block: Block, sink: tuple[Any, ...]) -> None:
+    def store(self, block: Block, arguments: StoreArguments) -> None:
         first = block.columns.start
-        if sink[3] != Layout.FULL and first == block.rows.start:
+        if arguments.layout != Layout.FULL and first == block.rows.start:
             # The sink skips what is left of the diagonal, so all strips can share one index.
             first -= first % self._step
-        self.search(block.rows, Store, 0)(slice(first, block.columns.stop), sink)
+        self.search(block.rows, STORE, 0)(slice(first, block.columns.stop), arguments)
 
     def paired(self, rows: slice) -> np.ndarray:
         parts = [

@@ -1,1 +1,1 @@
-"""The CUDA back end: cuts a problem into blocks that fit a GPU, and queues a kernel for each."""
+"""The CUDA back end: it cuts a problem into blocks that fit a GPU, and queues a kernel for each."""

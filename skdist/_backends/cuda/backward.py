@@ -1,145 +1,105 @@
-"""The backward pass on a GPU: strips of one side's rows, each summed over all the others."""
+"""The backward pass on a GPU. ``grad`` and the distances may each be there or on the host."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from skdist._backends.common.backward import shares_of
+from skdist._backends.common.backward import BackwardPass
 from skdist._backends.cuda.blocks import condensed_rows, whole_tiles
 from skdist._backends.cuda.preparation import upload_params
-from skdist._backends.cuda.route import Route
-from skdist._backends.cuda.streaming import ResultQueue, queued_results
+from skdist._backends.cuda.route import Route, within_memory
+from skdist._backends.cuda.streaming import queued_results
+from skdist._core.problem import Problem
+from skdist._core.requests import Request
 from skdist._inputs.operand import as_contiguous
-from skdist._utils.chunking import Items, gen_slices, length
-from skdist_kernels.backward import DISTANCE, Backward, backward
+from skdist._utils.chunking import Block, length
+from skdist_kernels.backward import DISTANCE, backward
 from skdist_kernels.cuda.convert import as_numbers, unfolded
-from skdist_kernels.cuda.gpu import DeviceArray
+from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.gradients import gradient_kernel
 from skdist_kernels.cuda.launch import RUN, ceil_div
 from skdist_kernels.cuda.tiles import MAX_TILE
 from skdist_kernels.formula import Formula
 
 
-class BackwardPass:
-    """``grad`` and ``distances`` may each be on the host or on the GPU.
+class CudaBackwardPass(BackwardPass):
+    run_length = RUN
 
-    Strips and blocks start on whole tiles, which are whole runs, so their size changes no bit.
-    """
-
-    def __init__(self, route: Route, grad: Any, distances: Any, condensed: bool) -> None:
-        self.route, self.gpu, self.dtype = route, route.gpu, route.dtype
-        self.grad, self.distances, self.condensed = grad, distances, condensed
-        self.operands = {"x": route.x, "y": route.y}
-        derived = {side: backward(route.metric.formula, side, self.dtype) for side in "xy"}
-        width = route.prepare.width
-        self.kernels = {side: gradient_kernel(derived[side], self.dtype, width) for side in "xy"}
-        readers: list[Backward | Formula] = [*derived.values()]
-        readers += {formula for each in derived.values() for formula in each.inputs.values()}
-        self.param_buffers = {
-            each: upload_params(self.gpu, each.parameters, route.metric.values, self.dtype)
-            for each in readers
-        }
-
-    def run(self, results: dict[str, Any], budget: int) -> None:
-        route, batch = self.route, self.route.problem.batch
-        n_planes = 4 + max(len(each.backward.inputs) for each in self.kernels.values())
-        n_planes += ceil_div(route.prepare.width, RUN)  # For the sums of each run.
-        row_bytes = 48 * max(route.prepare.width, route.x.n_features)
-        limits = route.limits(budget, n_planes * self.dtype.itemsize, (row_bytes, row_bytes))
-        n, m, max_side = route.x.n_rows, route.y.n_rows, min(limits.rows, limits.columns)
-        # The other side is prepared again for each strip.
-        height = min(max_side, whole_tiles(limits.pairs / MAX_TILE))
-        n_pairs = len(results) * math.prod(batch) * n * m
-        with queued_results(self.gpu, route.problem.options, n_pairs) as queue:
-            for side, result in results.items():
-                for groups, part in shares_of(result, batch, limits.items(n, m)):
-                    for rows in gen_slices(0, part.shape[-2], height):
-                        width = min(max_side, whole_tiles(limits.pairs / length(rows)))
-                        self._strip(queue, side, groups, rows, width, part[..., rows, :])
-            queue.end_block(0)
-
-    def _strip(
-        self,
-        queue: ResultQueue,
-        side: str,
-        groups: list[Items],
-        rows: slice,
-        width: int,
-        target: Any,
+    def __init__(
+        self, gpu: Gpu, problem: Problem, request: Request, grad: Any, result: Any
     ) -> None:
-        gpu, prepare = self.gpu, self.route.prepare
-        summed = gpu.xp.zeros((1, *target.shape), np.float64) if target.ndim == 2 else None
-        for items in groups:
-            stages = prepare.stages(self.operands[side], items, rows)
-            n_items = len(self.grad[items])
-            accumulators = gpu.xp.zeros((n_items, *stages[-1].shape[1:]), np.float64)
-            for role, others in self._others(side, rows, width):
-                self._add(role, items, rows, stages[-1], others, accumulators)
-                queue.end_block(n_items * length(rows) * length(others))
-            gradient = prepare.vjp(stages, accumulators)
-            if summed is not None:
-                # One at a time, so that the order ignores the grouping.
-                for item in range(n_items):
-                    summed += gradient[item]
-        whole = as_numbers(gpu, gradient if summed is None else summed, self.dtype)
-        queue.send(whole if summed is None else whole[0], target)
+        super().__init__(problem, request, grad, result)
+        self.gpu = gpu
 
-    def _others(self, side: str, rows: slice, width: int) -> Iterator[tuple[str, slice]]:
-        """The spans of rows to sum over, each with the side that ``rows`` play against it."""
-        count = self.operands[_other(side)].n_rows
-        if self.condensed:
-            roles = [("y", 0, rows.stop), ("x", rows.start, count)]
-        else:
-            roles = [(side, 0, count)]
-        return (
-            (role, chunk) for role, start, stop in roles for chunk in gen_slices(start, stop, width)
+    def run(self, gradients: dict[str, Any]) -> None:
+        within_memory(self.gpu, self.problem, partial(self._run, gradients))
+
+    def _run(self, gradients: dict[str, Any], route: Route, budget: int) -> None:
+        problem, width, values = self.problem, route.prepare.width, route.metric.values
+        self._route, self.prepare = route, route.prepare
+        self._params = cache(
+            lambda each: upload_params(self.gpu, each.parameters, values, self.dtype)
         )
+        derived = {side: backward(route.metric.formula, side, self.dtype) for side in "xy"}
+        self._kernels = {side: gradient_kernel(derived[side], self.dtype, width) for side in "xy"}
+        # The last term counts the partial sums of each run.
+        n_planes = 4 + max(len(each.inputs) for each in derived.values()) + ceil_div(width, RUN)
+        row_bytes = 48 * max(width, route.x.n_features)
+        limits = route.limits(budget, n_planes * self.dtype.itemsize, (row_bytes, row_bytes))
+        n, m, max_side = problem.n_rows, problem.n_columns, min(limits.rows, limits.columns)
+        # Strips are tall, because the other side is prepared again for each.
+        height = min(max_side, whole_tiles(limits.pairs / MAX_TILE))
+        n_pairs = len(gradients) * math.prod(problem.batch) * n * m
+        with queued_results(self.gpu, problem.options, n_pairs) as self._queue:
+            for side, gradient in gradients.items():
+                for task in self.tasks(side, gradient, limits.items(n, m), height):
+                    for count in self.work(task, min(max_side, limits.pairs // length(task.rows))):
+                        self._queue.end_block(count)
+            self._queue.end_block(0)
 
-    def _add(
-        self,
-        role: str,
-        items: Items,
-        rows: slice,
-        own: DeviceArray,
-        others: slice,
-        accumulators: Any,
-    ) -> None:
-        gpu, kernel = self.gpu, self.kernels[role]
-        other = self.route.prepare(self.operands[_other(role)], items, others)
-        x, y = (own, other) if role == "x" else (other, own)
-        place = (items, rows, others) if role == "x" else (items, others, rows)
-        grad, sources = self._read(self.grad, *place), kernel.backward.inputs
+    def _new_accumulators(self, side: str, shape: tuple[int, ...]) -> DeviceArray:
+        return self.gpu.xp.zeros(shape, np.float64)
+
+    def _accumulate(self, role: str, x: Any, y: Any, block: Block, accumulators: Any) -> None:
+        kernel, grad = self._kernels[role], self.read_grad(block, x, y)
+        sources = kernel.backward.inputs
         if list(sources) == [DISTANCE] and self.distances is not None:
-            inputs = self._read(self.distances, *place)
+            inputs = self.read_distances(block)
         else:
-            inputs = gpu.xp.empty((len(grad) * len(sources), *grad.shape[1:]), self.dtype)
-            for index, formula in enumerate(sources.values()):
-                loop, param_buffers = self.route.loop(formula), self.param_buffers[formula]
-                blocks = (
-                    loop.block(gpu, "x", x, param_buffers),
-                    loop.block(gpu, "y", y, param_buffers),
-                )
-                loop.store(gpu, *blocks, param_buffers, inputs[index :: len(sources)])
-        kernel(gpu, x, y, self.param_buffers[kernel.backward], grad, inputs, accumulators)
+            inputs = self._values(list(sources.values()), x, y)
+        kernel(self.gpu, x, y, self._params(kernel.backward), grad, inputs, accumulators)
 
-    def _read(self, values: Any, items: Items, rows: slice, columns: slice) -> DeviceArray:
-        """A block of the matrix. A condensed one has zeros on and below the diagonal."""
-        gpu, source, n = self.gpu, values[items], self.route.x.n_rows
-        if gpu.holds(source):
-            if self.condensed:
-                return unfolded(gpu, source, n, rows, columns, self.dtype)
-            return as_numbers(gpu, source[:, rows, columns], self.dtype)
-        if not self.condensed:
-            return gpu.upload(as_contiguous(source[:, rows, columns], self.dtype))
-        block = np.zeros((len(source), length(rows), length(columns)), self.dtype)
+    def _values(self, formulas: list[Formula], x: DeviceArray, y: DeviceArray) -> DeviceArray:
+        """For each item in turn, a plane of pairs for each formula."""
+        gpu, n_planes = self.gpu, max(len(x), len(y)) * len(formulas)
+        out = gpu.xp.empty((n_planes, x.shape[1], y.shape[1]), self.dtype)
+        for index, formula in enumerate(formulas):
+            loop, params = self._route.loop(formula), self._params(formula)
+            blocks = loop.block(gpu, "x", x, params), loop.block(gpu, "y", y, params)
+            loop.store(gpu, *blocks, params, out[index :: len(formulas)])
+        return out
+
+    def _forward(self, x: DeviceArray, y: DeviceArray) -> DeviceArray:
+        values = self._values([self._route.metric.formula], x, y)
+        return values if self.gpu.holds(self.grad) else self.gpu.download(values)()
+
+    def _load(self, values: Any) -> DeviceArray:
+        if self.gpu.holds(values):
+            return as_numbers(self.gpu, values, self.dtype)
+        return self.gpu.upload(as_contiguous(values, self.dtype))
+
+    def _unfold(self, condensed: Any, block: Block) -> DeviceArray:
+        n, (_, rows, columns) = self.problem.n_rows, block
+        if self.gpu.holds(condensed):
+            return unfolded(self.gpu, condensed, n, rows, columns, self.dtype)
+        square = np.zeros((len(condensed), length(rows), length(columns)), self.dtype)
         for in_block, in_condensed in condensed_rows(n, rows, columns):
-            block[in_block] = as_contiguous(source[in_condensed], self.dtype)
-        return gpu.upload(block)
+            square[in_block] = as_contiguous(condensed[in_condensed], self.dtype)
+        return self.gpu.upload(square)
 
-
-def _other(side: str) -> str:
-    return "y" if side == "x" else "x"
+    def _deliver(self, gradient: DeviceArray, target: Any) -> None:
+        self._queue.send(as_numbers(self.gpu, gradient, self.dtype), target)

@@ -3,37 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from skdist._utils.chunking import Items, gen_slices, item_groups, length
 from skdist._utils.options import MIB
-from skdist_kernels.cuda.gpu import Gpu
 from skdist_kernels.cuda.tiles import MAX_TILE
 
 _MAX_INSTRUCTION_BYTES = 2**39  # Milliseconds on a large GPU, and under a second on a small one.
 _MAX_PAIRS = 2**34
 _MAX_STREAMED_BYTES = 64 * MIB  # Small enough that copying overlaps computing.
 _MAX_ROW_BYTES = 1024 * MIB
-_MIN_BUDGET = MIB // 16
 MAX_STRIP_ROWS = 2**16
-
-T = TypeVar("T")
-
-
-def within_memory(gpu: Gpu, budget: int, job: Callable[[int], T]) -> T:
-    """Run ``job(bytes)`` on the GPU. No bit depends on the bytes, so it can restart with fewer."""
-    with gpu.selected():
-        budget = min(budget, int(0.8 * gpu.free_bytes()))
-        while budget > _MIN_BUDGET:
-            try:
-                return job(budget)
-            except gpu.out_of_memory:  # Fragmentation, or another user of the GPU.
-                budget //= 4
-        return job(budget)
 
 
 def whole_tiles(count: float) -> int:

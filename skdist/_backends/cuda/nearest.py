@@ -29,9 +29,8 @@ _PREFILTER_SPEEDUP = 8
 def find_nearest(route: Route, budget: int, skip_self: bool, distances: Any, indices: Any) -> None:
     """Fill two arrays of shape (rows, k)."""
     gpu, (n, k), m = route.gpu, distances.shape, route.y.n_rows
-    search = (_PrefilteredSearch if _prefilter_is_faster(route, k) else _DirectSearch)(
-        route, budget, k
-    )
+    kind = _PrefilteredSearch if _prefilter_is_faster(route, k) else _DirectSearch
+    search = kind(route, budget, k)
     with queued_results(gpu, route.problem.options, n * m) as queue:
         for rows in gen_slices(0, n, min(search.limits.rows, MAX_STRIP_ROWS)):
             x = route.prepare(route.x, UNBATCHED, rows)
@@ -93,12 +92,11 @@ class _PrefilteredSearch:
     def __init__(self, route: Route, budget: int, k: int) -> None:
         metric, dtype, self._route, self._k = route.metric, route.dtype, route, k
         assert metric.pruning_radius is not None
-        self._kernels = prefilter_kernels(
-            metric.formula, squared_limit(metric.pruning_radius), dtype
-        )
+        limit = squared_limit(metric.pruning_radius)
+        self._kernels = prefilter_kernels(metric.formula, limit, dtype)
         values = {**route.references(UNBATCHED)[1], **UNDERFLOW[dtype]}
         self._param_buffers = upload_params(route.gpu, self._kernels.parameters, values, dtype)
-        # The half of the budget that is for pairs goes to the rows that are given up.
+        # The half of the budget that is for pairs goes to the rows whose lists overflow.
         self._direct = _DirectSearch(route, budget // 2, k)
         packed = packed_row_bytes(route.prepare.width, n_parts=1)
         query_bytes = capacity_for(k) * (dtype.itemsize + 8) + packed
@@ -114,9 +112,9 @@ class _PrefilteredSearch:
             del y
             queue.end_block(n * length(columns))
         found = queries.found[0, :, :k]
-        given_up = np.flatnonzero(gpu.download(queries.counts)() != k)
-        for part in gen_slices(0, len(given_up), self._direct.limits.rows):
-            chosen = gpu.upload(given_up[part])
+        overflowed = np.flatnonzero(gpu.download(queries.counts)() != k)
+        for part in gen_slices(0, len(overflowed), self._direct.limits.rows):
+            chosen = gpu.upload(overflowed[part])
             own = selves[:, :, chosen] if selves.size else selves
             found[chosen] = self._direct.run(queue, rows[:, chosen], own, reports=False)
         return found

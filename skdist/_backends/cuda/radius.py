@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from skdist._backends.cuda.blocks import MAX_STRIP_ROWS
 from skdist._backends.cuda.route import Pairs, Route
+from skdist._core.requests import InRadius
 from skdist._core.results import graph_index_dtype
 from skdist._utils.chunking import UNBATCHED, gen_slices, length
 from skdist._utils.memory import GRAPH_ADVICE, check_fits
@@ -15,14 +14,15 @@ from skdist._utils.reporting import progress_bar
 from skdist_kernels.cuda.launch import ceil_div
 from skdist_kernels.cuda.tiles import MAX_TILE
 
-_HIT_BYTES, _MAX_HITS = 96, 2**20  # As found, in pinned memory, joined and sorted.
+_HIT_BYTES, _MAX_HITS = 96, 2**20  # A hit is copied four times on its way.
 
 
 class RadiusSearch:
-    """Builds the graph on the host, from strips low enough for their hits to fit the budget."""
+    """Builds the graph on the host, from strips of queries whose hits fit the budget."""
 
-    def __init__(self, route: Route, budget: int, radius: Any, skip_self: bool) -> None:
-        self._route, self._radius, self._skip_self = route, radius, skip_self
+    def __init__(self, route: Route, budget: int, request: InRadius) -> None:
+        self._route, self._radius = route, request.bound(route.dtype)
+        self._skip_self = request.skip_self
         self._limits = route.limits(budget)
         # One row always fits.
         self._capacity = max(min(budget // 2 // _HIT_BYTES, _MAX_HITS), route.y.n_rows)
@@ -33,7 +33,7 @@ class RadiusSearch:
         pairs, counts = route.direct(UNBATCHED, limits), np.zeros(n + 1, np.int64)
         values = np.empty(0, route.dtype)
         indices: np.ndarray = np.empty(0, graph_index_dtype(0, (n, m)))
-        height = tallest = min(n, limits.rows, MAX_STRIP_ROWS, limits.pairs // MAX_TILE)
+        height = max_height = min(n, limits.rows, MAX_STRIP_ROWS, limits.pairs // MAX_TILE)
         first = 0
         with progress_bar(route.problem.options.progress, n * m) as report:
             while first < n:
@@ -48,13 +48,12 @@ class RadiusSearch:
                 what = f"A radius graph of at least {size:,} entries"
                 check_fits(size * (values.itemsize + indices.itemsize), what, GRAPH_ADVICE)
                 for whole, part in ((values, found), (indices, j)):
-                    whole.resize(size, refcheck=False)  # In place, and so never beside a copy.
+                    whole.resize(size, refcheck=False)  # It grows in place, with no second copy.
                     whole[start:] = part[order]
                 counts[1:][rows] = np.bincount(i, minlength=length(rows))
                 if 4 * len(found) < self._capacity:
-                    height = min(2 * height, tallest)
-                if report is not None:
-                    report(length(rows) * m)
+                    height = min(2 * height, max_height)
+                report(length(rows) * m)
                 first = rows.stop
         return values, indices, np.cumsum(counts, out=counts)
 

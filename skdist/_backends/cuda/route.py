@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,12 +17,12 @@ from skdist._backends.common.expanded import (
     trial_rows,
 )
 from skdist._backends.cuda.blocks import GpuLimits
-from skdist._backends.cuda.preparation import Preparation, upload_params
+from skdist._backends.cuda.preparation import CudaPreparation, upload_params
 from skdist._core.problem import Problem
 from skdist._inputs.operand import Operand
 from skdist._metrics.spec import SQUARES, BoundMetric, Params
 from skdist._utils.chunking import Items, item_groups
-from skdist._utils.options import FLOAT32
+from skdist._utils.options import FLOAT32, MIB
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.launch import ceil_div
 from skdist_kernels.cuda.panels import MAX_PACKED_FEATURES, packed_row_bytes
@@ -29,21 +31,27 @@ from skdist_kernels.formula import Formula
 from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
-# Far fewer than on a CPU: a thread that recomputes a pair holds up its whole warp.
+# This is far less than on a CPU, as a thread that recomputes a pair holds up its whole warp.
 _MAX_RECOMPUTED = 0.005
 _MIN_EXPANDED_TERMS = 2**32  # Its trial, norms and packing take the host a fixed time.
 # A split product leaves out low × low, which is not 0 if two whole numbers both exceed 2¹¹. With
 # this share they are then too far apart for their squared distance to be promised exact.
 _EXACT_SHARE = 1 / 2
+_MIN_BUDGET = MIB // 16
+
+T = TypeVar("T")
 
 
 class Route:
-    """Make it with the GPU selected."""
+    """It must be made and used with the GPU selected, on one stream."""
 
-    def __init__(self, gpu: Gpu, problem: Problem, metric: BoundMetric) -> None:
+    def __init__(self, gpu: Gpu, problem: Problem) -> None:
+        metric = problem.binding.metric
+        assert isinstance(metric, BoundMetric)
         self.gpu, self.problem, self.metric, self.dtype = gpu, problem, metric, problem.dtype
         self.x, self.y = problem.encoded
-        self.prepare = Preparation(gpu, metric, self.dtype, self.x.n_features)
+        prepare = CudaPreparation(gpu, metric, self.dtype, self.x.n_features)
+        self.prepare = prepare.centred_on(problem.references or problem.y)
         costs = metric.formula.contraction
         self.pair_instructions = self.prepare.width * costs.term_cost + costs.epilogue_cost
 
@@ -99,7 +107,7 @@ class Route:
 
     @cached_property
     def _expanded(self) -> tuple[Formula, Params] | None:
-        """The expanded form and the first item's values, if few pairs of a sample are in doubt."""
+        """The expanded form and the first item's values, if few sampled pairs fail its guard."""
         metric, euclidean = self.metric, self.metric.euclidean
         problem, width = self.problem, self.prepare.width
         n_terms = math.prod(problem.batch) * problem.n_rows * problem.n_columns * width
@@ -131,6 +139,18 @@ class Route:
         return Pairs(self, loop, self._param_buffers(formula, values), items, limits)
 
 
+def within_memory(gpu: Gpu, problem: Problem, job: Callable[[Route, int], T]) -> T:
+    """Run ``job(route, bytes)``. No bit depends on the bytes, so it can restart with fewer."""
+    with gpu.selected():
+        route, budget = Route(gpu, problem), min(problem.options.budget, gpu.free_bytes() * 4 // 5)
+        while budget > _MIN_BUDGET:
+            try:
+                return job(route, budget)
+            except gpu.out_of_memory:  # The memory is fragmented, or another user has taken it.
+                budget //= 4
+        return job(route, budget)
+
+
 def _share_to_recompute(x: np.ndarray, y: np.ndarray, values: Params, share: float) -> float:
     with np.errstate(all="ignore"):
         x, y = x - values["centre"], y - values["centre"]
@@ -157,12 +177,10 @@ class Pairs:
 
     def _block(self, side: str, operand: Operand, rows: slice) -> TileRows:
         if side not in self._last or self._last[side][0] != rows:
-            self._last.pop(side, None)  # Or it would stand beside the next one.
+            self._last.pop(side, None)  # This frees it before the next one is made.
             prepared = self._route.prepare(operand, self.items, rows)
-            self._last[side] = (
-                rows,
-                self.loop.block(self._route.gpu, side, prepared, self.param_buffers),
-            )
+            block = self.loop.block(self._route.gpu, side, prepared, self.param_buffers)
+            self._last[side] = rows, block
         return self._last[side][1]
 
     def x(self, rows: slice) -> TileRows:

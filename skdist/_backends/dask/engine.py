@@ -1,4 +1,4 @@
-"""The Dask engine: one task for each pair of blocks, and a tree to merge what searches find."""
+"""The Dask engine: one task for each pair of blocks, and a tree of merges for a reduction."""
 
 from __future__ import annotations
 
@@ -15,33 +15,22 @@ import dask
 from skdist._backends.dask import fitting, layout, tasks
 from skdist._backends.dask.graph import Graph, Key, check_task_count
 from skdist._backends.dask.layout import Sizes
-from skdist._core.problem import Engine, Problem
+from skdist._core.problem import Problem
+from skdist._core.requests import Condensed, Engine, InRadius, Matrix, Paired, Reduction, Request
 from skdist._core.results import graph_index_dtype
 from skdist._inputs.dask_array import DaskOperand, no_dask_form
 from skdist._inputs.operand import Operand
 from skdist._metrics import PRECOMPUTED
-from skdist._metrics.parameters import own_copy
 from skdist._utils.memory import GRAPH_ADVICE, allocate
 from skdist._utils.options import sklearn_setting
 from skdist._utils.reporting import warn
 from skdist_kernels.lazy import cached_property
 
-_INT64 = np.dtype(np.int64)
-
-
-def _make_job(problem: Problem, select_engine: Callable[[Problem], Engine]) -> tasks.Job:
-    options = problem.options
-    return tasks.Job(
-        select_engine,
-        problem.given_metric,
-        own_copy(problem.params),
-        # Dask already runs a task on each core.
-        replace(options, dtype=problem.dtype, n_jobs=options.n_jobs or 1, progress=False),
-        (problem.x.name, problem.y.name),
-        problem.sklearn,
-        False if sklearn_setting("assume_finite", False) else problem.ensure_all_finite,
-        problem.may_hold_nan,
-    )
+_ADVICE = {
+    "pdist": "cdist(X, X) gives the square form lazily, at the same cost.",
+    "cdist_backward": "Or call it on blocks, and sum their gradients.",
+    "pdist_backward": "Or sum the results of cdist_backward on blocks.",
+}
 
 
 class DaskEngine:
@@ -69,7 +58,13 @@ class DaskEngine:
 
     def _begin(self, *identity: Any) -> tuple[Graph, Key]:
         """A graph, and the key of the job in it."""
-        problem, job = self.problem, _make_job(self.problem, self.select_engine)
+        problem, n_jobs = self.problem, self.problem.options.n_jobs
+        # Dask already runs a task on each core.
+        call = problem.call.with_options(dtype=problem.dtype, n_jobs=n_jobs or 1, progress=False)
+        call = replace(call, names=(problem.x.name, problem.y.name)).with_own_params()
+        if sklearn_setting("assume_finite", False):  # The workers do not share this setting.
+            call = replace(call, ensure_all_finite=False)
+        job = tasks.Job(self.select_engine, call, problem.may_hold_nan)
         setting = dask.config.get("array.chunk-size")
         graph = Graph(
             job, problem.x.data, problem.y.data, problem.y is problem.x, setting, identity
@@ -78,13 +73,14 @@ class DaskEngine:
 
     def _block_pairs(
         self, graph: Graph, chunks: Sequence[Sizes]
-    ) -> Callable[[Sequence[int]], tuple[Key, Key]]:
+    ) -> Callable[[Sequence[int]], tuple[Key, ...]]:
         """A function from the index of a block of the matrix to the two blocks that give it."""
         check_task_count(math.prod(map(len, chunks)))
         *batch, rows, columns = chunks
         if self.problem.spec is PRECOMPUTED:
             given = graph.cut(self.problem.x, chunks)
-            return lambda index: (given(*index), given(*index))
+            is_square = self.problem.y is self.problem.x
+            return lambda index: (given(*index),) * (1 if is_square and index[0] == index[1] else 2)
 
         def cut(operand: Operand, sizes: Sizes) -> Callable[[Sequence[int], int], Key]:
             own, first = operand.batch, len(batch) - len(operand.batch)
@@ -95,35 +91,49 @@ class DaskEngine:
             )
 
         x, y = cut(self.problem.x, rows), cut(self.problem.y, columns)
-        return lambda index: (x(index[:-2], index[-2]), y(index[:-2], index[-1]))
+        meets_itself = self.problem.y is self.problem.x
 
-    def matrix(self, out: Any, rows: slice) -> Any:
-        problem = self.problem
+        def pair(index: Sequence[int]) -> tuple[Key, ...]:
+            *item, i, j = index
+            return (x(item, i),) if meets_itself and i == j else (x(item, i), y(item, j))
+
+        return pair
+
+    def run(self, request: Request, out: Any = None) -> Any:
+        if isinstance(request, Condensed):
+            raise self._refusal("pdist")
         if out is not None:
             raise TypeError(
                 "out cannot be used with a Dask array, whose result is lazy. Write that with "
                 "its to_zarr method or with dask.array.store."
             )
-        shape = (*problem.batch, problem.n_rows, problem.n_columns)
+        if isinstance(request, Reduction):
+            return self._reduce(request)
+        return self._paired() if isinstance(request, Paired) else self._matrix()
+
+    def vjp(self, request: Request, wrt: str, grad: Any, result: Any) -> list[Any]:
+        raise self._refusal(
+            "pdist_backward" if isinstance(request, Condensed) else "cdist_backward"
+        )
+
+    def _refusal(self, caller: str) -> TypeError:
+        x, y = self.problem.x, self.problem.y
+        name = x.name if isinstance(x, DaskOperand) else y.name
+        return no_dask_form(caller, name, _ADVICE[caller])
+
+    def _matrix(self) -> Any:
+        problem, shape = self.problem, Matrix().shape(self.problem)
         if 0 in shape:
             return da.empty(shape, dtype=problem.dtype, chunks=-1)
         if problem.batch and fitting.looks_at_all_rows(problem):
-            parts = [
-                DaskEngine(item, self.select_engine).matrix(None, rows)
-                for _, item in problem.items()
-            ]
+            parts = [DaskEngine(item, self.select_engine)._matrix() for _, item in problem.items()]
             for size in reversed(problem.batch):
                 parts = [da.stack(parts[at : at + size]) for at in range(0, len(parts), size)]
             return parts[0]
-        return self._whole_matrix()[..., rows, :]
-
-    def _whole_matrix(self) -> Any:
-        problem = self.problem
         batch = layout.batch_sizes(problem.batch, problem.x, problem.y)
         chunks = layout.matrix_chunks(batch, *self._sizes, problem.dtype)
         graph, job = self._begin("matrix")
         pair, rows = self._block_pairs(graph, chunks), layout.slices(chunks[-2])
-        zero_diagonal = problem.y is problem.x and problem.spec.zero_diagonal
         made: dict[tuple[int, ...], Key] = {}
         for index in np.ndindex(*map(len, chunks)):
             *item, i, j = index
@@ -131,71 +141,53 @@ class DaskEngine:
             if j < i and problem.is_symmetric:
                 graph.add("distances", index, tasks.mirror, made[(*item, j, i)])
                 continue
-            constants = {"rows": rows[i], "zero_diagonal": zero_diagonal and i == j}
-            made[index] = graph.add(
-                "distances", index, tasks.matrix, job, *pair(index), **constants
-            )
+            own = {"request": Matrix(), "first_row": rows[i].start}
+            made[index] = graph.add("distances", index, tasks.compute, job, *pair(index), **own)
         return graph.array("distances", chunks, problem.dtype)
 
-    def _refusal(self, caller: str, advice: str) -> TypeError:
-        x, y = self.problem.x, self.problem.y
-        return no_dask_form(caller, x.name if isinstance(x, DaskOperand) else y.name, advice)
-
-    def condensed(self, out: Any) -> Any:
-        raise self._refusal("pdist", "cdist(X, X) gives the square form lazily, at the same cost.")
-
-    def matrix_backward(self, grad: Any, distances: Any, wrt: str) -> list[Any]:
-        raise self._refusal("cdist_backward", "Or call it on blocks, and sum their gradients.")
-
-    def condensed_backward(self, grad: Any, distances: Any) -> Any:
-        raise self._refusal("pdist_backward", "Or sum the results of cdist_backward on blocks.")
-
-    def paired(self) -> Any:
+    def _paired(self) -> Any:
         sizes = layout.common(*self._sizes)
         graph, job = self._begin("paired")
         x, y = graph.cut(self.problem.x, [sizes]), graph.cut(self.problem.y, [sizes])
         for i, rows in enumerate(layout.slices(sizes)):
-            graph.add("paired", (i,), tasks.paired, job, x(i), y(i), first_row=rows.start)
+            constants = {"request": Paired(), "first_row": rows.start}
+            graph.add("paired", (i,), tasks.compute, job, x(i), y(i), **constants)
         return graph.array("paired", [sizes], self.problem.dtype)
 
-    def _search(
-        self, graph: Graph, job: Key, search: Callable, skip_self: bool, **constants: Any
-    ) -> list[list[Key]]:
-        """For each block of queries, what it finds in each block of references."""
-        pair, references = self._block_pairs(graph, self._sizes), layout.slices(self._sizes[1])
-
-        def add(i: int, j: int) -> Key:
-            where = {"columns": references[j], "skip_self": skip_self and i == j}
-            return graph.add("search", (i, j), search, job, *pair((i, j)), **where, **constants)
-
-        return [[add(i, j) for j in range(len(references))] for i in range(len(self._sizes[0]))]
-
-    def nearest(self, k: int, skip_self: bool) -> tuple[Any, Any]:
-        graph, job = self._begin("nearest", k, skip_self)
-        found, sizes = self._search(graph, job, tasks.nearest, skip_self, k=k), self._sizes[0]
-        for i, rows in enumerate(layout.slices(sizes)):
-            best = graph.add_tree("merge", i, tasks.merge_nearest, found[i], k=k)
-            graph.add("nearest", (i, 0), tasks.finish_nearest, job, best, first_row=rows.start)
-        # Its blocks are pairs of arrays, so that computing both results searches once.
-        both = graph.array("nearest", [sizes, (k,)], np.dtype(object))
-        distances, indices = (
-            both.map_blocks(itemgetter(place), meta=np.empty((0, 0), dtype))
-            for place, dtype in enumerate((self.problem.dtype, _INT64))
+    def _reduce(self, request: Reduction) -> Any:
+        graph, job = self._begin(request)
+        pair, strips = self._block_pairs(graph, self._sizes), layout.slices(self._sizes[0])
+        chunks = [self._sizes[0], *((size,) for size in request.shape(self.problem)[1:])]
+        keys, trailing = [], (0,) * (len(chunks) - 1)
+        for i, rows in enumerate(strips):
+            parts = []
+            for j, columns in enumerate(layout.slices(self._sizes[1])):
+                own = {"request": request, "columns": columns}
+                parts.append(graph.add("reduce", (i, j), tasks.reduce, job, *pair((i, j)), **own))
+            merged = graph.add_tree("merge", i, request.merge, parts)
+            own = {"request": request, "first_row": rows.start}
+            keys.append(graph.add("reduced", (i, *trailing), tasks.checked, job, merged, **own))
+        if isinstance(request, InRadius):
+            return self._gather_graph(graph.delayed(keys), strips)
+        dtypes = request.dtypes(self.problem)
+        if len(dtypes) == 1:
+            return graph.array("reduced", chunks, dtypes[0])
+        # Its blocks are tuples of arrays, so that computing all the results reduces once.
+        both, meta = graph.array("reduced", chunks, np.dtype(object)), np.empty((0, *trailing))
+        return tuple(
+            both.map_blocks(itemgetter(at), name=f"{both.name}-{at}", meta=meta.astype(dtype))
+            for at, dtype in enumerate(dtypes)
         )
-        return distances, indices
 
-    def within(self, radius: Any, skip_self: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        problem = self.problem
-        graph, job = self._begin("within", radius, skip_self)
-        found = self._search(graph, job, tasks.within, skip_self, radius=radius)
-        keys = [graph.add_tree("merge", i, tasks.merge_within, row) for i, row in enumerate(found)]
+    def _gather_graph(self, delayed: list[Any], strips: list[slice]) -> tuple[np.ndarray, ...]:
         # The hits stay on the workers until their counts show that the graph fits here.
-        strips = dask.persist(*graph.delayed(keys))
-        starts = np.concatenate([[0], *dask.compute(*(strip[2] for strip in strips))]).cumsum()
+        problem, parts = self.problem, dask.persist(*delayed)
+        counts = map(np.diff, dask.compute(*(part[2] for part in parts)))
+        starts = np.concatenate([[0], *counts]).cumsum()
         values = allocate((int(starts[-1]),), problem.dtype, GRAPH_ADVICE)
         index_dtype = graph_index_dtype(len(values), (problem.n_rows, problem.n_columns))
         indices = allocate(values.shape, index_dtype, GRAPH_ADVICE)
-        for strip, rows in zip(strips, layout.slices(self._sizes[0]), strict=True):
+        for part, rows in zip(parts, strips, strict=True):
             entries = slice(starts[rows.start], starts[rows.stop])
-            values[entries], indices[entries], _ = strip.compute()
+            values[entries], indices[entries], _ = part.compute()
         return values, indices, starts

@@ -1,9 +1,8 @@
-"""The part of a graph that learns from all the rows, before any distance is computed."""
+"""The part of a graph that estimates parameters, before any distance is computed."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +13,6 @@ from skdist._inputs.convert import as_operand
 from skdist._inputs.dask_array import DaskOperand
 from skdist._inputs.operand import DenseOperand, Operand
 from skdist._metrics.fitting import ParameterFitter, block_height
-from skdist._metrics.parameters import own_copy
 from skdist._utils.chunking import gen_slices, length, sample_rows
 
 
@@ -24,7 +22,7 @@ def _without_rows(operand: Operand) -> Operand:
 
 def _needed_fitter(problem: Problem) -> ParameterFitter | None:
     fitter, operands = problem.spec.fitter, problem.fits_on
-    if fitter is not None and operands and fitter.is_needed(problem.params, operands[0]):
+    if fitter is not None and operands and fitter.is_needed(problem.call.params, operands[0]):
         return fitter
     return None
 
@@ -34,9 +32,9 @@ def looks_at_all_rows(problem: Problem) -> bool:
 
 
 def check_given_parameters(problem: Problem) -> None:
-    """Those of a metric that can learn would otherwise first be checked in a task."""
+    """Check now what would otherwise first be checked in a task."""
     if _needed_fitter(problem) is None:
-        _ = replace(problem, references=_without_rows(problem.y)).metric
+        _ = problem.binding.metric
 
 
 def _add_summary(graph: Graph, fitter: ParameterFitter, operand: Operand, place: int) -> Key:
@@ -44,7 +42,7 @@ def _add_summary(graph: Graph, fitter: ParameterFitter, operand: Operand, place:
     unit = block_height(operand.n_features)
     height = unit * 2 ** int(math.log2(max(max(layout.row_sizes(operand)) // unit, 1)))
     sizes = tuple(map(length, gen_slices(0, operand.n_rows, height)))
-    block, constants = graph.cut(operand, [sizes]), {"estimator": fitter, "name": operand.name}
+    block, constants = graph.cut(operand, [sizes]), {"fitter": fitter, "name": operand.name}
     leaves = [
         graph.add("summarise", (place, i), tasks.summarise, block(i), **constants)
         for i in range(len(sizes))
@@ -53,15 +51,15 @@ def _add_summary(graph: Graph, fitter: ParameterFitter, operand: Operand, place:
 
 
 def add_job(graph: Graph, problem: Problem, job: tasks.Job) -> Key:
-    """The key of the job, complete with what it learns."""
+    """The key of the job, complete with its estimates."""
     fitter, operands = _needed_fitter(problem), problem.fits_on
     if fitter is None or not any(isinstance(each, DaskOperand) for each in operands):
-        job = replace(job, params=own_copy(problem.fitted_params))
+        job = job.with_params(problem.fitted_params)
         key = graph.add("job", (0,), tasks.constant, value=job)
     else:
         parts = [_add_summary(graph, fitter, each, i) for i, each in enumerate(operands)]
         summary = graph.add_tree("stack", 0, tasks.merge_summaries, parts, fitter=fitter)
-        constants = {"job": job, "estimator": fitter, "columns": _without_rows(operands[0])}
+        constants = {"job": job, "fitter": fitter, "columns": _without_rows(operands[0])}
         key = graph.add("job", (0,), tasks.with_estimate, summary, **constants)
     if problem.spec.samples_references:
         # A sample is too short to be thinned again, so each task takes all of it.

@@ -1,139 +1,70 @@
-"""Stand-ins for CuPy and its arrays. As there, host and device arrays do not mix."""
+"""Stand-ins for CuPy and its arrays, as strict as the real ones.
 
-import contextlib
-import weakref
+Host and device arrays do not mix, arithmetic flushes float32 subnormals, a copy from or to pinned
+memory ends as late as it may, and ``may_share_memory`` knows only of views of one allocation.
+"""
+
+from types import SimpleNamespace
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-# Only what CuPy has under the same name, with the same meaning.
-_FUNCTIONS = {
-    "ascontiguousarray",
-    "broadcast_to",
-    "cos",
-    "full",
-    "may_share_memory",
-    "sin",
-    "stack",
-    "where",
-    "zeros",
-}
-_METHODS = {
-    "astype",
-    "fill",
-    "max",
-    "min",
-    "nonzero",
-    "reshape",
-    "sum",
-    "swapaxes",
-    "transpose",
-    "view",
-}
-# These launch nothing, and so need no GPU to be selected.
-_VIEWS = {
-    "__getitem__",
-    "broadcast_to",
-    "may_share_memory",
-    "reshape",
-    "swapaxes",
-    "transpose",
-    "view",
-}
-_ATTRIBUTES = {
-    "dtype",
-    "flags",
-    "item",
-    "itemsize",
-    "nbytes",
-    "ndim",
-    "shape",
-    "size",
-    "strides",
-    "tolist",
-}
+from emulator.runtime import Cuda, is_pinned, memory_at
+from emulator.streams import RaceError
+
+# These are the functions and methods that CuPy has under the same name, with the same meaning.
+_FUNCTIONS = {"ascontiguousarray", "broadcast_to", "cos", "full", "sin", "stack", "where", "zeros"}
+_METHODS = {"astype", "fill", "max", "min", "reshape", "sum", "swapaxes", "transpose", "view"}
+_ATTRIBUTES = {"dtype", "flags", "itemsize", "nbytes", "ndim", "shape", "size", "strides"}
+_VIEWS = {"__getitem__", "broadcast_to", "reshape", "swapaxes", "transpose", "view"}
+_COPIES = {"__setitem__", "ascontiguousarray", "fill", "full", "stack", "where", "zeros"}
 
 
-class OutOfMemoryError(MemoryError):
-    pass
+def _flushed(values):
+    if getattr(values, "dtype", None) != np.float32:
+        return values
+    return np.where(abs(values) < np.finfo(np.float32).tiny, values * 0, values)
 
 
-class ArrayModule:
-    """Allocates from ``capacity`` bytes, and notes the peak."""
-
-    def __init__(self, gpu, capacity):
-        self.gpu, self.capacity, self.used, self.peak = gpu, capacity, 0, 0
-        self._owners = set()
-
-    def __getattr__(self, name):
-        if name not in _FUNCTIONS:
-            raise AttributeError(name)
-        return lambda *args, **keywords: self.apply(getattr(np, name), *args, **keywords)
-
-    def empty(self, shape, dtype):
-        # All bits set is NaN or -1, so a value that is never written does not pass for right.
-        array = self.apply(np.empty, shape, dtype)
-        array.values.reshape(-1).view(np.uint8).fill(255)
-        return array
-
-    def asarray(self, host):
-        assert host.dtype.isnative
-        assert host.dtype.char in "?bBhHiIlLqQefdFD"
-        return self._wrap(np.array(host))
-
-    def from_dlpack(self, foreign):
-        return DeviceArray(self, np.from_dlpack(foreign))
-
-    def apply(self, function, *args, **keywords):
-        assert self.gpu.is_selected() or function.__name__ in _VIEWS
-        keywords = {name: self._unwrap(value) for name, value in keywords.items()}
-        with np.errstate(all="ignore"):
-            result = function(*self._unwrap(args), **keywords)
-        if isinstance(result, tuple):
-            return tuple(map(self._wrap, result))
-        return self._wrap(np.asarray(result)) if hasattr(result, "dtype") else result
-
-    def _unwrap(self, value):
-        if isinstance(value, np.ndarray):
-            raise TypeError("A host array was used on the device.")
-        if isinstance(value, list | tuple):
-            return type(value)(map(self._unwrap, value))
-        return value.values if isinstance(value, DeviceArray) else value
-
-    def _wrap(self, values):
-        owner = values.base if isinstance(values.base, np.ndarray) else values
-        if id(owner) not in self._owners:
-            if self.used + owner.nbytes > self.capacity:
-                raise OutOfMemoryError(f"Out of memory allocating {owner.nbytes} bytes.")
-            self.used += owner.nbytes
-            self.peak = max(self.peak, self.used)
-            self._owners.add(id(owner))
-            weakref.finalize(owner, self._release, id(owner), owner.nbytes)
-        return DeviceArray(self, values)
-
-    def _release(self, identity, size):
-        self._owners.remove(identity)
-        self.used -= size
+def _device_arrays(value):
+    if isinstance(value, np.ndarray):
+        raise TypeError("A host array was used on the device.")
+    if isinstance(value, list | tuple):
+        return [array for each in value for array in _device_arrays(each)]
+    return [value] if isinstance(value, DeviceArray) else []
 
 
-class _Device(contextlib.ExitStack):
-    def __init__(self, gpu):
-        super().__init__()
-        self.id, self._gpu = gpu.index, gpu
-
-    def __enter__(self):
-        self.enter_context(self._gpu.selected())
+def _unwrap(value, convert):
+    if isinstance(value, list | tuple):
+        return type(value)(_unwrap(each, convert) for each in value)
+    return convert(value.values) if isinstance(value, DeviceArray) else value
 
 
 class DeviceArray(NDArrayOperatorsMixin):
-    def __init__(self, xp, values):
-        self.xp, self.values = xp, values
+    def __init__(self, shape, dtype, memptr, strides=None):
+        self.memory, self.xp = memptr.mem, memptr.mem.cuda.xp
+        offset = memptr.ptr - self.memory.ptr
+        if 0 in shape:
+            self.values = np.empty(shape, dtype)
+        else:
+            self.values = np.ndarray(shape, dtype, self.memory.bytes, offset, strides)
+
+    @property
+    def data(self):
+        return SimpleNamespace(mem=self.memory, ptr=self.values.ctypes.data)
+
+    @property
+    def device(self):
+        return self.xp.cuda.Device(self.xp.cuda.index)
 
     def __array__(self, *args, **keywords):
         raise TypeError("A device array was used on the host.")
 
-    def __array_ufunc__(self, ufunc, method, *args, **keywords):
-        return self.xp.apply(getattr(ufunc, method), *args, **keywords)
+    def __array_ufunc__(self, ufunc, method, *args, out=()):
+        result = self.xp.apply(ufunc.__name__, getattr(ufunc, method), *args)
+        for target in out:
+            target[...] = result
+        return out[0] if out else result
 
     def __array_function__(self, function, types, args, keywords):
         return getattr(self.xp, function.__name__)(*args, **keywords)
@@ -143,27 +74,103 @@ class DeviceArray(NDArrayOperatorsMixin):
             return getattr(self.values, name)
         if name not in _METHODS:
             raise AttributeError(name)
-        method = getattr(self.values, name)
-        return lambda *args, **keywords: self.xp.apply(method, *args, **keywords)
+        method = getattr(np.ndarray, name)
+        return lambda *args, **keywords: self.xp.apply(name, method, self, *args, **keywords)
 
     def __dlpack_device__(self):
-        return 2, self.xp.gpu.index
-
-    @property
-    def device(self):
-        return _Device(self.xp.gpu)
+        return 2, self.xp.cuda.index
 
     def __len__(self):
         return len(self.values)
 
-    def __bool__(self):
-        return bool(self.values)
-
     def __getitem__(self, key):
-        return self.xp.apply(self.values.__getitem__, key)
+        return self.xp.apply("__getitem__", np.ndarray.__getitem__, self, key)
 
     def __setitem__(self, key, value):
-        self.xp.apply(self.values.__setitem__, key, value)
+        if getattr(value, "dtype", self.dtype) != self.dtype:
+            value = value.astype(self.dtype)
+        self.xp.apply("__setitem__", np.ndarray.__setitem__, self, key, value)
 
-    def get(self):
-        return self.values.copy()
+    def get(self, stream=None, out=None, blocking=True):
+        stream, values = stream or self.xp.cuda.get_current_stream(), self.values.copy()
+        out = np.empty_like(values) if out is None else out
+        out.reshape(-1).view(np.uint8).fill(255)
+        stream.enqueue(reads=[self.memory], on_end=lambda: np.copyto(out, values))
+        if blocking:
+            stream.synchronize()
+        return out
+
+
+class ArrayModule:
+    ndarray = DeviceArray
+
+    def __init__(self, index, capacity):
+        self.cuda = Cuda(index, capacity)
+        self.cuda.xp = self
+
+    def __getattr__(self, name):
+        if name not in _FUNCTIONS:
+            raise AttributeError(name)
+        return lambda *args, **keywords: self.apply(name, getattr(np, name), *args, **keywords)
+
+    def get_default_memory_pool(self):
+        return SimpleNamespace(free_bytes=lambda: 0, get_limit=lambda: 0)
+
+    def may_share_memory(self, a, b):
+        return a.memory is b.memory and np.may_share_memory(a.values, b.values)
+
+    def _new(self, values):
+        assert self.cuda.local.is_selected
+        assert values.dtype.isnative
+        assert values.dtype.char in "?bBhHiIlLqQefdFD"
+        strides = np.empty_like(values).strides
+        array = DeviceArray(values.shape, values.dtype, self.cuda.alloc(values.nbytes), strides)
+        array.values[...] = values
+        return array
+
+    def empty(self, shape, dtype):
+        # All bits set is NaN or -1, so a value that is never written does not pass for right.
+        array = self._new(np.empty(shape, dtype))
+        array.values.reshape(-1).view(np.uint8).fill(255)
+        return array
+
+    def array(self, host):
+        array = self._new(host)
+        # Other memory is first copied to a pinned buffer.
+        sent = host.tobytes() if is_pinned(host) else None
+
+        def check():
+            if sent is not None and host.tobytes() != sent:
+                raise RaceError("Pinned memory was changed before it had been sent.")
+
+        self.cuda.get_current_stream().enqueue(writes=[array.memory], on_end=check)
+        return array
+
+    def asarray(self, source):
+        if isinstance(source, np.ndarray):
+            return self.array(source)
+        fields = source.__cuda_array_interface__
+        address, own = fields["data"][0], memory_at(fields["data"][0])
+        memory = self.cuda.UnownedMemory(own.ptr, own.size, source, self.cuda.index)
+        pointer = self.cuda.MemoryPointer(memory, address - own.ptr)
+        return DeviceArray(fields["shape"], fields["typestr"], pointer, fields["strides"])
+
+    def apply(self, name, function, *args, **keywords):
+        """Run one of NumPy's functions as CuPy would run its namesake."""
+        arrays = _device_arrays([*args, *keywords.values()])
+        convert = (lambda values: values) if name in _VIEWS | _COPIES else _flushed
+        with np.errstate(all="ignore"):
+            result = function(*_unwrap(args, convert), **keywords)
+        if result is not None:
+            result = np.asarray(convert(result))
+            if name in _VIEWS | {"ascontiguousarray"} and (
+                np.may_share_memory(result, arrays[0].values) or not result.size
+            ):
+                view = object.__new__(DeviceArray)
+                view.memory, view.xp, view.values = arrays[0].memory, self, result
+                return view
+            result = self._new(result)
+        assert self.cuda.local.is_selected
+        written = arrays[0] if result is None else result
+        self.cuda.get_current_stream().enqueue([each.memory for each in arrays], [written.memory])
+        return result

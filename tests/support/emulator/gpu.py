@@ -1,6 +1,5 @@
-"""The emulator's side of ``skdist_kernels.cuda.gpu.Gpu``."""
+"""The product's own ``CupyGpu`` over the stand-in for CuPy, with kernels that run on the host."""
 
-import contextlib
 import ctypes
 import os
 import struct
@@ -11,7 +10,8 @@ import threading
 import numpy as np
 
 from emulator import build
-from emulator.arrays import ArrayModule, DeviceArray, OutOfMemoryError
+from emulator.arrays import ArrayModule
+from skdist_kernels.cuda.cupy_gpu import CupyGpu
 from skdist_kernels.cuda.gpu import View
 
 ORDERS = ("forward", "reverse", "shuffled")
@@ -89,53 +89,32 @@ class _Worker:
 _worker = _Worker()
 
 
-class EmulatedGpu:
+class EmulatedGpu(CupyGpu):
     """A GPU with ``memory`` bytes, whose blocks and threads take their turns in ``order``."""
 
-    name = "emulator"
     n_processors = 2
     has_tensor_cores = True
-    out_of_memory = OutOfMemoryError
 
     def __init__(self, order="shuffled", memory=2**30, index=0):
-        self.order, self.index, self.xp = order, index, ArrayModule(self, memory)
-        self.launches, self.bytes_moved = [], 0
-        self._local = threading.local()
-
-    @contextlib.contextmanager
-    def selected(self):
-        before, self._local.is_selected = self.is_selected(), True
-        try:
-            yield
-        finally:
-            self._local.is_selected = before
-
-    def is_selected(self):
-        return getattr(self._local, "is_selected", False)
-
-    def holds(self, array):
-        return isinstance(array, DeviceArray) and array.xp is self.xp
-
-    def free_bytes(self):
-        return self.xp.capacity - self.xp.used
+        super().__init__(ArrayModule(index, memory), index)
+        self.order, self.cuda = order, self.xp.cuda
+        self.launches, self.streams_used, self.bytes_moved = [], set(), 0
 
     def launch(self, kernel, n_blocks, arguments):
-        assert self.is_selected()
+        assert self.cuda.local.is_selected
+        stream, views = self.cuda.get_current_stream(), [a for a in arguments if type(a) is View]
+        writes = [view.array.memory for view in views if view.is_written]
+        stream.enqueue([view.array.memory for view in views], writes)
         self.launches.append((kernel, n_blocks))
+        self.streams_used.add(stream)
         _worker.run(kernel, self.order, n_blocks, arguments)
 
     def upload(self, block):
-        assert self.is_selected()
         assert isinstance(block, np.ndarray)
         self.bytes_moved += block.nbytes
-        return self.xp.asarray(np.ascontiguousarray(block))
+        return super().upload(block)
 
     def download(self, block):
-        assert self.is_selected()
         assert self.holds(block)
         self.bytes_moved += block.nbytes
-        # Copying as late as a real GPU may shows up a buffer that is reused too early.
-        return block.get
-
-    def mark(self):
-        return lambda: None
+        return super().download(block)

@@ -1,4 +1,4 @@
-// Adds each item's runs to its totals, in turn. `runs` is (items * runs, rows, features).
+// Adds each item's runs to its accumulators, in turn. `runs` is (items * runs, rows, features).
 #include "views.cuh"
 #include "rendered.cuh"
 

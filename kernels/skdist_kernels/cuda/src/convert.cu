@@ -1,12 +1,13 @@
 // Brings rows to the type that a formula reads. CuPy's own casts would flush subnormals.
 #include "views.cuh"
+#include "short_floats.cuh"
 #include "rendered.cuh"
 
 // As in convert.py.
 enum Form { NUMBERS, TRUTHS, WORDS };
 
 inline bool truth(Row<const Source> row, bool is_packed, Index at) {
-    return is_packed ? int(row[at / 8]) >> (7 - at % 8) & 1 : row[at] != 0;
+    return is_packed ? int(row[at / 8]) >> (7 - at % 8) & 1 : SourceForm{row[at]} != 0;
 }
 
 // A row holds `n_truths` truths: one a feature, or eight a byte if `is_packed`.
@@ -23,6 +24,7 @@ KERNEL(1) convert(In<Source> rows, Index form, Index is_packed, Index n_truths, 
             word |= unsigned(truth(row, is_packed, 32 * column + bit)) << (bit ^ 7);
         result = int(word);
     } else {
-        result = form == TRUTHS ? Result(truth(row, is_packed, column)) : Result(row[column]);
+        result = form == TRUTHS ? Result(truth(row, is_packed, column))
+                                : Result(SourceForm{row[column]});
     }
 }

@@ -1,12 +1,7 @@
 // Compares two arrays in place, by exact value, whatever their types.
 #include "views.cuh"
+#include "short_floats.cuh"
 
-struct Half {
-    unsigned short bits;
-};
-struct Bfloat {
-    unsigned short bits;
-};
 template <class T>
 struct Complex {
     T real, imaginary;
@@ -33,15 +28,6 @@ template <class T>
 Number number(Complex<T> value) { return {value.real, 0, value.imaginary}; }
 inline Number number(long long value) { return from_halves(value >> 32, unsigned(value)); }
 inline Number number(unsigned long long value) { return from_halves(value >> 32, unsigned(value)); }
-inline Number number(Bfloat value) { return number(__int_as_float(unsigned(value.bits) << 16)); }
-
-inline Number number(Half value) {
-    const int size = value.bits & 0x7fff;
-    const int rebias = size >= 0x7c00 ? 224 : 112;  // Infinity and NaN keep the top exponent.
-    const float result =
-        size < 0x400 ? size * 0x1p-24f : __int_as_float((size << 13) + (rebias << 23));
-    return number(value.bits & 0x8000 ? -result : result);
-}
 
 constexpr int AT_ONCE = 8;  // Loads that wait together, between two looks at `differs`.
 
@@ -55,10 +41,8 @@ KERNEL(1) equal(In<A> a, In<B> b, Index equal_nan, Index n_threads, Out<Index> d
 #pragma unroll
         for (int turn = 0; turn < AT_ONCE; ++turn) {
             const Index at = lesser(first + turn * n_threads, size - 1);
-            const Index line = at < a.columns ? 0 : at / a.columns, column = at - line * a.columns;
-            const Index item = line < a.rows ? 0 : line / a.rows, row = line - item * a.rows;
-            stored_a[turn] = a.row(item, row)[column];
-            stored_b[turn] = b.row(item, row)[column];
+            stored_a[turn] = a.flat(at);
+            stored_b[turn] = b.flat(at);
         }
         bool all_same = true;
 #pragma unroll

@@ -97,7 +97,7 @@ KERNEL(2) gradient(
             if (ROW_SPAN * group + r < height && lane + SIDE * f < width)
                 runs.row(plane, top + ROW_SPAN * group + r)[left + lane + SIDE * f] = sums[r][f];
 
-    // Pairs in doubt have added nothing so far.
+    // The pairs that need recomputing have added nothing so far.
 #pragma unroll 1
     for (int row = ROW_SPAN * group; row < lesser(ROW_SPAN * (group + 1), height); ++row)
 #pragma unroll 1

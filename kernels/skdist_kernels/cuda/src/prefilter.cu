@@ -11,7 +11,7 @@ constexpr int SPAN = 8, TILE = PANEL;
 inline float error_share(int n_steps) { return 0x1p-10f + n_steps * 0x1p-19f + 0x1p-16f; }
 
 // `distances` and `indices` are (1, rows, capacity), with the k nearest so far in order at the
-// front. `counts` is the entries in use, and a row is given up once that exceeds the capacity.
+// front. `counts` is the entries in use, and a row falls back to a direct search once that exceeds the capacity.
 // A block walks across `n_tiles` tiles. Every `skipped`-th column is left out, unless that is 0.
 KERNEL(2) prefilter(
     In<int> x_panels, In<int> y_panels, In<Real> param_buffers, Index n_columns, Index n_tiles,

@@ -58,7 +58,7 @@ T from_partner(const T& own, int gap) {
 }
 
 // One pass along the features. `Sums` holds some of the reducers above. A team of up to a warp
-// deals the features out, so that its loads coalesce, but it then adds in another order.
+// interleaves the features, so that its loads coalesce, but it then adds in another order.
 template <class Sums, class AddTerms>
 Sums reduce(Index n_features, Team team, AddTerms add_terms) {
     Sums total;

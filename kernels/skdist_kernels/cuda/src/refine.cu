@@ -6,7 +6,8 @@
 // Row j of `y` is the reference with the index column0 + j * spacing.
 KERNEL(1) refine(
     In<Element> x, In<Element> y, In<Real> param_buffers, Index column0, Index spacing,
-    In<Index> selves, Index team_size, Index k, Out<Real> distances, Out<Index> indices, Out<int> counts
+    In<Index> selves, Index team_size, Index k, Out<Real> distances, Out<Index> indices,
+    Out<int> counts
 ) {
     const Team team(team_size);
     const Index row = team.number;

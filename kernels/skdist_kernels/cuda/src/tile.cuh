@@ -1,6 +1,6 @@
 // From a tile's sums to its values, which go to a sink.
 //
-// The rendered part supplies XTotals, YTotals, finish and fallback_value. It includes either
+// The rendered part supplies XTotals, YTotals, epilogue and fallback_value. It includes either
 // contraction.cuh or split_product.cuh, for contract and for the places of a thread's pairs.
 #include "reductions.cuh"
 #include "rendered.cuh"
@@ -14,7 +14,7 @@ inline unsigned columns_before(int stop) {
 // Hands a sink the pairs of a tile, counting from its corner:
 // `sink.line(row, column).take(further, value)` is for the pair (row, column + further), and
 // `sink.unwanted(row)` has a bit for each of the thread's columns to leave out. Pairs whose value
-// is not trusted come last, from the fallback, so that a warp recomputes its pairs side by side.
+// fails its guard come last, from the fallback, so that a warp recomputes its pairs side by side.
 template <class Sink>
 __forceinline__ void run_epilogue(
     const Pairs& pairs, Index top, Index left, const Cells& totals, const Sink& sink

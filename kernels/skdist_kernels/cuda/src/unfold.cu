@@ -1,5 +1,6 @@
 // A block of the matrix from its condensed form, with zeros on and below the diagonal.
 #include "views.cuh"
+#include "short_floats.cuh"
 #include "rendered.cuh"
 
 // `condensed` is (items, 1, pairs) for n rows, and the block's first pair is (row0, column0).
@@ -7,5 +8,6 @@ KERNEL(1) unfold(In<Source> condensed, Index n, Index row0, Index column0, Out<R
     const Index line = thread_in_grid() / out.columns, column = thread_in_grid() % out.columns;
     const Index item = line / out.rows, row = line % out.rows, i = row0 + row, j = column0 + column;
     if (item >= out.items) return;
-    out.row(item, row)[column] = i < j ? condensed.row(item, 0)[condensed_at(n, i, j)] : 0;
+    const auto pairs = condensed.row(item, 0);
+    out.row(item, row)[column] = i < j ? Result(SourceForm{pairs[condensed_at(n, i, j)]}) : 0;
 }

@@ -25,6 +25,12 @@ struct View {
     Row<T> row(Index item, Index at) const {
         return {data + item * item_stride + at * row_stride, columns, column_stride};
     }
+
+    // The element at that place in C order. A view of one row needs no division.
+    T& flat(Index at) const {
+        const Index line = at < columns ? 0 : at / columns, item = line < rows ? 0 : line / rows;
+        return row(item, line - item * rows)[at - line * columns];
+    }
 };
 
 template <class T>

@@ -1,4 +1,4 @@
-"""Search among rows with few features, where boxes around them rule out nearly every pair."""
+"""A k-d tree for rows with few features, where bounding boxes rule out nearly every pair."""
 
 from __future__ import annotations
 
@@ -12,28 +12,27 @@ from skdist._backends.common.bounds import UNDERFLOW, squared_limit
 from skdist._backends.cpu.blocks import BlockSource, Search, threads_for
 from skdist._backends.cpu.dense import DenseBlocks
 from skdist._utils.chunking import UNBATCHED, gen_slices, sample_rows
-from skdist._utils.options import MIB
-from skdist._utils.scans import all_finite
+from skdist._utils.compare import all_finite
 from skdist._utils.threads import run_tasks
-from skdist_kernels.cpu.selections import Nearest
-from skdist_kernels.cpu.sinks import SinkType
+from skdist_kernels.cpu.selections import Nearest, Selection
+from skdist_kernels.cpu.sinks import Sink
 from skdist_kernels.cpu.tree_loop import FAN, MAX_FEATURES, KDTree, tree_loop
 from skdist_kernels.cpu.tree_order import ordering_loop
 
 _MIN_PAIRS, _MIN_REFERENCES = 2**18, 256
-_MAX_REFERENCES = 2**24  # One split of so many takes a fraction of the second that Ctrl-C has.
+_MAX_REFERENCES = 2**24  # One split of so many ends well within a second, for Ctrl-C.
 _MAX_TASK = 2**16
 _ORDER_NS, _STEP_NS = 60, 20
 _MAX_STEPS = 2**20
-_USUAL_BUDGET = 1024 * MIB  # scikit-learn's default.
 _SURE_FEATURES = 5
-"""With no more than these a tree nearly always pays. With more it is a gamble."""
+"""With no more features than these, a tree is nearly always faster."""
 
 
 def _ordered(rows: np.ndarray, n_threads: int) -> np.ndarray:
     """The indices of ``rows`` in the order of a tree."""
     m, split = len(rows), ordering_loop(rows.dtype)
-    order, keys, size = np.arange(m), np.empty(m, rows.dtype), 1 << (m - 1).bit_length()
+    order, keys = np.arange(m, dtype=np.int64), np.empty(m, rows.dtype)
+    size = 1 << (m - 1).bit_length()
 
     def work(part: slice) -> Iterator[int]:
         yield split((rows, order[part], keys[part], size, smallest))
@@ -52,7 +51,7 @@ def build_tree(rows: np.ndarray, n_threads: int) -> KDTree:
         counts.append(math.ceil(counts[-1] / FAN))
     # A row is both corners of its own box.
     starts = np.cumsum([0, counts[0], *np.repeat(counts[1:], 2)])
-    levels = np.r_[0, starts[:-1]].reshape(-1, 2)
+    levels = np.r_[0, starts[:-1]].astype(np.int64).reshape(-1, 2)
     boxes = np.empty((starts[-1], rows.shape[1], FAN), rows.dtype)
 
     def fill(first: int, entries: np.ndarray) -> None:
@@ -76,12 +75,12 @@ class Trial(NamedTuple):
 
     Attributes
     ----------
-    new_sink : ``new_sink(n)`` is a sink for n queries, whose finds are thrown away.
+    new_arguments : a function from n to the sink's arguments for n queries that are thrown away.
     k, selection_ns : the length of a query's list, and the time to fill it without a tree.
     """
 
-    sink_type: SinkType
-    new_sink: Callable[[int], tuple[Any, ...]]
+    sink: Selection
+    new_arguments: Callable[[int], Any]
     k: int
     selection_ns: float
 
@@ -91,41 +90,41 @@ class KDTreeBlocks(BlockSource):
 
     holds_columns = True
 
-    def __init__(self, dense: DenseBlocks, tree: KDTree, sink_type: SinkType) -> None:
+    def __init__(self, dense: DenseBlocks, tree: KDTree, sink: Selection) -> None:
         super().__init__(dense.dtype)
         metric = dense.metric
         assert metric.pruning_radius is not None
         self._dense, self._tree = dense, tree
         self._loop = tree_loop(
-            metric.formula, squared_limit(metric.pruning_radius), self.dtype, sink_type
+            metric.formula, squared_limit(metric.pruning_radius), self.dtype, sink
         )
         values = {**metric.values, **UNDERFLOW[self.dtype]}
         self._param_buffer = self._loop.parameters.to_buffer(values, self.dtype)
         self.pair_bytes, self.row_ns, self.row_bytes = 0, dense.row_ns, dense.row_bytes
 
     def _queries(self, rows: slice) -> np.ndarray:
-        return self._dense.prepared(self._dense.x, UNBATCHED, rows)[0]
+        return self._dense.prepare(self._dense.x, UNBATCHED, rows)[0]
 
     def takes_less(self, ns_a_query: float, trial: Trial) -> bool:
         """Try a sample of the queries, which also sets ``pair_ns``."""
         x, m = self._queries(sample_rows(self._dense.x.n_rows, 16)), len(self._tree.order)
         step_ns = _STEP_NS + x.shape[1] + min(trial.k, Nearest.MAX_SORTED) / 8
         allowed = min(int(len(x) * ns_a_query / step_ns), 4 * _MAX_STEPS)
-        sink = trial.new_sink(len(x))
-        _, left = self._loop(x, 0, self._tree, slice(0, m), self._param_buffer, sink, allowed)
+        arguments = trial.new_arguments(len(x))
+        _, left = self._loop(x, 0, self._tree, slice(0, m), self._param_buffer, arguments, allowed)
         self.pair_ns = (allowed - left + 1) * step_ns / len(x) / m
         return left > 0
 
-    def search(self, rows: slice, sink_type: SinkType, n_wanted: int) -> Search:
+    def search(self, rows: slice, sink: Sink, n_wanted: int) -> Search:
         x = self._queries(rows)
 
-        def offer(columns: slice, sink: tuple[Any, ...]) -> Iterator[None]:
+        def offer(columns: slice, arguments: Any) -> Iterator[None]:
             done = 0
             while done < len(x):
                 if done:
                     yield
                 done, _ = self._loop(
-                    x, done, self._tree, columns, self._param_buffer, sink, _MAX_STEPS
+                    x, done, self._tree, columns, self._param_buffer, arguments, _MAX_STEPS
                 )
 
         return offer
@@ -136,15 +135,8 @@ def _has_room(source: DenseBlocks, budget: int) -> bool:
     return _MIN_REFERENCES <= m <= _MAX_REFERENCES and m * tree_row_bytes <= budget // 2
 
 
-def suits_a_tree(source: BlockSource) -> bool:
-    """Whether a large search would nearly always take a tree, with the default memory."""
-    if not isinstance(source, DenseBlocks) or source.metric.pruning_radius is None:
-        return False
-    return source.route.prepare.width <= _SURE_FEATURES and _has_room(source, _USUAL_BUDGET)
-
-
 def kd_tree_blocks(source: BlockSource, trial: Trial) -> KDTreeBlocks | None:
-    """A kernel to search with in place of ``source``, if a tree fits the memory and is faster."""
+    """A source to search in place of ``source``, if a tree fits the memory and is faster."""
     if not isinstance(source, DenseBlocks) or source.metric.pruning_radius is None:
         return None
     n, m, width = source.x.n_rows, source.y.n_rows, source.route.prepare.width
@@ -155,9 +147,9 @@ def kd_tree_blocks(source: BlockSource, trial: Trial) -> KDTreeBlocks | None:
     building_ns = m * (_ORDER_NS + source.row_ns)
     if n * ns_a_query < building_ns * (2 if width <= _SURE_FEATURES else 20):
         return None
-    rows = np.ascontiguousarray(source.prepared(source.y, UNBATCHED, slice(0, m))[0])
+    rows = np.ascontiguousarray(source.prepare(source.y, UNBATCHED, slice(0, m))[0])
     if not all_finite(rows.ravel(), options.n_jobs):
         return None
     n_threads = threads_for(building_ns, options.n_jobs)
-    tree = KDTreeBlocks(source, build_tree(rows, n_threads), trial.sink_type)
+    tree = KDTreeBlocks(source, build_tree(rows, n_threads), trial.sink)
     return tree if tree.takes_less(ns_a_query, trial) else None

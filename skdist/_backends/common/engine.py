@@ -1,0 +1,139 @@
+"""How an engine on one machine runs any request, whatever its device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from skdist._backends.common.backward import BackwardPass
+from skdist._backends.common.elementwise import add_into
+from skdist._core.problem import Problem
+from skdist._core.requests import Condensed, Matrix, Paired, Reduction, Request
+from skdist._core.results import allocate_on, check_out, zero_diagonal
+from skdist._inputs.devices import device_context
+from skdist._inputs.mixed import FrameOperand
+from skdist._inputs.operand import DenseOperand, Operand
+from skdist._inputs.sparse import SparseOperand
+from skdist._utils.chunking import UNBATCHED, gen_slices
+from skdist_kernels.layout import Layout
+
+if TYPE_CHECKING:
+    from skdist_kernels.cuda.gpu import Gpu
+
+_GRADIENT_ADVICE = "A gradient is dense, even of sparse rows. Pass fewer rows at a time."
+
+
+class LocalEngine:
+    """A device's subclass fills matrices, and may have fused loops for some reductions.
+
+    Attributes
+    ----------
+    result_gpu : where results belong, or None for the host.
+    fused : for a type of reduction, the function of the engine and the request that runs it.
+    """
+
+    fused: ClassVar[dict[type, Callable[[Any, Any], Any]]]
+
+    def __init__(self, problem: Problem, result_gpu: Gpu | None = None) -> None:
+        self.problem, self.result_gpu = problem, result_gpu
+
+    def _for(self, problem: Problem) -> LocalEngine:
+        """An engine like this one for another problem."""
+        raise NotImplementedError
+
+    def _fill(self, out: Any, rows: slice, layout: Layout) -> None:
+        """Fill some rows of the matrix, or one triangle and its mirror image, or the condensed."""
+        raise NotImplementedError
+
+    def _fill_paired(self, out: Any) -> None:
+        raise NotImplementedError
+
+    def _mirroring_is_faster(self) -> bool:
+        return True
+
+    def _backward_pass(self, request: Request, grad: Any, result: Any) -> BackwardPass:
+        raise NotImplementedError
+
+    def run(self, request: Request, out: Any = None) -> Any:
+        problem, shape = self.problem, request.shape(self.problem)
+        if isinstance(request, Reduction):
+            return self.fused.get(type(request), LocalEngine._reduce)(self, request)
+        if out is None:
+            out = allocate_on(self.result_gpu, shape, problem.dtype)
+        else:
+            check_out(self.result_gpu, out, shape, problem.x.data, problem.y.data)
+        if not out.size:
+            return out
+        if problem.fits_by_item:
+            problem.by_item(lambda index, item: self._for(item).run(request, out[index]))
+        elif isinstance(request, Paired):
+            self._fill_paired(out)
+        elif isinstance(request, Condensed):
+            self._fill(out, slice(0, problem.n_rows), Layout.CONDENSED)
+        else:
+            rows = slice(request.first_row, request.first_row + shape[-2])
+            is_whole = shape[-2] == problem.n_rows
+            use_symmetry = is_whole and self._mirroring_is_faster() and problem.is_symmetric
+            self._fill(out, rows, Layout.UPPER if use_symmetry else Layout.FULL)
+            if problem.has_zero_diagonal:
+                zero_diagonal(out, rows.start)
+        return out
+
+    def _reduce(self, request: Reduction) -> Any:
+        """Reduce as many whole rows at a time as fit in a quarter of the budget."""
+        problem, shape = self.problem, request.shape(self.problem)
+        results = [allocate_on(self.result_gpu, shape, dtype) for dtype in request.dtypes(problem)]
+        row_bytes = math.prod(problem.batch) * problem.n_columns * problem.dtype.itemsize
+        height = max(problem.options.budget // 4 // max(row_bytes, 1), 1)
+        for rows in gen_slices(0, problem.n_rows, height):
+            with device_context(results[0]):
+                parts = request.reduce(self.run(Matrix(rows)))
+                for result, part in zip(results, parts if len(results) > 1 else [parts]):
+                    result[(slice(None),) * len(problem.batch) + (rows,)] = part
+        return tuple(results) if len(results) > 1 else results[0]
+
+    def vjp(self, request: Request, wrt: str, grad: Any, result: Any) -> list[Any]:
+        problem = self.problem
+        if isinstance(request, Paired):
+            given = None if result is None else result[:, None, None]
+            engine = self._for(_pairs_as_items(problem))
+            found = engine.vjp(Matrix(), wrt, grad[:, None, None], given)
+            return [gradient[:, 0] for gradient in found]
+        operands = [getattr(problem, side) for side in wrt]
+        gradients = [
+            allocate_on(self.result_gpu, operand.shape, problem.dtype, _GRADIENT_ADVICE)
+            for operand in operands
+        ]
+        has_terms = grad.size and problem.n_columns and problem.x.n_features
+        if has_terms and not problem.fits_by_item:
+            self._backward_pass(request, grad, result).run(dict(zip(wrt, gradients)))
+            return gradients
+
+        def add_item(index: tuple[int, ...], item: Problem) -> None:
+            given = None if result is None else result[index]
+            parts = self._for(item).vjp(request, wrt, grad[index], given)
+            for gradient, operand, part in zip(gradients, operands, parts):
+                add_into(gradient[operand.own_index(index)], part)
+
+        for gradient in gradients:
+            with device_context(gradient):
+                gradient.fill(0)
+        if has_terms:
+            problem.by_item(add_item)
+        return gradients
+
+
+def _pairs_as_items(problem: Problem) -> Problem:
+    """Make each pair a batch item with one row on each side, under the same parameters."""
+
+    def as_items(operand: Operand) -> Operand:
+        if isinstance(operand, SparseOperand | FrameOperand):  # No larger than its tensor partner.
+            rows = operand.read(UNBATCHED, slice(0, operand.n_rows))[0]
+            return DenseOperand(rows[:, None], operand.name)
+        return type(operand)(operand.data[:, None], operand.name)
+
+    x, y = as_items(problem.x), as_items(problem.y)
+    call = replace(problem.call, params=problem.fitted_params)
+    return replace(problem, call=call, x=x, y=y, batch=x.batch, fits_on=(), references=problem.y)

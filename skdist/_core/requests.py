@@ -1,0 +1,200 @@
+"""The kinds of result. Each is one record, which any engine runs and differentiates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from skdist._core.problem import Problem
+from skdist._inputs.sparse import SparseOperand
+from skdist._metrics import PRECOMPUTED
+from skdist._utils.chunking import Block, length
+
+Run = Callable[["Request"], Any]
+
+
+class Request:
+    """What a call wants to know of the distances. A result is an array, or a tuple of them."""
+
+    first_row = 0
+    """The row of the whole matrix at which the result begins."""
+
+    def check(self, problem: Problem) -> None:
+        """Raise if the problem has no such result."""
+
+    def shape(self, problem: Problem) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def distances_in(self, result: Any) -> Any:
+        """The distances, with a row for each query, that scikit-learn's NaN warning is about."""
+        return None
+
+    def pair_gradient(self, grad: Any, block: Block, distances: Callable[[], Any]) -> Any:
+        """The gradient with respect to a block of distances, from that of the result, ``grad``.
+
+        It must broadcast to (items, rows, columns). Calling ``distances`` computes the block.
+        """
+        raise NotImplementedError
+
+
+class Engine(Protocol):
+    """A back end, bound to a problem."""
+
+    def run(self, request: Request, out: Any = None) -> Any:
+        """Compute the result, into ``out`` if that is given."""
+
+    def vjp(self, request: Request, wrt: str, grad: Any, result: Any) -> list[Any]:
+        """The gradient with respect to each operand in ``wrt``, "x" or "y", in its shape.
+
+        ``grad``, and ``result`` unless it is None, have the result's shape and any dtype.
+        """
+
+
+@dataclass(frozen=True)
+class Matrix(Request):
+    """All the distances, or those of some ``rows``."""
+
+    rows: slice | None = None
+
+    @property
+    def first_row(self) -> int:  # type: ignore[override]
+        return self.rows.start if self.rows else 0
+
+    def shape(self, problem: Problem) -> tuple[int, ...]:
+        n_rows = length(self.rows) if self.rows else problem.n_rows
+        return *problem.batch, n_rows, problem.n_columns
+
+    def distances_in(self, result: Any) -> Any:
+        return result
+
+    def pair_gradient(self, grad: Any, block: Block, distances: Callable[[], Any]) -> Any:
+        return grad[(*block.items, block.rows, block.columns)]
+
+
+@dataclass(frozen=True)
+class Condensed(Request):
+    """The pairs i < j of one input, row after row."""
+
+    def shape(self, problem: Problem) -> tuple[int, ...]:
+        return *problem.batch, problem.n_rows * (problem.n_rows - 1) // 2
+
+
+@dataclass(frozen=True)
+class Paired(Request):
+    """Row i with row i."""
+
+    def check(self, problem: Problem) -> None:
+        if problem.n_rows != problem.n_columns:
+            raise ValueError(
+                f"X and Y must have the same shape, got {problem.x.shape} and {problem.y.shape}."
+            )
+
+    def shape(self, problem: Problem) -> tuple[int, ...]:
+        return (problem.n_rows,)
+
+    def distances_in(self, result: Any) -> Any:
+        return result
+
+
+class Reduction(Request):
+    """Something of each row of the matrix, which is never held whole.
+
+    A new one needs ``reduce``, ``merge`` for Dask, and ``pair_gradient`` if it has a gradient.
+    An engine may have a fused loop for a reduction, and then does not call ``reduce``.
+    """
+
+    def shape(self, problem: Problem) -> tuple[int, ...]:
+        return *problem.batch, problem.n_rows
+
+    def dtypes(self, problem: Problem) -> tuple[np.dtype, ...]:
+        """The dtype of each array of the result."""
+        return (problem.dtype,)
+
+    def reduce(self, rows: Any) -> Any:
+        """The result for whole rows of the matrix, which are a NumPy or a CuPy array."""
+        raise NotImplementedError
+
+    def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Any:
+        """The partial result from ``run``, which knows only some columns and gives host arrays."""
+        return run(self)
+
+    def merge(self, *parts: Any) -> Any:
+        """Combine the partial results for neighbouring columns, which come in their order."""
+        raise NotImplementedError
+
+
+def _refuse_graph(problem: Problem) -> None:
+    if problem.spec is PRECOMPUTED and isinstance(problem.x, SparseOperand):
+        raise TypeError(
+            f"{problem.x.name} is a sparse matrix of precomputed distances, whose absent entries "
+            "would all count as neighbours at distance 0. Pass a dense matrix."
+        )
+
+
+@dataclass(frozen=True)
+class KNearest(Reduction):
+    """The distances and the indices of each row's first k columns in a stable sort."""
+
+    k: int
+    skip_self: bool = False
+
+    def check(self, problem: Problem) -> None:
+        _refuse_graph(problem)
+        if self.k > (available := problem.n_columns - self.skip_self):
+            others = " other than itself" if self.skip_self else ""
+            raise ValueError(
+                f"n_neighbors={self.k} is too large: each query has only {available} "
+                f"references{others}."
+            )
+
+    def shape(self, problem: Problem) -> tuple[int, ...]:
+        return problem.n_rows, self.k
+
+    def dtypes(self, problem: Problem) -> tuple[np.dtype, ...]:
+        return problem.dtype, np.dtype(np.int64)
+
+    def distances_in(self, result: Any) -> Any:
+        return result[0]
+
+    def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Any:
+        skip_self = self.skip_self and is_diagonal
+        k = min(self.k, length(columns) - skip_self)
+        # A lone row that leaves itself out finds nothing, but a search needs a k of 1 or more.
+        distances, indices = run(KNearest(max(k, 1), skip_self and k > 0))
+        return distances[:, :k], indices[:, :k] + columns.start
+
+    def merge(self, *parts: Any) -> Any:
+        distances, indices = (np.concatenate(arrays, axis=1) for arrays in zip(*parts))
+        order = np.argsort(distances, axis=1, kind="stable")[:, : self.k]
+        return np.take_along_axis(distances, order, 1), np.take_along_axis(indices, order, 1)
+
+
+@dataclass(frozen=True)
+class InRadius(Reduction):
+    """The values, indices and row starts of the sorted radius graph, always on the host."""
+
+    radius: Any
+    skip_self: bool = False
+
+    def check(self, problem: Problem) -> None:
+        _refuse_graph(problem)
+
+    def bound(self, dtype: np.dtype) -> Any:
+        """The largest number of that dtype which NumPy would call <= radius."""
+        with np.errstate(over="ignore"):
+            bound = dtype.type(self.radius)
+            return np.nextafter(bound, dtype.type(-np.inf)) if bound > self.radius else bound
+
+    def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Any:
+        values, indices, starts = run(replace(self, skip_self=self.skip_self and is_diagonal))
+        return values, indices.astype(np.int64) + columns.start, starts.astype(np.int64)
+
+    def merge(self, *parts: Any) -> Any:
+        values, indices, starts = zip(*parts)
+        rows = np.concatenate([np.arange(len(each) - 1).repeat(np.diff(each)) for each in starts])
+        distances = np.concatenate(values)
+        order = np.lexsort((distances, rows))  # It is stable, as the tie rule needs.
+        return distances[order], np.concatenate(indices)[order], np.sum(starts, axis=0)

@@ -1,0 +1,157 @@
+"""PyTorch tensors as arrays, and back, without a copy. Nothing here imports PyTorch first.
+
+On a GPU skdist is PyTorch's guest. It runs on PyTorch's current stream and allocates from
+PyTorch's pool, so that results obey ``record_stream`` and no memory is cached twice.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from skdist._core.results import map_arrays
+from skdist._inputs.devices import as_cupy, gpu_index, require_gpu
+from skdist._utils.compare import widened
+from skdist._utils.options import BFLOAT16_BITS
+
+
+def is_tensor(value: object) -> bool:
+    if value is None or type(value) is np.ndarray:  # PyTorch's own test is slow to say no.
+        return False
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def to_array(tensor: Any, name: str) -> Any:
+    """A NumPy or CuPy view. Other dtypes that NumPy lacks, such as float8, become float32."""
+    import torch
+
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError(
+            f"{name} must be a plain dense tensor, not a sparse, nested or quantized one. "
+            "Make it dense, or pass a SciPy sparse array."
+        )
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise ValueError(
+            f"{name} is on the device {tensor.device}. Move it to the CPU or to a CUDA GPU."
+        )
+    if tensor.is_cpu and tensor.dtype == torch.bfloat16:
+        return tensor.detach().resolve_neg().view(torch.uint16).numpy().view(BFLOAT16_BITS)
+    if tensor.is_floating_point() and tensor.itemsize <= 2 and tensor.dtype != torch.float16:
+        tensor = tensor.float()
+    if tensor.is_cpu:
+        return tensor.numpy(force=True)
+    # DLPack is not needed on PyTorch's own stream, and refuses all but the current device.
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    dtype, shape = np.dtype(str(tensor.dtype).removeprefix("torch.")), tuple(tensor.shape)
+    strides = tuple(step * dtype.itemsize for step in tensor.stride())
+    size = tensor.untyped_storage().nbytes() - tensor.storage_offset() * dtype.itemsize
+    gpu = require_gpu(tensor.get_device())
+    return gpu.wrap(tensor.data_ptr(), size * bool(tensor.numel()), tensor, shape, dtype, strides)
+
+
+class _TorchLender:
+    """PyTorch's current stream and its allocator, on one GPU."""
+
+    def __init__(self, device: Any) -> None:
+        self._torch, self._device = sys.modules["torch"], device
+        self._empty = partial(self._torch.empty, device=device)
+        self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._torch.cuda.current_stream(self._device).cuda_stream
+
+    def allocate(self, n_bytes: int) -> tuple[int, object]:
+        try:
+            owner = self._empty(n_bytes, dtype=self._torch.uint8)
+        except self._torch.cuda.OutOfMemoryError:
+            raise MemoryError from None
+        self._owners[owner.data_ptr()] = owner
+        return owner.data_ptr(), owner
+
+    def cached_bytes(self) -> int:
+        cuda, device = self._torch.cuda, self._device
+        return cuda.memory_reserved(device) - cuda.memory_allocated(device)
+
+    def to_tensor(self, array: Any) -> Any:
+        """A tensor on the storage that was allocated for the array, which autograd sees as new."""
+        dtype, size = getattr(self._torch, array.dtype.name), array.itemsize
+        if not array.size:
+            return self._empty(array.shape, dtype=dtype)
+        owner, strides = self._owners[array.data.mem.ptr], [step // size for step in array.strides]
+        layout = (array.data.ptr - owner.data_ptr()) // size, array.shape, strides
+        return self._empty(0, dtype=dtype).set_(owner.untyped_storage(), *layout)
+
+
+def check_partners(*values: Any) -> None:
+    """Tensors go with each other on one device, and with whatever gives a NumPy result."""
+    devices = {str(value.device) for value in values if is_tensor(value)}
+    if len(devices) > 1:
+        raise ValueError(f"The tensors must be on one device, got {' and '.join(sorted(devices))}.")
+    for value in values if devices else ():
+        package = type(value).__module__.partition(".")[0]
+        if not is_tensor(value) and (package in ("cupy", "dask") or gpu_index(value) is not None):
+            raise TypeError(
+                f"A PyTorch tensor cannot be mixed with a {package} array. Convert one of them."
+            )
+
+
+@contextmanager
+def as_guest(*values: Any) -> Iterator[Callable[[Any], Any]]:
+    """Work as these values' owner would, and give the function that makes a result their kind."""
+    tensor = next(filter(is_tensor, values), None)
+    check_partners(*values)
+    if tensor is None:
+        yield lambda result: result
+    elif tensor.is_cuda:
+        lender = _TorchLender(tensor.device)
+        with require_gpu(tensor.get_device()).borrowing(lender):
+            yield (
+                lambda result: lender.to_tensor(result) if gpu_index(result) is not None else result
+            )
+    else:
+        from_numpy = sys.modules["torch"].from_numpy
+        yield lambda result: from_numpy(result) if isinstance(result, np.ndarray) else result
+
+
+def to_arrays(inputs: Mapping[str, Any]) -> list[Any]:
+    """The named values, with an array for each tensor. A tensor given twice gives one array."""
+    arrays = {id(each): to_array(each, name) for name, each in inputs.items() if is_tensor(each)}
+    return [arrays.get(id(each), each) for each in inputs.values()]
+
+
+def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function that ``torch.compile`` must not look into."""
+    # The compiler takes seconds to import, and cannot be at work unless it has been.
+    if "torch._dynamo" in sys.modules:
+        function = sys.modules["torch"].compiler.disable(function)
+    return function(*arguments)
+
+
+def on_arrays(function: Callable[..., Any], /, **inputs: Any) -> Any:
+    """Call a function of arrays, and return tensors if an input is one. Autograd sees nothing."""
+    if not any(map(is_tensor, inputs.values())):
+        return function(*inputs.values())
+
+    def call() -> Any:
+        with as_guest(*inputs.values()) as to_tensor:
+            return map_arrays(to_tensor, function(*to_arrays(inputs)))
+
+    return untraced(call)
+
+
+def as_constant(value: Any, name: str) -> Any:
+    """A metric's parameter, on the host if it is a tensor or on a GPU."""
+    if not is_tensor(value):
+        return value if gpu_index(value) is None else as_cupy(value).get()
+    if value.requires_grad:
+        raise ValueError(
+            f"{name} requires a gradient, but a metric's parameters are constants. "
+            f"Pass {name}.detach(), or apply it to the rows yourself."
+        )
+    return widened(to_array(value.cpu(), name))
