@@ -6,27 +6,45 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from skdist._backends.cpu import fast_path
-from skdist._core.problem import Problem
+from skdist._core.problem import BATCHED_PAIRWISE, Problem
 from skdist._core.requests import InRadius, KNearest
 from skdist._core.results import as_graph
 from skdist._core.validation import make_problem
+from skdist._inputs.arrays import as_array, as_real
 from skdist._inputs.mixed import indexable_data
 from skdist._metrics import PRECOMPUTED, Exchanged, find_spec
 from skdist._metrics.spec import Params
 from skdist._ops.entry import make_call
 from skdist._ops.operation import Operation, solve
-from skdist._ops.tensors import on_arrays
+from skdist._ops.tensors import as_constant, on_arrays
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import check_count, check_radius, is_integer
 
 
+def check_radii(radius: Any, signed: bool) -> Any:
+    """Check one radius, or an array of them."""
+    if not (isinstance(radius, list | tuple) or getattr(radius, "ndim", 0) > 0):
+        return check_radius(radius, signed)
+    radii = np.array(as_real(as_array(as_constant(radius, "radius"), "radius"), "radius"))
+    check_radius(radii.min(initial=0), signed)
+    return radii
+
+
 def radius_graph(problem: Problem, radius: Any, skip_self: bool) -> Any:
-    request = InRadius(check_radius(radius, problem.spec.signed), skip_self)
+    request = InRadius(check_radii(radius, problem.spec.signed), skip_self)
     values, indices, starts = solve(problem, request)
     return as_graph(values, indices, starts, problem.n_columns)
+
+
+def _hint_at_n_neighbors(Y: Any, metric: Any, params: Params) -> None:
+    if is_integer(Y):
+        raise TypeError(f"Y must hold the references or be None, got {Y}. Pass n_neighbors={Y}.")
+    if "k" in params and isinstance(metric, str):
+        raise TypeError(f"kneighbors has no argument 'k'. Pass n_neighbors={params['k']!r}.")
 
 
 @with_shared_docs
@@ -51,9 +69,9 @@ def kneighbors(
 
     Parameters
     ----------
-    X : array-like, sparse matrix or DataFrame of shape (n, n_features)
-        The queries.
-    Y : array-like, sparse matrix or DataFrame of shape (m, n_features), default=None
+    X : array-like, sparse matrix or DataFrame of shape (..., n, n_features)
+        The queries. Leading axes are a batch, and broadcast against those of ``Y``.
+    Y : array-like, sparse matrix or DataFrame of shape (..., m, n_features), default=None
         The references. With None they are the rows of ``X``, and each leaves itself out.
     n_neighbors : int, default=5
         How many to find for each query.
@@ -63,9 +81,9 @@ def kneighbors(
 
     Returns
     -------
-    distances : array of shape (n, n_neighbors)
+    distances : array of shape (..., n, n_neighbors)
         In rising order along each row.
-    indices : int64 array of shape (n, n_neighbors)
+    indices : int64 array of shape (..., n, n_neighbors)
         The rows of ``Y`` that they lead to.
 
     Examples
@@ -79,7 +97,8 @@ def kneighbors(
     found = fast_path.nearest(X, references, n_neighbors, skip_self, metric, params, options)
     if found is not None:
         return found
-    call = make_call(metric, params, options)
+    _hint_at_n_neighbors(Y, metric, params)
+    call = make_call(metric, params, options, BATCHED_PAIRWISE)
     request = KNearest(check_count("n_neighbors", n_neighbors), skip_self)
     return on_arrays(Operation(call, request).forward, X=X, Y=Y)
 
@@ -88,7 +107,7 @@ def kneighbors(
 def radius_neighbors(
     X: Any,
     Y: Any = None,
-    radius: float = 1.0,
+    radius: Any = 1.0,
     *,
     metric: Any = "euclidean",
     dtype: DTypeLike | None = None,
@@ -107,8 +126,8 @@ def radius_neighbors(
         The queries.
     Y : array-like, sparse matrix or DataFrame of shape (m, n_features), default=None
         The references. With None they are the rows of ``X``, and each leaves itself out.
-    radius : float, default=1.0
-        The largest distance to keep.
+    radius : float or array-like of shape (n,), default=1.0
+        The largest distance to keep, for all queries or for each.
     {metric}
     {options}
     {params}

@@ -7,11 +7,10 @@ leaves      ``x``, ``y`` (one feature of each row), ``vector`` (a parameter with
 arithmetic  ``add sub mul div neg abs copysign sqrt minimum maximum round floor fmod``
 elementary  ``log log1p exp expm1 atan sin cos pow``
 logic       ``lt le eq ne and or not where``
-words       ``and add sub popcount dot2 min2 to_float``, on 32-bit integers
+words       ``and add sub popcount to_float``, on 32-bit integers
 reductions  ``sum``, ``max``, over the features
 
-``minimum``, ``maximum`` and ``max`` keep NaN. ``round`` goes to the nearest even integer. ``dot2``
-and ``min2`` read a word as two int16, and add the two products or the two minima.
+``minimum``, ``maximum`` and ``max`` keep NaN. ``round`` goes to the nearest even integer.
 """
 
 from __future__ import annotations
@@ -24,7 +23,6 @@ Kind = Literal["float", "bool", "word"]
 REDUCTIONS = ("sum", "max")
 ROUGH_ENDS, MAX_ROUGH_POWER = "rough ends", 1000
 SHARED_DIVISION, MAX_SHARED_DIVISOR = "shared division", 2.0**120
-MAX_MIN2_HALF = 1023
 _MAX_MULTIPLIED_POWER = 8
 
 

@@ -141,16 +141,5 @@ class Contraction:
         ]
 
 
-@dataclass(frozen=True)
-class Prefilter:
-    """A cheap test, on rows of its own, that rules pairs out of a neighbour search.
-
-    A pair whose distance is at most ``BOUND`` must have a ``formula`` value below ``limit``.
-    Neither the distance nor that value may be negative.
-    """
-
-    formula: Formula
-    limit: Expr
-
-
 BOUND = Expr("bound")
+"""Stands for the largest distance that a search can still take."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skdist._core.binding import Binding, cached_binding
+from skdist._core.references import PreparedReferences
 from skdist._inputs.dask_array import DaskOperand
 from skdist._inputs.operand import Operand
 from skdist._metrics import PRECOMPUTED
@@ -22,13 +23,15 @@ from skdist_kernels.lazy import cached_property
 
 
 class Style(NamedTuple):
-    """What a function calls its inputs, and whether it follows scikit-learn and not SciPy."""
+    """A function's names for its inputs, whether it follows scikit-learn, and if it has batches."""
 
     names: tuple[str, ...]
     sklearn: bool
+    batched: bool
 
 
-CDIST, PDIST, PAIRWISE = Style(("XA", "XB"), False), Style(("X",), False), Style(("X", "Y"), True)
+CDIST, PDIST = Style(("XA", "XB"), False, True), Style(("X",), False, True)
+PAIRWISE, BATCHED_PAIRWISE = Style(("X", "Y"), True, False), Style(("X", "Y"), True, True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +41,7 @@ class Call:
     Attributes
     ----------
     metric, params : as the caller gave them.
-    names, sklearn : the function's ``Style``.
+    names, sklearn, batched : the function's ``Style``.
     """
 
     metric: Any
@@ -46,6 +49,7 @@ class Call:
     options: Options
     names: tuple[str, ...]
     sklearn: bool
+    batched: bool
     ensure_all_finite: Any
 
     def with_options(self, **changes: Any) -> Call:
@@ -65,6 +69,7 @@ class Problem:
     fits_on : the operands that missing parameters are estimated from.
     may_hold_nan : whether NaN or infinity in the input was let through.
     references : all of Y, or a sample of it, where ``y`` is only a part. It sets a metric's centre.
+    prepared : what a fitted estimator keeps of ``y`` between calls.
     """
 
     call: Call
@@ -76,6 +81,7 @@ class Problem:
     fits_on: tuple[Operand, ...]
     may_hold_nan: bool
     references: Operand | None = None
+    prepared: PreparedReferences | None = None
 
     def __post_init__(self) -> None:
         self.options, self.n_rows = self.call.options, self.x.n_rows
@@ -114,7 +120,7 @@ class Problem:
     @property
     def fits_by_item(self) -> bool:
         """Whether each batch item has parameters of its own, and so must be solved alone."""
-        return bool(self.batch and self.fits_on and self.spec.fitter)
+        return bool(self.batch and self.spec.fitter) and self.references is None
 
     def items(self) -> Iterator[tuple[tuple[int, ...], Problem]]:
         """Each batch item as a problem with no progress bar of its own."""

@@ -93,10 +93,10 @@ class Paired(Request):
             )
 
     def shape(self, problem: Problem) -> tuple[int, ...]:
-        return (problem.n_rows,)
+        return *problem.batch, problem.n_rows
 
     def distances_in(self, result: Any) -> Any:
-        return result
+        return result.reshape(-1) if result.size else None
 
 
 class Reduction(Request):
@@ -117,6 +117,10 @@ class Reduction(Request):
         """The result for whole rows of the matrix, which are a NumPy or a CuPy array."""
         raise NotImplementedError
 
+    def for_rows(self, rows: slice) -> Reduction:
+        """The request for a problem that has only some of the rows."""
+        return self
+
     def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Any:
         """The partial result from ``run``, which knows only some columns and gives host arrays."""
         return run(self)
@@ -134,12 +138,16 @@ def _refuse_graph(problem: Problem) -> None:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class KNearest(Reduction):
-    """The distances and the indices of each row's first k columns in a stable sort."""
+    """The distances and the indices of each row's first k columns in a stable sort.
+
+    Only the CPU takes a mask, ``allowed``, with a bool for each column.
+    """
 
     k: int
     skip_self: bool = False
+    allowed: np.ndarray | None = None
 
     def check(self, problem: Problem) -> None:
         _refuse_graph(problem)
@@ -151,13 +159,13 @@ class KNearest(Reduction):
             )
 
     def shape(self, problem: Problem) -> tuple[int, ...]:
-        return problem.n_rows, self.k
+        return *problem.batch, problem.n_rows, self.k
 
     def dtypes(self, problem: Problem) -> tuple[np.dtype, ...]:
         return problem.dtype, np.dtype(np.int64)
 
     def distances_in(self, result: Any) -> Any:
-        return result[0]
+        return result[0].reshape(-1, self.k) if result[0].size else None
 
     def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Any:
         skip_self = self.skip_self and is_diagonal
@@ -172,21 +180,33 @@ class KNearest(Reduction):
         return np.take_along_axis(distances, order, 1), np.take_along_axis(indices, order, 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class InRadius(Reduction):
-    """The values, indices and row starts of the sorted radius graph, always on the host."""
+    """The values, indices and row starts of the sorted radius graph, always on the host.
+
+    ``radius`` is a number, or an array with one for each row.
+    """
 
     radius: Any
     skip_self: bool = False
 
     def check(self, problem: Problem) -> None:
         _refuse_graph(problem)
+        if np.shape(self.radius) not in ((), (problem.n_rows,)):
+            raise ValueError(
+                f"radius must be a number or have shape ({problem.n_rows},), one for each query, "
+                f"got shape {self.radius.shape}."
+            )
 
     def bound(self, dtype: np.dtype) -> Any:
-        """The largest number of that dtype which NumPy would call <= radius."""
+        """For each radius, the largest number of that dtype which NumPy would call <= it."""
         with np.errstate(over="ignore"):
-            bound = dtype.type(self.radius)
-            return np.nextafter(bound, dtype.type(-np.inf)) if bound > self.radius else bound
+            bound = np.asarray(self.radius, dtype)
+            below = np.nextafter(bound, dtype.type(-np.inf))
+        return np.where(bound > self.radius, below, bound)[()]
+
+    def for_rows(self, rows: slice) -> InRadius:
+        return replace(self, radius=self.radius[rows]) if np.ndim(self.radius) else self
 
     def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Any:
         values, indices, starts = run(replace(self, skip_self=self.skip_self and is_diagonal))

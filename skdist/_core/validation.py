@@ -8,6 +8,7 @@ import numpy as np
 
 from skdist._core.binding import result_dtype
 from skdist._core.problem import Call, Problem
+from skdist._core.references import PreparedReferences
 from skdist._core.results import dtype_of_out
 from skdist._inputs import convert
 from skdist._inputs.dask_array import refuse_dask
@@ -47,12 +48,15 @@ def make_problem(call: Call, *inputs: Any, out: Any = None) -> Problem:
     spec, finite, n_jobs = find_spec(call.metric), call.ensure_all_finite, call.options.n_jobs
     if not isinstance(finite, (bool, np.bool_)) and finite != "allow-nan":
         raise ValueError(f"ensure_all_finite must be True, False or 'allow-nan', got {finite!r}.")
+    prepared = inputs[-1] if isinstance(inputs[-1], PreparedReferences) else None
+    if prepared is not None:
+        inputs = (*inputs[:-1], prepared.operand)
     if not call.sklearn:
         refuse_precomputed(spec)
     elif inputs[-1] is None or inputs[-1] is inputs[0]:
         inputs = inputs[:1]
     operands = convert.as_alike(
-        [as_operand_for(spec, *each, not call.sklearn) for each in zip(inputs, call.names)]
+        [as_operand_for(spec, *each, call.batched) for each in zip(inputs, call.names)]
     )
     x, y = operands[0], operands[-1]
     _check_shapes(call, spec, x, y)
@@ -66,6 +70,9 @@ def make_problem(call: Call, *inputs: Any, out: Any = None) -> Problem:
     allow_nan = spec.allows_nan or finite == "allow-nan"
     batch = convert.broadcast_batch(x, y)
     problem = Problem(call, spec, x, y, batch, dtype, fits_on, not finite or allow_nan)
+    if prepared is not None:
+        problem.references, problem.prepared = prepared.first, prepared
+        operands = [each for each in operands if each is not prepared.operand]
     for operand in operands if finite else ():
         if not operand.is_surely_finite(dtype, n_jobs):
             convert.check_finite(operand, dtype, allow_nan, n_jobs)

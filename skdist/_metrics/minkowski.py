@@ -137,16 +137,17 @@ def bind_norm(
         formula = Formula(formula.value)
     elif 1 <= p < math.inf:
         values |= safe_range(p, context.dtype, w) | {"root_w": None if w is None else w ** (1 / p)}
+    steps = () if boxsize is None else (_WRAP,)
     if boxsize is not None:
-        return BoundMetric(formula, values | _box_values(boxsize, context.n_features), (_WRAP,))
-    euclidean = _EUCLIDEAN[squared] if p == 2 and w is None else None
+        values |= _box_values(boxsize, context.n_features)
+    euclidean = _EUCLIDEAN[squared] if p == 2 and w is None and boxsize is None else None
     if p < 1 or not (w is None or w.all()):
-        return BoundMetric(formula, values, (), euclidean)
+        return BoundMetric(formula, values, steps, euclidean)
     # No weight shrinks a norm more than the lightest, and only one above p = 2 is below euclidean.
     lightest = 1 if w is None else float(w.min(initial=1e300)) ** (1 / p)
     values["stretch"] = context.n_features ** max(1 / 2 - 1 / p, 0) / lightest
     values["tiny"] = np.finfo(context.dtype).tiny
-    return BoundMetric(formula, values, (), euclidean, _PRUNING_RADIUS[squared])
+    return BoundMetric(formula, values, steps, euclidean, _PRUNING_RADIUS[squared])
 
 
 def _euclidean(

@@ -63,6 +63,7 @@ class BoundMetric:
     Attributes
     ----------
     pruning_radius : how far apart, in euclidean terms, prepared rows within ``BOUND`` can be.
+        Under periodic boundaries, ``values["box"]``, it holds for their nearest images.
     guarded : a faster form for large matrices on the CPU, with ``formula`` as its fallback.
     """
 
@@ -72,6 +73,10 @@ class BoundMetric:
     euclidean: Euclidean | None = None
     pruning_radius: Expr | None = None
     guarded: Formula | None = None
+
+    @property
+    def is_periodic(self) -> bool:
+        return self.pruning_radius is not None and "box" in self.values
 
 
 @dataclass(frozen=True)

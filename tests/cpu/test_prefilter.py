@@ -1,4 +1,4 @@
-"""The int16 prefilter changes the speed of a search, and never its result."""
+"""The prefilter changes the speed of a search, and never its result."""
 
 import numpy as np
 import pytest
@@ -11,12 +11,12 @@ from samples import GEOMETRIES, awkward, normal
 
 @pytest.mark.parametrize("metric", GUARDED)
 @pytest.mark.parametrize("geometry", GEOMETRIES)
-def test_the_prefilter_never_changes_a_search(tile_runs, geometry, metric, dtype):
+def test_the_prefilter_never_changes_a_search(code_scans, geometry, metric, dtype):
     X, Y = awkward(geometry, 30, 1800, 17, dtype)
     distances, indices = sorted_neighbors(X, Y, metric=metric)
     found = on_general_path(skdist.kneighbors, X, Y, 7, metric=metric)
     assert_same_bits(found, [distances[:, :7], indices[:, :7]])
-    assert "prefilter" in {kind for kind, _, _ in tile_runs}
+    assert code_scans
     radius = distances[0, 5]
     graph = skdist.radius_neighbors(X, Y, radius, metric=metric)
     assert_graph(graph, distances, indices, distances <= radius, len(Y))
@@ -35,20 +35,21 @@ def test_outliers_and_corners_do_not_overflow_the_prefilter(metric, d):
 
 
 @pytest.mark.parametrize("metric", GUARDED)
-def test_the_prefilter_rules_out_nearly_every_pair(tile_runs, metric):
+def test_the_prefilter_rules_out_nearly_every_pair(code_scans, metric):
     skdist.kneighbors(normal(40, 24) + 100, normal(20_000, 24, seed=1) + 100, 5, metric=metric)
-    assert {kind for kind, _, _ in tile_runs} == {"prefilter"}
-    assert sum(flagged for _, _, flagged in tile_runs) < 0.01 * 40 * 20_000
+    assert sum(n_pairs for _, n_pairs, _ in code_scans) >= 40 * 20_000
+    assert sum(flagged for _, _, flagged in code_scans) < 0.01 * 40 * 20_000
 
 
-def test_a_prefilter_that_cannot_tell_pairs_apart_is_dropped(tile_runs):
+def test_a_prefilter_that_cannot_tell_pairs_apart_is_dropped(code_scans):
     Y = normal(40_000, 8)
     Y[np.random.default_rng(0).random(len(Y)) < 0.5] += 1e9
     on_general_path(skdist.kneighbors, Y[:40], Y, 3, n_jobs=1, working_memory=4)
-    assert (tile_runs[0][0], tile_runs[-1][0]) == ("prefilter", "direct")
+    assert 0 < sum(n_pairs for _, n_pairs, _ in code_scans) < 40 * len(Y) / 2
+    assert code_scans[-1][0] == 16
 
 
-def test_duplicates_do_not_pass_a_prefilter_once_the_list_is_full_of_them(tile_runs):
+def test_duplicates_do_not_pass_a_prefilter_once_the_list_is_full_of_them(code_scans):
     Y = normal(5, 24)[np.arange(20_000) % 5]
     on_general_path(skdist.kneighbors, Y[:40], Y, 5, n_jobs=1)
-    assert sum(flagged for _, _, flagged in tile_runs) < 0.01 * 40 * 20_000
+    assert sum(flagged for _, _, flagged in code_scans) < 0.01 * 40 * 20_000

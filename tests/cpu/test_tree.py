@@ -7,7 +7,7 @@ import skdist
 from helpers import check_neighbors
 from registry import for_each, plain_cases
 from samples import GEOMETRIES, Case, awkward, normal
-from skdist._backends.cpu import kd_tree
+from skdist._backends.cpu import index, kd_tree
 from skdist_kernels.cpu.tree_loop import FAN, TreeLoop
 
 
@@ -16,11 +16,11 @@ def steps(monkeypatch):
     """The steps of each run of the loop that was not a trial."""
     taken, call = [], TreeLoop.__call__
 
-    def recorded(loop, x, first, *arguments):
-        done, left = call(loop, x, first, *arguments)
+    def recorded(loop, *arguments):
+        n_steps, done = call(loop, *arguments)
         if arguments[-1] == kd_tree._MAX_STEPS:
-            taken.append(arguments[-1] - left)
-        return done, left
+            taken.append(n_steps)
+        return n_steps, done
 
     monkeypatch.setattr(TreeLoop, "__call__", recorded)
     return taken
@@ -29,9 +29,10 @@ def steps(monkeypatch):
 @pytest.fixture
 def forced(monkeypatch, steps):
     monkeypatch.setattr("skdist._backends.cpu.shortcut.ENABLED", False)
-    for name in ("_MIN_PAIRS", "_MIN_REFERENCES", "_ORDER_NS"):
+    for name in ("_MIN_REFERENCES", "_ORDER_NS"):
         monkeypatch.setattr(kd_tree, name, 0)
-    monkeypatch.setattr(kd_tree.DenseBlocks, "searched_pair_ns", 1e9)
+    monkeypatch.setattr(index, "_MIN_TREE_PAIRS", 0)
+    monkeypatch.setattr(index.DenseBlocks, "searched_pair_ns", 1e9)
     yield
     assert steps
 
@@ -81,8 +82,8 @@ def test_a_query_with_nan_and_zero_rows_under_cosine(forced):
 
 def test_a_long_search_is_cut_into_steps(forced, monkeypatch, steps):
     monkeypatch.setattr(kd_tree, "_MAX_STEPS", 3000)
-    monkeypatch.setattr(kd_tree.KDTreeBlocks, "takes_less", lambda *_: True)
-    # So many hits overflow the lists of a radius search, which then takes parts of the tree.
+    monkeypatch.setattr(kd_tree.Tree, "takes_less", lambda *_: True)
+    # So many hits overflow the lists of a radius search, which then takes fewer queries at a time.
     check_neighbors(normal(60, 2), normal(1500, 2, seed=1), [400], working_memory=0.5)
     assert len(steps) > 20
 

@@ -10,6 +10,7 @@ import pytest
 from samples import normal
 from skdist._backends.common import expanded
 from skdist._backends.cpu import direct, shortcut
+from skdist._backends.cpu.prefilter import Codes
 from skdist._inputs.operand import DenseOperand
 from skdist._metrics.registry import find_spec
 from skdist._metrics.spec import Context
@@ -39,10 +40,10 @@ def recorded_tile_runs():
     """For each run of the tile loop: its kind, its pairs, and the pairs that it flagged."""
     runs, call = [], TileLoop.__call__
 
-    def recorded(loop, x, y, param_buffer, arguments, prefiltered=None):
-        flagged = call(loop, x, y, param_buffer, arguments, prefiltered)
-        is_guarded = loop.tiled.any_order and loop.tiled.fallback
-        kind = "prefilter" if prefiltered else "guarded" if is_guarded else "direct"
+    def recorded(loop, x, y, param_buffer, arguments):
+        flagged = call(loop, x, y, param_buffer, arguments)
+        is_guarded = loop.formula.any_order and loop.formula.fallback
+        kind = "guarded" if is_guarded else "direct"
         runs.append((kind, x.shape[-2] * y.shape[-2], flagged))
         return flagged
 
@@ -90,6 +91,20 @@ def on_every_route(function, XA, XB, metric, **params):
 def tile_runs():
     with recorded_tile_runs() as runs:
         yield runs
+
+
+@pytest.fixture
+def code_scans(monkeypatch):
+    """For each scan of codes: their bits, its pairs, and the pairs that it refined."""
+    scans, scan = [], Codes._scan
+
+    def recorded(codes, budget, x, *arguments):
+        allowed, n_pairs = budget[0], len(x) * codes._panels[:, 0].size
+        yield from scan(codes, budget, x, *arguments)
+        scans.append((codes.coder.kind.bits, n_pairs, allowed + budget[1] * n_pairs - budget[0]))
+
+    monkeypatch.setattr(Codes, "_scan", recorded)
+    return scans
 
 
 @pytest.fixture

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from skdist_kernels.cpu import elementary
-from skdist_kernels.cpu.ir import F64, I8, I16, I32, Code, Value
+from skdist_kernels.cpu.ir import F64, I8, I32, Code, Value
 from skdist_kernels.cpu.square_root import square_root
 from skdist_kernels.cpu.target import Target
 from skdist_kernels.cpu.transpose import joined
 from skdist_kernels.expression import (
-    MAX_MIN2_HALF,
     MAX_SHARED_DIVISOR,
     ROUGH_ENDS,
     SHARED_DIVISION,
@@ -31,22 +30,6 @@ def _maximum(a: Value, b: Value) -> Value:
 
 def _minimum(a: Value, b: Value) -> Value:
     return ((a < b) | a.ne(a)).select(a, b)
-
-
-def _add_neighbours(lanes: Value) -> Value:
-    even, odd = (lanes.shuffle(range(first, lanes.width, 2)) for first in (0, 1))
-    return even + odd
-
-
-def _dot2(a: Value, b: Value) -> Value:
-    """The dot product of the two int16 in each word, in a form that LLVM turns into pmaddwd."""
-    a, b = (each.view(I16).cast(I32) for each in a.code.align(a, b))
-    return _add_neighbours(a * b)
-
-
-def _smaller_halves(a: Value, b: Value) -> Value:
-    a, b = (each.view(I16) for each in a.code.align(a, b))
-    return a.at_most(b)
 
 
 def _llvm(name: str) -> Callable[[Value], Value]:
@@ -72,8 +55,6 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "not": operator.invert,
     "where": Value.select,
     "popcount": _llvm("ctpop"),
-    "dot2": _dot2,
-    "min2": lambda a, b: _add_neighbours(_smaller_halves(a, b).cast(I32)),
 }
 
 
@@ -175,22 +156,6 @@ class _ByteCounter(Reducer):
         return (halves & 0xFFFF) + (halves >> 16)
 
 
-class _HalfWordSum(Reducer):
-    """Adds the int16 of ``min2`` as they are, in runs too short for them to overflow."""
-
-    max_run = np.iinfo(np.int16).max // MAX_MIN2_HALF
-
-    def start(self, code: Code, width: int) -> Value:
-        return code.constant(0, I16, 2 * width)
-
-    def step(self, running: Value, scope: Scope) -> Value:
-        return running + _smaller_halves(*map(scope.evaluate, self.term.args))
-
-    def close(self, running: Value) -> Value:
-        words = running.view(I32)
-        return (words << 16).signed_shift(16) + words.signed_shift(16)
-
-
 class _FractionSum(Reducer):
     """Keeps a run as numerators followed by denominators, in runs too short to leave the range."""
 
@@ -214,7 +179,7 @@ def tile_reducer_for(node: Expr, real: Any, target: Target) -> Reducer:
         return _FractionSum(node, real)
     if node.args[0].op == "popcount" and not target.counts_words:
         return _ByteCounter(node, I32)
-    return _HalfWordSum(node, I32) if node.args[0].op == "min2" else reducer_for(node, real)
+    return reducer_for(node, real)
 
 
 def reducer_for(node: Expr, real: Any) -> Reducer:

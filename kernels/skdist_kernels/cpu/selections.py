@@ -8,44 +8,59 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from skdist_kernels.cpu.arguments import INTEGER, ArrayType
-from skdist_kernels.cpu.ir import Pointer, Value
+from skdist_kernels.cpu.ir import BOOL, Pointer, Value
 from skdist_kernels.cpu.sinks import Sink
+from skdist_kernels.expression import scalar
 
 _TESTED_AT_ONCE, _MOVED_AT_ONCE = 32, 8
 _MIN_TO_BOUND, _MIN_KEPT = 3, 100  # Below these, finding a bound takes longer than it saves.
+_SHARED_TYPES = INTEGER, ArrayType(np.uint8, 1), INTEGER
+ALL_COLUMNS = np.empty(0, bool)
+ZOOM = scalar("zoom")
+"""The factor from the units of prepared rows to those of a structure that bounds distances."""
 
 
 class Selection(Sink):
-    """Keeps the pairs that are near enough. Its argument ``skip_self`` leaves out (i, i)."""
+    """Keeps the pairs that are near enough.
+
+    Its arguments end in three that all selections share. ``skip_self`` leaves out the pairs (i, i).
+    ``allowed``, unless it is empty, has a bool for each column of the whole matrix. The columns of
+    the block are ``step`` apart in that matrix.
+    """
 
     filters = True
 
     def bound(self, i: Value) -> Value:
-        """The distance that row ``i`` has to beat just now; NaN if any will do."""
+        """The largest distance that row ``i`` can still take, or NaN if any will do."""
         raise NotImplementedError
 
-    def may_take(self, values: Value, bound: Value) -> Value:
-        raise NotImplementedError
+    def wins_ties(self, i: Value, j: Value) -> Value:
+        """Whether row ``i`` would take column ``j`` at exactly its bound."""
+        return self.code.constant(1, BOOL)
 
-    def row_state(self, i: Value, limit_for: Callable[[Value], Value] | None) -> list[Value]:
-        bound = self.bound(i)
-        if limit_for is None:
-            return [bound]
-        # A prefilter's margin would pass all the duplicates that tie at 0.
-        return [self.may_take(bound.like(0), bound).select(limit_for(bound), 0)]
+    def column(self, j: Value) -> Value:
+        return self.args.column0 + j * self.args.step
 
-    def candidates(self, values: Value, state: list[Value]) -> Value:
-        return self.may_take(values, *state)
+    def is_eligible(self, i: Value, j: Value) -> Value:
+        """Whether the sink could take this pair at some distance."""
+        args, column = self.args, self.column(j)
+        is_eligible = self.code.variable(args.skip_self.eq(0) | column.ne(args.row0 + i))
+        with self.code.when(args.allowed.shape[0] > 0):
+            is_eligible.value &= args.allowed.data[column].ne(0)
+        return is_eligible.value
+
+    def needs_distance(self, i: Value, j: Value) -> Value:
+        """Whether to compute a pair that a bound let pass. No distance may be negative."""
+        return self.is_eligible(i, j) & (self.bound(i).ne(0) | self.wins_ties(i, j))
 
     def take(self, i: Value, j: Value, value: Value) -> None:
-        column = self.args.column0 + j
-        with self.code.when(self.args.skip_self.eq(0) | column.ne(self.args.row0 + i)):
-            self._offer(i, column, value)
+        with self.code.when(self.is_eligible(i, j)):
+            self._offer(i, self.column(j), value)
 
     def take_row(self, i: Value, values: Pointer, count: Value) -> None:
         with self.code.loop(0, count, _TESTED_AT_ONCE) as left:
             lanes = values.load_first(left, _TESTED_AT_ONCE, count - left)
-            near = self.may_take(lanes, self.bound(i))
+            near = self.candidates(lanes, self.row_state(i, left))
             near &= self.code.first_lanes(_TESTED_AT_ONCE, count - left)
             with self.code.each_bit(near.as_flags()) as lane:
                 self.take(i, left + lane, values[left + lane])
@@ -62,14 +77,16 @@ def _sorts_after(a: tuple[Value, Value], b: tuple[Value, Value]) -> Value:
 
 
 class NearestArguments(NamedTuple):
-    """Both arrays have shape (block rows, k). A row meets its columns in order, from ``first``."""
+    """The lists have shape (items, block rows, k), and have met ``n_met`` columns before."""
 
     row0: Any
     column0: Any
     distances: Any
     indices: Any
-    first: Any
+    n_met: Any
     skip_self: Any
+    allowed: Any = ALL_COLUMNS
+    step: Any = 1
 
 
 class Nearest(Selection):
@@ -84,8 +101,8 @@ class Nearest(Selection):
     MAX_SORTED = 128
 
     def types(self, dtype: np.dtype) -> NearestArguments:
-        lists = ArrayType(dtype, 2), ArrayType(np.int64, 2)
-        return NearestArguments(INTEGER, INTEGER, *lists, INTEGER, INTEGER)
+        lists = ArrayType(dtype, 3), ArrayType(np.int64, 3)
+        return NearestArguments(INTEGER, INTEGER, *lists, INTEGER, *_SHARED_TYPES)
 
     def new_lists(self, n_rows: int, k: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
         distances, indices = np.empty((n_rows, k), dtype), np.empty((n_rows, k), np.int64)
@@ -96,31 +113,47 @@ class Nearest(Selection):
     def prime(self, values: np.ndarray, arguments: NearestArguments) -> None:
         """Take a bound from the first block, so that few pairs enter a list only to drop out."""
         distances = arguments.distances
-        rank = distances.shape[1] - 1 + arguments.skip_self
-        is_faster = _MIN_TO_BOUND <= rank < values.shape[1] // 2 and distances.size >= _MIN_KEPT
-        if is_faster and arguments.column0 == arguments.first:
-            last = np.partition(values, rank, axis=1)[:, rank : rank + 1]
-            with np.errstate(all="ignore"):
-                distances[:] = np.where(last < np.inf, np.nextafter(last, np.inf), np.nan)
+        rank = distances.shape[-1] - 1 + arguments.skip_self
+        is_faster = _MIN_TO_BOUND <= rank < values.shape[-1] // 2 and distances.size >= _MIN_KEPT
+        if is_faster and not (arguments.n_met or arguments.allowed.size):
+            self.set_bound(arguments, np.partition(values, rank, axis=-1)[..., rank : rank + 1])
+
+    def set_bound(self, arguments: NearestArguments, last: np.ndarray) -> None:
+        """Let empty lists take only what is as near as ``last``, which k columns will be."""
+        with np.errstate(all="ignore"):
+            arguments.distances[:] = np.where(last < np.inf, np.nextafter(last, np.inf), np.nan)
 
     def block_width(self, j: Value, max_width: Value) -> Value:
         # Bounds tighten between blocks, and fastest at first, so the blocks grow geometrically.
-        return ((self.args.column0 + j - self.args.first) // 2 + 1).at_most(max_width)
+        return ((self.args.n_met + j) // 2 + 1).at_most(max_width)
 
     def _last(self) -> Value:
         """The place of the last neighbour."""
-        k = self.args.distances.shape[1]
+        k = self.args.distances.shape[2]
         return (k <= self.MAX_SORTED).select(k - 1, 0)
 
-    def bound(self, i: Value) -> Value:
-        return self.args.distances.row(i)[self._last()]
+    def _lists(self, i: Value) -> tuple[Pointer, Pointer]:
+        distances, indices = self.args.distances, self.args.indices
+        return distances.item(self.item).row(i), indices.item(self.item).row(i)
 
-    def may_take(self, values: Value, bound: Value) -> Value:
-        return ~(values >= bound)  # A tie loses to the lower index, which came first.
+    def bound(self, i: Value) -> Value:
+        return self._lists(i)[0][self._last()]
+
+    def wins_ties(self, i: Value, j: Value) -> Value:
+        return self.column(j) < self._lists(i)[1][self._last()]
+
+    def row_state(self, i: Value, j: Value) -> list[Value]:
+        bound = self.bound(i)
+        bits = bound.bits()
+        just_above = (bits + (bits < 0).select(bits.like(-1), 1)).view(bound.element)
+        return [(self.wins_ties(i, j) & bound.eq(bound)).select(just_above, bound)]
+
+    def candidates(self, values: Value, state: list[Value]) -> Value:
+        return ~(values >= state[0])
 
     def _offer(self, i: Value, column: Value, value: Value) -> None:
-        distances, indices = self.args.distances.row(i), self.args.indices.row(i)
-        code, last, k = self.code, self._last(), self.args.distances.shape[1]
+        distances, indices = self._lists(i)
+        code, last, k = self.code, self._last(), self.args.distances.shape[2]
         with (
             code.when(_sorts_after((distances[last], indices[last]), (value, column))),
             code.branch(k <= self.MAX_SORTED) as (is_sorted, is_heap),
@@ -183,7 +216,7 @@ def sift_down(
 
 
 class WithinArguments(NamedTuple):
-    """``radius`` and ``n_found`` have one element. The count goes on once the lists are full.
+    """``radius`` has one element, or one for each row. ``n_found`` goes on once the lists are full.
 
     ``pairs`` has shape (capacity, 2), and gets the row in the block and the column in the matrix.
     """
@@ -195,6 +228,8 @@ class WithinArguments(NamedTuple):
     pairs: Any
     values: Any
     skip_self: Any
+    allowed: Any = ALL_COLUMNS
+    step: Any = 1
 
 
 class Within(Selection):
@@ -202,13 +237,24 @@ class Within(Selection):
 
     def types(self, dtype: np.dtype) -> WithinArguments:
         reals, counts, pairs = ArrayType(dtype, 1), ArrayType(np.int64, 1), ArrayType(np.int64, 2)
-        return WithinArguments(INTEGER, INTEGER, reals, counts, pairs, reals, INTEGER)
+        return WithinArguments(INTEGER, INTEGER, reals, counts, pairs, reals, *_SHARED_TYPES)
+
+    def new_lists(self, capacity: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+        return np.empty((capacity, 2), np.int64), np.empty(capacity, dtype)
+
+    def counting(self, radius: np.ndarray) -> WithinArguments:
+        """The arguments for a search that keeps nothing."""
+        lists = self.new_lists(0, radius.dtype)
+        return WithinArguments(0, 0, radius, np.zeros(1, np.int64), *lists, 0)
 
     def bound(self, i: Value) -> Value:
-        return self.args.radius.data[0]
+        return self.args.radius.item(i).data[0]
 
-    def may_take(self, values: Value, bound: Value) -> Value:
-        return values <= bound
+    def row_state(self, i: Value, j: Value) -> list[Value]:
+        return [self.bound(i)]
+
+    def candidates(self, values: Value, state: list[Value]) -> Value:
+        return values <= state[0]
 
     def _offer(self, i: Value, column: Value, value: Value) -> None:
         n_found, pairs, values = self.args.n_found.data, self.args.pairs, self.args.values

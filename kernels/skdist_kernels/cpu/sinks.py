@@ -88,11 +88,8 @@ class Sink:
         """How many columns from ``j`` on may share one ``row_state``."""
         return max_width
 
-    def row_state(self, i: Value, limit_for: Callable[[Value], Value] | None) -> list[Value]:
-        """Values that the tile loop keeps for row ``i`` during a block of columns.
-
-        Under a prefilter, ``limit_for`` turns a bound on distances into one on the tile's values.
-        """
+    def row_state(self, i: Value, j: Value) -> list[Value]:
+        """Values that the tile loop keeps for row ``i`` during the block that starts at ``j``."""
         return []
 
     def candidates(self, values: Value, state: list[Value]) -> Value:
@@ -152,7 +149,7 @@ class Store(Sink):
     ) -> None:
         write(self.row(i))
 
-    def row_state(self, i: Value, limit_for: Callable[[Value], Value] | None) -> list[Value]:
+    def row_state(self, i: Value, j: Value) -> list[Value]:
         return [self._offset(i), self.first_column(i)]
 
     def take_lanes(

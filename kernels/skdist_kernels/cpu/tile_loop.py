@@ -35,7 +35,7 @@ from skdist_kernels.cpu.render import Scope
 from skdist_kernels.cpu.sinks import STORE, Sink
 from skdist_kernels.cpu.target import current_target
 from skdist_kernels.expression import Expr, reductions
-from skdist_kernels.formula import BOUND, Formula, Parameters, Prefilter
+from skdist_kernels.formula import Formula
 
 _BLOCK_BYTES = 192 * 1024
 """The size of a packed block of y, which should stay in a core's second-level cache."""
@@ -49,45 +49,29 @@ _FLAG_WORDS = _MAX_BLOCK_COLUMNS // 64 + 1
 
 
 class TileLoop:
-    """A compiled loop for one formula, dtype and kind of sink, and perhaps a prefilter."""
+    """A compiled loop for one formula, dtype and kind of sink."""
 
-    def __init__(
-        self,
-        formula: Formula,
-        dtype: np.dtype,
-        sink: Sink,
-        prefilter: Prefilter | None,
-        single_row: bool,
-    ) -> None:
-        self.dtype, self.sink = dtype, sink
-        self.tiled = prefilter.formula if prefilter else formula
-        self.limit, self.prefilter = prefilter.limit if prefilter else BOUND, prefilter
+    def __init__(self, formula: Formula, dtype: np.dtype, sink: Sink, single_row: bool) -> None:
+        self.formula, self.dtype, self.sink = formula, dtype, sink
         self.recomputed = formula if sink.filters else formula.fallback
-        self.parameters = Parameters([*formula.roots, *self.tiled.roots, self.limit])
-        tiled_dtype = row_dtype(self.tiled, dtype)
-        self.itemsize = tiled_dtype.itemsize
+        self.parameters, rows = formula.parameters, ArrayType(row_dtype(formula, dtype), 3)
+        self.itemsize = rows.element.itemsize
         self.tile = MicroKernel(
-            self.tiled, self.parameters, type_of(dtype), self.itemsize, current_target(), single_row
+            formula, self.parameters, type_of(dtype), self.itemsize, current_target(), single_row
         )
-        arguments = [ArrayType(tiled_dtype, 3)] * 2 + [ArrayType(row_dtype(formula, dtype), 3)] * 2
-        arguments += [ArrayType(dtype, 2), ArrayType(np.uint8, 1), INTEGER, *sink.types(dtype)]
-        identity = (sink.digest, formula.digest, self.tiled.digest, self.limit.digest, single_row)
+        arguments = [rows, rows, ArrayType(dtype, 2), ArrayType(np.uint8, 1), INTEGER]
+        arguments += sink.types(dtype)
+        identity = sink.digest, formula.digest, single_row
         self._kernel = build_kernel(self._write, arguments, "tiles", *identity)
         self._layout = lru_cache(maxsize=64)(self._find_layout)
 
     def __call__(
-        self,
-        x: np.ndarray,
-        y: np.ndarray,
-        param_buffer: np.ndarray,
-        sink_arguments: tuple[Any, ...],
-        prefiltered: tuple[np.ndarray, np.ndarray] | None = None,
+        self, x: np.ndarray, y: np.ndarray, param_buffer: np.ndarray, sink_arguments: Any
     ) -> int:
         """Run blocks of shape (items, rows, features), and count the pairs that were flagged."""
-        tiled_x, tiled_y = prefiltered or (x, y)
-        block, size = self._layout(x.shape, tiled_y.shape)
+        block, size = self._layout(x.shape, y.shape)
         scratch = _NO_SCRATCH if size <= _STACK_BYTES else np.empty(size, np.uint8)
-        return self._kernel((tiled_x, tiled_y, x, y, param_buffer, scratch, block) + sink_arguments)
+        return self._kernel((x, y, param_buffer, scratch, block) + sink_arguments)
 
     def _find_layout(self, x: tuple[int, ...], y: tuple[int, ...]) -> tuple[int, int]:
         """For blocks of these shapes: the columns in a packed block, and the bytes of scratch."""
@@ -107,8 +91,7 @@ class TileLoop:
         return [round_up(size, CACHE_LINE) for size in (*sizes, self.tile.n_bytes)]
 
     def _write(self, code: Code, *arguments: Any) -> Value:
-        *operands, param_buffer, scratch, block = arguments[:7]
-        x, y = operands[:2]
+        x, y, param_buffer, scratch, block = arguments[:5]
         choices = code.stack(I8, _STACK_BYTES).raw, scratch.data.raw
         start = code.builder.select(scratch.shape[0].eq(0).raw, *choices)
         regions = [Pointer(code, start, I8).aligned()]
@@ -119,8 +102,8 @@ class TileLoop:
         with code.loop(0, self.tile.rows) as row, code.loop(0, block, 64) as left:
             flags[row * _FLAG_WORDS + left // 64] = 0
         with code.loop(0, x.shape[0].at_least(y.shape[0])) as item:
-            sink = self.sink.bind(code, item, arguments[7:])
-            blocks = [operand.item(item) for operand in operands]
+            sink = self.sink.bind(code, item, arguments[5:])
+            blocks = [x.item(item), y.item(item)]
             _Item(self, blocks, param_buffer.item(item).data, regions, sink, flags, flagged).write(
                 block
             )
@@ -141,7 +124,7 @@ class _Item:
         flagged: Any,
     ) -> None:
         self.loop, self.tile, self.code = loop, loop.tile, param_buffer.code
-        self.x, self.y, self.exact_x, self.exact_y = blocks
+        self.x, self.y = blocks
         self.sink, self.flags, self.flagged = sink, flags, flagged
         self.scope = scalar_scope(loop.parameters, param_buffer)
         count = self.x.shape[1]
@@ -152,7 +135,7 @@ class _Item:
         self.x_panels, self.y_panels = (each.view(self.x.data.element) for each in regions[1:5:2])
         self.x_totals, self.y_totals = (each.view(param_buffer.element) for each in regions[2::2])
         # Totals that only the later tests read are left until a pair fails the first.
-        always = reductions([loop.tiled.value, *loop.tiled.guards[:1]])
+        always = reductions([loop.formula.value, *loop.formula.guards[:1]])
         self.needs_totals = any(len(node.sides) < 2 for node in always)
         self.sums = self.tile.places(regions[5])
 
@@ -183,7 +166,7 @@ class _Item:
         height = (self.x.shape[0] - top).at_most(tile.rows)
         skipped = (sink.first_column(top) - first).at_least(0) & -tile.columns
         with code.loop(0, height) as row:
-            state = sink.row_state(top + row, self._limit_for if self.loop.prefilter else None)
+            state = sink.row_state(top + row, first)
             self.states = [code.stack(value.element, tile.rows) for value in state]
             for places, value in zip(self.states, state, strict=True):
                 places[row] = value
@@ -196,9 +179,6 @@ class _Item:
         if self.loop.recomputed:
             with code.each_bit(self.flagged_rows.value) as row:
                 self._write_recompute(self.loop.recomputed, top, row, first, width)
-
-    def _limit_for(self, bound: Value) -> Value:
-        return self.scope.given({BOUND: bound}).evaluate(self.loop.limit)
 
     def _write_totals(self) -> None:
         """Compute the totals of x and of the block of y, unless that has been done."""
@@ -227,13 +207,13 @@ class _Item:
         code, tile, sink, columns = self.code, self.tile, self.sink, self.tile.columns
         flags, tests = (
             self.flags.view(ir.IntType(columns)) + left // columns,
-            self.loop.tiled.guards,
+            self.loop.formula.guards,
         )
         with code.loop(0, height) as row:
             totals = partial(self._totals, top, row, left)
             known = tile.results(self.sums, row)
             scope = self.scope.given(known | totals() if self.needs_totals else known)
-            values = scope.evaluate(self.loop.tiled.value).spread(columns)
+            values = scope.evaluate(self.loop.formula.value).spread(columns)
             inaccurate = [~scope.evaluate(test).spread(columns) for test in tests[:1]]
             state = [places[row] for places in self.states]
             candidates = [sink.candidates(values, state)] if sink.filters else []
@@ -255,7 +235,7 @@ class _Item:
     ) -> Value:
         """A bit for each lane that failed the first guard, and passes none of the others."""
         bits = self.code.variable(inaccurate.as_flags())
-        for test in self.loop.tiled.guards[1:]:
+        for test in self.loop.formula.guards[1:]:
             with self.code.when(bits.value.ne(0)):
                 self._write_totals()
                 bits.value &= (
@@ -275,20 +255,14 @@ class _Item:
             word = (start - left < 64).select(word & (ones << (start - left).at_least(0)), 0)
             with code.each_bit(word & (ones >> (left + 64 - width).at_least(0))) as lane:
                 j = first + left + lane
-                rows = self.exact_x.row(i), self.exact_y.row(j)
+                rows = self.x.row(i), self.y.row(j)
                 recompute = outlined_pair_value(formula, self.loop.parameters, code)
-                self.sink.take(
-                    i, j, recompute(self.features.param_buffer, self.exact_x.shape[1], *rows)
-                )
+                self.sink.take(i, j, recompute(self.features.param_buffer, self.x.shape[1], *rows))
                 self.flagged.value = self.flagged.value + 1
 
 
 @cache
 def tile_loop(
-    formula: Formula,
-    dtype: np.dtype,
-    sink: Sink = STORE,
-    prefilter: Prefilter | None = None,
-    single_row: bool = False,
+    formula: Formula, dtype: np.dtype, sink: Sink = STORE, single_row: bool = False
 ) -> TileLoop:
-    return TileLoop(formula, dtype, sink, prefilter, single_row)
+    return TileLoop(formula, dtype, sink, single_row)

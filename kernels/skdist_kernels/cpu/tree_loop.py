@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from skdist_kernels.cpu.along_rows import outlined_pair_value, scalar_scope
+from skdist_kernels.cpu.along_rows import outlined_pair_value, scalar_scope, vector_pointers
 from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.compile import build_kernel
 from skdist_kernels.cpu.ir import F32, I32, I64, Array, Code, Pointer, Value
-from skdist_kernels.cpu.selections import Selection
-from skdist_kernels.expression import Expr
+from skdist_kernels.cpu.selections import ZOOM, Selection
+from skdist_kernels.expression import Expr, square, vector
 from skdist_kernels.formula import BOUND, Formula, Parameters
 
 _FAN_BITS = 4
@@ -29,6 +29,7 @@ FAN = 2**_FAN_BITS
 MAX_FEATURES = 16
 _MAX_LEVELS = 64 // _FAN_BITS
 _CLOSED = np.iinfo(np.int32).max
+_UNDERFLOW = float(np.finfo(np.float32).tiny)  # Smaller sums of squares are inaccurate.
 
 
 class KDTree(NamedTuple):
@@ -38,42 +39,48 @@ class KDTree(NamedTuple):
 
 
 class TreeLoop:
-    """A compiled search. No pair within ``BOUND`` may have a sum of squares above ``limit``."""
+    """A compiled search. Rows whose value is within ``BOUND`` are at most ``radius`` apart.
 
-    def __init__(self, formula: Formula, limit: Expr, dtype: np.dtype, sink: Selection) -> None:
-        self.formula, self.limit, self.sink = formula, limit, sink
-        self.parameters = Parameters([*formula.roots, limit])
+    Gaps are multiplied by the scalar ``zoom`` before they are squared, which keeps them in range.
+    A periodic search reads the vectors ``box`` and ``per_box``, which are 0 on an open axis.
+    """
+
+    def __init__(
+        self, formula: Formula, radius: Expr, is_periodic: bool, dtype: np.dtype, sink: Selection
+    ) -> None:
+        self.formula, self.is_periodic, self.sink = formula, is_periodic, sink
+        self.limit = square(radius * ZOOM) + _UNDERFLOW
+        self.parameters = Parameters([*formula.roots, self.limit])
         tree = [ArrayType(dtype, 3), ArrayType(np.int64, 2), ArrayType(np.int64, 1)]
-        arguments = [*[ArrayType(dtype, 2)] * 2, ArrayType(np.int64, 1), INTEGER, INTEGER, *tree]
-        identity = ("tree", sink.digest, formula.digest, limit.digest)
-        self._kernel = build_kernel(self._write, [*arguments, *sink.types(dtype)], *identity)
+        arguments = [*[ArrayType(dtype, 2)] * 2, INTEGER, INTEGER, *tree, *sink.types(dtype)]
+        identity = "tree", sink.digest, formula.digest, radius.digest, is_periodic
+        self._kernel = build_kernel(self._write, arguments, *identity)
 
     def __call__(
         self,
+        tree: KDTree,
+        param_buffer: np.ndarray,
         x: np.ndarray,
         first: int,
-        tree: KDTree,
-        places: slice,
-        param_buffer: np.ndarray,
         sink_arguments: Any,
         max_steps: int,
     ) -> tuple[int, int]:
-        """Search some ``places`` of the tree for the rows of ``x`` from ``first`` on.
+        """Search for the rows of ``x`` from ``first`` on, and begin none after ``max_steps``.
 
-        No row is begun after ``max_steps``. Gives the next row, and the steps that are left.
+        Return the number of steps that were taken, and the next row.
         """
-        state, own = np.array([first, max_steps], np.int64), sink_arguments._replace(column0=0)
-        self._kernel((x, param_buffer, state, places.start, places.stop, *tree, *own))
-        next_row, steps_left = state.tolist()
-        return next_row, steps_left
+        both = self._kernel((x, param_buffer, first, max_steps) + tree + sink_arguments)
+        return divmod(both, len(x) + 1)
 
-    def _write(self, code: Code, x: Array, param_buffer: Array, state: Array, *rest: Any) -> None:
+    def _write(
+        self, code: Code, x: Array, param_buffer: Array, first: Value, max_steps: Value, *rest: Any
+    ) -> Value:
         search = _Search(self, param_buffer.data, *rest)
-        i, steps = code.variable(state.data[0]), code.variable(state.data[1])
-        with code.repeat_while(lambda: (i.value < x.shape[0]) & (steps.value > 0)):
-            steps.value = steps.value - search.write(i.value, x.row(i.value))
+        i, steps = code.variable(first), code.variable(0)
+        with code.repeat_while(lambda: (i.value < x.shape[0]) & (steps.value < max_steps)):
+            steps.value = steps.value + search.write(i.value, x.row(i.value))
             i.value = i.value + 1
-        state.data[0], state.data[1] = i.value, steps.value
+        return steps.value * (x.shape[0] + 1) + i.value
 
 
 class _Search:
@@ -85,15 +92,14 @@ class _Search:
 
     def __init__(self, loop: TreeLoop, param_buffer: Pointer, *arguments: Any) -> None:
         self.loop, self.param_buffer, self.code = loop, param_buffer, param_buffer.code
-        self.start, self.stop, self.boxes, self.levels, self.order = arguments[:5]
-        self.sink: Selection = loop.sink.bind(self.code, self.code.constant(0), arguments[5:])
+        self.boxes, self.levels, self.order = arguments[:3]
+        self.sink: Selection = loop.sink.bind(self.code, self.code.constant(0), arguments[3:])
         self.n_features = self.boxes.shape[1]
+        self.scope = scalar_scope(loop.parameters, param_buffer)
         self.keys = self.code.stack(I32, _MAX_LEVELS * FAN)
 
     def _highest_key(self, i: Value) -> Value:
-        scope = scalar_scope(self.loop.parameters, self.param_buffer).given(
-            {BOUND: self.sink.bound(i)}
-        )
+        scope = self.scope.given({BOUND: self.sink.bound(i)})
         limit = scope.evaluate(self.loop.limit).cast(F32)
         return (limit < math.inf).select(limit, math.inf).bits() | (FAN - 1)
 
@@ -102,24 +108,33 @@ class _Search:
         lows, highs = (self.boxes.row(self.levels.row(level)[end] + node) for end in (0, 1))
         squares = code.variable(code.constant(0, query.element, FAN))
         with code.loop(0, self.n_features) as feature:
-            below = lows.load(feature * FAN, FAN) - query[feature]
-            gap = below.at_least(query[feature] - highs.load(feature * FAN, FAN))
+            low, high = lows.load(feature * FAN, FAN), highs.load(feature * FAN, FAN)
+            gap = self._gap(query[feature], low, high, feature) * self.scope.known[ZOOM]
             gap = (gap > 0).select(gap, 0)  # A query with NaN prunes nothing.
             squares.value = gap.fma(gap, squares.value)
-        first, last = (
-            ((place >> (level * _FAN_BITS)) - node * FAN).at_least(-1).at_most(FAN).cast(I32)
-            for place in (self.start, self.stop - 1)
-        )
+        last = ((self.order.shape[0] - 1) >> (level * _FAN_BITS)) - node * FAN
         keys = (squares.value.cast(F32).bits() & -FAN) | lanes
-        self.keys[level * FAN] = ((first <= lanes) & (lanes <= last)).select(keys, _CLOSED)
+        self.keys[level * FAN] = (lanes <= last.at_most(FAN).cast(I32)).select(keys, _CLOSED)
+
+    def _gap(self, value: Value, low: Value, high: Value, feature: Value) -> Value:
+        """How far a value lies outside each interval, or a negative number if it is inside."""
+        gap = (low - value).at_least(value - high)
+        if not self.loop.is_periodic:
+            return gap
+        vectors = vector_pointers(self.loop.parameters, self.param_buffer, self.n_features)
+        box, per_box = (vectors[vector(name)][feature] for name in ("box", "per_box"))
+        offset = value - (low + high) * 0.5
+        nearest = abs(offset - box * (offset * per_box).intrinsic("rint"))
+        return (box > 0).select(nearest - (high - low) * 0.5, gap)
 
     def _write_recompute(self, i: Value, query: Pointer, node: Value, lane: Value) -> None:
         code, row = self.code, self.code.stack(query.element, MAX_FEATURES)
-        with code.loop(0, self.n_features) as feature:
-            row[feature] = self.boxes.row(node)[feature * FAN + lane]
-        recompute = outlined_pair_value(self.loop.formula, self.loop.parameters, code)
-        value = recompute(self.param_buffer, self.n_features, query, row)
-        self.sink.take(i, self.order.data[node * FAN + lane], value)
+        j = self.order.data[node * FAN + lane]
+        with code.when(self.sink.needs_distance(i, j)):
+            with code.loop(0, self.n_features) as feature:
+                row[feature] = self.boxes.row(node)[feature * FAN + lane]
+            recompute = outlined_pair_value(self.loop.formula, self.loop.parameters, code)
+            self.sink.take(i, j, recompute(self.param_buffer, self.n_features, query, row))
 
     def write(self, i: Value, query: Pointer) -> Value:
         """Write the search, and return its number of steps."""
@@ -145,6 +160,4 @@ class _Search:
         return steps.value
 
 
-@cache
-def tree_loop(formula: Formula, limit: Expr, dtype: np.dtype, sink: Selection) -> TreeLoop:
-    return TreeLoop(formula, limit, dtype, sink)
+tree_loop = cache(TreeLoop)

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from skdist._metrics.spec import BoundMetric
 from skdist._utils.options import FLOAT32, FLOAT64
 from skdist_kernels.expression import Expr, scalar, square
 
@@ -16,8 +17,14 @@ UNDERFLOW = {dtype: {"underflow": math.sqrt(np.finfo(dtype).tiny)} for dtype in 
 
 
 def generous(pruning_radius: Expr) -> Expr:
-    """Widen the radius by the direct route's own error. It reads ``UNDERFLOW``."""
+    """Widen the radius by the direct route's own error. It reads the scalar ``underflow``."""
     return pruning_radius * _RELATIVE_SLACK + scalar("underflow")
+
+
+def underflow_of(metric: BoundMetric, dtype: np.dtype) -> float:
+    """How far apart two prepared rows can be whose value has underflowed."""
+    is_squared = metric.euclidean is not None and not metric.euclidean.rooted
+    return UNDERFLOW[dtype]["underflow"] ** (1 if is_squared or metric.steps else 2)
 
 
 @lru_cache(maxsize=32)

@@ -59,6 +59,8 @@ class LocalEngine:
     def run(self, request: Request, out: Any = None) -> Any:
         problem, shape = self.problem, request.shape(self.problem)
         if isinstance(request, Reduction):
+            if problem.fits_by_item:
+                return self.reduce_by_item(request)
             return self.fused.get(type(request), LocalEngine._reduce)(self, request)
         if out is None:
             out = allocate_on(self.result_gpu, shape, problem.dtype)
@@ -80,6 +82,20 @@ class LocalEngine:
             if problem.has_zero_diagonal:
                 zero_diagonal(out, rows.start)
         return out
+
+    def reduce_by_item(self, request: Reduction) -> Any:
+        """Run a reduction on one batch item after another."""
+        shape, dtypes = request.shape(self.problem), request.dtypes(self.problem)
+        results = tuple(allocate_on(self.result_gpu, shape, dtype) for dtype in dtypes)
+
+        def fill(index: tuple[int, ...], item: Problem) -> None:
+            parts = self._for(item).run(request)
+            with device_context(results[0]):
+                for result, part in zip(results, parts if len(results) > 1 else [parts]):
+                    result[index] = part
+
+        self.problem.by_item(fill)
+        return results if len(results) > 1 else results[0]
 
     def _reduce(self, request: Reduction) -> Any:
         """Reduce as many whole rows at a time as fit in a quarter of the budget."""

@@ -17,9 +17,9 @@ from skdist_kernels.layout import Layout
 
 MIN_THREADED_NS = 500_000
 """Below this, waking another thread takes longer than it saves."""
-_MAX_BLOCK_NS = 30_000_000  # Ctrl-C is noticed between blocks.
+MAX_BLOCK_NS = 30_000_000  # Ctrl-C is noticed between blocks.
 _BLOCKS_PER_THREAD = 4
-_CACHED_BYTES = 4 * MIB
+CACHED_BYTES = 4 * MIB
 _TILE_SIDE = 16
 
 Search = Callable[[slice, Any], Iterator[None] | None]
@@ -125,17 +125,17 @@ class Limits(NamedTuple):
             tile_bytes = 2 * _TILE_SIDE * source.row_bytes + MIB // 4
             n_threads = max(min(n_threads, (options.budget + 4 * MIB) // tile_bytes), 1)
         budget, row_bytes = options.budget // n_threads, max(source.row_bytes, 1)
-        side = min(budget // 4 // row_bytes, max(_CACHED_BYTES // row_bytes, 1024))
-        pairs = _MAX_BLOCK_NS / source.pair_ns
+        side = min(budget // 4 // row_bytes, max(CACHED_BYTES // row_bytes, 1024))
+        pairs = MAX_BLOCK_NS / source.pair_ns
         if source.pair_bytes:
-            pairs = min(pairs, min(budget // 2, _CACHED_BYTES) / source.pair_bytes)
+            pairs = min(pairs, min(budget // 2, CACHED_BYTES) / source.pair_bytes)
         if n_threads > 1:
             # Several blocks a thread even out the load, unless they are too brief or too small.
             brief = duration / (4 * MIN_THREADED_NS)
             small = n_pairs / _efficient_side(source) ** 2
             rounds = math.ceil(min(_BLOCKS_PER_THREAD, min(brief, small) / n_threads))
             pairs = min(pairs, n_pairs / (n_threads * max(rounds, 1)))
-        side = min(side, int(_MAX_BLOCK_NS / source.row_ns))
+        side = min(side, int(MAX_BLOCK_NS / source.row_ns))
         return cls(n_threads, budget, max(side, _TILE_SIDE), max(math.ceil(pairs), _TILE_SIDE**2))
 
 

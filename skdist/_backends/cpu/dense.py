@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from skdist._backends.common.expanded import candidate_formula, trial_rows
-from skdist._backends.cpu.blocks import BlockSource, Search, fed_pairs, keeps_many
+from skdist._backends.cpu.blocks import BlockSource, Search, keeps_many
 from skdist._backends.cpu.direct import DirectRoute, GuardedRoute
-from skdist._backends.cpu.prefilter import Quantiser, prefilter_for
+from skdist._backends.cpu.prefilter import Coder, Codes, code_types, refine_ns
+from skdist._backends.cpu.segments import Searched, Segment, moved
 from skdist._core.problem import Problem
+from skdist._core.references import PreparedReferences
 from skdist._metrics.spec import BoundMetric
 from skdist._utils.chunking import UNBATCHED, Block, Items, item_groups, length
+from skdist_kernels.cpu.codes import CodeType
+from skdist_kernels.cpu.selections import NEAREST, Selection
 from skdist_kernels.cpu.sinks import Sink, StoreArguments
-from skdist_kernels.cpu.tile_loop import tile_loop
 from skdist_kernels.formula import Formula
 from skdist_kernels.lazy import cached_property
 
-_FILTERED_ROWS, _PREFILTER_ROWS = 5, 24
-_MAX_REFINED = 0.05
+_BOUNDED_ROWS, _CODED_ROWS = 5, 24
+"""With fewer queries, a first bound and codes take longer than they save."""
+_GRID_ROWS = 64
 
 
 class DenseBlocks(BlockSource):
@@ -72,60 +77,56 @@ class DenseBlocks(BlockSource):
         self.route.paired(x, y, out)
         return out.ravel()
 
+    @cached_property
+    def searched(self) -> Searched:
+        references = PreparedReferences(self.y)
+        references.first = self.problem.references or self.problem.y
+        return Searched(self.problem.binding, references)
+
+    @cached_property
+    def _code_types(self) -> list[CodeType]:
+        """The codes to search with, the next first. One that lets too much pass is dropped."""
+        is_direct = self.problem.options.method == "direct"
+        return [] if is_direct else code_types(self.metric, self.route.prepare.width)
+
     @property
     def searched_pair_ns(self) -> float:
         """About the time for one pair of a large search, which stores nothing."""
-        return self.pair_ns * (1 / 4 if prefilter_for(self.metric) else 3 / 4)
+        return self.pair_ns * (1 / 4 if self._code_types else 3 / 4)
 
     @cached_property
-    def _quantiser(self) -> Quantiser:
-        return Quantiser(self.prepare(self.y, UNBATCHED, self._trial_rows[1]), self.metric)
+    def _coders(self) -> Callable[[CodeType], Coder]:
+        return cache(partial(Coder, sample=self._whole.sample(_GRID_ROWS)))
+
+    @cached_property
+    def _whole(self) -> Segment:
+        return Segment(self.searched, slice(0, self.y.n_rows))
 
     def search(self, rows: slice, sink: Sink, n_wanted: int) -> Search:
-        x, route, m = self.prepare(self.x, UNBATCHED, rows), self.route, self.y.n_rows
-        # A tile only filters, and each pair that passes is computed again.
-        filters = length(rows) >= _FILTERED_ROWS and not keeps_many(m, n_wanted)
-        prefiltered = None
-        if filters and sink.filters and length(rows) >= _PREFILTER_ROWS:
-            prefiltered = self._prefiltered_search(x, sink, n_wanted)
+        x, searched = self.prepare(self.x, UNBATCHED, rows)[0], self.searched
+        filters = not keeps_many(self.y.n_rows, n_wanted)
+        may_encode = filters and len(x) >= _CODED_ROWS
+        needs_bound = filters and len(x) >= _BOUNDED_ROWS and sink is NEAREST
 
-        def offer(columns: slice, arguments: Any) -> None:
-            nonlocal prefiltered
-            y = self.prepare(self.y, UNBATCHED, columns)
-            if not filters:
-                self._feed(x, y, sink, arguments)
-            elif prefiltered is None:
-                tile_loop(route.formula, self.dtype, sink)(x, y, route.param_buffer, arguments)
-            elif not prefiltered(y, arguments):
-                prefiltered = None
-
-        return offer
-
-    def _feed(self, x: np.ndarray, y: np.ndarray, sink: Sink, arguments: Any) -> None:
-        """Compute every pair, a few columns at a time, and hand them all to the sink."""
-        step = max(fed_pairs(self.problem.options, self.dtype) // x.shape[1], 64)
-        for first in range(0, y.shape[1], step):
-            shifted = arguments._replace(column0=arguments.column0 + first) if first else arguments
-            self.route.feed(x, y[:, first : first + step], sink, shifted)
-
-    def _prefiltered_search(self, x: np.ndarray, sink: Sink, n_wanted: int) -> Any:
-        """A function that offers prepared columns, and says whether to keep the prefilter."""
-        prefilter = prefilter_for(self.metric)
-        if prefilter is None or self.problem.options.method == "direct":
+        def offer(columns: slice, arguments: Any) -> Iterator[None] | None:
+            nonlocal needs_bound
+            y, kinds = searched.rows(columns), self._code_types if may_encode else []
+            # Blocks come in the data's order, even if the rows of each are shuffled.
+            if needs_bound and not (kinds and len(y) == self.y.n_rows) and self._whole.drifts:
+                self._whole.bound_by_sample(x, arguments)
+            needs_bound = False
+            if kinds and isinstance(sink, Selection):
+                codes = Codes(searched, columns, self._coders(kinds[0]), y)
+                given = x, sink, moved(arguments, -columns.start), n_wanted
+                return self._scan_or_drop(codes, kinds[1:], given)
+            searched.offer(x, y, sink, arguments, n_wanted)
             return None
-        loop = tile_loop(self.route.formula, self.dtype, sink, prefilter)
-        quantiser = self._quantiser
-        param_buffer = loop.parameters.to_buffer(
-            {**self.metric.values, **quantiser.values}, self.dtype
-        )
-        coarse_x = quantiser(x)
-        # Even a perfect prefilter passes about this many pairs while the bounds are still loose.
-        allowance = x.shape[1] * (n_wanted * math.log(self.y.n_rows) + 64)
-
-        def offer(y: np.ndarray, arguments: Any) -> bool:
-            nonlocal allowance
-            allowance += _MAX_REFINED * x.shape[1] * y.shape[1]
-            allowance -= loop(x, y, param_buffer, arguments, (coarse_x, quantiser(y)))
-            return allowance > 0
 
         return offer
+
+    def _scan_or_drop(self, codes: Codes, finer: list[CodeType], given: Any) -> Iterator[None]:
+        if finer:  # They would take twice as long.
+            codes.max_refined = codes.pair_ns / refine_ns(self.searched)
+        yield from codes.scan(*given)
+        if codes.has_failed:
+            self._code_types = finer

@@ -14,7 +14,7 @@ from skdist._backends.cpu.blocks import BlockSource, Limits, cut_matrix
 from skdist._backends.cpu.dense import DenseBlocks
 from skdist._backends.cpu.direct import ITEM_NS
 from skdist._backends.cpu.functions import FunctionBlocks, PrecomputedBlocks
-from skdist._backends.cpu.search import NearestSearcher, RadiusSearcher
+from skdist._backends.cpu.search import NearestSearcher, RadiusSearcher, nearest_in_batch
 from skdist._backends.cpu.sparse import sparse_blocks
 from skdist._core.problem import Problem
 from skdist._core.requests import InRadius, KNearest, Request
@@ -32,7 +32,7 @@ _MIRROR_NS_PER_BYTE = 0.25
 
 class CpuEngine(LocalEngine):
     fused: ClassVar = {
-        KNearest: lambda self, request: NearestSearcher(self.problem, self.source, request).run(),
+        KNearest: lambda self, request: self._nearest(request),
         InRadius: lambda self, request: RadiusSearcher(self.problem, self.source, request).run(),
     }
 
@@ -44,6 +44,11 @@ class CpuEngine(LocalEngine):
         if isinstance(metric, BoundFunction):
             return FunctionBlocks(self.problem, metric)
         return PrecomputedBlocks(self.problem)
+
+    def _nearest(self, request: KNearest) -> Any:
+        if not self.problem.batch:
+            return NearestSearcher(self.problem, self.source, request).run()
+        return nearest_in_batch(self.problem, self.source, request) or self.reduce_by_item(request)
 
     def _for(self, problem: Problem) -> CpuEngine:
         return CpuEngine(problem)

@@ -4,28 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from skdist._backends.common.bounds import UNDERFLOW, squared_limit
-from skdist._backends.cpu.blocks import BlockSource, Search, threads_for
-from skdist._backends.cpu.dense import DenseBlocks
-from skdist._utils.chunking import UNBATCHED, gen_slices, sample_rows
+from skdist._backends.common.bounds import generous
+from skdist._backends.cpu.blocks import threads_for
+from skdist._backends.cpu.projection import robust_box
+from skdist._backends.cpu.segments import Searched, Segment, Wanted, moved
+from skdist._utils.chunking import gen_slices, sample_rows
 from skdist._utils.compare import all_finite
 from skdist._utils.threads import run_tasks
 from skdist_kernels.cpu.selections import Nearest, Selection
-from skdist_kernels.cpu.sinks import Sink
 from skdist_kernels.cpu.tree_loop import FAN, MAX_FEATURES, KDTree, tree_loop
 from skdist_kernels.cpu.tree_order import ordering_loop
 
-_MIN_PAIRS, _MIN_REFERENCES = 2**18, 256
+_MIN_REFERENCES = 256
 _MAX_REFERENCES = 2**24  # One split of so many ends well within a second, for Ctrl-C.
 _MAX_TASK = 2**16
 _ORDER_NS, _STEP_NS = 60, 20
 _MAX_STEPS = 2**20
-_SURE_FEATURES = 5
-"""With no more features than these, a tree is nearly always faster."""
+_REACH = 2.0**20
+"""The zoomed size of the data. Squared in float32, far smaller and far larger gaps still count."""
 
 
 def _ordered(rows: np.ndarray, n_threads: int) -> np.ndarray:
@@ -70,86 +71,64 @@ def build_tree(rows: np.ndarray, n_threads: int) -> KDTree:
     return KDTree(boxes, levels, order)
 
 
-class Trial(NamedTuple):
-    """What a search wants, so that a tree can be tried for it.
+class Tree(Segment):
+    """References in a k-d tree, which holds a copy of their prepared ``rows``."""
 
-    Attributes
-    ----------
-    new_arguments : a function from n to the sink's arguments for n queries that are thrown away.
-    k, selection_ns : the length of a query's list, and the time to fill it without a tree.
-    """
+    def __init__(self, searched: Searched, span: slice, rows: np.ndarray, n_threads: int) -> None:
+        super().__init__(searched, span)
+        self._tree, self._loops = build_tree(rows, n_threads), dict[Selection, Any]()
+        info, reach = np.finfo(rows.dtype), robust_box(rows[sample_rows(len(rows))])[1]
+        zoom = min(max(_REACH / reach, float(info.tiny)), float(info.max) / 4)
+        self._values = {**searched.values, "zoom": zoom}
+        if searched.metric.is_periodic:
+            # Wrapping rounds at the size of the box, or of the rows if they lie outside it.
+            box = np.asarray(searched.values["box"], np.float64)
+            size = max(abs(rows[:, box > 0]).max(initial=0), box.max())
+            self._values["underflow"] += 16 * float(info.eps) * size * math.sqrt(len(box))
+            self._max_query = 2 * size
 
-    sink: Selection
-    new_arguments: Callable[[int], Any]
-    k: int
-    selection_ns: float
+    def _search(self, sink: Selection) -> Callable[..., tuple[int, int]]:
+        if sink not in self._loops:
+            metric, dtype = self.searched.metric, self.searched.dtype
+            assert metric.pruning_radius is not None
+            radius = generous(metric.pruning_radius)
+            loop = tree_loop(metric.formula, radius, metric.is_periodic, dtype, sink)
+            buffer = loop.parameters.to_buffer(self._values, dtype)
+            self._loops[sink] = partial(loop, self._tree, buffer)
+        return self._loops[sink]
 
+    def scan(self, x: np.ndarray, sink: Selection, arguments: Any, n_wanted: int) -> Iterator[None]:
+        if self.searched.metric.is_periodic and not abs(x).max() <= self._max_query:
+            yield from super().scan(x, sink, arguments, n_wanted)
+            return
+        search, own, done = self._search(sink), moved(arguments, self.span.start), 0
+        while done < len(x):
+            _, done = search(x, done, own, _MAX_STEPS)
+            yield
 
-class KDTreeBlocks(BlockSource):
-    """Its columns are the places in the tree. A sink still gets the references' own indices."""
-
-    holds_columns = True
-
-    def __init__(self, dense: DenseBlocks, tree: KDTree, sink: Selection) -> None:
-        super().__init__(dense.dtype)
-        metric = dense.metric
-        assert metric.pruning_radius is not None
-        self._dense, self._tree = dense, tree
-        self._loop = tree_loop(
-            metric.formula, squared_limit(metric.pruning_radius), self.dtype, sink
-        )
-        values = {**metric.values, **UNDERFLOW[self.dtype]}
-        self._param_buffer = self._loop.parameters.to_buffer(values, self.dtype)
-        self.pair_bytes, self.row_ns, self.row_bytes = 0, dense.row_ns, dense.row_bytes
-
-    def _queries(self, rows: slice) -> np.ndarray:
-        return self._dense.prepare(self._dense.x, UNBATCHED, rows)[0]
-
-    def takes_less(self, ns_a_query: float, trial: Trial) -> bool:
+    def takes_less(self, ns_a_query: float, x: np.ndarray, wanted: Wanted) -> bool:
         """Try a sample of the queries, which also sets ``pair_ns``."""
-        x, m = self._queries(sample_rows(self._dense.x.n_rows, 16)), len(self._tree.order)
-        step_ns = _STEP_NS + x.shape[1] + min(trial.k, Nearest.MAX_SORTED) / 8
-        allowed = min(int(len(x) * ns_a_query / step_ns), 4 * _MAX_STEPS)
-        arguments = trial.new_arguments(len(x))
-        _, left = self._loop(x, 0, self._tree, slice(0, m), self._param_buffer, arguments, allowed)
-        self.pair_ns = (allowed - left + 1) * step_ns / len(x) / m
-        return left > 0
-
-    def search(self, rows: slice, sink: Sink, n_wanted: int) -> Search:
-        x = self._queries(rows)
-
-        def offer(columns: slice, arguments: Any) -> Iterator[None]:
-            done = 0
-            while done < len(x):
-                if done:
-                    yield
-                done, _ = self._loop(
-                    x, done, self._tree, columns, self._param_buffer, arguments, _MAX_STEPS
-                )
-
-        return offer
+        step_ns = _STEP_NS + x.shape[1] + min(wanted.k, Nearest.MAX_SORTED) / 8
+        search, arguments = self._search(wanted.sink), wanted.new_arguments(len(x))
+        # One query at a time, so that a few outliers among them do not decide.
+        steps = sorted(search(x, i, arguments, 1)[0] for i in range(len(x)))
+        taken = step_ns * float(np.mean(steps[: len(x) - len(x) // 8]))
+        self.pair_ns = taken / self.n_rows
+        return taken < ns_a_query
 
 
-def _has_room(source: DenseBlocks, budget: int) -> bool:
-    m, tree_row_bytes = source.y.n_rows, source.row_bytes + 2 * source.route.row_bytes
-    return _MIN_REFERENCES <= m <= _MAX_REFERENCES and m * tree_row_bytes <= budget // 2
+def may_have_tree(searched: Searched, n_rows: int) -> bool:
+    is_narrow = searched.metric.pruning_radius is not None and searched.width <= MAX_FEATURES
+    return is_narrow and _MIN_REFERENCES <= n_rows <= _MAX_REFERENCES
 
 
-def kd_tree_blocks(source: BlockSource, trial: Trial) -> KDTreeBlocks | None:
-    """A source to search in place of ``source``, if a tree fits the memory and is faster."""
-    if not isinstance(source, DenseBlocks) or source.metric.pruning_radius is None:
+def building_ns(searched: Searched, n_rows: int) -> float:
+    return n_rows * (_ORDER_NS + searched.route.row_ns)
+
+
+def tree_of(searched: Searched, span: slice) -> Tree | None:
+    """A tree of these references, unless a prepared row is not finite."""
+    rows, n_jobs = np.ascontiguousarray(searched.rows(span)), searched.options.n_jobs
+    if not all_finite(rows.ravel(), n_jobs):
         return None
-    n, m, width = source.x.n_rows, source.y.n_rows, source.route.prepare.width
-    options = source.problem.options
-    if n * m < _MIN_PAIRS or width > MAX_FEATURES or not _has_room(source, options.budget):
-        return None
-    ns_a_query = m * source.searched_pair_ns + trial.selection_ns
-    building_ns = m * (_ORDER_NS + source.row_ns)
-    if n * ns_a_query < building_ns * (2 if width <= _SURE_FEATURES else 20):
-        return None
-    rows = np.ascontiguousarray(source.prepare(source.y, UNBATCHED, slice(0, m))[0])
-    if not all_finite(rows.ravel(), options.n_jobs):
-        return None
-    n_threads = threads_for(building_ns, options.n_jobs)
-    tree = KDTreeBlocks(source, build_tree(rows, n_threads), trial.sink)
-    return tree if tree.takes_less(ns_a_query, trial) else None
+    return Tree(searched, span, rows, threads_for(building_ns(searched, len(rows)), n_jobs))

@@ -1,106 +1,236 @@
-"""Rule pairs out of a euclidean or cityblock search in int16, at twice the speed of floats.
+"""Rule pairs out of a euclidean or cityblock search by codes: rows rounded to 8 or 16 bits.
 
-Rows are moved to a centre, scaled, clipped to a box and rounded. Clipping never moves two points
-apart, and rounding moves each coordinate by half a unit at most. So the integer distance, which
-is computed exactly, exceeds the scaled true one by no more than the length of (1, ..., 1). Pairs
-that pass are computed directly, so the prefilter changes the speed of a search, never its result.
+A row is moved to a centre, scaled, clipped to a box and rounded. Clipping never moves two points
+apart, and the norm of what the rounding changed is measured. So by the triangle inequality::
+
+    zoom · distance ≥ distance of the codes − the query's error − the reference's error
+
+A row may first be projected, which never moves two points apart either.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from skdist._backends.common.bounds import UNDERFLOW, generous
-from skdist._backends.common.expanded import CITYBLOCK, centre_of
+from skdist._backends.common.bounds import generous
+from skdist._backends.common.expanded import CITYBLOCK
+from skdist._backends.cpu.blocks import MAX_BLOCK_NS
+from skdist._backends.cpu.projection import Projection, robust_box
+from skdist._backends.cpu.segments import Searched, Segment, having_met, moved
+from skdist._inputs.operand import BFloat16Operand, DenseOperand
 from skdist._metrics.spec import BoundMetric
-from skdist_kernels.cpu.row_loop import row_loop
-from skdist_kernels.expression import (
-    MAX_MIN2_HALF,
-    X_WORD,
-    Y_WORD,
-    Expr,
-    X,
-    apply,
-    scalar,
-    square,
-    total,
-    vector,
-    where,
-)
-from skdist_kernels.formula import BOUND, Formula, Prefilter
+from skdist._metrics.steps import RowMap
+from skdist._utils.chunking import round_up
+from skdist._utils.threads import run_tasks
+from skdist_kernels.cpu.code_loop import Scan, code_loop, tile_height
+from skdist_kernels.cpu.codes import CodeType, byte_dot, encode_loop, panel_lanes
+from skdist_kernels.cpu.ir import CACHE_LINE
+from skdist_kernels.cpu.selections import WITHIN, Selection
+from skdist_kernels.cpu.stored import Number
+from skdist_kernels.formula import BOUND
 
-_INT16 = np.dtype(np.int16)
-_EDGE, _ZOOM = scalar("edge"), scalar("zoom")
-_SLACK = 1.01  # Covers the rounding of the limit and of the scaled rows.
+_MAX_WIDTH = 2**14  # Wider rows leave too few levels within a 32-bit sum.
+_MIN_PIECE, _MAX_PIECE, _PIECES = 256, 4096, 16
+_NS_PER_CODE_BYTE = 0.0025
+_ONLY_ZERO = np.zeros(1, np.int64)
+_SPARE = 16  # The kernels write whole vectors, and the thresholds fill whole tiles.
 
 
-def _expanded(op: str) -> Formula:
-    """The squared euclidean distance from ``dot2``, and the cityblock distance from ``min2``."""
-    pairs = ((X_WORD, X_WORD), (Y_WORD, Y_WORD), (X_WORD, Y_WORD))
-    of_x, of_y, cross = (total(apply(op, *pair)) for pair in pairs)
-    return Formula(apply("to_float", (of_x + of_y) - (cross + cross)))
+def code_types(metric: BoundMetric, width: int) -> list[CodeType]:
+    """The codes that bound this metric on this CPU, the coarsest first."""
+    is_euclidean = metric.euclidean is not None and metric.pruning_radius is not None
+    if not (is_euclidean or metric.formula == CITYBLOCK) or width > _MAX_WIDTH:
+        return []
+    return [CodeType(bits, 2 if is_euclidean else 1) for bits in ((8, 16) if byte_dot() else (16,))]
 
 
-def _quantised() -> Expr:
-    scaled = (X - vector("centre")) * _ZOOM
-    # NaN lands on an edge. Its distances sort last, so they matter only while there is no bound.
-    raised = where(scaled > -_EDGE, scaled, -_EDGE)
-    return apply("round", where(raised < _EDGE, raised, _EDGE))
+def scan_ns(kind: CodeType, width: int) -> float:
+    """About the time to compare two codes, when there are many queries."""
+    return _NS_PER_CODE_BYTE * 4 * (kind.n_words(width) + 3) * (3 - kind.p)
 
 
-_QUANTISED = _quantised()
+def refine_ns(searched: Searched) -> float:
+    return 25 + searched.route.row_bytes / 20 + searched.prepare.row_ns
 
 
-def _on_grid(pruning_radius: Expr) -> Expr:
-    return generous(pruning_radius) * _ZOOM + scalar("margin")
+class Coder:
+    """The grid that suits a sample of prepared references."""
+
+    def __init__(
+        self, kind: CodeType, sample: np.ndarray, projection: Projection | None = None
+    ) -> None:
+        self.kind, self.projection, info = kind, projection, np.finfo(sample.dtype)
+        points = self._points(sample)
+        self.width, (centre, reach) = points.shape[1], robust_box(points)
+        self.n_words, edge = kind.n_words(self.width), kind.edge(self.width)
+        scale = projection.scale if projection else 1
+        # Any zoom is correct, as long as the dtype can hold it.
+        zoom = edge / reach if float(info.tiny) < edge / reach * scale < float(info.max) else 1
+        self._grid = np.r_[zoom, edge, centre].astype(points.dtype)
+        # Each coordinate of each of two rows is rounded twice before it is clipped.
+        margin = 4 * float(info.eps) * edge * self.width ** (1 / kind.p)
+        margin += 2 * projection.error * zoom if projection else 0
+        self.values = {"zoom": zoom * scale, "margin": margin}
+        self._loops = [encode_loop(kind, points.dtype, is_query) for is_query in (False, True)]
+
+    def _points(self, rows: np.ndarray) -> np.ndarray:
+        return self.projection(rows) if self.projection else rows
+
+    def _encode(self, for_queries: bool, rows: np.ndarray, *places_and_results: Any) -> None:
+        scratch = np.empty(self.n_words + _SPARE, np.int32)
+        self._loops[for_queries]((self._points(rows), self._grid, *places_and_results, scratch))
+
+    def encode_queries(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        codes, errors = np.empty((len(x), 1 + self.n_words, 1), np.int32), np.empty(len(x))
+        self._encode(True, x, np.arange(len(x), dtype=np.int64), 1, _ONLY_ZERO, codes, errors)
+        return codes, errors
+
+    def encode_pieces(self, rows: np.ndarray, starts: np.ndarray, step: int, *rest: Any) -> float:
+        """Fill ``panels`` in an ``order``, and return the largest rounding error."""
+        error = np.zeros(1)
+        self._encode(False, rows, starts, step, *rest, error)
+        return float(error[0])
 
 
-_CITYBLOCK_PREFILTER = Prefilter(_expanded("min2"), _on_grid(BOUND))
+@lru_cache(maxsize=64)
+def _shuffled(count: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(count).astype(np.int64)
 
 
-@lru_cache(maxsize=32)
-def _euclidean_prefilter(pruning_radius: Expr) -> Prefilter:
-    return Prefilter(_expanded("dot2"), square(_on_grid(pruning_radius)))
+def _aligned_words(shape: tuple[int, ...]) -> np.ndarray:
+    """A load that straddles two cache lines takes twice as long."""
+    words = np.empty(math.prod(shape) + CACHE_LINE // 4, np.int32)
+    return words[-words.ctypes.data % CACHE_LINE // 4 :][: math.prod(shape)].reshape(shape)
 
 
-def prefilter_for(metric: BoundMetric) -> Prefilter | None:
-    if metric.euclidean is not None and metric.pruning_radius is not None:
-        return _euclidean_prefilter(metric.pruning_radius)
-    return _CITYBLOCK_PREFILTER if metric.formula == CITYBLOCK else None
+def _stored_form(searched: Searched) -> Number | None:
+    """How the references are stored, if a kernel can prepare a row from that."""
+    operand = searched.references.operand
+    if not (isinstance(operand, DenseOperand) and operand.reads_in_place(operand.data.dtype)):
+        return None
+    if not all(isinstance(step, RowMap) for step in searched.metric.steps):
+        return None
+    dtype = operand.data.dtype
+    kind = "E" if isinstance(operand, BFloat16Operand) else dtype.kind
+    is_plain = kind in "Efiu" and dtype.itemsize <= 8 and dtype.isnative
+    return Number(kind, dtype.itemsize) if is_plain else None
 
 
-class Quantiser:
-    """The grid that suits a sample (1, rows, features) of prepared references."""
+class Codes(Segment):
+    """References behind their codes.
 
-    def __init__(self, sample: np.ndarray, metric: BoundMetric) -> None:
-        dtype, n_features = sample.dtype, sample.shape[2]
-        info, centre = np.finfo(dtype), centre_of(sample)[0]
-        # The integer for two opposite corners of the box must fit in an int32.
-        room = (2**31 - 1) // (4 * n_features)
-        if metric.euclidean is None:
-            edge, rounding = min(room, MAX_MIN2_HALF), float(n_features)
-        else:
-            edge, rounding = math.isqrt(room), math.sqrt(n_features)
-        with np.errstate(all="ignore"):
-            radii = np.nan_to_num(abs(sample[0] - centre).max(axis=1))
-            # A few outliers must not make the grid coarse for all the rest.
-            zoom = edge / (2 * np.sort(radii)[len(radii) * 7 // 8])
-        self.values = {
-            "centre": centre,
-            "edge": edge,
-            "zoom": zoom if float(info.tiny) < zoom < float(info.max) else 1,
-            "margin": _SLACK * rounding + 1,
-            **UNDERFLOW[dtype],
-        }
-        self._loop = row_loop(_QUANTISED, dtype, _INT16)
-        self._param_buffer = self._loop.parameters.to_buffer(self.values, dtype)
+    They are cut into pieces of every so-manyth row, and each is shuffled. In the data's own order,
+    nearly every row of a time series would be the nearest so far.
 
-    def __call__(self, block: np.ndarray) -> np.ndarray:
-        """The rows as words of two int16."""
-        n_features = block.shape[2]
-        out = np.empty((*block.shape[:2], n_features + n_features % 2), _INT16)
-        out[..., n_features:] = 0
-        return self._loop(block, self._param_buffer, out=out).view(np.int32)
+    Attributes
+    ----------
+    max_refined : the share of the pairs that may pass before a direct scan would be faster.
+    has_failed : whether more have passed in some scan.
+    """
+
+    def __init__(
+        self,
+        searched: Searched,
+        span: slice,
+        coder: Coder,
+        prepared: np.ndarray | None = None,
+        n_threads: int = 1,
+    ) -> None:
+        """``prepared`` rows stand in for the stored ones."""
+        super().__init__(searched, span)
+        self.coder, self.has_failed, self._kernels = coder, False, dict[Any, Any]()
+        self.pair_ns = scan_ns(coder.kind, coder.width)
+        self.max_refined = 2 * searched.route.pair_ns / refine_ns(searched)
+        self._stored = _stored_form(searched) if prepared is None else None
+        self._prepared = prepared
+        if prepared is None and self._stored is None:
+            self._prepared = np.ascontiguousarray(searched.rows(span))
+        size = min(max(self.n_rows // _PIECES, _MIN_PIECE), _MAX_PIECE)
+        self._starts = _shuffled(math.ceil(self.n_rows / size))
+        self._order = _shuffled(round_up(self.n_rows / len(self._starts), panel_lanes()))
+        self._n_panels = len(self._order) // panel_lanes()
+        shape = len(self._starts) * self._n_panels, 1 + coder.n_words, panel_lanes()
+        self._panels = _aligned_words(shape)
+        self._error = self._encode(n_threads)
+
+    def _encode(self, n_threads: int) -> float:
+        step, errors = len(self._starts), []
+        if self._prepared is not None and self.coder.projection is None:
+            places = self._starts, step, self._order
+            return self.coder.encode_pieces(self._prepared, *places, self._panels)
+
+        def work(piece: int) -> Iterator[int]:
+            first = int(self._starts[piece])
+            if self._prepared is None:
+                rows = self.searched.rows(self.every(step, first))
+            else:
+                rows = self._prepared[first::step]
+            panels = self._panels[piece * self._n_panels :]
+            errors.append(self.coder.encode_pieces(rows, _ONLY_ZERO, 1, self._order, panels))
+            yield 0
+
+        run_tasks(work, range(step), n_threads)
+        return max(errors)
+
+    def _kernel(self, sink: Selection, height: int) -> tuple[Any, np.ndarray]:
+        if (sink, height) not in self._kernels:
+            searched, kind, metric = self.searched, self.coder.kind, self.searched.metric
+            radius = metric.pruning_radius if kind.p == 2 else BOUND
+            assert radius is not None
+            maps = [s.expression for s in metric.steps if self._stored and isinstance(s, RowMap)]
+            stored = self._stored or Number("f", searched.dtype.itemsize)
+            given = metric.formula, generous(radius), tuple(maps), kind, stored, searched.dtype
+            loop, values = code_loop(*given, sink, height), {**searched.values, **self.coder.values}
+            buffer = loop.parameters.to_buffer(values, searched.dtype)
+            self._kernels[sink, height] = loop.kernel, buffer
+        return self._kernels[sink, height]
+
+    def _rows(self) -> np.ndarray:
+        if self._stored is None:
+            return self._prepared  # type: ignore[return-value]
+        return np.asarray(self.searched.references.operand.data)[self.span].view(
+            self._stored.storage
+        )
+
+    def scan(self, x: np.ndarray, sink: Selection, arguments: Any, n_wanted: int) -> Iterator[None]:
+        # Even perfect codes let about this many pairs pass while the bounds are still loose.
+        allowance = len(x) * (3 * n_wanted * math.log(self.n_rows) + 64)
+        budget = np.array([allowance, self.max_refined, 0])
+        return self._scan(budget, x, sink, arguments, n_wanted)
+
+    def count_refined(self, x: np.ndarray, bounds: np.ndarray) -> float:
+        """The pairs that pass, if each query has this bound from the start."""
+        budget = np.array([len(x) * self.n_rows, 0.0, 0])
+        for _ in self._scan(budget, x, WITHIN, WITHIN.counting(bounds), 0):
+            pass
+        return len(x) * self.n_rows - budget[0]
+
+    def _scan(
+        self, budget: np.ndarray, x: np.ndarray, sink: Selection, arguments: Any, n_wanted: int
+    ) -> Iterator[None]:
+        """``budget`` is that of :class:`Scan`. Once it is spent, the rest is scanned directly."""
+        n, step, budget[2] = len(x), len(self._starts), self._error
+        kernel, param_buffer = self._kernel(sink, tile_height(n))
+        queries, rows = (x, *self.coder.encode_queries(x)), self._rows()
+        room = np.empty(n + _SPARE, np.int32), np.empty((2, x.shape[1] + 4 * _SPARE), x.dtype)
+        own = moved(arguments, self.span.start)
+        at_once = math.ceil(MAX_BLOCK_NS / (4 * self.pair_ns * (n + 8) * len(self._order)))
+        done = 0
+        while done < step and budget[0] >= 0:
+            starts, panels = (
+                self._starts[done : done + at_once],
+                self._panels[done * self._n_panels :],
+            )
+            scan = Scan(
+                *queries, rows, panels, starts, step, self._order, param_buffer, budget, *room
+            )
+            done += kernel(scan + own)
+            yield
+        for first in self._starts[done:].tolist():
+            self.has_failed, arguments = True, having_met(arguments, len(self._order))
+            yield from self.scan_directly(x, sink, arguments, n_wanted, self.every(step, first))

@@ -5,28 +5,37 @@ from __future__ import annotations
 import itertools
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
 
-from skdist._backends.cpu.blocks import BlockSource, Limits, even_step, fed_pairs, keeps_many
-from skdist._backends.cpu.kd_tree import Trial, kd_tree_blocks
+from skdist._backends.cpu.blocks import (
+    BlockSource,
+    Limits,
+    Search,
+    even_step,
+    fed_pairs,
+    keeps_many,
+)
+from skdist._backends.cpu.dense import DenseBlocks
+from skdist._backends.cpu.index import indexed_blocks
+from skdist._backends.cpu.segments import Wanted
 from skdist._core.problem import Problem
 from skdist._core.requests import InRadius, KNearest
 from skdist._core.results import graph_index_dtype
-from skdist._utils.chunking import gen_slices, length
+from skdist._utils.chunking import Items, gen_slices, item_groups, length, sample_rows
 from skdist._utils.memory import GRAPH_ADVICE, allocate, check_fits, machine_memory
 from skdist._utils.options import MIB
 from skdist._utils.reporting import progress_bar
 from skdist._utils.threads import run_tasks
-from skdist_kernels.cpu.block_loops import scatter_loop
+from skdist_kernels.cpu.block_loops import feed_loop, scatter_loop
 from skdist_kernels.cpu.selections import (
+    ALL_COLUMNS,
     NEAREST,
     WITHIN,
     Nearest,
     NearestArguments,
-    Selection,
     WithinArguments,
 )
 from skdist_kernels.cpu.sort_loop import sort_loop
@@ -34,34 +43,20 @@ from skdist_kernels.cpu.sort_loop import sort_loop
 _INT64 = np.dtype(np.int64)
 _GOOD_HEIGHT = 256  # So many queries amortise packing the references.
 _ENTRY_BYTES = 24
-_INSERTION_NS = 30
+_MAX_ITEM_PAIRS = 2**18
 
 Strip = tuple[slice, slice]
 Hits = tuple[np.ndarray, np.ndarray]
 
 
-def _selection_ns(m: int, k: int) -> float:
-    """About the time that a query spends on the references that enter its list."""
-    each = _INSERTION_NS + min(k, Nearest.MAX_SORTED) / 8
-    return k * each + m if keeps_many(m, k) else 2 * k * each * math.log(m / max(k, 1))
-
-
 class Searcher:
-    """A subclass gives its ``sink`` and arguments for a trial, and keeps about ``k`` a query."""
-
-    sink: Selection
-
-    def __init__(self, problem: Problem, source: BlockSource, skip_self: bool, k: int) -> None:
-        self.options, self.dtype, self.k = problem.options, problem.dtype, k
-        self.n, self.m, self.skip_self = problem.n_rows, problem.n_columns, int(skip_self)
-        selection_ns = _selection_ns(self.m, k)
-        tree = kd_tree_blocks(source, Trial(self.sink, self._trial_arguments, k, selection_ns))
-        self.source = tree or source
-        n_rows, other_ns = (self.n, 0) if tree else (self.n + self.m, self.n * selection_ns)
-        self.limits = Limits.of(self.source, self.options, self.n * self.m, n_rows, other_ns)
-
-    def _trial_arguments(self, n_rows: int) -> Any:
-        raise NotImplementedError
+    def __init__(self, problem: Problem, source: BlockSource, wanted: Wanted) -> None:
+        self.options, self.dtype, self.k = problem.options, problem.dtype, wanted.k
+        self.n, self.m = n, m = problem.n_rows, problem.n_columns
+        indexed = indexed_blocks(source, wanted)
+        self.source = indexed or source
+        n_rows, other_ns = (n, 0) if indexed else (n + m, n * wanted.selection_ns)
+        self.limits = Limits.of(self.source, self.options, n * m, n_rows, other_ns)
 
     def _strips(self, may_split: bool = True) -> list[Strip]:
         """Queries are shared among the threads if there are enough, and references otherwise."""
@@ -110,17 +105,12 @@ class Searcher:
 
 
 class NearestSearcher(Searcher):
-    sink = NEAREST
-
     def __init__(self, problem: Problem, source: BlockSource, request: KNearest) -> None:
-        k, skip_self = request.k, request.skip_self
+        k, self._skip_self = request.k, int(request.skip_self)
+        self._allowed = ALL_COLUMNS if request.allowed is None else request.allowed
         n_bytes = problem.n_rows * k * (problem.dtype.itemsize + 8)
         check_fits(n_bytes, f"A result of shape {problem.n_rows, k}", GRAPH_ADVICE)
-        super().__init__(problem, source, skip_self, k)
-
-    def _trial_arguments(self, n_rows: int) -> Any:
-        distances, indices = NEAREST.new_lists(n_rows, self.k, self.dtype)
-        return NearestArguments(0, 0, distances, indices, first=0, skip_self=0)
+        super().__init__(problem, source, Wanted.nearest(k, problem.n_columns, problem.dtype))
 
     def run(self) -> tuple[np.ndarray, np.ndarray]:
         n, k, limits = self.n, self.k, self.limits
@@ -138,9 +128,8 @@ class NearestSearcher(Searcher):
             offer = self.source.search(rows, NEAREST, k)
             # Long lists make each pair slower.
             for block in self._blocks(strip, 2**21 if k > 100 else math.inf):
-                arguments = NearestArguments(
-                    rows.start, block.start, *lists, columns.start, self.skip_self
-                )
+                shared = block.start - columns.start, self._skip_self, self._allowed
+                arguments = NearestArguments(rows.start, block.start, *lists, *shared)
                 yield from (0 for _ in offer(block, arguments) or ())
                 yield length(rows) * length(block)
 
@@ -153,24 +142,44 @@ class NearestSearcher(Searcher):
         return np.ascontiguousarray(distances[:, :k]), np.ascontiguousarray(indices[:, :k])
 
 
+def nearest_in_batch(problem: Problem, source: BlockSource, request: KNearest) -> Any:
+    """Search many batch items at a time. The result is None unless they are dense and small."""
+    n, m, k, dtype = problem.n_rows, problem.n_columns, request.k, problem.dtype
+    if not isinstance(source, DenseBlocks) or n * m > _MAX_ITEM_PAIRS or k > Nearest.MAX_SORTED:
+        return None
+    n_items, shape = math.prod(problem.batch), request.shape(problem)
+    distances, indices = (allocate(shape, each, GRAPH_ADVICE) for each in (dtype, _INT64))
+    selection_ns = n_items * n * Wanted.nearest(k, m, dtype).selection_ns
+    limits = Limits.of(source, problem.options, n_items * n * m, n_items * (n + m), selection_ns)
+    size = min(_MAX_ITEM_PAIRS // (n * m), limits.side // (n + m), n_items // limits.n_threads)
+
+    def work(items: Items) -> Iterator[int]:
+        x, y = (source.prepare(each, items, slice(None)) for each in (source.x, source.y))
+        lists = distances[items], indices[items]
+        lists[0][:], lists[1][:] = np.nan, Nearest.NO_INDEX
+        values = source.route.values(x, y)
+        feed_loop(NEAREST, dtype)((values, *NearestArguments(0, 0, *lists, 0, request.skip_self)))
+        yield values.size
+
+    with progress_bar(problem.options.progress, n_items * n * m) as report:
+        groups = item_groups(problem.batch, max(size, 1)) if n_items else ()
+        run_tasks(work, groups, limits.n_threads, report)
+    return distances, indices
+
+
 class RadiusSearcher(Searcher):
     """Counts first, keeping what fits in the budget. What does not is found a second time.
 
     So the graph is allocated once, at its exact size, and is never copied.
     """
 
-    sink = WITHIN
-
     def __init__(self, problem: Problem, source: BlockSource, request: InRadius) -> None:
-        self._radius, self._lock = np.array([request.bound(problem.dtype)]), threading.Lock()
-        super().__init__(problem, source, request.skip_self, k=0)
+        self._radii = np.broadcast_to(request.bound(problem.dtype), problem.n_rows)
+        self._skip_self, self._plain, self._lock = int(request.skip_self), source, threading.Lock()
+        typical = np.sort(self._radii[sample_rows(problem.n_rows, 16)])
+        typical = typical[len(typical) // 2 :][:1]
+        super().__init__(problem, source, Wanted(WITHIN, lambda n: WITHIN.counting(typical), 0, 0))
         self._capacity = max(min(self.limits.budget // 4, 4 * MIB) // _ENTRY_BYTES, 4096)
-
-    def _lists(self, capacity: int) -> Hits:
-        return np.empty((capacity, 2), np.int64), np.empty(capacity, self.dtype)
-
-    def _trial_arguments(self, n_rows: int) -> Any:
-        return WithinArguments(0, 0, self._radius, np.zeros(1, np.int64), *self._lists(0), 0)
 
     def run(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         self._check_estimate()
@@ -236,7 +245,7 @@ class RadiusSearcher(Searcher):
         found = seen = 0
         for i, j in corners:
             patch = slice(i, min(i + 8, self.n)), slice(j, min(j + 32, self.m))
-            for (_, values), n_pairs in self._find(patch):
+            for (_, values), n_pairs in self._find_by_columns(self._plain, patch):
                 found, seen = found + len(values), seen + n_pairs
         # One patch may be dense by chance, and the factor of 2 covers the sampling error.
         estimate = max(found - 8 * 32, 0) / seen * self.n * self.m
@@ -245,28 +254,52 @@ class RadiusSearcher(Searcher):
 
     def _find(self, strip: Strip) -> Iterator[tuple[Hits, int]]:
         """Yield the hits of each block, in buffers that the next one reuses, and its size."""
-        rows = strip[0]
-        capacity = max(min(self._capacity, length(rows) * length(strip[1])), length(rows))
-        pairs, found = self._lists(capacity)
-        offer = self.source.search(rows, WITHIN, 0)
+        if self.source.holds_columns:
+            return self._find_by_rows(strip)
+        return self._find_by_columns(self.source, strip)
 
-        first, stop = strip[1].start, strip[1].stop
-        max_width = length(next(self._blocks(strip)))
-        width = (
-            max_width if self.source.holds_columns else min(max_width, 8 * capacity // length(rows))
-        )
+    def _list(self, offer: Search, block: Strip, lists: Hits) -> Generator[Any, None, int]:
+        """Fill the lists, yielding no hits meanwhile. Return the count, which may exceed them."""
+        (rows, columns), count = block, np.zeros(1, np.int64)
+        radii = np.ascontiguousarray(self._radii[rows])
+        given = WithinArguments(rows.start, columns.start, radii, count, *lists, self._skip_self)
+        yield from (((lists[0][:0], lists[1][:0]), 0) for _ in offer(columns, given) or ())
+        return int(count[0])
+
+    def _find_by_columns(self, source: BlockSource, strip: Strip) -> Iterator[tuple[Hits, int]]:
+        rows, first, stop = strip[0], strip[1].start, strip[1].stop
+        capacity = max(min(self._capacity, length(rows) * length(strip[1])), length(rows))
+        pairs, found = lists = WITHIN.new_lists(capacity, self.dtype)
+        offer, max_width = source.search(rows, WITHIN, 0), length(next(self._blocks(strip)))
+        width = min(max_width, 8 * capacity // length(rows))
         while first < stop:
-            columns, count = slice(first, min(first + width, stop)), np.zeros(1, np.int64)
-            arguments = WithinArguments(
-                rows.start, first, self._radius, count, pairs, found, self.skip_self
-            )
-            yield from (((pairs[:0], found[:0]), 0) for _ in offer(columns, arguments) or ())
-            n_hits = int(count[0])
-            # Aim to fill half the buffers next time. A block that overflowed them is done again.
-            width = min(max(length(columns) * capacity // (2 * n_hits + 1), 1), max_width)
+            columns = slice(first, min(first + width, stop))
+            n_hits = yield from self._list(offer, (rows, columns), lists)
+            width = min(_next_size(length(columns), n_hits, capacity), max_width)
             if n_hits <= capacity:
                 first = columns.stop
                 yield (pairs[:n_hits], found[:n_hits]), length(rows) * length(columns)
+
+    def _find_by_rows(self, strip: Strip) -> Iterator[tuple[Hits, int]]:
+        first, stop, height = strip[0].start, strip[0].stop, 64
+        capacity = min(self._capacity, length(strip[0]) * self.m)
+        pairs, found = WITHIN.new_lists(capacity, self.dtype)
+        while first < stop:
+            rows = slice(first, min(first + height, stop))
+            offer = self.source.search(rows, WITHIN, 0)
+            n_hits = yield from self._list(offer, (rows, strip[1]), (pairs, found))
+            height = _next_size(length(rows), n_hits, len(found))
+            if n_hits <= len(found):
+                pairs[:n_hits, 0] += first - strip[0].start
+                first = rows.stop
+                yield (pairs[:n_hits], found[:n_hits]), length(rows) * self.m
+            elif length(rows) == 1:
+                pairs, found = WITHIN.new_lists(n_hits, self.dtype)
+
+
+def _next_size(size: int, n_hits: int, capacity: int) -> int:
+    """Aim to fill half the lists next time. A block that overflowed them is done again."""
+    return max(size * capacity // (2 * n_hits + 1), 1)
 
 
 def _key(strip: Strip) -> tuple[int, int]:

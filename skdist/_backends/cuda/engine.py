@@ -44,6 +44,8 @@ class CudaEngine(LocalEngine):
         return CudaBackwardPass(self.gpu, self.problem, request, grad, result)
 
     def _nearest(self, request: KNearest) -> tuple[Any, ...]:
+        if self.problem.batch:
+            return self.reduce_by_item(request)
         shape, dtypes = request.shape(self.problem), request.dtypes(self.problem)
         found = tuple(allocate_on(self.result_gpu, shape, dtype, GRAPH_ADVICE) for dtype in dtypes)
         self._run(lambda route, budget: find_nearest(route, budget, request.skip_self, *found))

@@ -121,15 +121,23 @@ class DaskEngine:
         name = x.name if isinstance(x, DaskOperand) else y.name
         return no_dask_form(caller, name, _ADVICE[caller])
 
+    def _for(self, item: Problem) -> DaskEngine:
+        return DaskEngine(item, self.select_engine)
+
+    def _stacked(self, parts: list[Any]) -> Any:
+        """Join the results of the batch items."""
+        if isinstance(parts[0], tuple):
+            return tuple(self._stacked(list(each)) for each in zip(*parts))
+        for size in reversed(self.problem.batch):
+            parts = [da.stack(parts[at : at + size]) for at in range(0, len(parts), size)]
+        return parts[0]
+
     def _matrix(self) -> Any:
         problem, shape = self.problem, Matrix().shape(self.problem)
         if 0 in shape:
             return da.empty(shape, dtype=problem.dtype, chunks=-1)
         if problem.batch and fitting.looks_at_all_rows(problem):
-            parts = [DaskEngine(item, self.select_engine)._matrix() for _, item in problem.items()]
-            for size in reversed(problem.batch):
-                parts = [da.stack(parts[at : at + size]) for at in range(0, len(parts), size)]
-            return parts[0]
+            return self._stacked([self._for(item)._matrix() for _, item in problem.items()])
         batch = layout.batch_sizes(problem.batch, problem.x, problem.y)
         chunks = layout.matrix_chunks(batch, *self._sizes, problem.dtype)
         graph, job = self._begin("matrix")
@@ -155,14 +163,19 @@ class DaskEngine:
         return graph.array("paired", [sizes], self.problem.dtype)
 
     def _reduce(self, request: Reduction) -> Any:
+        if 0 in (shape := request.shape(self.problem)):
+            return tuple(da.empty(shape, dtype=each) for each in request.dtypes(self.problem))
+        if self.problem.batch:
+            items = self.problem.items()
+            return self._stacked([self._for(item)._reduce(request) for _, item in items])
         graph, job = self._begin(request)
         pair, strips = self._block_pairs(graph, self._sizes), layout.slices(self._sizes[0])
-        chunks = [self._sizes[0], *((size,) for size in request.shape(self.problem)[1:])]
+        chunks = [self._sizes[0], *((size,) for size in shape[1:])]
         keys, trailing = [], (0,) * (len(chunks) - 1)
         for i, rows in enumerate(strips):
             parts = []
             for j, columns in enumerate(layout.slices(self._sizes[1])):
-                own = {"request": request, "columns": columns}
+                own = {"request": request.for_rows(rows), "columns": columns}
                 parts.append(graph.add("reduce", (i, j), tasks.reduce, job, *pair((i, j)), **own))
             merged = graph.add_tree("merge", i, request.merge, parts)
             own = {"request": request, "first_row": rows.start}
