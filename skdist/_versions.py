@@ -9,7 +9,17 @@ from skdist_kernels.cpu.target import current_target
 
 __version__ = "0.1.0"
 
-_PACKAGES = ("numpy", "scipy", "scikit-learn", "numba", "llvmlite", "joblib", "torch", "dask")
+_PACKAGES = (
+    "numpy",
+    "scipy",
+    "scikit-learn",
+    "numba",
+    "llvmlite",
+    "joblib",
+    "narwhals",
+    "torch",
+    "dask",
+)
 
 
 def _version_of(package: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from skdist._core.references import PreparedReferences
 from skdist._core.results import dtype_of_out
 from skdist._inputs import convert
 from skdist._inputs.dask_array import refuse_dask
+from skdist._inputs.labels import in_column_order
 from skdist._inputs.operand import Operand
 from skdist._metrics import PRECOMPUTED, find_spec
 from skdist._metrics.spec import MetricSpec
@@ -43,10 +45,27 @@ def _check_shapes(call: Call, spec: MetricSpec, x: Operand, y: Operand) -> None:
         )
 
 
+def _with_plain_params(call: Call, spec: MetricSpec, x: Operand, y: Operand) -> Call:
+    """Match labelled parameters to the columns, and drop scikit-learn's precomputed norms."""
+    params, columns = dict(call.params), y.columns or x.columns
+    if call.sklearn and spec.name in ("euclidean", "sqeuclidean"):
+        for name, operand in (("X_norm_squared", x), ("Y_norm_squared", y)):
+            norms, n = params.pop(name, None), operand.n_rows
+            if norms is not None and np.shape(norms) not in ((n,), (n, 1), (1, n)):
+                raise ValueError(
+                    f"Incompatible dimensions for {operand.name} of shape {operand.shape} and "
+                    f"{name} of shape {np.shape(norms)}. Leave it out, as it is not needed."
+                )
+    if columns:
+        for name, value in params.items():
+            params[name] = in_column_order(name, value, columns, may_lack=spec.takes_tables)
+    return replace(call, params=params) if columns or len(params) < len(call.params) else call
+
+
 def make_problem(call: Call, *inputs: Any, out: Any = None) -> Problem:
     """Validate one input or two. Every error surfaces before any work, the cheap ones first."""
     spec, finite, n_jobs = find_spec(call.metric), call.ensure_all_finite, call.options.n_jobs
-    if not isinstance(finite, (bool, np.bool_)) and finite != "allow-nan":
+    if not (finite == "allow-nan" if type(finite) is str else isinstance(finite, bool | np.bool_)):
         raise ValueError(f"ensure_all_finite must be True, False or 'allow-nan', got {finite!r}.")
     prepared = inputs[-1] if isinstance(inputs[-1], PreparedReferences) else None
     if prepared is not None:
@@ -62,6 +81,8 @@ def make_problem(call: Call, *inputs: Any, out: Any = None) -> Problem:
     _check_shapes(call, spec, x, y)
     if spec is PRECOMPUTED:  # Y then only counts the columns.
         operands = [x]
+    if call.params and not spec.is_function:
+        call = _with_plain_params(call, spec, x, y)
     spec.check_names(call.params)
     if call.params:
         refuse_dask(f"The metric {spec.name!r}", "", **call.params)

@@ -8,11 +8,33 @@ from typing import Any
 
 import numpy as np
 
-from skdist._inputs.arrays import as_array, as_real, as_written, is_frame, is_real
+from skdist._inputs.arrays import (
+    as_array,
+    as_real,
+    as_written,
+    is_frame,
+    is_real,
+    stacked_rows,
+    unreadable,
+)
+from skdist._inputs.columns import (
+    as_series,
+    cells_of,
+    columns_of,
+    is_nested,
+    rows_of,
+    table_of_columns,
+)
 from skdist._inputs.dask_array import DaskOperand, check_dask_array, is_dask
 from skdist._inputs.devices import as_cupy, gpu_index
-from skdist._inputs.frames import frame_operand
+from skdist._inputs.frames import (
+    frame_operand,
+    object_frame_operand,
+    one_array_operand,
+    sparse_operand,
+)
 from skdist._inputs.gpu_array import GpuOperand
+from skdist._inputs.labels import check_column_order
 from skdist._inputs.mixed import (
     FrameOperand,
     MaskedIntegerOperand,
@@ -21,8 +43,17 @@ from skdist._inputs.mixed import (
 )
 from skdist._inputs.operand import BFloat16Operand, DenseOperand, ObjectOperand, Operand
 from skdist._inputs.sparse import SparseOperand
-from skdist._inputs.tables import TableOperand, is_table, table_of_array, table_of_frame
+from skdist._inputs.stored import StoredOperand, loaded_if_small
+from skdist._inputs.tables import (
+    NUMBER,
+    TableOperand,
+    is_missing,
+    is_table,
+    kind_of,
+    table_of_array,
+)
 from skdist._utils.compare import widened
+from skdist._utils.memory import is_stored
 from skdist._utils.options import BFLOAT16_BITS, is_instance, sklearn_setting
 
 
@@ -41,8 +72,8 @@ def _check_axes(shape: tuple[int, ...], name: str, batched: bool) -> None:
     advice = "Only cdist, pdist, paired_distances and kneighbors take batches."
     if len(shape) < 2:
         advice = (
-            f"Reshape your data with {name}.reshape(-1, 1) if it is one feature, "
-            f"or {name}.reshape(1, -1) if it is one row."
+            f"Reshape your data with np.asarray({name}).reshape(-1, 1) if it is one feature, "
+            "or with .reshape(1, -1) if it is one row."
         )
     raise ValueError(
         f"{name} must be a 2D array of shape {wanted}, got a {len(shape)}D one of shape {shape}. "
@@ -55,6 +86,7 @@ def _as_any_rows(value: Any, name: str, batched: bool) -> Operand:
     if is_frame(value):
         with contextlib.suppress(TypeError, ValueError):  # Some column is not numeric.
             return frame_operand(value, name)
+        return object_frame_operand(value, name)
     try:
         array = as_written(value, name)
     except ValueError:
@@ -62,7 +94,39 @@ def _as_any_rows(value: Any, name: str, batched: bool) -> Operand:
     if array.ndim == 1 and not (batched and is_real(array.dtype)):
         return ObjectOperand(array, name)
     _check_axes(array.shape, name, batched)
-    return DenseOperand(array, name, list(value.columns) if is_frame(value) else None)
+    operand = DenseOperand(array, name)
+    if isinstance(value, list | tuple) and not isinstance(value[0], list | tuple | np.ndarray):
+        operand.row_type = type(value[0]).__name__
+    return operand
+
+
+def _as_matrix(value: Any, name: str, array: np.ndarray) -> np.ndarray:
+    """The ``array`` that NumPy made of ``value``, with its cells stacked if those are rows."""
+    rows = stacked_rows(array, name)
+    if rows is not None:
+        return rows
+    if array.ndim == 1 and array.dtype.kind in "OSU":
+        cells = (
+            cell for cell in array.tolist() if not is_missing(cell) and kind_of(cell) != NUMBER
+        )
+        if (cell := next(cells, None)) is not None:
+            raise unreadable(value, name, cell)
+    return array
+
+
+def _unwrapped(value: Any, name: str, any_rows: bool) -> Any:
+    """The matrix in a series of rows, or the values of a small stored array, or else ``value``."""
+    series = as_series(value)
+    if series is None:
+        return loaded_if_small(value, name) if is_stored(value) else value
+    if not any_rows:
+        rows = rows_of(series, name)
+        return value if rows is None else rows
+    if not is_nested(series):  # Its cells may be objects that only look like rows.
+        return value
+    with contextlib.suppress(TypeError, ValueError):
+        return rows_of(series, name)
+    return cells_of(series)
 
 
 def _as_sparse(matrix: Any, name: str) -> Operand:
@@ -78,10 +142,14 @@ def _as_table(value: Any, name: str, batched: bool) -> Operand:
     if is_table(value):
         return TableOperand(value, name)
     if is_frame(value):
-        if not all(str(dtype).lower().startswith("float") for dtype in value.dtypes):
-            return table_of_frame(value, name)
-        return as_operand(value, name, batched=batched)
-    array = as_written(value, name)
+        operand = one_array_operand(value, name) or sparse_operand(value, name)
+        if operand and (operand.dtype.kind == "f" or isinstance(operand, SparseOperand)):
+            return operand
+        names, columns = columns_of(value)
+        if all(series.dtype.is_float() for series in columns):
+            return frame_operand(value, name)
+        return table_of_columns(names, columns, name)
+    array = _as_matrix(value, name, as_written(value, name))
     if array.dtype.kind in "OSUTMm" and array.ndim == 2 and array.shape[1]:
         return table_of_array(array, name)
     return as_operand(array, name, batched=batched)
@@ -120,6 +188,10 @@ def as_operand(
         array = as_cupy(value)
         _check_axes(array.shape, name, batched)
         return GpuOperand(as_real(array, name), name)
+    value = _unwrapped(value, name, any_rows)
+    if is_stored(value):
+        _check_axes(value.shape, name, batched)
+        return StoredOperand(value, name)
     if tables:
         return _as_table(value, name, batched)
     if is_table(value):
@@ -127,12 +199,12 @@ def as_operand(
     if any_rows:
         return _as_any_rows(value, name, batched)
     if is_frame(value):
-        return frame_operand(value, name)
-    array = as_array(value, name)
+        return sparse_operand(value, name) or frame_operand(value, name)
+    array = as_real(_as_matrix(value, name, as_array(value, name)), name)
     _check_axes(array.shape, name, batched)
     if hasattr(array, "mask") and has_large_integers(array):
         return MaskedIntegerOperand(array, name)
-    return DenseOperand(as_real(array, name), name)
+    return DenseOperand(array, name)
 
 
 def as_alike(operands: list[Operand]) -> list[Operand]:
@@ -142,7 +214,7 @@ def as_alike(operands: list[Operand]) -> list[Operand]:
         return operands
     return [
         ObjectOperand(np.fromiter(indexable_data(each).copy(), object), each.name)
-        if type(each) in (DenseOperand, FrameOperand) and not each.batch
+        if type(each) in (DenseOperand, FrameOperand, StoredOperand) and not each.batch
         else each
         for each in operands
     ]
@@ -154,11 +226,7 @@ def check_compatible(x: Operand, y: Operand) -> None:
             f"Incompatible dimension: {x.name} has {x.n_features} features and {y.name} has "
             f"{y.n_features}. They must have the same number of columns."
         )
-    if x.columns and y.columns and x.columns != y.columns and set(x.columns) == set(y.columns):
-        raise ValueError(
-            f"{x.name} and {y.name} have the same columns in another order: {x.columns} and "
-            f"{y.columns}. Columns match by position, so pass {y.name}[list({x.name}.columns)]."
-        )
+    check_column_order(x, y)
 
 
 def broadcast_batch(x: Operand, y: Operand) -> tuple[int, ...]:

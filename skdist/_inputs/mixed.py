@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from skdist._inputs.operand import Operand, placeholder
+from skdist._inputs.stored import StoredOperand
 from skdist._inputs.tables import arrays_of, table_of_numbers
 from skdist._utils.chunking import UNBATCHED, Items
 from skdist._utils.compare import are_equal
@@ -101,7 +102,9 @@ class FrameOperand(MixedOperand):
 
 
 def indexable_data(operand: Operand) -> Any:
-    """The data as one array or sparse matrix, for which a frame must be converted whole."""
+    """The data as one array or sparse matrix, for which a frame or a file must be read whole."""
     if isinstance(operand, FrameOperand):
         return operand.read(UNBATCHED, slice(None))[0]
+    if isinstance(operand, StoredOperand):
+        return operand.data_of(slice(None))
     return operand.data

@@ -67,7 +67,10 @@ class Operand:
     data : the rows in plain form, fit to be pickled and converted again.
     name : the argument's name, for messages.
     columns : a DataFrame's column names.
+    row_type : the name of the rows' own class, if they were objects that became rows of an array.
     """
+
+    row_type: str | None = None
 
     def __init__(self, data: Any, name: str, columns: list[Any] | None = None) -> None:
         self.data, self.name, self.columns = data, name, columns

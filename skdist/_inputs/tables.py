@@ -1,14 +1,14 @@
 """Tables whose columns hold numbers, times or categories, as plain data.
 
 A column is a dict of its ``kind`` and its ``values``. For a category these are codes, -1 where
-missing, into the list ``categories``. The categories are the user's own objects.
+missing, into the list ``categories``. The categories are the user's own objects. If the
+column is marked ``ordered`` they stand in their declared order, so that a code is a rank.
 """
 
 from __future__ import annotations
 
 import datetime
 import decimal
-import math
 import numbers
 import sys
 from typing import Any
@@ -17,7 +17,7 @@ import numpy as np
 
 from skdist._inputs.operand import Operand, placeholder
 from skdist._utils.chunking import Items
-from skdist._utils.options import FLOAT64
+from skdist._utils.options import FLOAT64, is_instance
 
 Column = dict[str, Any]
 NUMBER, TIME, DURATION, CATEGORY = "numbers", "times", "durations", "categories"
@@ -31,16 +31,18 @@ def is_missing(value: Any) -> bool:
     return (value != value) is True or (isinstance(value, np.generic) and value != value)
 
 
-def _categories(values: list[Any], name: str) -> Column:
-    codes: dict[Any, int] = {}
+def from_categories(values: list[Any], name: str, order: list[Any] | None = None) -> Column:
     try:
-        coded = [-1 if is_missing(each) else codes.setdefault(each, len(codes)) for each in values]
+        distinct = dict.fromkeys(values)
     except TypeError as error:
         raise TypeError(
             f"{name} holds an {error}. Under gower each cell of an argument must be a string, "
             "a number, a time or another hashable value."
         ) from None
-    return _coded(np.array(coded, np.int64), list(codes))
+    categories = order or [each for each in distinct if not is_missing(each)]
+    codes = dict.fromkeys(distinct, -1) | {each: code for code, each in enumerate(categories)}
+    column = _coded(np.fromiter(map(codes.__getitem__, values), np.int64, len(values)), categories)
+    return column if order is None else {**column, "ordered": True}
 
 
 def _coded(codes: np.ndarray, categories: list[Any]) -> Column:
@@ -58,8 +60,12 @@ def as_categories(column: Column) -> Column:
     return _coded(np.where(values == values, codes, -1), categories)
 
 
+def _is_period(value: Any) -> bool:
+    return is_instance(value, "pandas", "Period")
+
+
 def kind_of(value: Any) -> str:
-    if isinstance(value, datetime.date | np.datetime64):
+    if isinstance(value, datetime.date | np.datetime64) or _is_period(value):
         return TIME
     if isinstance(value, datetime.timedelta | np.timedelta64 | datetime.time):
         return DURATION
@@ -68,6 +74,8 @@ def kind_of(value: Any) -> str:
 
 def _as_measure(value: Any) -> Any:
     """A value that NumPy converts without loss."""
+    if _is_period(value):
+        value = value.to_timestamp()
     if hasattr(value, "asm8"):  # The times of pandas have nanoseconds.
         return value.asm8
     if isinstance(value, datetime.time):
@@ -90,7 +98,7 @@ def as_measures(column: Column) -> Column:
 
 
 def _from_objects(values: list[Any], name: str) -> Column:
-    column = _categories(values, name)
+    column = from_categories(values, name)
     categories = column["categories"]
     if any(isinstance(each, complex) for each in categories):
         raise ValueError(f"Complex data not supported: {name} holds complex numbers.")
@@ -109,53 +117,17 @@ def from_array(values: np.ndarray, name: str) -> Column:
     return _from_objects(values.tolist(), name)
 
 
-def _from_pandas(series: Any, name: str) -> Column:
-    dtype = series.dtype
-    if dtype.name == "category" or dtype.name.startswith(("str", "large_str", "bool", "dict")):
-        codes, categories = series.factorize()
-        return _coded(codes, categories.tolist())
-    if dtype.name.startswith("period"):
-        series = series.dt.to_timestamp()
-    elif getattr(dtype, "tz", None) is not None:
-        series = series.dt.tz_convert(None)
-    elif dtype.kind in "iuf" and series.hasnans and not isinstance(dtype, np.dtype):
-        return from_array(series.to_numpy(np.float64, na_value=math.nan), name)
-    return from_array(series.to_numpy(), name)
-
-
-def _from_polars(series: Any, name: str) -> Column:
-    polars = sys.modules["polars"]
-    if series.dtype in (polars.String, polars.Categorical, polars.Enum):
-        text = series.cast(polars.String)
-        categories = text.drop_nulls().unique(maintain_order=True)
-        codes = text.cast(polars.Enum(categories)).to_physical().cast(polars.Int64)
-        return _coded(codes.fill_null(-1).to_numpy(), categories.to_list())
-    if series.dtype.is_nested() or series.dtype == polars.Int128:
-        return _from_objects(series.to_list(), name)
-    return from_array(series.to_numpy(), name)
-
-
-def is_polars(frame: Any) -> bool:
-    return hasattr(type(frame), "get_columns")
-
-
-def series_of(frame: Any) -> list[Any]:
-    return frame.get_columns() if is_polars(frame) else [each for _, each in frame.items()]
-
-
-def table_of_frame(frame: Any, name: str) -> TableOperand:
-    convert = _from_polars if is_polars(frame) else _from_pandas
-    columns = [convert(each, f"Column {each.name!r} of {name}") for each in series_of(frame)]
-    return TableOperand({_MARK: columns, "names": list(frame.columns)}, name)
+def table_of(columns: list[Column], names: list[Any] | None) -> dict[str, Any]:
+    return {_MARK: columns, "names": names}
 
 
 def table_of_array(array: np.ndarray, name: str) -> TableOperand:
     columns = [from_array(each, f"Column {k} of {name}") for k, each in enumerate(array.T)]
-    return TableOperand({_MARK: columns, "names": None}, name)
+    return TableOperand(table_of(columns, None), name)
 
 
 def table_of_numbers(arrays: list[np.ndarray], names: list[Any] | None) -> dict[str, Any]:
-    return {_MARK: [{"kind": NUMBER, "values": array} for array in arrays], "names": names}
+    return table_of([{"kind": NUMBER, "values": array} for array in arrays], names)
 
 
 def arrays_of(table: dict[str, Any]) -> list[np.ndarray]:

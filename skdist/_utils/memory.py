@@ -6,13 +6,14 @@ import contextlib
 import copy
 import math
 import os
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from skdist._utils.options import MIB
+from skdist._utils.options import MIB, is_instance
 
 MATRIX_ADVICE = (
     "Pass a np.memmap as out=, reduce it piece by piece with pairwise_distances_chunked, "
@@ -22,7 +23,25 @@ GRAPH_ADVICE = (
     "Use a smaller radius or fewer neighbours in kneighbors, pass fewer queries at a time, or "
     "reduce the distances piece by piece with pairwise_distances_chunked."
 )
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_IN_MEMORY = ("__array_interface__", "__cuda_array_interface__", "__dlpack__")
+_READ_OTHERWISE = (
+    ("dask.array", "Array"),
+    ("pandas", "Series", "Index"),
+    ("scipy.sparse", "sparray", "spmatrix"),
+)
+_CGROUPS, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def _cgroup_limit_files() -> Iterator[Path]:
+    """Slurm and systemd set the limit on a job's own group, or on any of those above it."""
+    groups = ["/"]
+    with contextlib.suppress(OSError):
+        memberships = (line.split(":", 2) for line in _MEMBERSHIPS.read_text().splitlines())
+        groups += [path for _, kinds, path in memberships if {"", "memory"} & {*kinds.split(",")}]
+    for group in map(Path, (path.lstrip("/") for path in groups)):
+        for folder in (group, *group.parents):
+            yield _CGROUPS / folder / "memory.max"
+            yield _CGROUPS / "memory" / folder / "memory.limit_in_bytes"
 
 
 @cache
@@ -31,9 +50,9 @@ def machine_memory() -> float:
     limits = [math.inf]
     if hasattr(os, "sysconf"):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in _CONTAINER_LIMITS:
+    for path in _cgroup_limit_files():
         with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
+            limits.append(int(path.read_text()))
     return min(limits)
 
 
@@ -63,9 +82,29 @@ def allocate(shape: tuple[int, ...], dtype: Any, advice: str = MATRIX_ADVICE) ->
     raise _too_large(n_bytes, f"A result of shape {shape}", advice)
 
 
+def grow(array: np.ndarray, size: int, what: str, advice: str) -> None:
+    """Lengthen a 1D array in place, with no second copy. Nothing may view it."""
+    try:
+        array.resize(size, refcheck=False)
+    except MemoryError:
+        raise _too_large(size * array.itemsize, what, advice) from None
+
+
+def is_stored(value: Any) -> bool:
+    """Whether it has a shape, a dtype and slicing, but no memory that NumPy could view."""
+    kind = type(value)
+    if not hasattr(kind, "__getitem__") or any(hasattr(kind, each) for each in _IN_MEMORY):
+        return False
+    if not (isinstance(getattr(value, "dtype", None), np.dtype) and hasattr(value, "shape")):
+        return False
+    return not any(is_instance(value, *each) for each in _READ_OTHERWISE)
+
+
 def snapshot(value: Any) -> Any:
     """A copy that the caller's later changes cannot reach, unless ``value`` is not plain data."""
     if isinstance(value, np.memmap) and value.mode == "r":
         return value
+    if is_stored(value):  # A copy of the handle would still see the file change.
+        return np.asanyarray(value[...]).copy()
     is_data = hasattr(value, "shape") or isinstance(value, list | tuple | dict | set)
     return copy.deepcopy(value) if is_data else value

@@ -133,10 +133,23 @@ class FunctionBlocks(BlockSource):
             return block.astype(block.dtype.newbyteorder("="), copy=False)
         return np.ascontiguousarray(as_contiguous(block, self.dtype))
 
+    def _explain_rows(self, error: Exception) -> None:
+        for operand in dict.fromkeys([self.x, self.y]):
+            if operand.row_type:
+                error.add_note(
+                    f"The {operand.row_type} objects in {operand.name} have one length, so the "
+                    "metric got each as a NumPy array. To keep them as they are, pass an object "
+                    f"array: np.fromiter({operand.name}, object)."
+                )
+
     def _run(self, x: Any, y: Any, out: np.ndarray, lead: int, paired: bool) -> None:
         rest = (out, lead, paired, self._exchanged, self._extra)
         if self.holds_gil:
-            return self._fill(self._function, x, y, *rest)
+            try:
+                return self._fill(self._function, x, y, *rest)
+            except Exception as error:
+                self._explain_rows(error)
+                raise
         # A declared signature, or work on bits, may need the caller's dtypes, or float64.
         roomy = self._roomy(x.dtype), self._roomy(y.dtype)
         for dtypes in dict.fromkeys([roomy, (x.dtype, y.dtype), (FLOAT64, FLOAT64)]):

@@ -9,7 +9,7 @@ from skdist._backends.cuda.route import Pairs, Route
 from skdist._core.requests import InRadius
 from skdist._core.results import graph_index_dtype
 from skdist._utils.chunking import UNBATCHED, gen_slices, length
-from skdist._utils.memory import GRAPH_ADVICE, check_fits
+from skdist._utils.memory import GRAPH_ADVICE, check_fits, grow
 from skdist._utils.reporting import progress_bar
 from skdist_kernels.cuda.launch import ceil_div
 from skdist_kernels.cuda.tiles import MAX_TILE
@@ -48,7 +48,7 @@ class RadiusSearch:
                 what = f"A radius graph of at least {size:,} entries"
                 check_fits(size * (values.itemsize + indices.itemsize), what, GRAPH_ADVICE)
                 for whole, part in ((values, found), (indices, j)):
-                    whole.resize(size, refcheck=False)  # It grows in place, with no second copy.
+                    grow(whole, size, what, GRAPH_ADVICE)
                     whole[start:] = part[order]
                 counts[1:][rows] = np.bincount(i, minlength=length(rows))
                 if 4 * len(found) < self._capacity:
