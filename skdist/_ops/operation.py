@@ -9,17 +9,21 @@ import numpy as np
 
 from skdist._backends.common.elementwise import add_into, rounded_to
 from skdist._backends.dispatch import select_engine
+from skdist._backends.stored import write_in_strips
 from skdist._core.problem import Call, Problem
 from skdist._core.requests import Condensed, Engine, Request
 from skdist._core.results import warn_of_nan
 from skdist._core.validation import make_problem
 from skdist._inputs.convert import as_numbers
 from skdist._inputs.dask_array import refuse_dask
+from skdist._utils.memory import is_stored
 from skdist._utils.options import FLOAT32, FLOAT64
 
 
 def solve(problem: Problem, request: Request, out: Any = None, engine: Engine | None = None) -> Any:
     request.check(problem)
+    if out is not None and is_stored(out) and not problem.is_dask:
+        return write_in_strips(solve, problem, request, out)
     result = (engine or select_engine(problem)).run(request, out)
     # The tasks of a Dask result give their own warnings.
     if problem.call.sklearn and not problem.is_dask:
