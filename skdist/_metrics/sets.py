@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,11 +14,14 @@ from skdist._metrics.exact_values import encode_exactly
 from skdist._metrics.parameters import WEIGHT, check_relative_weights, weigh
 from skdist._metrics.spec import BoundMetric, Context, MetricSpec, Params
 from skdist._metrics.steps import Binarize
+from skdist._utils.chunking import sample_rows
 from skdist._utils.options import check_count
+from skdist._utils.reporting import warn
 from skdist_kernels.expression import X_WORD, Y_WORD, Expr, X, Y, count_bits, scalar, total, where
 from skdist_kernels.formula import Formula
 
 _SIZE = scalar("total_w")
+_SAMPLED_ROWS = 1024
 
 
 class _Counts(NamedTuple):
@@ -63,12 +67,31 @@ def _bind_set(epilogue: _Epilogue, context: Context, w: Any, n_bits: Any) -> Bou
     return BoundMetric(_formula(epilogue, w is not None), values, (Binarize(n_bits, w is None),))
 
 
+def _spare_bits(params: Params) -> int:
+    """The bits of a packed row's last byte that lie past ``n_bits``."""
+    return (1 << -int(params.get("n_bits") or 0) % 8) - 1
+
+
+def _has_no_spare_bits(params: Params) -> bool:
+    return not _spare_bits(params)
+
+
 def _check_packed(operand: Operand, params: Params) -> None:
     if params.get("n_bits") is not None and operand.dtype != np.uint8:
         raise ValueError(
             f"n_bits declares uint8 rows from np.packbits, but {operand.name} has dtype "
             f"{operand.dtype}."
         )
+    spare = _spare_bits(params)
+    # A sample shows a wrong bit order, and all the rows would take as long as a search of them.
+    for items, _ in itertools.islice(operand.blocks(), 1 if spare else 0):
+        sample = operand.read(items, sample_rows(operand.n_rows, _SAMPLED_ROWS))
+        if np.bitwise_or.reduce(sample[..., -1], axis=None) & spare:
+            warn(
+                f"{operand.name} has bits set past n_bits={params['n_bits']}, which are dropped. "
+                "If it was packed with bitorder='little', pack it with np.packbits's default "
+                "bit order, 'big'."
+            )
 
 
 def _share_differing(counts: _Counts) -> Expr:
@@ -108,7 +131,7 @@ def _spec(
         aliases,
         definition,
         check_input=_check_packed,
-        checks_dtype_only=True,
+        checks_dtype_only=_has_no_spare_bits,
         differentiable=False,
         nan_cause=nan_cause,
     )
@@ -122,7 +145,7 @@ SPECS = (
         ("h", "ha", "hamm", "matching"),
         definition="the share of features where x ≠ y",
         check_input=_check_packed,
-        checks_dtype_only=True,
+        checks_dtype_only=_has_no_spare_bits,
         encode=encode_exactly,
         differentiable=False,
     ),

@@ -108,7 +108,7 @@ class MetricSpec:
     fits_on_both : whether ``cdist`` estimates from both operands, and not the second alone.
     samples_references : whether the metric has a ``Whiten`` step, whose centre needs a sample.
     check_input : ``check_input(operand, params)`` raises or warns about unsuitable values.
-    checks_dtype_only : whether ``check_input`` looks at nothing of an operand but its dtype.
+    checks_dtype_only : ``checks_dtype_only(params)`` says that ``check_input`` reads no value.
     encode : ``encode(x, y, dtype, params)`` gives the operands that the metric is to read.
     steepness : ``steepness(params)`` is how many times a gradient magnifies rounding errors.
     zero_diagonal : whether ``pairwise_distances(X)`` sets its diagonal to 0.
@@ -127,7 +127,7 @@ class MetricSpec:
     fits_on_both: bool = True
     samples_references: bool = False
     check_input: Callable[[Operand, Params], None] | None = None
-    checks_dtype_only: bool = False
+    checks_dtype_only: Callable[[Params], bool] = lambda params: False
     encode: Callable[[Operand, Operand, np.dtype, Params], tuple[Operand, Operand]] | None = None
     steepness: Callable[[Params], float] = lambda params: 1
     symmetric: bool = True
@@ -150,13 +150,13 @@ class MetricSpec:
         return tuple(each.name for each in self._signature if each.kind is each.KEYWORD_ONLY)
 
     def check_values(self, operand: Operand, params: Params) -> None:
+        if self.check_input is not None:
+            self.check_input(operand, params)
         if self.non_negative_input and (lowest := operand.min_max(skip_nan=True)[0]) < 0:
             raise ValueError(
                 f"Negative values in data: metric={self.name!r} needs non-negative values, but "
                 f"{operand.name} holds {lowest}."
             )
-        if self.check_input is not None:
-            self.check_input(operand, params)
 
     def is_too_steep(self, dtype: np.dtype, params: Params) -> bool:
         """Whether a gradient has to be worked out in a wider dtype."""

@@ -47,9 +47,10 @@ class Shortcut:
                 return
             self.is_finite = finite_loop(self.dtype)
         self.route = route = binding.derive(DirectRoute)
-        for each in dtypes if spec.checks_dtype_only else ():
+        checks_dtype_only = spec.checks_dtype_only(binding.params)
+        for each in dtypes if checks_dtype_only else ():
             spec.check_values(DenseOperand(empty((0, 1), each), ""), binding.params)
-        has_check = spec.check_input and not spec.checks_dtype_only
+        has_check = spec.check_input and not checks_dtype_only
         self.checks_values = has_check or spec.non_negative_input
         may_round = spec.encode and not all(is_exact_in(self.dtype, each) for each in dtypes)
         self.reads_values = self.checks_values or may_round or spec.samples_references
