@@ -7,7 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from skdist_kernels.expression import Expr
+from skdist_kernels.expression import Expr, X, largest, where
+
+
+def scale_into_range(size: Expr) -> Expr:
+    """An exact factor, a power of two, that keeps sums of such sizes among normal numbers."""
+    return where(size > 2.0**100, 2.0**-32, where(size < 2.0**-100, 2.0**64, 1))
+
+
+ROW_IN_RANGE = X * scale_into_range(largest(abs(X)))
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,21 @@ class ToSphere:
 
 
 @dataclass(frozen=True)
+class Rank:
+    """Replaces each feature by its rank in the row, with ties averaged. NaN and inf give NaN."""
+
+    @staticmethod
+    def apply(block: np.ndarray) -> np.ndarray:
+        from scipy.stats import rankdata
+
+        if not block.size:
+            return block
+        ranks = rankdata(block, axis=-1).astype(block.dtype, order="C")
+        ranks[np.isinf(block)] = np.nan
+        return ranks
+
+
+@dataclass(frozen=True)
 class Binarize:
     """Reads rows, in their own dtype, as true or false.
 
@@ -60,4 +83,4 @@ class Binarize:
     to_words: bool
 
 
-Step = RowMap | Whiten | ToSphere | Binarize
+Step = RowMap | Whiten | ToSphere | Rank | Binarize

@@ -8,9 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from skdist._inputs.devices import on_host
 from skdist._inputs.operand import Operand, as_contiguous
 from skdist._metrics.spec import BoundMetric
-from skdist._metrics.steps import Binarize, RowMap, ToSphere, Whiten
+from skdist._metrics.steps import Binarize, Rank, RowMap, ToSphere, Whiten
 from skdist._utils.chunking import UNBATCHED, Items, sample_rows
 from skdist._utils.options import FLOAT64
 from skdist_kernels.cpu.block_loops import bits_loop
@@ -106,11 +107,13 @@ class Preparation:
 
         return mapped
 
-    def _block_map(self, step: RowMap | Whiten | ToSphere, centre: Any) -> BlockMap:
+    def _block_map(self, step: RowMap | Whiten | ToSphere | Rank, centre: Any) -> BlockMap:
         if isinstance(step, RowMap):
             return self._row_map(step.expression)
         if isinstance(step, ToSphere):
             return self._in_float64(partial(step.apply, self.xp))
+        if isinstance(step, Rank):
+            return lambda block: self._upload(step.apply(on_host(block)))
         multiply = self._product_with(step.matrix)
         return self._in_float64(lambda block: multiply(block - centre))
 
@@ -140,6 +143,6 @@ class Preparation:
                 gradient = pull(rows, self.convert(gradient, self.dtype))
             elif isinstance(step, ToSphere):
                 gradient = step.vjp(self.xp, *(self.convert(a, FLOAT64) for a in (rows, gradient)))
-            else:
+            elif isinstance(step, Whiten):
                 gradient = self._product_with(step.matrix.T)(gradient)
         return gradient

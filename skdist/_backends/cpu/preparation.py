@@ -10,7 +10,7 @@ import numpy as np
 from skdist._backends.common.preparation import BlockMap, Preparation, binarize
 from skdist._inputs.operand import Operand, as_contiguous
 from skdist._metrics.spec import BoundMetric
-from skdist._metrics.steps import Binarize, RowMap, ToSphere, Whiten
+from skdist._metrics.steps import Binarize, Rank, RowMap, ToSphere, Whiten
 from skdist._utils.chunking import Items
 from skdist._utils.linalg import inner_products
 from skdist._utils.options import FLOAT64
@@ -32,6 +32,8 @@ class CpuPreparation(Preparation):
                     row_ns, row_bytes = n_features * (2 + n_features / 16), 32 * n_features
                 case ToSphere():
                     row_ns, row_bytes = 100, 128
+                case Rank():
+                    row_ns, row_bytes = 60 * n_features, 80 * n_features
                 case Binarize(n_bits):
                     row_ns, row_bytes = n_features / 4, (n_bits or n_features) + size
             self.row_ns, self.row_bytes = self.row_ns + row_ns, self.row_bytes + row_bytes
