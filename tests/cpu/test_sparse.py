@@ -33,6 +33,7 @@ MILLION = 10**6
 # One of each way to reduce: a sum, a maximum, words, prepared rows, and dense blocks.
 ROUTES = plain_cases("cityblock", "chebyshev", "jaccard", "cosine", "correlation")
 NEEDS_ZEROS = {"mahalanobis", "correlation", "haversine", "nan_euclidean", "gower"}
+NEEDS_ZEROS |= {"spearman", "aitchison"}
 """The plain cases whose terms are not zero where both rows are."""
 
 
@@ -41,6 +42,8 @@ def thinned(case, n, m, d=160, dtype=np.float64):
     XA, XB, params = case.operands(n, m, d, dtype)
     if case.metric == "haversine":
         XA[::3, 0] = XB[::2, 1] = 0
+        return XA, XB, params
+    if case.metric == "aitchison":  # It refuses a zero.
         return XA, XB, params
     rng = np.random.default_rng(1)
     for X in (XA, XB):
@@ -98,7 +101,10 @@ def test_float32_stays_float32(case):
     assert_accurate(result, XA, XB, case.metric, **params)
 
 
-@for_each(PLAIN_CASES)
+MAY_HOLD_ZEROS = [case for case in PLAIN_CASES if case.metric != "aitchison"]
+
+
+@for_each(MAY_HOLD_ZEROS)
 def test_against_a_dense_operand(case):
     XA, XB, params = thinned(case, 19, 27)
     XA[-1, 2:] = XB[-1, 2:] = 0
@@ -109,7 +115,7 @@ def test_against_a_dense_operand(case):
         assert_accurate(result, XA, XB, case.metric, **params)
 
 
-@for_each(PLAIN_CASES)
+@for_each(MAY_HOLD_ZEROS)
 def test_rows_of_zeros_and_values_that_are_not_finite_act_as_in_dense_rows(case):
     XA, XB, params = thinned(case, 9, 11)
     XA[3] = XB[4] = 0

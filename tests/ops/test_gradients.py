@@ -190,7 +190,8 @@ def test_a_pair_at_zero_distance_contributes_nothing(case):
 @for_each(SMOOTH_CASES)
 def test_no_nan_where_the_distance_is_finite(case):
     d = 2 if case.metric == "haversine" else 3
-    values = np.pi / 2 * (np.arange(3) - (case.metric not in reference.DISTRIBUTION_METRICS))
+    lowest = {**dict.fromkeys([*reference.DISTRIBUTION_METRICS, "tanimoto"], 0), "aitchison": 1}
+    values = np.pi / 2 * (np.arange(3) + lowest.get(case.metric, -1))
     X = np.stack(np.meshgrid(*[values] * d), axis=-1).reshape(-1, d)
     params = case.params(d)
     if "boxsize" in params:

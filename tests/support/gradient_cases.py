@@ -6,7 +6,7 @@ import reference
 from registry import ALL_CASES, PLAIN_CASES
 from samples import normal
 
-NO_GRADIENT = (*reference.COUNTS_AND_SETS, "gower")
+NO_GRADIENT = (*reference.COUNTS_AND_SETS, "gower", "spearman")
 # Finite differences in longdouble are good to about 1e-11.
 AGREEMENT = {np.float32: 2e-5, np.float64: 1e-9}
 SMOOTH_CASES = [case for case in ALL_CASES if case.metric not in NO_GRADIENT]
