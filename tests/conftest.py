@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 os.environ["SKDIST_CHECK_KERNELS"] = "1"
 
 pytest.register_assert_rewrite("helpers", "reference", "emulator")
-pytest_plugins = ["gpus", "routes"]
+pytest_plugins = ["gpus", "platforms", "routes"]
 
 # A first call compiles, so no example can be held to a deadline.
 settings.register_profile(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -12,7 +13,7 @@ from skdist._inputs.operand import Operand
 from skdist._metrics.minkowski import safe_range
 from skdist._metrics.parameters import check_relative_weights, weigh
 from skdist._metrics.spec import SQUARES, BoundMetric, Context, Euclidean, MetricSpec, Params
-from skdist._metrics.steps import RowMap, ToSphere
+from skdist._metrics.steps import ROW_IN_RANGE, Rank, RowMap, ToSphere
 from skdist._utils.reporting import warn
 from skdist_kernels.expression import (
     Expr,
@@ -41,27 +42,32 @@ def chord_formula(euclidean: Euclidean) -> Formula:
     return Formula(substitute(euclidean.epilogue, {SQUARES: _SQUARED_CHORD}))
 
 
-def _centred(weighted: bool) -> Expr:
+def _centred(row: Expr, weighted: bool) -> Expr:
     # The second mean removes what rounding left of the first, which counts far from the origin.
-    rough = X - total(weigh(X, weighted) * (1 / scalar("total_w")))
+    rough = row - total(weigh(row, weighted) * (1 / scalar("total_w")))
     return rough - total(weigh(rough, weighted)) / scalar("total_w")
 
 
 @cache
-def _angle_parts(centred: bool, weighted: bool, keeps_zero: bool) -> tuple[Formula, RowMap, Any]:
-    row = _centred(weighted) if centred else X
+def unit_rows(centred: bool, weighted: bool, keeps_zero: bool) -> RowMap:
+    row = ROW_IN_RANGE if centred or weighted else X
+    row = _centred(row, weighted) if centred else row
     row = vector("root_w") * row if weighted else row
     row = row * (1 / at_least(largest(abs(row)), scalar("tiny")))  # Keeps the squares in range.
     norm = sqrt(total(square(row)))
+    return RowMap(row * (1 / (where(norm.eq(0), 1, norm) if keeps_zero else norm)))
+
+
+@cache
+def _angle_parts(centred: bool, weighted: bool, keeps_zero: bool) -> tuple[Formula, RowMap, Any]:
     distance = at_most(SQUARES * 0.5, 2)
     if keeps_zero:
-        norm = where(norm.eq(0), 1, norm)
         # A zero row is half as far from a unit one as scikit-learn has it.
         sizes = largest(abs(X)), largest(abs(Y))
         one_is_zero = (sizes[0] * sizes[1]).eq(0) & (sizes[0] + sizes[1] > 0)
         distance = where(one_is_zero, 1, distance)
     euclidean = Euclidean(distance, rooted=False)
-    return chord_formula(euclidean), RowMap(row * (1 / norm)), euclidean
+    return chord_formula(euclidean), unit_rows(centred, weighted, keeps_zero), euclidean
 
 
 def _angle(context: Context, w: Any, centred: bool) -> BoundMetric:
@@ -84,6 +90,11 @@ def _correlation(context: Context, *, w: Any = None) -> BoundMetric:
     return _angle(context, w, centred=True)
 
 
+def _spearman(context: Context) -> BoundMetric:
+    pearson = _correlation(context)
+    return replace(pearson, steps=(Rank(), *pearson.steps))
+
+
 _HAVERSINE = Formula(2 * apply("atan", sqrt(_SQUARED_CHORD / total(square(X + Y)))))
 _NEGATED_PRODUCT = Formula(0 - total(X * Y))
 
@@ -91,8 +102,8 @@ _NEGATED_PRODUCT = Formula(0 - total(X * Y))
 def _haversine(context: Context) -> BoundMetric:
     if context.n_features != 2:
         raise ValueError(
-            "haversine needs 2 features, latitude and longitude in radians, "
-            f"got {context.n_features}."
+            "Haversine distance only valid in 2 dimensions, latitude and longitude in radians, "
+            f"but got {context.n_features} features."
         )
     return BoundMetric(
         _HAVERSINE, steps=(ToSphere(),), pruning_radius=BOUND
@@ -115,6 +126,13 @@ SPECS = (
         _correlation,
         ("co",),
         definition="cosine of x − mean(x) and y − mean(y)",
+        nan_cause="a constant row has no variance",
+    ),
+    MetricSpec(
+        "spearman",
+        _spearman,
+        definition="correlation of the ranks within x and within y",
+        differentiable=False,
         nan_cause="a constant row has no variance",
     ),
     MetricSpec(

@@ -11,13 +11,12 @@ import numpy as np
 from skdist._metrics.angular import chord_formula
 from skdist._metrics.minkowski import safe_range
 from skdist._metrics.spec import SQUARES, BoundMetric, Context, Euclidean, MetricSpec
-from skdist._metrics.steps import RowMap
+from skdist._metrics.steps import ROW_IN_RANGE, RowMap
 from skdist_kernels.expression import (
     X,
     Y,
     at_least,
     at_most,
-    largest,
     log,
     sqrt,
     square,
@@ -27,9 +26,7 @@ from skdist_kernels.expression import (
 )
 from skdist_kernels.formula import BOUND, Formula
 
-# Huge rows are shrunk by a power of two, which is exact, so that their sum cannot overflow.
-_SHRUNK = X * where(largest(abs(X)) > 2.0**100, 2.0**-32, 1)
-_SHARE = _SHRUNK / total(_SHRUNK)
+_SHARE = ROW_IN_RANGE / total(ROW_IN_RANGE)
 _SERIES_LIMIT = 1 / 3
 
 

@@ -33,17 +33,21 @@ class ParameterFitter:
     merge : ``merge(first, second)`` gives the summary of the rows of both, and changes neither.
     complete : ``complete(params, operand, summary)`` gives the parameters with none missing. The
         summary is None if no row was read. Of ``operand``, it looks only at the columns.
+    check_size : ``check_size(n_rows, n_features)`` raises if no such rows could give an estimate.
     """
 
     is_needed: Callable[[Mapping[str, Any], Operand], bool]
     summarise: Callable[[np.ndarray], Any]
     merge: Callable[[Any, Any], Any]
     complete: Callable[[Mapping[str, Any], Operand, Any], Mapping[str, Any]]
+    check_size: Callable[[int, int], None] | None = None
 
     def __call__(self, operands: Sequence[Operand], params: Mapping[str, Any]) -> Mapping[str, Any]:
         """``params``, with the missing ones estimated from the stacked operands."""
         summary = None
         if self.is_needed(params, operands[0]):
+            if self.check_size is not None:
+                self.check_size(sum(each.n_rows for each in operands), operands[0].n_features)
             summary = self.merge_all(self.summary_of(each) for each in operands if each.n_rows)
         return self.complete(params, operands[0], summary)
 

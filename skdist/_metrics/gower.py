@@ -40,26 +40,44 @@ def _position(parameter: str, key: Any, operand: Operand) -> int:
     raise ValueError(f"{parameter} names the column {key!r}, but {operand.name} has {known}.")
 
 
-def _categorical_mask(categorical: Any, operand: Operand) -> np.ndarray:
+def _named_columns(parameter: str, given: Any, operand: Operand) -> np.ndarray:
+    """A mask, from a mask or from a list of names or positions."""
     mask = np.zeros(operand.n_features, bool)
-    if isinstance(operand, TableOperand):
-        mask |= [column["kind"] == CATEGORY for column in operand.table]
-    if categorical is None:
+    if given is None:
         return mask
-    if isinstance(categorical, str) or not np.iterable(categorical):
+    if isinstance(given, str) or not np.iterable(given):
         raise TypeError(
-            "categorical must be a list of column names or positions, or a boolean mask, "
-            f"got {categorical!r}."
+            f"{parameter} must be a list of column names or positions, or a boolean mask, "
+            f"got {given!r}."
         )
-    keys = list(categorical)
+    keys = list(given)
     if not keys or not all(isinstance(key, bool | np.bool_) for key in keys):
-        mask[[_position("categorical", key, operand) for key in keys]] = True
+        mask[[_position(parameter, key, operand) for key in keys]] = True
         return mask
     if len(keys) != len(mask):
         raise ValueError(
-            f"categorical must have one flag for each of the {len(mask)} features, got {len(keys)}."
+            f"{parameter} must have one flag for each of the {len(mask)} features, got {len(keys)}."
         )
     return mask | keys
+
+
+def _categorical_mask(params: Params, operand: Operand) -> np.ndarray:
+    """The columns that match or differ. An ordinal one counts by its codes, which are ranks."""
+    mask = _named_columns("categorical", params.get("categorical"), operand)
+    ordinal = _named_columns("ordinal", params.get("ordinal"), operand)
+    table = operand.table if isinstance(operand, TableOperand) else []
+    for k in np.flatnonzero(ordinal):
+        where_in = f"column {operand.columns[k] if operand.columns else int(k)!r} of {operand.name}"
+        if mask[k]:
+            raise ValueError(f"Both ordinal and categorical name {where_in}. Choose one.")
+        if not (table and table[k].get("ordered")):
+            raise ValueError(
+                f"ordinal names {where_in}, which has no declared order. Make it an ordered "
+                "pandas.Categorical or a polars.Enum. Numbers count by their value without it."
+            )
+    if table:
+        mask |= [column["kind"] == CATEGORY for column in table]
+    return mask & ~ordinal
 
 
 def _in_seconds(value: Any) -> Any:
@@ -102,7 +120,7 @@ def _merge(a: _Ends, b: _Ends) -> _Ends:
 
 def _given(params: Params, references: Operand) -> tuple[np.ndarray, np.ndarray]:
     """Which columns are categorical, and the ranges, with NaN for those yet to be measured."""
-    categorical = _categorical_mask(params.get("categorical"), references)
+    categorical = _categorical_mask(params, references)
     ranges = _by_column("ranges", params.get("ranges"), references, np.nan)
     check_vector("ranges", np.where(np.isnan(ranges), 0, ranges), references.n_features)
     return categorical, np.where(categorical, 0, ranges)
@@ -118,13 +136,20 @@ def _complete(params: Params, references: Operand, ends: _Ends | None) -> Params
         measured = 0 if ends is None else np.fmax(ends[1] - ends[0], 0)
     ranges = np.where(np.isnan(ranges), measured, ranges)
     learned = {**params, "categorical": categorical, "ranges": ranges}
+    if params.get("ordinal") is not None:
+        learned["ordinal"] = _named_columns("ordinal", params["ordinal"], references)
     if _has_names(params.get("w")):
         learned["w"] = _by_column("w", params["w"], references, 1)
     return learned
 
 
 def _gower(
-    context: Context, *, ranges: Any = None, categorical: Any = None, w: Any = None
+    context: Context,
+    *,
+    ranges: Any = None,
+    categorical: Any = None,
+    ordinal: Any = None,
+    w: Any = None,
 ) -> BoundMetric:
     """It is given what :func:`_complete` made of the parameters."""
     too_wide = ranges > float(np.finfo(context.dtype).max)

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from skdist._metrics.minkowski import guarded, safe_range, scale_of
+from skdist._metrics.parameters import as_floats
 from skdist._metrics.spec import BoundMetric, Context, MetricSpec
 from skdist._metrics.steps import RowMap
 from skdist._utils.options import check_flag
@@ -37,7 +38,7 @@ def _marker(missing_values: Any) -> float:
         return math.nan
     if not isinstance(missing_values, numbers.Real):
         raise TypeError(f"missing_values must be a number or NaN, got {missing_values!r}.")
-    return float(missing_values)
+    return float(as_floats("missing_values", missing_values))
 
 
 def _nan_euclidean(

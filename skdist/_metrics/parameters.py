@@ -17,6 +17,8 @@ def as_floats(name: str, value: Any) -> np.ndarray:
         array = np.asanyarray(value)
         if array.dtype.kind not in "cSUMm":
             return np.asarray(np.ma.filled(array.astype(np.float64), np.nan))
+    except OverflowError:
+        raise ValueError(f"{name} holds a number that is too large for float64.") from None
     except (TypeError, ValueError):
         pass
     raise TypeError(f"{name} must hold real numbers, got {value!r:.80}.")

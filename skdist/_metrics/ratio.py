@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from skdist._metrics.parameters import check_relative_weights, check_weights, weigh
 from skdist._metrics.spec import BoundMetric, Context, MetricSpec
+from skdist._metrics.steps import scale_into_range
 from skdist._utils.options import FLOAT64
 from skdist_kernels.expression import (
     MAX_SHARED_DIVISOR,
     Expr,
     X,
     Y,
+    apply,
     at_least,
     largest,
     total,
@@ -22,16 +25,34 @@ from skdist_kernels.expression import (
 )
 from skdist_kernels.formula import Formula
 
+_SMALLEST_SUM = 2.0**-110
+"""Near the bottom of the range, the reciprocal that a gradient takes would overflow."""
+
+
+def _ratio_of_sums(sums: Callable[[Expr, Expr], tuple[Expr, Expr]]) -> Formula:
+    """The quotient of two sums that grow in step with the rows, whatever the rows' scale."""
+    above, below = sums(X, Y)
+    in_range = (above + below < math.inf) & (below > _SMALLEST_SUM)
+    scale = scale_into_range(largest(abs(X)) + largest(abs(Y)))
+    scaled_above, scaled_below = sums(X * scale, Y * scale)
+    return Formula(above / below, (in_range,), Formula(scaled_above / scaled_below))
+
 
 @cache
 def _braycurtis_formula(weighted: bool) -> Formula:
     def sums(x: Expr, y: Expr) -> tuple[Expr, Expr]:
         return total(weigh(abs(x - y), weighted)), total(weigh(abs(x + y), weighted))
 
-    apart, together = sums(X, Y)
-    small_apart, small_together = sums(X * 2.0**-32, Y * 2.0**-32)
-    finite = apart + together < math.inf
-    return Formula(apart / together, (finite,), Formula(small_apart / small_together))
+    return _ratio_of_sums(sums)
+
+
+def _tanimoto_sums(x: Expr, y: Expr) -> tuple[Expr, Expr]:
+    """Σ max − Σ min is Σ |x − y|, which does not cancel between close rows."""
+    union = total(apply("maximum", x, y))
+    return total(abs(x - y)), where(union.eq(0), 1, union)
+
+
+_TANIMOTO = BoundMetric(_ratio_of_sums(_tanimoto_sums))
 
 
 @cache
@@ -82,4 +103,10 @@ SPECS = (
         nan_cause="two rows are both zero",
     ),
     MetricSpec("canberra", _canberra, definition="Σ (|x − y| / (|x| + |y|))"),
+    MetricSpec(
+        "tanimoto",
+        lambda context: _TANIMOTO,
+        definition="1 − Σ min(x, y) / Σ max(x, y)",
+        non_negative_input=True,
+    ),
 )

@@ -7,7 +7,18 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from skdist._metrics import angular, distributions, gower, minkowski, missing, ratio, sets, whitened
+from skdist._metrics import (
+    angular,
+    compositional,
+    distributions,
+    gower,
+    minkowski,
+    missing,
+    ratio,
+    sets,
+    whitened,
+)
+from skdist._metrics.similarities import SIMILARITIES, Similarity
 from skdist._metrics.spec import (
     AnyBoundMetric,
     BoundFunction,
@@ -18,7 +29,17 @@ from skdist._metrics.spec import (
 )
 from skdist._metrics.user import Metric, function_spec, traced_spec
 
-_FAMILIES = (minkowski, whitened, angular, ratio, distributions, sets, missing, gower)
+_FAMILIES = (
+    minkowski,
+    whitened,
+    angular,
+    ratio,
+    distributions,
+    compositional,
+    sets,
+    missing,
+    gower,
+)
 METRICS = {spec.name: spec for family in _FAMILIES for spec in family.SPECS}
 
 
@@ -76,6 +97,8 @@ def find_spec(metric: Any) -> MetricSpec:
         return _exchanged_spec(find_spec(metric.metric))
     if isinstance(metric, Metric):
         return traced_spec(metric)
+    if isinstance(metric, Similarity):
+        return SIMILARITIES[metric.name]
     if callable(metric):
         namesake = METRICS.get(getattr(metric, "__name__", ""))
         if namesake is None or getattr(metric, "__module__", None) != "scipy.spatial.distance":

@@ -54,8 +54,9 @@ def _category_reader(own: Column, reference: Column) -> _Reader:
     codes = {category: code for code, category in enumerate(reference["categories"])}
 
     def translation(column: Column) -> np.ndarray:
-        # Only references are compared with, so all unseen categories can share one code.
-        return np.array([*(codes.get(each, -1) for each in column["categories"]), np.nan])
+        # Only references are compared with, so all unseen categories can share one code. As a
+        # rank, it is as far as can be from every other.
+        return np.array([*(codes.get(each, np.inf) for each in column["categories"]), np.nan])
 
     if own["kind"] == CATEGORY:
         translated = translation(own)

@@ -77,7 +77,7 @@ class Metric:
             raise TypeError(f"term must be a function of two numbers, got {term!r}.")
         if finish is not None and not callable(finish):
             raise TypeError(f"finish must be a function of one number or None, got {finish!r}.")
-        if reduce not in ("sum", "max"):
+        if not isinstance(reduce, str) or reduce not in ("sum", "max"):
             raise ValueError(f"reduce must be 'sum' or 'max', got {reduce!r}.")
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string or None, got {name!r}.")
@@ -92,7 +92,10 @@ class Metric:
         self._name, self._parameters = name, extra
 
     def __repr__(self) -> str:
-        return f"Metric({self._name or self._value})"
+        try:
+            return f"Metric({self._name or self._value})"
+        except RecursionError:
+            return "Metric(a formula too long to print)"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Metric) and self.__getstate__() == other.__getstate__()

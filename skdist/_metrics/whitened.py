@@ -19,6 +19,7 @@ from skdist._utils.chunking import gen_slices
 from skdist._utils.linalg import inner_products, inverse, pivoted_factor, upper_factor
 
 _EPSILON, _TINY = float(np.finfo(np.float64).eps), float(np.finfo(np.float64).tiny)
+_SINGULAR = "The covariance matrix is singular, so VI cannot be estimated: "
 _MAX_PACKED = 4096  # Rows. A few columns are padded to a whole tile, which takes memory.
 
 
@@ -93,24 +94,28 @@ def _variances(moments: _Moments | None, n_features: int) -> np.ndarray:
     return _spread(moments, "V")
 
 
-def _inverse_covariance(moments: _Moments | None, n_features: int) -> np.ndarray:
-    n_rows = 0 if moments is None else moments.n_rows
-    singular = "The covariance matrix is singular, so VI cannot be estimated: "
+def _check_enough_rows(n_rows: int, n_features: int) -> None:
     if n_rows <= n_features:
         raise ValueError(
-            f"{singular}{n_features} features need at least {n_features + 1} rows, got "
+            f"{_SINGULAR}{n_features} features need at least {n_features + 1} rows, got "
             f"{n_rows} sample(s). Pass VI."
         )
+
+
+def _inverse_covariance(moments: _Moments | None, n_features: int) -> np.ndarray:
+    _check_enough_rows(0 if moments is None else moments.n_rows, n_features)
     covariance = _spread(moments, "VI")
     deviations = np.sqrt(covariance.diagonal())
     if not deviations.all():
-        raise ValueError(f"{singular}column {deviations.argmin()} is constant. Drop it or pass VI.")
+        raise ValueError(
+            f"{_SINGULAR}column {deviations.argmin()} is constant. Drop it or pass VI."
+        )
     # As correlations, columns in very different units do not look singular.
     units = np.outer(deviations, deviations)
     spectrum = np.linalg.eigvalsh(covariance / units)
     if n_features and spectrum[0] <= 4 * n_features * _EPSILON * spectrum[-1]:
         raise ValueError(
-            f"{singular}some columns are combinations of others. Drop them or pass VI."
+            f"{_SINGULAR}some columns are combinations of others. Drop them or pass VI."
         )
     with np.errstate(over="ignore"):
         VI = inverse(covariance / units) / units
@@ -127,7 +132,8 @@ def _fitter(name: str, estimate: Callable[[Any, int], np.ndarray], full: bool) -
             return params
         return {**params, name: estimate(moments, operand.n_features)}
 
-    return ParameterFitter(is_needed, partial(_moments, full=full), _merge, complete)
+    check_size = _check_enough_rows if full else None
+    return ParameterFitter(is_needed, partial(_moments, full=full), _merge, complete, check_size)
 
 
 def _required(name: str, value: Any, metric: str) -> Any:

@@ -4,7 +4,7 @@ import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import spatial, special
+from scipy import spatial, special, stats
 from sklearn import metrics
 
 import reference
@@ -44,6 +44,11 @@ PEERS = {
     "neg_inner_product": lambda XA, XB, metric: -XA @ XB.T,
     "hellinger": by_pair(bhattacharyya_form),
     "kl_divergence": by_pair(lambda x, y: special.rel_entr(x / x.sum(), y / y.sum()).sum()),
+    "spearman": by_pair(lambda x, y: 1 - stats.spearmanr(x, y).statistic),
+    "aitchison": by_pair(
+        lambda x, y: np.linalg.norm(np.log(x / stats.gmean(x) / y * stats.gmean(y)))
+    ),
+    "tanimoto": by_pair(lambda x, y: 2 / (1 + 1 / spatial.distance.braycurtis(x, y))),
     "gower": by_pair(gower_by_column),
 }
 CASES = [

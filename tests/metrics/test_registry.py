@@ -35,7 +35,7 @@ def test_record_matches_its_reference(name):
     assert record.definition
     assert set(record.parameters) == set(reference.parameter_names(name))
     # Categorical columns need a frame of their own, not a sample value.
-    assert set(record.parameters) <= {*SAMPLED_PARAMETERS, "categorical"}
+    assert set(record.parameters) <= {*SAMPLED_PARAMETERS, "categorical", "ordinal"}
     assert set(record.aliases) >= PEER_ALIASES.get(name, set())
 
 

@@ -8,6 +8,9 @@ To cover a new metric, add a function with its name and its parameters.
 import inspect
 
 import numpy as np
+import pytest
+
+from platforms import HAS_EXTENDED_PRECISION, NO_EXTENDED_PRECISION
 
 TOLERANCE = {np.dtype(np.float32): 1e-5, np.dtype(np.float64): 1e-13}
 MINKOWSKI_FAMILY = ("euclidean", "sqeuclidean", "cityblock", "chebyshev", "minkowski")
@@ -113,6 +116,23 @@ def correlation(x, Y, w=None):
 
 
 @_definition
+def spearman(x, Y):
+    def ranks(row):
+        ordered = np.sort(row)
+        places = ordered.searchsorted(row, "left") + ordered.searchsorted(row, "right")
+        return np.where(np.isfinite(row), _wide(places + 1) / 2, np.nan)
+
+    return correlation(ranks(x), _wide([ranks(row) for row in Y]).reshape(Y.shape))
+
+
+@_definition
+def aitchison(x, Y):
+    logs = np.log(x / Y)
+    centred = logs - logs.sum(axis=1, keepdims=True) / len(x)
+    return np.sqrt((centred * centred).sum(axis=1))
+
+
+@_definition
 def haversine(x, Y):
     # The textbook arcsine loses half of its digits between antipodes.
     def on_sphere(latitude, longitude):
@@ -138,6 +158,12 @@ def braycurtis(x, Y, w=None):
 def canberra(x, Y, w=None):
     sizes = abs(x) + abs(Y)
     return (_weights(w, x) * np.where(sizes == 0, 0, abs(x - Y) / sizes)).sum(axis=1)
+
+
+@_definition
+def tanimoto(x, Y):
+    union = np.maximum(x, Y).sum(axis=1)
+    return np.where(union == 0, 0, (union - np.minimum(x, Y).sum(axis=1)) / union)
 
 
 def _distributions(x, Y):
@@ -236,7 +262,8 @@ def nan_euclidean(x, Y, squared=False, missing_values=np.nan):
 
 
 @_definition
-def gower(x, Y, ranges, categorical=None, w=None):
+def gower(x, Y, ranges, categorical=None, ordinal=None, w=None):
+    # The ordinal columns hold ranks already.
     gaps = abs(x - Y)
     terms = np.where(gaps > 0, np.minimum(gaps / _wide(ranges), 1), 0)
     if categorical is not None:
@@ -308,6 +335,8 @@ def assert_accurate(result, XA, XB=None, metric="euclidean", **params):
     or a matrix of self-distances with the diagonal of ``pairwise_distances(X)``.
     """
     assert result.dtype in TOLERANCE
+    if result.dtype == np.float64 and not HAS_EXTENDED_PRECISION:
+        pytest.skip(NO_EXTENDED_PRECISION)
     XA = np.asarray(XA).astype(result.dtype)
     XB = None if XB is None else np.asarray(XB).astype(result.dtype)
     exact = distances(XA, XB, metric, **params)

@@ -28,12 +28,14 @@ def rows(metric, n, d, dtype=np.float64, seed=0):
     elif metric in SET_METRICS:
         X = X > 0.2
         X[np.arange(n), rng.integers(0, d, n)] = True
-    elif metric == "kl_divergence":
+    elif metric in ("kl_divergence", "aitchison"):
         X = abs(X) + 0.01
-    elif metric in DISTRIBUTION_METRICS:
+    elif metric in (*DISTRIBUTION_METRICS, "tanimoto"):
         X = np.where(holes, 0, abs(X))
     elif metric in MISSING_DATA_METRICS:
         X[holes] = np.nan
+    elif metric == "spearman":
+        X = np.where(holes, 0, X)
     elif metric in ("braycurtis", "canberra"):
         X = np.where(holes, 0, X + 1)
     return X.astype(dtype)
