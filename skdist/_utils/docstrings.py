@@ -17,6 +17,18 @@ _SHARED = {
     {metric}
     metric_kwargs : dict, default=None
         The metric's parameters, in the form that scikit-learn takes them.""",
+    "X and Y": """X : array-like, sparse matrix or DataFrame of shape (n, n_features)
+        The first rows.
+    Y : array-like, sparse matrix or DataFrame of shape (m, n_features), default=None
+        The second rows. None means ``X`` again.""",
+    "gamma": """gamma : float, default=None
+        The scale. None means 1 / n_features.""",
+    "dense_output": """dense_output : bool, default=True
+        If False, and both inputs are sparse, the result is a CSR matrix.""",
+    "matrix": """Returns
+    -------
+    array of shape (n, m)
+        The values, as the same kind of array as the input.""",
     "metric": """metric : str, Metric or callable, default="euclidean"
         The name of a metric, a :class:`Metric`, or a function of two rows.""",
     "out": """out : ndarray, default=None
@@ -26,7 +38,7 @@ _SHARED = {
         float32 or narrower floating point, and otherwise float64.
     method : {"auto", "direct"}, default="auto"
         ``"auto"`` takes the fastest route that keeps the accuracy promise. ``"direct"`` never
-        uses a expanded (GEMM) form, so a value depends on its own two rows alone.
+        uses an expanded (GEMM) form, so a value depends on its own two rows alone.
     device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
         Where to compute. Under ``"auto"`` a call runs where its arrays are, so host arrays go
         to a GPU only under ``"cuda"``.

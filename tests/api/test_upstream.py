@@ -18,11 +18,16 @@ DIFFERENCES = {
         r"test_pairwise_boolean_distance": "non-zero is true, so no conversion is warned of",
         r"test_pairwise_precomputed\[pairwise_distances": "a result never is its input",
         r"test_pairwise_distances_chunked\[": "a precomputed chunk never is its input",
-        r"test_parallel_pairwise_distances_y_norm_squared": "no metric takes Y_norm_squared",
+    },
+    "pairwise": {
+        r"test_pairwise_precomputed\[pairwise_kernels": "a result never is its input",
+        r"test_euclidean_distances_with_norms": "wrong norms do not give wrong distances",
+        r"test_euclidean_distances_extreme_values\[1000000-float32": "over 10,000 features",
+        r"test_nan_euclidean_distances_infinite_values": "the message names the argument",
     },
 }
 # Well under today's counts, and far above what a broken selection would leave.
-MIN_PASSES = {"scipy": 250, "sklearn": 80}
+MIN_PASSES = {"scipy": 250, "sklearn": 80, "pairwise": 100}
 
 
 @pytest.mark.parametrize("peer", DIFFERENCES)

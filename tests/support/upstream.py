@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import skdist
+from skdist import pairwise
 
 # peer: (its test module, the module that those tests import from, the names to swap)
 SUITES = {
@@ -29,6 +30,11 @@ SUITES = {
             "pairwise_distances_chunked",
             "paired_distances",
         ],
+    ),
+    "pairwise": (
+        "sklearn.metrics.tests.test_pairwise",
+        "sklearn.metrics.pairwise",
+        [name for name in pairwise.__all__ if name not in skdist.__all__],
     ),
 }
 
@@ -59,7 +65,7 @@ class Swap:
                 # SciPy widens float32. Asking for the same keeps dozens of tests useful.
                 kwargs.setdefault("dtype", np.float64)
             self.calls[name] += 1
-            return getattr(skdist, name)(*args, **kwargs)
+            return getattr(skdist if self.peer == "scipy" else pairwise, name)(*args, **kwargs)
 
         return function
 
@@ -73,8 +79,12 @@ class Swap:
 
     @pytest.fixture(params=[np.float32, np.float64])
     def global_dtype(self, request):
-        """Stand in for the one fixture that is needed from scikit-learn's conftest."""
+        """Stand in for a fixture of scikit-learn's conftest, as the next does."""
         return request.param
+
+    @pytest.fixture
+    def global_random_seed(self):
+        return 42
 
     def pytest_collection_modifyitems(self, items):
         mention = re.compile("|".join(self.names))

@@ -1,0 +1,411 @@
+"""The functions of ``sklearn.metrics.pairwise``, with its signatures, on skdist's engine.
+
+They take every kind of input that :func:`skdist.pairwise_distances` takes, and give the same kind.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from skdist._chunked import pairwise_distances_chunked
+from skdist._core.results import as_graph
+from skdist._inputs.devices import on_host
+from skdist._matrices import paired_distances, pairwise_distances
+from skdist._metrics.similarities import SIMILARITIES, Similarity
+from skdist._neighbors import pairwise_distances_argmin, pairwise_distances_argmin_min
+from skdist._utils.docstrings import with_shared_docs
+from skdist._utils.options import check_flag, is_instance, sklearn_setting
+
+__all__ = [
+    "additive_chi2_kernel",
+    "chi2_kernel",
+    "cosine_distances",
+    "cosine_similarity",
+    "euclidean_distances",
+    "haversine_distances",
+    "laplacian_kernel",
+    "linear_kernel",
+    "manhattan_distances",
+    "nan_euclidean_distances",
+    "paired_distances",
+    "pairwise_distances",
+    "pairwise_distances_argmin",
+    "pairwise_distances_argmin_min",
+    "pairwise_distances_chunked",
+    "pairwise_kernels",
+    "polynomial_kernel",
+    "rbf_kernel",
+    "sigmoid_kernel",
+]
+_SPARSE_CHUNK_MIB = 32
+
+
+@with_shared_docs
+def euclidean_distances(
+    X: Any,
+    Y: Any = None,
+    *,
+    Y_norm_squared: Any = None,
+    squared: bool = False,
+    X_norm_squared: Any = None,
+) -> Any:
+    """Compute ‖x − y‖ for each pair of rows.
+
+    Parameters
+    ----------
+    {X and Y}
+    Y_norm_squared : array-like of m numbers, default=None
+        Not needed. Only its size is checked.
+    squared : bool, default=False
+        Whether to leave out the square root.
+    X_norm_squared : array-like of n numbers, default=None
+        Not needed. Only its size is checked.
+
+    {matrix}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import euclidean_distances
+    >>> euclidean_distances([[1.7e9, 0]], [[1.7e9 + 3, 4]])
+    array([[5.]])
+    """
+    norms = {"X_norm_squared": X_norm_squared, "Y_norm_squared": Y_norm_squared}
+    given = {name: value for name, value in norms.items() if value is not None}
+    metric = "sqeuclidean" if check_flag("squared", squared) else "euclidean"
+    return pairwise_distances(X, Y, metric, **given)
+
+
+@with_shared_docs
+def manhattan_distances(X: Any, Y: Any = None) -> Any:
+    """Compute Σ abs(x − y) for each pair of rows.
+
+    Parameters
+    ----------
+    {X and Y}
+
+    {matrix}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import manhattan_distances
+    >>> manhattan_distances([[0, 0]], [[3, 4]])
+    array([[7.]])
+    """
+    return pairwise_distances(X, Y, "cityblock")
+
+
+@with_shared_docs
+def cosine_distances(X: Any, Y: Any = None) -> Any:
+    """Compute 1 − x·y / (‖x‖ ‖y‖) for each pair of rows, accurately even at small angles.
+
+    Parameters
+    ----------
+    {X and Y}
+
+    {matrix}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import cosine_distances
+    >>> cosine_distances([[1, 0]], [[2, 0], [0, 3]])
+    array([[0., 1.]])
+    """
+    return pairwise_distances(X, Y, "cosine")
+
+
+@with_shared_docs
+def haversine_distances(X: Any, Y: Any = None) -> Any:
+    """Compute the great-circle angle for each pair of (latitude, longitude) rows, in radians.
+
+    Parameters
+    ----------
+    {X and Y}
+
+    {matrix}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import haversine_distances
+    >>> haversine_distances([[0, 0]], [[0, 1]]).round(9)
+    array([[1.]])
+    """
+    return pairwise_distances(X, Y, "haversine")
+
+
+@with_shared_docs
+def nan_euclidean_distances(
+    X: Any,
+    Y: Any = None,
+    *,
+    squared: bool = False,
+    missing_values: Any = math.nan,
+    copy: bool = True,
+) -> Any:
+    """Compute the euclidean distance over the features that both rows have, scaled up to all.
+
+    Parameters
+    ----------
+    {X and Y}
+    squared : bool, default=False
+        Whether to leave out the square root.
+    missing_values : float, default=np.nan
+        The value that marks a missing one.
+    copy : bool, default=True
+        Not needed, since the input is never changed.
+
+    {matrix}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import nan_euclidean_distances
+    >>> nan_euclidean_distances([[0, float("nan")]], [[3, 4]], squared=True)
+    array([[18.]])
+    """
+    check_flag("copy", copy)
+    return pairwise_distances(X, Y, "nan_euclidean", squared=squared, missing_values=missing_values)
+
+
+def _nonzero_entries(chunk: Any, first_row: int) -> Any:
+    from scipy import sparse
+
+    return sparse.csr_array(on_host(chunk))
+
+
+def _product(name: str, X: Any, Y: Any, dense_output: bool) -> Any:
+    sides = X, X if Y is None else Y
+    are_sparse = all(is_instance(each, "scipy.sparse", "sparray", "spmatrix") for each in sides)
+    if check_flag("dense_output", dense_output) or not are_sparse:
+        return pairwise_distances(X, Y, Similarity(name))
+    from scipy import sparse
+
+    size = min(sklearn_setting("working_memory", math.inf), _SPARSE_CHUNK_MIB)
+    chunks = pairwise_distances_chunked(
+        X, Y, reduce_func=_nonzero_entries, metric=Similarity(name), working_memory=size
+    )
+    whole = sparse.vstack(list(chunks), format="csr")
+    return as_graph(whole.data, whole.indices, whole.indptr, whole.shape[1])
+
+
+@with_shared_docs
+def linear_kernel(X: Any, Y: Any = None, dense_output: bool = True) -> Any:
+    """Compute x·y for each pair of rows.
+
+    Parameters
+    ----------
+    {X and Y}
+    {dense_output}
+
+    {matrix}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import linear_kernel
+    >>> linear_kernel([[1, 2]], [[3, 4]])
+    array([[11.]])
+    """
+    return _product("linear", X, Y, dense_output)
+
+
+@with_shared_docs
+def cosine_similarity(X: Any, Y: Any = None, dense_output: bool = True) -> Any:
+    """Compute x·y / (‖x‖ ‖y‖) for each pair of rows. It lies in [−1, 1], and is 0 for a zero row.
+
+    Parameters
+    ----------
+    {X and Y}
+    {dense_output}
+
+    {matrix}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import cosine_similarity
+    >>> cosine_similarity([[1, 0]], [[2, 0], [0, 3]])
+    array([[1., 0.]])
+    """
+    return _product("cosine", X, Y, dense_output)
+
+
+@with_shared_docs
+def polynomial_kernel(
+    X: Any, Y: Any = None, degree: float = 3, gamma: float | None = None, coef0: float = 1
+) -> Any:
+    """Compute (gamma·x·y + coef0) to the power of ``degree``, for each pair of rows.
+
+    Parameters
+    ----------
+    {X and Y}
+    degree : float, default=3
+        The power, which is at least 1.
+    {gamma}
+    coef0 : float, default=1
+        The offset.
+
+    {matrix}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import polynomial_kernel
+    >>> polynomial_kernel([[1, 2]], [[3, 4]], degree=2, gamma=1)
+    array([[144.]])
+    """
+    return pairwise_kernels(X, Y, "polynomial", degree=degree, gamma=gamma, coef0=coef0)
+
+
+@with_shared_docs
+def sigmoid_kernel(X: Any, Y: Any = None, gamma: float | None = None, coef0: float = 1) -> Any:
+    """Compute tanh(gamma·x·y + coef0) for each pair of rows.
+
+    Parameters
+    ----------
+    {X and Y}
+    {gamma}
+    coef0 : float, default=1
+        The offset.
+
+    {matrix}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import sigmoid_kernel
+    >>> sigmoid_kernel([[1, 0]], [[0, 1]]).round(3)
+    array([[0.762]])
+    """
+    return pairwise_kernels(X, Y, "sigmoid", gamma=gamma, coef0=coef0)
+
+
+@with_shared_docs
+def rbf_kernel(X: Any, Y: Any = None, gamma: float | None = None) -> Any:
+    """Compute exp(−gamma·‖x − y‖²) for each pair of rows, accurately at any offset.
+
+    Parameters
+    ----------
+    {X and Y}
+    {gamma}
+
+    {matrix}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import rbf_kernel
+    >>> rbf_kernel([[1.7e9]], [[1.7e9], [1.7e9 + 1]]).round(3)
+    array([[1.   , 0.368]])
+    """
+    return pairwise_kernels(X, Y, "rbf", gamma=gamma)
+
+
+@with_shared_docs
+def laplacian_kernel(X: Any, Y: Any = None, gamma: float | None = None) -> Any:
+    """Compute exp(−gamma·Σ abs(x − y)) for each pair of rows.
+
+    Parameters
+    ----------
+    {X and Y}
+    {gamma}
+
+    {matrix}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import laplacian_kernel
+    >>> laplacian_kernel([[0, 0]], [[1, 1]]).round(3)
+    array([[0.368]])
+    """
+    return pairwise_kernels(X, Y, "laplacian", gamma=gamma)
+
+
+@with_shared_docs
+def additive_chi2_kernel(X: Any, Y: Any = None) -> Any:
+    """Compute −Σ (x − y)² / (x + y) for each pair of non-negative rows.
+
+    Parameters
+    ----------
+    {X and Y}
+
+    {matrix}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import additive_chi2_kernel
+    >>> additive_chi2_kernel([[1, 0, 0]], [[3, 2, 0]])
+    array([[-3.]])
+    """
+    return pairwise_kernels(X, Y, "additive_chi2")
+
+
+@with_shared_docs
+def chi2_kernel(X: Any, Y: Any = None, gamma: float = 1.0) -> Any:
+    """Compute exp(−gamma·Σ (x − y)² / (x + y)) for each pair of non-negative rows.
+
+    Parameters
+    ----------
+    {X and Y}
+    gamma : float, default=1.0
+        The scale.
+
+    {matrix}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import chi2_kernel
+    >>> chi2_kernel([[1, 0]], [[3, 0]]).round(3)
+    array([[0.368]])
+    """
+    return pairwise_kernels(X, Y, "chi2", gamma=gamma)
+
+
+@with_shared_docs
+def pairwise_kernels(
+    X: Any,
+    Y: Any = None,
+    metric: Any = "linear",
+    *,
+    filter_params: bool = False,
+    n_jobs: int | None = None,
+    **kwds: Any,
+) -> Any:
+    """Compute a kernel, given by its name, for each pair of rows.
+
+    Parameters
+    ----------
+    {X and Y}
+    metric : str, Metric or callable, default="linear"
+        One of ``"additive_chi2"``, ``"chi2"``, ``"cosine"``, ``"laplacian"``, ``"linear"``,
+        ``"poly"``, ``"polynomial"``, ``"rbf"``, ``"sigmoid"`` and ``"precomputed"``; a function of
+        two rows; or a kernel of ``sklearn.gaussian_process``.
+    filter_params : bool, default=False
+        Whether to drop the keywords that a named kernel does not take.
+    n_jobs : int, default=None
+        CPU threads, as in :func:`skdist.pairwise_distances`.
+    **kwds
+        The kernel's parameters, and the options of :func:`skdist.pairwise_distances`.
+
+    {matrix}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import pairwise_kernels
+    >>> pairwise_kernels([[1, 2]], [[3, 4]], "poly", degree=2, gamma=1, dtype="float32")
+    array([[144.]], dtype=float32)
+    """
+    check_flag("filter_params", filter_params)
+    if is_instance(metric, "sklearn.gaussian_process.kernels", "Kernel"):
+        return metric(X, Y, **kwds)
+    if not isinstance(metric, str):
+        return pairwise_distances(X, Y, metric, n_jobs=n_jobs, **kwds)
+    if metric == "precomputed":
+        from sklearn.metrics.pairwise import check_pairwise_arrays
+
+        # Unlike distances, the values of a kernel may be negative.
+        return check_pairwise_arrays(X, Y, precomputed=True, copy=True)[0]
+    if metric not in SIMILARITIES:
+        raise ValueError(
+            f"Unknown kernel {metric!r}. metric must be a function, 'precomputed' or one of "
+            f"{', '.join(sorted(SIMILARITIES))}."
+        )
+    if filter_params:
+        kwds = {name: kwds[name] for name in SIMILARITIES[metric].parameters if name in kwds}
+    if metric in ("linear", "cosine") and "dense_output" in kwds:
+        return _product(metric, X, Y, **kwds)
+    return pairwise_distances(X, Y, Similarity(metric), n_jobs=n_jobs, **kwds)

@@ -1,0 +1,145 @@
+"""skdist.pairwise gives what sklearn.metrics.pairwise does, on every kind of input."""
+
+import inspect
+
+import dask.array as da
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn.gaussian_process.kernels import Matern
+from sklearn.metrics import pairwise as theirs
+
+import skdist
+from gpus import get, put
+from helpers import assert_same_bits, rejected
+from reference import TOLERANCE
+from routes import guarded_form
+from samples import normal
+from skdist import pairwise as ours
+
+OWN = [name for name in ours.__all__ if not hasattr(skdist, name)]
+KERNELS = [name for name in OWN if name.endswith(("_kernel", "_similarity"))]
+each_kernel = pytest.mark.parametrize("name", KERNELS)
+
+
+def operands(name, dtype=np.float64, n=29, m=43):
+    d = 2 if name == "haversine_distances" else 33
+    X, Y = (normal(count, d, seed=count) / 4 for count in (n, m))
+    X[:, 1::3] = Y[:, 1::2] = X[0] = 0
+    return [(abs(each) if "chi2" in name else each).astype(dtype) for each in (X, Y)]
+
+
+def assert_close(result, name, X, Y, **params):
+    expected = getattr(theirs, name)(np.float64(X), np.float64(Y), **params)
+    tol = TOLERANCE[result.dtype]
+    assert_allclose(result, expected, tol, tol)
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_signatures_are_scikit_learns(name):
+    def described(module):
+        parameters = inspect.signature(getattr(module, name)).parameters.values()
+        return [(each.name, each.kind, repr(each.default)) for each in parameters]
+
+    assert described(ours) == described(theirs)
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_values_are_scikit_learns(name):
+    X, Y = operands(name)
+    assert_close(getattr(ours, name)(X, Y), name, X, Y)
+    square = getattr(ours, name)(Y)
+    assert_same_bits(square, square.T)
+    assert_allclose(square, getattr(theirs, name)(Y), 1e-13, 1e-13)
+
+
+@pytest.mark.parametrize("name", [n for n in KERNELS if "chi2" not in n and "lapl" not in n])
+def test_the_form_for_large_matrices(name, tile_runs):
+    X, Y = operands(name, np.float32, 1000, 1100)
+    result = getattr(ours, name)(X, Y)
+    assert result.dtype == np.float32
+    assert_close(result, name, X, Y)
+    assert tile_runs
+
+
+@each_kernel
+def test_sparse_and_dask_input(name):
+    X, Y = operands(name)
+    wide = [np.pad(each, [(0, 0), (0, 900)]) for each in (X, Y)]
+    assert_close(getattr(ours, name)(*map(sparse.csr_array, wide)), name, *wide)
+    lazy = getattr(ours, name)(da.from_array(X, chunks=20), Y)
+    assert_close(lazy.compute(scheduler="sync"), name, X, Y)
+
+
+@each_kernel
+def test_on_a_gpu(gpu, name):
+    X, Y = operands(name, np.float32)
+    assert_close(get(gpu, getattr(ours, name)(put(gpu, X), Y)), name, X, Y)
+
+
+@each_kernel
+def test_gradients(name):
+    x, y = (torch.tensor(abs(normal(n, 3)) + n / 10, requires_grad=True) for n in (2, 3))
+    assert torch.autograd.gradcheck(getattr(ours, name), (x, y))
+
+
+def test_rbf_is_accurate_far_from_the_origin():
+    X, Y = (np.round(64 * each) / 64 for each in operands("rbf_kernel", np.float32))
+    with guarded_form():
+        assert_close(ours.rbf_kernel(X + 3e4, Y + 3e4, gamma=1), "rbf_kernel", X, Y, gamma=1)
+    assert_array_equal(ours.rbf_kernel(X + 3e4).diagonal(), 1)
+
+
+@pytest.mark.parametrize(("degree", "coef0"), [(2.5, 9), (11, -1), (2.2, 9)])
+def test_any_degree(degree, coef0):
+    X, Y = operands("polynomial_kernel")
+    params = {"degree": degree, "coef0": coef0, "gamma": 0.5}
+    assert_close(ours.polynomial_kernel(X, Y, **params), "polynomial_kernel", X, Y, **params)
+
+
+@pytest.mark.parametrize("name", ["linear_kernel", "cosine_similarity"])
+def test_sparse_output(name):
+    X = sparse.random_array((30, 900), density=0.01, random_state=np.random.default_rng(0))
+    found, expected = (getattr(each, name)(X, dense_output=False) for each in (ours, theirs))
+    assert (found.format, found.nnz) == ("csr", expected.nnz)
+    assert_allclose(found.toarray(), expected.toarray(), 1e-13)
+    assert type(getattr(ours, name)(X, X.toarray(), dense_output=False)) is np.ndarray
+
+
+def test_what_else_pairwise_kernels_takes():
+    X, Y = operands("")
+    assert_array_equal(ours.pairwise_kernels(X, Y, Matern()), Matern()(X, Y))
+    assert_allclose(ours.pairwise_kernels(X, Y, np.dot), X @ Y.T, atol=1e-15)
+    given = X @ Y.T
+    result = ours.pairwise_kernels(given, Y, "precomputed")
+    assert_array_equal(result, given)
+    assert not np.shares_memory(result, given)
+
+
+def test_norms_are_accepted_and_not_needed():
+    X, Y = operands("")
+    norms = {"X_norm_squared": np.zeros((29, 1)), "Y_norm_squared": np.zeros(43)}
+    for function in (ours.euclidean_distances, skdist.pairwise_distances):
+        assert_same_bits(function(X, Y, **norms), function(X, Y))
+        with rejected("Y_norm_squared", "43", error=ValueError):
+            function(X, Y, Y_norm_squared=np.zeros(5))
+
+
+@pytest.mark.parametrize(
+    ("metric", "params", "words"),
+    [
+        ("rfb", {}, ["rfb", "rbf"]),
+        ("rbf", {"gamma": -1}, ["gamma", "-1"]),
+        ("rbf", {"gamma": "scale"}, ["gamma", "scale"]),
+        ("rbf", {"degree": 2}, ["degree", "gamma"]),
+        ("laplacian", {"gamma": 0}, ["gamma", "positive"]),
+        ("poly", {"degree": 0.5}, ["degree", "at least 1"]),
+        ("sigmoid", {"coef0": np.inf}, ["coef0", "finite"]),
+        ("chi2", {}, ["negative", "chi2"]),
+    ],
+)
+def test_a_bad_kernel(metric, params, words):
+    with rejected(*words):
+        ours.pairwise_kernels(*operands(""), metric, **params)
