@@ -23,6 +23,9 @@ from skdist_kernels.expression import (
     where,
 )
 
+MAX_STEPS = 800
+"""Expressions are walked by recursion, for which Python allows 1,000 frames."""
+
 
 def _number(node: Expr) -> Expr:
     return where(node, 1, 0) if node.kind == "bool" else node
@@ -207,6 +210,19 @@ def _node(value: object) -> Expr:
     return as_expr(float(value))
 
 
+def _is_deeper_than(root: Expr, limit: int) -> bool:
+    level = {root}
+    for _ in range(limit + 1):
+        level = {arg for node in level for arg in node.args}
+    return bool(level)
+
+
 def trace(function: Callable[..., Any], *args: Expr) -> Expr:
     """The number that ``function`` computes from ``args``."""
-    return _number(_node(function(*map(_Traced, args))))
+    result = _number(_node(function(*map(_Traced, args))))
+    if _is_deeper_than(result, MAX_STEPS):
+        raise ValueError(
+            f"A Metric can chain at most {MAX_STEPS} steps, each using the result of the last. "
+            "For a longer one, pass a function of two rows as the metric."
+        )
+    return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import itertools
 import os
 import sys
@@ -37,7 +38,9 @@ class _Pool:
             self._wanted[run] = len(jobs)
             with contextlib.suppress(RuntimeError):
                 while self._n_threads < min(sum(self._wanted.values()), _MAX_THREADS):
-                    threading.Thread(target=self._serve, name="skdist", daemon=True).start()
+                    # Without the GIL, a thread would inherit this caller's np.errstate for good.
+                    serve = partial(contextvars.Context().run, self._serve)
+                    threading.Thread(target=serve, name="skdist", daemon=True).start()
                     self._n_threads += 1
             for job in jobs[: self._n_threads]:
                 self._jobs.put(job)
@@ -59,8 +62,10 @@ if hasattr(os, "register_at_fork"):
 @lru_cache(maxsize=1)
 def _count_cores(affinity: frozenset[int]) -> int:
     """joblib reads several files for this, so ask again only when the affinity changes."""
-    import joblib
-
+    try:
+        import joblib
+    except RuntimeError:  # It cannot be imported once the interpreter has begun to shut down.
+        return len(affinity) or os.cpu_count() or 1
     return joblib.cpu_count()
 
 

@@ -86,6 +86,10 @@ def _jit(function: Callable[..., Any], signature: Any, holds_gil: bool, *identit
 
     ``identity`` must hold all that the function's closure adds to its source.
     """
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError(
+            "NUMBA_DISABLE_JIT is set, but skdist's kernels exist only as compiled code. Unset it."
+        )
     # Functions with one name would share a cache slot, and a process could load the wrong one.
     name = digest_of(identity, str(signature), _generator_digest(), platform(), current_target())
     function.__qualname__ = f"{function.__name__}_{name}"

@@ -29,6 +29,8 @@ _MIN_COLUMNS = 8  # One byte of flags.
 _MAX_ROWS = 12
 # A term this long needs the registers for itself, and wide rows to hide its latency.
 _LONG_TERM = 12
+# For an ARM core that it does not know, LLVM loads this many rows of x ahead of their use.
+_EARLY_LOADS = 8
 
 
 class MicroKernel:
@@ -48,9 +50,10 @@ class MicroKernel:
         self.interleaves = not formula.any_order and any(map(is_ordered, parts.joint))
         self.reducers = [tile_reducer_for(node, real, target) for node in parts.joint]
         lanes = target.vector_bytes // itemsize
-        is_wide = single_row or parts.term_cost >= _LONG_TERM
+        # Where every constant of a long term takes a register, wide rows would spill.
+        is_wide = single_row or (parts.term_cost >= _LONG_TERM and target.reads_memory)
         self.columns = max((4 if is_wide else 2) * lanes, _MIN_COLUMNS)
-        max_rows = _count_rows(formula, self.reducers, self.columns // lanes, target.registers)
+        max_rows = _count_rows(formula, self.reducers, self.columns // lanes, target)
         self.rows = 1 if single_row else max_rows
         self.n_bytes = len(self.reducers) * self.rows * self.columns * itemsize
         self.x, self.y = (
@@ -122,16 +125,18 @@ class MicroKernel:
         return of_row
 
 
-def _count_rows(formula: Formula, reducers: list[Reducer], vectors: int, registers: int) -> int:
+def _count_rows(formula: Formula, reducers: list[Reducer], vectors: int, target: Target) -> int:
     """As many rows as leave registers for the operands and for the term's own work."""
     parts = formula.contraction
     if parts.term_cost >= _LONG_TERM:
-        return 2
+        return 2 if target.reads_memory else max(4 // vectors, 1)
     channels = {*parts.channels["x"], *parts.channels["y"]}
     is_product = all(
         node.args[0].op == "mul" and set(node.args[0].args) <= channels for node in parts.joint
     )
     work = 0 if is_product else min(parts.term_cost, 5)
-    spare = registers - vectors * len(parts.channels["y"]) - len(parts.channels["x"]) - work
+    if work and not target.reads_memory:
+        work += _EARLY_LOADS
+    spare = target.registers - vectors * len(parts.channels["y"]) - len(parts.channels["x"]) - work
     each_row = vectors * max(sum(reducer.n_registers for reducer in reducers), 1)
     return max(2, min(_MAX_ROWS, spare // each_row))

@@ -17,13 +17,15 @@ class Target:
     registers: int
     counts_words: bool = False
     """Whether one instruction counts the bits of each 32-bit lane."""
+    reads_memory: bool = True
+    """Whether arithmetic can take an operand from memory, and so needs no register for it."""
 
 
 def describe(triple: str, cpu: str, features: str) -> Target:
     """The target for LLVM's names of a platform, a CPU and its features."""
     enabled = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     if not triple.startswith(("x86", "i686")):
-        return Target(f"{cpu} (128-bit)", 16, 32)
+        return Target(f"{cpu} (128-bit)", 16, 32, reads_memory=False)
     if "avx512f" in enabled:
         return Target(f"{cpu} (AVX-512)", 64, 32, "avx512vpopcntdq" in enabled)
     if "avx" in enabled:

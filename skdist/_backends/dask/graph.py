@@ -11,6 +11,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
+from dask.core import flatten
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
@@ -55,8 +56,10 @@ class Graph:
             whole = [(size,) for size in operand.data.shape[len(chunks) :]]
             # The peer-to-peer method would put a barrier between the input and every task.
             array = operand.data.rechunk((*chunks, *whole), method="tasks")
-            self._sources[array.name] = array
-            return lambda *index: (array.name, *index, *[0] * len(whole))
+            # Under query planning, the keys have another name than the array.
+            name = next(flatten(array.__dask_keys__()))[0]
+            self._sources[name] = array
+            return lambda *index: (name, *index, *[0] * len(whole))
         step, cuts = f"rows_{next(self._counter)}", [slices(sizes) for sizes in chunks]
         data = indexable_data(operand) if len(chunks) > 1 else None
         for index in np.ndindex(*map(len, chunks)):
@@ -96,7 +99,13 @@ class Graph:
     def array(self, step: str, chunks: Sequence[Sizes], dtype: np.dtype) -> Any:
         """The array whose blocks are the tasks of a step."""
         name, meta = self._name(step), np.empty((0,) * len(chunks), dtype)
-        return da.Array(self._layers(name), name, tuple(chunks), meta=meta)
+        if not hasattr(da.Array, "expr"):
+            return da.Array(self._layers(name), name, tuple(chunks), meta=meta)
+        # Query planning has no public way to make an array of a graph.
+        from dask.array._array_expr._collection import from_graph
+
+        keys = [(name, *index) for index in np.ndindex(*map(len, chunks))]
+        return from_graph(dict(self._layers(name)), meta, tuple(chunks), keys, name)
 
     def delayed(self, keys: list[Key]) -> list[Delayed]:
         name = self._name("all")
