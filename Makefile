@@ -1,9 +1,11 @@
 # Each target installs what it needs into .venv, and again whenever pyproject.toml changes.
 PYTHON ?= python3
 VENV := .venv
-BIN := $(VENV)/bin
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+# One call for each kind of CPU kernel.
+SLICE := tests/kernels/test_every_kernel.py
 
-.PHONY: demo test lint bench docs gpu-check
+.PHONY: demo test test-arm test-lowest lint bench docs gpu-check
 # Two pip processes must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -12,6 +14,15 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n auto $(ARGS)
+
+# These two set themselves up under build/. The first runs on an emulated AArch64 CPU, and then
+# searches again without the dot product instruction, which older cores lack.
+test-arm: | $(BIN)/python
+	PYTHON=$(abspath $(BIN)/python) .ci/test-arm $(SLICE) $(ARGS)
+	NUMBA_CPU_NAME=generic NUMBA_CPU_FEATURES=+neon .ci/test-arm $(SLICE) -k prefilters
+
+test-lowest:
+	PYTHON=$(PYTHON) .ci/test-lowest $(SLICE) tests/inputs/test_pandas.py $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
