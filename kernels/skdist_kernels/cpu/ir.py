@@ -13,6 +13,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
+from skdist_kernels.cpu.target import current_target
+
 BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 CACHE_LINE = 64
@@ -220,6 +222,19 @@ class Pointer:
 
     def load_first(self, offset: Operand, width: int, count: Value) -> Value:
         """Load up to ``count`` lanes, and touch no memory for the others, which are 0."""
+        code = self.code
+        if current_target().vector_bytes > 16:
+            return self._load_masked(offset, width, count)
+        # NEON and SSE2 have no masked load, so LLVM would branch on every lane of every vector.
+        lanes = code.variable(code.constant(0, self.element, width))
+        with code.branch(count >= width) as (whole, last):
+            with whole:
+                lanes.value = self.load(offset, width)
+            with last:
+                lanes.value = self._load_masked(offset, width, count)
+        return lanes.value
+
+    def _load_masked(self, offset: Operand, width: int, count: Value) -> Value:
         code = self.code
         mask = code.first_lanes(width, count)
         zeros = code.constant(0, self.element, width)
