@@ -21,6 +21,7 @@ _CONVERSIONS = {
     "obsm": "Pass {0}.X, or one of the matrices in {0}.obsm.",
 }
 """The advice for a container that NumPy cannot read, by an attribute that its class has."""
+_KNOWN_FRAMES = ("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "RecordBatch")
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__array_struct__")
 
 
@@ -28,7 +29,7 @@ def is_frame(value: object) -> bool:
     """Whether it is a frame, of any library, whose values are in memory."""
     if not hasattr(type(value), "columns"):
         return False
-    if is_instance(value, "pandas", "DataFrame") or is_instance(value, "pyarrow", "RecordBatch"):
+    if any(is_instance(value, *each) for each in _KNOWN_FRAMES):
         return True
     from narwhals.stable import v2 as narwhals
 

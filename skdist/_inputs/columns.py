@@ -1,9 +1,15 @@
-"""The columns of any library's frame or series, through narwhals, which is slow to import."""
+"""The columns of any library's frame or series, through narwhals, which is slow to import.
+
+narwhals takes ten times as long as pandas or polars to hand over a column of plain numbers, so
+those are taken from them directly.
+"""
 
 from __future__ import annotations
 
 import importlib
 import math
+import re
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,9 +20,11 @@ from skdist._inputs.tables import Column, TableOperand
 from skdist._utils.options import is_instance
 
 Series = Any
-"""A series of narwhals."""
+"""A series of narwhals, or a NumPy array of plain numbers."""
+_PLAIN_NUMBERS = re.compile(r"(u?int|float)(8|16|32|64)", re.IGNORECASE)
 
 
+@cache
 def _narwhals() -> Any:
     return importlib.import_module("narwhals.stable.v2")
 
@@ -27,11 +35,23 @@ def _frame(frame: Any) -> Any:
     return _narwhals().from_native(frame, eager_only=True)
 
 
+def _column(native: Any) -> Series:
+    dtype = native.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind in "iuf":
+        return native.to_numpy()
+    plain = _PLAIN_NUMBERS.fullmatch(str(dtype))
+    # Missing values turn integers into floats, which may round them.
+    if plain and (values := native.to_numpy()).dtype.kind == plain[0][0].lower():
+        return values
+    return _narwhals().from_native(native, series_only=True)
+
+
 def columns_of(frame: Any) -> tuple[list[Any], list[Series]]:
     """The names of a frame's columns, and the columns."""
-    if is_instance(frame, "pandas", "DataFrame"):  # narwhals refuses a name that stands twice.
-        series = [_narwhals().from_native(each, series_only=True) for _, each in frame.items()]
-        return list(frame.columns), series
+    if is_instance(frame, "pandas", "DataFrame"):
+        return list(frame.columns), [_column(each) for _, each in frame.items()]
+    if is_instance(frame, "polars", "DataFrame"):
+        return frame.columns, list(map(_column, frame.get_columns()))
     wrapped = _frame(frame)
     return wrapped.columns, list(wrapped.iter_columns())
 
@@ -47,16 +67,23 @@ def as_series(value: Any) -> Series | None:
 
 
 def is_nested(series: Series) -> bool:
-    return series.dtype.is_nested()
+    return not isinstance(series, np.ndarray) and series.dtype.is_nested()
+
+
+def holds_floats(series: Series) -> bool:
+    return series.dtype.kind == "f" if isinstance(series, np.ndarray) else series.dtype.is_float()
 
 
 def cells_of(series: Series) -> np.ndarray:
     """One object for each row."""
-    return np.fromiter(series.to_list(), object, len(series))
+    cells = series.tolist() if isinstance(series, np.ndarray) else series.to_list()
+    return np.fromiter(cells, object, len(cells))
 
 
 def values_of(series: Series) -> np.ndarray:
     """One value for each row. Missing ones are NaN, or are masked where NaN would round."""
+    if isinstance(series, np.ndarray):
+        return series
     dtype, nw = series.dtype, _narwhals()
     if dtype.is_nested() or dtype in (nw.Int128, nw.UInt128, nw.Categorical, nw.Enum):
         return cells_of(series)
@@ -67,6 +94,8 @@ def values_of(series: Series) -> np.ndarray:
 
 def rows_of(series: Series, name: str) -> np.ndarray | None:
     """The matrix of a column whose cells are rows of numbers, or None if they are scalars."""
+    if isinstance(series, np.ndarray):
+        return None
     dtype, nw = series.dtype, _narwhals()
     if dtype == nw.Struct:
         raise TypeError(f"{name} holds structs. Unnest it, so that each field is a column.")
@@ -87,10 +116,9 @@ def rows_of(series: Series, name: str) -> np.ndarray | None:
     return with_missing_rows(as_real(array, name) if rows is None else rows, present)
 
 
-def _declared_order(series: Series) -> list[Any] | None:
-    nw = _narwhals()
-    if series.dtype == nw.Enum:
-        return list(series.dtype.categories)
+def _declared_order(series: Series, dtype: Any) -> list[Any] | None:
+    if dtype == _narwhals().Enum:
+        return list(dtype.categories)
     # narwhals takes an ordered dictionary of Arrow's for a plain categorical.
     native = series.to_native()
     arrow_type = getattr(getattr(native, "dtype", None), "pyarrow_dtype", None)
@@ -101,9 +129,15 @@ def _declared_order(series: Series) -> list[Any] | None:
 
 
 def _table_column(series: Series, name: str) -> Column:
-    nw = _narwhals()
-    if series.dtype in (nw.String, nw.Categorical, nw.Enum, nw.Boolean):
-        return tables.from_categories(series.to_list(), name, _declared_order(series))
+    if isinstance(series, np.ndarray):
+        return tables.from_array(series, name)
+    dtype, nw = series.dtype, _narwhals()
+    if dtype in (nw.String, nw.Categorical, nw.Enum, nw.Boolean):
+        order = _declared_order(series, dtype)
+        if order is None and series.implementation.is_pandas():  # It is twice as fast.
+            codes, categories = series.to_native().factorize()
+            return tables.coded(codes, categories.tolist())
+        return tables.from_categories(series.to_list(), name, order)
     values = values_of(series)
     if hasattr(values, "mask"):
         values = values.astype(np.float64).filled(math.nan)  # type: ignore[attr-defined]

@@ -20,18 +20,15 @@ from skdist._inputs.arrays import (
 from skdist._inputs.columns import (
     as_series,
     cells_of,
-    columns_of,
     is_nested,
     rows_of,
-    table_of_columns,
 )
 from skdist._inputs.dask_array import DaskOperand, check_dask_array, is_dask
 from skdist._inputs.devices import as_cupy, gpu_index
 from skdist._inputs.frames import (
     frame_operand,
     object_frame_operand,
-    one_array_operand,
-    sparse_operand,
+    table_operand,
 )
 from skdist._inputs.gpu_array import GpuOperand
 from skdist._inputs.labels import check_column_order
@@ -81,12 +78,16 @@ def _check_axes(shape: tuple[int, ...], name: str, batched: bool) -> None:
     )
 
 
+def _as_frame(frame: Any, name: str, any_rows: bool, tables: bool) -> Operand:
+    if not any_rows:
+        return table_operand(frame, name) if tables else frame_operand(frame, name)
+    with contextlib.suppress(TypeError, ValueError):  # Some column is not numeric.
+        return frame_operand(frame, name, keeps_sparse=False)
+    return object_frame_operand(frame, name)
+
+
 def _as_any_rows(value: Any, name: str, batched: bool) -> Operand:
     """Convert input for a Python function, which may compare anything."""
-    if is_frame(value):
-        with contextlib.suppress(TypeError, ValueError):  # Some column is not numeric.
-            return frame_operand(value, name)
-        return object_frame_operand(value, name)
     try:
         array = as_written(value, name)
     except ValueError:
@@ -138,17 +139,9 @@ def _as_sparse(matrix: Any, name: str) -> Operand:
 
 
 def _as_table(value: Any, name: str, batched: bool) -> Operand:
-    """Convert to a table, unless every column holds floats, which an array holds as well."""
+    """Convert to a table, unless it is an array of numbers."""
     if is_table(value):
         return TableOperand(value, name)
-    if is_frame(value):
-        operand = one_array_operand(value, name) or sparse_operand(value, name)
-        if operand and (operand.dtype.kind == "f" or isinstance(operand, SparseOperand)):
-            return operand
-        names, columns = columns_of(value)
-        if all(series.dtype.is_float() for series in columns):
-            return frame_operand(value, name)
-        return table_of_columns(names, columns, name)
     array = _as_matrix(value, name, as_written(value, name))
     if array.dtype.kind in "OSUTMm" and array.ndim == 2 and array.shape[1]:
         return table_of_array(array, name)
@@ -188,6 +181,8 @@ def as_operand(
         array = as_cupy(value)
         _check_axes(array.shape, name, batched)
         return GpuOperand(as_real(array, name), name)
+    if is_frame(value):
+        return _as_frame(value, name, any_rows, tables)
     value = _unwrapped(value, name, any_rows)
     if is_stored(value):
         _check_axes(value.shape, name, batched)
@@ -198,8 +193,6 @@ def as_operand(
         return FrameOperand(value, name)
     if any_rows:
         return _as_any_rows(value, name, batched)
-    if is_frame(value):
-        return sparse_operand(value, name) or frame_operand(value, name)
     array = as_real(_as_matrix(value, name, as_array(value, name)), name)
     _check_axes(array.shape, name, batched)
     if hasattr(array, "mask") and has_large_integers(array):

@@ -1,4 +1,4 @@
-"""A frame of numbers, as an operand."""
+"""A frame, as an operand."""
 
 from __future__ import annotations
 
@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from skdist._inputs.arrays import as_real, as_written, is_real
-from skdist._inputs.columns import cells_of, columns_of, is_nested, rows_of, values_of
+from skdist._inputs.columns import (
+    Series,
+    cells_of,
+    columns_of,
+    holds_floats,
+    is_nested,
+    rows_of,
+    table_of_columns,
+    values_of,
+)
 from skdist._inputs.mixed import FrameOperand, has_large_integers, indexable_data
 from skdist._inputs.operand import DenseOperand, Operand
 from skdist._inputs.sparse import SparseOperand
@@ -23,13 +32,7 @@ def _is_small(frame: Any) -> bool:
     return math.prod(frame.shape) <= _MAX_JOINED_VALUES
 
 
-def _pandas_dtypes(frame: Any) -> set[Any]:
-    return set(frame.dtypes) if is_instance(frame, "pandas", "DataFrame") else set()
-
-
-def one_array_operand(frame: Any, name: str) -> Operand | None:
-    """A pandas frame that is one array of numbers, which narwhals would copy by the column."""
-    dtypes = _pandas_dtypes(frame)
+def _as_one_array(frame: Any, name: str, dtypes: set[Any]) -> Operand | None:
     if len(dtypes) != 1 or not all(isinstance(each, np.dtype) and is_real(each) for each in dtypes):
         return None
     # Columns of one dtype may still lie apart, as read_csv leaves them.
@@ -38,14 +41,15 @@ def one_array_operand(frame: Any, name: str) -> Operand | None:
     return None
 
 
-def sparse_operand(frame: Any, name: str) -> Operand | None:
-    """A pandas frame that leaves out its zeros. Any other fill value has to be read."""
-    if not (is_instance(frame, "pandas", "DataFrame") and hasattr(frame, "sparse")):
-        return None
-    dtypes = _pandas_dtypes(frame)
-    if not dtypes or not all(is_real(each.subtype) for each in dtypes):
-        return None
-    if any(is_missing(each.fill_value) or each.fill_value != 0 for each in dtypes):
+def _leaves_out_zeros(dtype: Any) -> bool:
+    """Any other fill value has to be read."""
+    if not (is_instance(dtype, "pandas", "SparseDtype") and is_real(dtype.subtype)):
+        return False
+    return not is_missing(dtype.fill_value) and dtype.fill_value == 0
+
+
+def _as_sparse(frame: Any, name: str, dtypes: set[Any]) -> Operand | None:
+    if not (dtypes and all(map(_leaves_out_zeros, dtypes))):
         return None
     if len(dtypes) > 1 and any(has_large_integers(c.array.sp_values) for _, c in frame.items()):
         return None
@@ -54,10 +58,29 @@ def sparse_operand(frame: Any, name: str) -> Operand | None:
     return operand
 
 
-def frame_operand(frame: Any, name: str) -> Operand:
-    if operand := one_array_operand(frame, name):
-        return operand
+def _as_one_matrix(frame: Any, name: str, keeps_sparse: bool = True) -> Operand | None:
+    """A pandas frame that is one matrix, dense or sparse, and so need not be read by the column."""
+    dtypes = set(frame.dtypes) if is_instance(frame, "pandas", "DataFrame") else set()
+    dense = _as_one_array(frame, name, dtypes)
+    return dense or (_as_sparse(frame, name, dtypes) if keeps_sparse else None)
+
+
+def frame_operand(frame: Any, name: str, keeps_sparse: bool = True) -> Operand:
+    return _as_one_matrix(frame, name, keeps_sparse) or _by_column(frame, name, *columns_of(frame))
+
+
+def table_operand(frame: Any, name: str) -> Operand:
+    """A table, unless the frame is sparse or all floats, which a matrix holds as well."""
+    matrix = _as_one_matrix(frame, name)
+    if matrix and (matrix.dtype.kind == "f" or isinstance(matrix, SparseOperand)):
+        return matrix
     names, columns = columns_of(frame)
+    if all(map(holds_floats, columns)):
+        return _by_column(frame, name, names, columns)
+    return table_of_columns(names, columns, name)
+
+
+def _by_column(frame: Any, name: str, names: list[Any], columns: list[Series]) -> Operand:
     if not columns:
         return DenseOperand(np.empty(frame.shape), name)
     arrays = []

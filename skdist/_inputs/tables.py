@@ -41,11 +41,11 @@ def from_categories(values: list[Any], name: str, order: list[Any] | None = None
         ) from None
     categories = order or [each for each in distinct if not is_missing(each)]
     codes = dict.fromkeys(distinct, -1) | {each: code for code, each in enumerate(categories)}
-    column = _coded(np.fromiter(map(codes.__getitem__, values), np.int64, len(values)), categories)
+    column = coded(np.fromiter(map(codes.__getitem__, values), np.int64, len(values)), categories)
     return column if order is None else {**column, "ordered": True}
 
 
-def _coded(codes: np.ndarray, categories: list[Any]) -> Column:
+def coded(codes: np.ndarray, categories: list[Any]) -> Column:
     return {"kind": CATEGORY, "values": codes, "categories": categories}
 
 
@@ -57,7 +57,7 @@ def as_categories(column: Column) -> Column:
     distinct, codes = np.unique(values, return_inverse=True)
     # NumPy's times hash by their instant, while tolist() gives integers for some units.
     categories = distinct.tolist() if column["kind"] == NUMBER else list(distinct)
-    return _coded(np.where(values == values, codes, -1), categories)
+    return coded(np.where(values == values, codes, -1), categories)
 
 
 def _is_period(value: Any) -> bool:
@@ -111,7 +111,7 @@ def from_array(values: np.ndarray, name: str) -> Column:
     if np.ma.isMaskedArray(values):
         return _from_objects(values.tolist(), name)
     if values.dtype.kind == "b":
-        return _coded(values.astype(np.int8), [False, True])
+        return coded(values.astype(np.int8), [False, True])
     if values.dtype.kind in _KINDS:
         return {"kind": _KINDS[values.dtype.kind], "values": values}
     return _from_objects(values.tolist(), name)
