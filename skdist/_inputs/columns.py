@@ -20,7 +20,7 @@ from skdist._inputs.tables import Column, TableOperand
 from skdist._utils.options import is_instance
 
 Series = Any
-"""A series of narwhals, or a NumPy array of plain numbers."""
+"""A series of narwhals, or a NumPy array of plain numbers or of objects."""
 _PLAIN_NUMBERS = re.compile(r"(u?int|float)(8|16|32|64)", re.IGNORECASE)
 
 
@@ -37,7 +37,7 @@ def _frame(frame: Any) -> Any:
 
 def _column(native: Any) -> Series:
     dtype = native.dtype
-    if isinstance(dtype, np.dtype) and dtype.kind in "iuf":
+    if isinstance(dtype, np.dtype) and dtype.kind in "biufO":
         return native.to_numpy()
     plain = _PLAIN_NUMBERS.fullmatch(str(dtype))
     # Missing values turn integers into floats, which may round them.
@@ -95,7 +95,7 @@ def values_of(series: Series) -> np.ndarray:
 def rows_of(series: Series, name: str) -> np.ndarray | None:
     """The matrix of a column whose cells are rows of numbers, or None if they are scalars."""
     if isinstance(series, np.ndarray):
-        return None
+        return stacked_rows(series, name)
     dtype, nw = series.dtype, _narwhals()
     if dtype == nw.Struct:
         raise TypeError(f"{name} holds structs. Unnest it, so that each field is a column.")

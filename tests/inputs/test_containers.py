@@ -105,6 +105,12 @@ def test_a_column_of_matrices_is_not_taken_for_a_batch():
     assert_array_equal(skdist.pdist(column, lambda x, y: np.ndim(x)), [2, 2, 2])
 
 
+def test_a_column_of_objects_is_not_judged_by_its_first_cells():
+    frame = pd.DataFrame({"odd": pd.Series(["a"] * 150 + [[1]], dtype=object)})
+    with rejected("'odd'", "hashable", error=TypeError):
+        skdist.pdist(frame, "gower")
+
+
 def test_a_map_and_an_empty_column():
     with rejected("'odd'", "one row", error=TypeError):
         skdist.pdist(pa.table({"odd": pa.array([[(1, 2)]], pa.map_(pa.int8(), pa.int8()))}))
