@@ -10,7 +10,11 @@ import pytest
 HAS_EXTENDED_PRECISION = np.finfo(np.longdouble).eps < np.finfo(np.float64).eps
 NO_EXTENDED_PRECISION = "The reference needs a longdouble that is wider than float64."
 _EMULATOR_FIXTURES = {"gpu", "gpu_in_each_order", "emulated"}
-_USES_LONGDOUBLE = r"longdouble|mpmath|reference_gradients|worked_example|differences\("
+# In the tests' own process, assert_accurate decides for itself by the result's dtype.
+_USES_LONGDOUBLE = (
+    r"(?s)longdouble|mpmath|error_bound|reference_gradients|worked_example|differences\("
+    r"|run_python.*assert_accurate"
+)
 
 
 def _source_of(item):
