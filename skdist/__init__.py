@@ -17,16 +17,19 @@ from skdist._neighbors import (
 from skdist._versions import __version__, show_versions
 
 if TYPE_CHECKING:
+    from skdist._nearest_neighbors import NearestNeighbors, kneighbors_graph, radius_neighbors_graph
     from skdist._transformer import PairwiseDistanceTransformer
 
 __all__ = [
     "Metric",
+    "NearestNeighbors",
     "PairwiseDistanceTransformer",
     "__version__",
     "cdist",
     "cdist_backward",
     "equal",
     "kneighbors",
+    "kneighbors_graph",
     "paired_distances",
     "pairwise_distances",
     "pairwise_distances_argmin",
@@ -35,6 +38,7 @@ __all__ = [
     "pdist",
     "pdist_backward",
     "radius_neighbors",
+    "radius_neighbors_graph",
     "show_versions",
 ]
 
@@ -42,11 +46,11 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Importing scikit-learn takes longer than all the rest.
     if name == "PairwiseDistanceTransformer":
-        from skdist._transformer import PairwiseDistanceTransformer
-
-        return PairwiseDistanceTransformer
-    if name == "torch":
-        return importlib.import_module("skdist.torch")
+        return importlib.import_module("skdist._transformer").PairwiseDistanceTransformer
+    if name in ("NearestNeighbors", "kneighbors_graph", "radius_neighbors_graph"):
+        return getattr(importlib.import_module("skdist._nearest_neighbors"), name)
+    if name in ("pairwise", "torch"):
+        return importlib.import_module(f"skdist.{name}")
     raise AttributeError(f"module 'skdist' has no attribute {name!r}")
 
 

@@ -2,55 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 from sklearn import get_config
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
 
 from skdist._backends.common.elementwise import decay
 from skdist._backends.cpu import fast_path
-from skdist._backends.dispatch import select_engine
 from skdist._core.problem import PAIRWISE, Problem
 from skdist._core.requests import Condensed, KNearest, Matrix
-from skdist._core.results import as_graph
-from skdist._core.validation import as_operand_for, make_problem
-from skdist._inputs.arrays import is_frame
-from skdist._inputs.convert import check_finite
-from skdist._inputs.dask_array import refuse_dask
+from skdist._fitted import FittedRows, lists_as_graph
 from skdist._inputs.devices import gpu_index, on_host
 from skdist._inputs.mixed import indexable_data
-from skdist._inputs.operand import ObjectOperand, Operand
 from skdist._metrics import PRECOMPUTED, find_spec
 from skdist._metrics.spec import Params
 from skdist._neighbors import radius_graph
-from skdist._ops.entry import make_call
 from skdist._ops.operation import Operation, solve
 from skdist._ops.tensors import as_guest, on_arrays, to_arrays
 from skdist._utils.chunking import sample_rows
 from skdist._utils.docstrings import with_shared_docs
-from skdist._utils.memory import snapshot
 from skdist._utils.options import (
     FLOAT64,
     check_count,
     check_number,
     check_radius,
 )
+from skdist._utils.reporting import warn
 
 _MODES = ("distance", "knn", "radius", "kernel")
-_FORMAT, _FORMAT_KEY = 1, "_skdist_format"
 _MEDIAN_ROWS = 1000
-
-
-def _check_values_before_width(operand: Operand, metric: Any, n_fit: int) -> None:
-    """In a precomputed matrix with both faults, scikit-learn expects to hear of NaN first."""
-    if find_spec(metric) is PRECOMPUTED and operand.n_features != n_fit:
-        check_finite(operand, FLOAT64, allow_nan=False, n_jobs=1)
 
 
 def _inverse_median(distances: np.ndarray) -> float:
@@ -69,14 +56,14 @@ def _inverse_median(distances: np.ndarray) -> float:
 
 
 @with_shared_docs
-class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, FittedRows):
     """Turn rows into their distances to the rows seen in ``fit``.
 
     Parameters
     ----------
     {metric}
     p : float, default=2
-        The power for ``metric="minkowski"``. Other metrics ignore it.
+        The power for ``metric="minkowski"``. Other metrics ignore it, with a warning.
     metric_params : dict, default=None
         The metric's other parameters. ``V``, ``VI`` and gower's ranges are learned if not given.
     mode : {"distance", "knn", "radius", "kernel"}, default="distance"
@@ -202,50 +189,19 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         return on_arrays(lambda X: self._present(self._transform(X)), X=X)
 
     def _transform(self, X: Any) -> Any:
-        options, metric, params = (
-            self._check_settings(),
-            self._metric,
-            self.effective_metric_params_,
-        )
-        if is_frame(X):  # An error about the names is clearer than the one that they lead to.
-            self._check_features(X, None, reset=False)
-        queries = self._as_operand(X, metric)
-        _check_values_before_width(queries, metric, self.n_samples_fit_)
-        if not is_frame(X):
-            self._check_features(X, queries, reset=False)
-        result: Any = None
+        options, params = self._check_settings(), self.effective_metric_params_
+        queries, result = self._queries(X), None
         if self.mode == "knn":
-            k = int(self.n_neighbors) + 1
-            result = fast_path.nearest(X, self._references, k, False, metric, params, options)
+            result = self._nearest_at_once(X, int(self.n_neighbors) + 1, None, params, options)
         elif self.mode != "radius":
-            result = fast_path.matrix(X, self._references, metric, params, options, None, PAIRWISE)
-        if result is not None:
-            return result
-        references = self._as_operand(self._references, metric, "Y")
-        references.columns = self._columns  # scikit-learn checks only names that are strings.
-        return self._solve(make_problem(make_call(metric, params, options), queries, references))
-
-    def _as_operand(self, X: Any, metric: Any, name: str = "X") -> Operand:
-        advice = "pairwise_distances, kneighbors and radius_neighbors work on Dask arrays."
-        refuse_dask(type(self).__name__, advice, X=X)
-        return as_operand_for(find_spec(metric), X, name)
-
-    def _check_features(self, X: Any, operand: Operand | None, reset: bool) -> None:
-        if not isinstance(operand, ObjectOperand):
-            described = (
-                X if operand is None or hasattr(X, "columns") else np.broadcast_to(0, operand.shape)
-            )
-            validate_data(self, described, reset=reset, skip_check_array=True)
-        elif reset:
-            for name in ("n_features_in_", "feature_names_in_"):
-                self.__dict__.pop(name, None)
+            given = self._metric, params, options, None, PAIRWISE
+            result = fast_path.matrix(X, self._references, *given)
+        return self._solve(self._problem(queries, params, options)) if result is None else result
 
     def _check_settings(self) -> tuple[Any, ...]:
         """Check the transformer's own settings, and return the shared options."""
         if not isinstance(self.mode, str) or self.mode not in _MODES:
             raise ValueError(f"mode must be one of {_MODES}, got {self.mode!r}.")
-        if self.metric_params is not None and not isinstance(self.metric_params, Mapping):
-            raise TypeError(f"metric_params must be a dict or None, got {self.metric_params!r}.")
         check_count("n_neighbors", self.n_neighbors)
         check_radius(self.radius, find_spec(self.metric).signed)
         if self.gamma is not None and check_number("gamma", self.gamma, positive=True) == math.inf:
@@ -253,21 +209,15 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         return self.dtype, self.method, self.device, self.n_jobs, self.working_memory, self.progress
 
     def _fit(self, X: Any) -> Problem:
-        options, params = self._check_settings(), dict(self.metric_params or {})
-        if find_spec(self.metric).name == "minkowski":
-            params.setdefault("p", self.p)
-        operand = self._as_operand(X, self.metric)
-        _check_values_before_width(operand, self.metric, operand.n_rows)
-        problem = make_problem(make_call(self.metric, params, options), operand)
-        _ = select_engine(problem), problem.binding.metric
+        problem = self._among_rows(X, self._check_settings())
+        if "p" not in problem.call.params and not (isinstance(self.p, Real) and self.p == 2):
+            warn(
+                f"p={self.p!r} has no effect on metric={problem.spec.name!r}. "
+                "Pass metric='minkowski' to use it.",
+                UserWarning,
+            )
         gamma = self._fit_gamma(problem) if self.mode == "kernel" else None
-        references = operand.copy_of_data()
-        # Nothing is set before all has gone well, so that a failed refit leaves the old fit whole.
-        self._check_features(X, operand, reset=True)
-        self._references, self.n_samples_fit_ = references, operand.n_rows
-        # The parameters mean something only to this metric, whatever set_params does later.
-        self._metric, self._columns = self.metric, operand.columns
-        self.effective_metric_params_ = {n: snapshot(v) for n, v in problem.fitted_params.items()}
+        self.effective_metric_params_ = self._keep(X, problem)
         if gamma is not None:
             self.gamma_ = gamma
         elif hasattr(self, "gamma_"):
@@ -299,9 +249,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
     def _present(self, result: Any) -> Any:
         """Turn distances or neighbours into what ``mode`` and ``set_output`` ask for."""
         if self.mode == "knn":
-            distances, indices = map(on_host, result)
-            starts = np.arange(len(distances) + 1) * distances.shape[1]
-            return as_graph(distances.ravel(), indices.ravel(), starts, self.n_samples_fit_)
+            return lists_as_graph(result[0], result[1], self.n_samples_fit_)
         if self.mode == "kernel":
             check_is_fitted(self, "gamma_")
             decay(result, self.gamma_)
@@ -317,29 +265,11 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        try:
-            spec = find_spec(self.metric)
-            if self.dtype is not None:
+        if self.dtype is not None:
+            with contextlib.suppress(TypeError, ValueError):  # It is for fit to refuse.
                 tags.transformer_tags.preserves_dtype = [np.dtype(self.dtype).name]
-        except (TypeError, ValueError):  # Tags are read before fit, which is where errors belong.
-            return tags
-        tags.input_tags.allow_nan = spec.allows_nan
-        tags.input_tags.positive_only = spec.non_negative_input
-        tags.input_tags.pairwise = spec is PRECOMPUTED
         return tags
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), _FORMAT_KEY: _FORMAT}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        if state.pop(_FORMAT_KEY) > _FORMAT:
-            raise ValueError(
-                "This transformer was saved by a newer skdist. Upgrade skdist to load it."
-            )
-        super().__setstate__(state)
 
 
 # Pickles name the class by this, so that it can move between private modules.

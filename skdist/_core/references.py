@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from skdist._inputs.appending import Appender
 from skdist._inputs.operand import Operand
 
 
@@ -22,3 +23,11 @@ class PreparedReferences:
         self.operand = self.first = operand
         self.is_eager = is_eager
         self.derived: dict[Any, Any] = {}
+        self.appender = Appender()
+
+    def grow_to(self, operand: Operand) -> None:
+        """Take rows that begin with the present ones."""
+        old, new = self.operand.data, operand.data
+        if (type(old), old.dtype) != (type(new), new.dtype):
+            self.derived = {}
+        self.operand = operand

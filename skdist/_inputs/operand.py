@@ -14,9 +14,11 @@ from skdist._utils.compare import all_finite, are_equal, widened
 from skdist._utils.options import FLOAT32, MIB
 from skdist._utils.threads import count_threads, run_tasks
 from skdist_kernels.cpu.block_loops import transpose_loop
+from skdist_kernels.cpu.stored import Number, convert_loop
 
 _SCAN_BYTES = MIB // 2
-_MIN_TRANSPOSED = 2**12
+_MIN_FOR_A_KERNEL = 2**12
+_FLOAT16, _HALF = np.dtype(np.float16), Number("f", 2)
 
 
 class Entries(NamedTuple):
@@ -36,7 +38,11 @@ def is_contiguous(block: np.ndarray, dtype: np.dtype) -> bool:
 def as_contiguous(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if is_contiguous(block, dtype):
         return block
-    if block.size >= _MIN_TRANSPOSED and 2 <= block.ndim <= 3:
+    if block.size >= _MIN_FOR_A_KERNEL and 2 <= block.ndim <= 3:
+        if dtype.kind == "f" and is_contiguous(block, _FLOAT16):  # NumPy takes one at a time.
+            out = np.empty(block.shape, dtype)
+            convert_loop(_HALF, dtype)((block.view(_HALF.storage), out))
+            return out
         # A DataFrame is in Fortran order, and NumPy transposes one value at a time.
         columns = block.swapaxes(-1, -2)
         if is_contiguous(columns, dtype):
@@ -47,6 +53,12 @@ def as_contiguous(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return block.astype(dtype, order="C")
     with np.errstate(over="ignore", under="ignore"):
         return block.astype(dtype, order="C")
+
+
+def _are_finite_halves(bits: np.ndarray) -> bool:
+    """Infinity and NaN have the highest bits of either sign, so two maxima find them."""
+    parts = (bits[part] for part in gen_slices(0, len(bits), _SCAN_BYTES // 2))
+    return all(part.view(np.int16).max() < 0x7C00 and part.max() < 0xFC00 for part in parts)
 
 
 def placeholder(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -138,7 +150,7 @@ class Operand:
         def scan(where: tuple[Items, slice]) -> Iterator[int]:
             block = self.read(*where)
             if block.dtype.itemsize == 2:  # NumPy compares half floats one at a time.
-                block = block.astype(np.float32)
+                block = as_contiguous(block, FLOAT32)
             found.append([end.reduce(block, axis=None, initial=0) for end in (lowest, highest)])
             yield 0
 
@@ -191,6 +203,8 @@ class DenseOperand(Operand):
 
     def is_surely_finite(self, dtype: np.dtype, n_jobs: int | None) -> bool:
         array, flags = self._array, self._array.flags
+        if array.dtype == _FLOAT16 and flags.forc and not self._is_masked:
+            return _are_finite_halves(array.ravel("K").view(np.uint16))
         is_plain = array.dtype in (FLOAT32, dtype) and flags.forc and flags.aligned
         return is_plain and not self._is_masked and all_finite(array.ravel("K"), n_jobs)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -21,6 +22,27 @@ _SHARED = {
         The first rows.
     Y : array-like, sparse matrix or DataFrame of shape (m, n_features), default=None
         The second rows. None means ``X`` again.""",
+    "queries": """X : array-like, sparse matrix or DataFrame of shape (n_queries, n_features)
+        The queries. With None they are the fitted rows, and each leaves itself out.""",
+    "radii": """radius : float or array-like of shape (n_queries,), default=None
+        The largest distance to keep, for all queries or for each. None takes the estimator's.""",
+    "mask": """mask : bool array of shape (``n_samples_fit_``,), default=None
+        Only the fitted rows for which it is true can be found.""",
+    "graph_rows": """X : array-like, sparse matrix or DataFrame of shape (n_samples, n_features)
+        The rows, or a ``NearestNeighbors`` that was fitted on them.""",
+    "graph_mode": """mode : {"connectivity", "distance"}, default="connectivity"
+        Whether an edge holds 1 or its distance. A distance of 0 is stored explicitly.""",
+    "graph_settings": """metric : str, Metric or callable, default="minkowski"
+        Any that :func:`pairwise_distances` takes.
+    p : float, default=2
+        The power for ``metric="minkowski"``.
+    metric_params : dict, default=None
+        The metric's other parameters.
+    include_self : bool or "auto", default=False
+        Whether a row can find itself. "auto" means that it can if ``mode="connectivity"``.
+    **options
+        ``n_jobs``, ``dtype``, ``device``, ``working_memory`` and ``progress``, as for
+        :class:`NearestNeighbors`.""",
     "gamma": """gamma : float, default=None
         The scale. None means 1 / n_features.""",
     "dense_output": """dense_output : bool, default=True
@@ -59,7 +81,8 @@ def with_shared_docs(target: Documented) -> Documented:
     """Fill in each name of ``_SHARED`` that stands in braces."""
     text = target.__doc__ or ""
     # Python 3.13 removes a docstring's indentation.
-    indent = "\n    " if "\n    Parameters" in text else "\n"
+    heading = re.search(r"\n *(?=Parameters)", text)
+    indent = heading[0] if heading else "\n"
     for name, shared in _SHARED.items():
         text = text.replace(f"{{{name}}}", shared.replace("\n    ", indent))
     target.__doc__ = text

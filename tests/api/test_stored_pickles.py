@@ -15,7 +15,7 @@ from scipy import sparse
 
 import skdist
 from helpers import PublicUnpickler, rejected
-from skdist._transformer import _FORMAT, _FORMAT_KEY
+from skdist._fitted import _FORMAT, _FORMAT_KEY
 
 STORED = Path(__file__).parents[1] / "stored"
 NUMBERS = np.sin(np.arange(36.0) ** 2).reshape(12, 3)

@@ -9,6 +9,7 @@ import inspect
 import os
 import re
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -17,6 +18,7 @@ import pytest
 import skdist
 from skdist import pairwise
 
+_SEARCH = ["NearestNeighbors", "kneighbors_graph", "radius_neighbors_graph"]
 # peer: (its test module, the module that those tests import from, the names to swap)
 SUITES = {
     "scipy": ("scipy.spatial.tests.test_distance", "scipy.spatial.distance", ["cdist", "pdist"]),
@@ -31,6 +33,7 @@ SUITES = {
             "paired_distances",
         ],
     ),
+    "neighbors": ("sklearn.neighbors.tests.test_neighbors", "sklearn.neighbors", _SEARCH),
     "pairwise": (
         "sklearn.metrics.tests.test_pairwise",
         "sklearn.metrics.pairwise",
@@ -54,7 +57,7 @@ class Swap:
     def substitute(self, name):
         original = getattr(self.home, name)
 
-        @functools.wraps(original)
+        @functools.wraps(original, updated=())
         def function(*args, **kwargs):
             if self.peer == "scipy":
                 # "test_euclidean" and the like name SciPy's slow twins, which its tests
@@ -65,7 +68,7 @@ class Swap:
                 # SciPy widens float32. Asking for the same keeps dozens of tests useful.
                 kwargs.setdefault("dtype", np.float64)
             self.calls[name] += 1
-            return getattr(skdist if self.peer == "scipy" else pairwise, name)(*args, **kwargs)
+            return getattr(skdist if name in skdist.__all__ else pairwise, name)(*args, **kwargs)
 
         return function
 
@@ -73,6 +76,12 @@ class Swap:
         # The tests bind the names as they are imported, also in wrappers and in marks.
         # Restoring them afterwards leaves the peer's own code, the yardstick, as it was.
         substitutes = {name: self.substitute(name) for name in self.names}
+        if self.peer == "neighbors":
+            # These tests look the names up as they run, so they get a module of their own.
+            with mock.patch("sklearn.neighbors", SimpleNamespace(**vars(self.home) | substitutes)):
+                module = importlib.import_module(self.tests)
+            assert module.neighbors.NearestNeighbors is substitutes["NearestNeighbors"]
+            return
         with mock.patch.multiple(self.home, **substitutes):
             module = importlib.import_module(self.tests)
         assert all(getattr(module, name) is substitutes[name] for name in self.names)

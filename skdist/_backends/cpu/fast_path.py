@@ -20,15 +20,19 @@ from skdist._backends.common import expanded
 from skdist._backends.cpu.backward import BackwardRoute, unfold
 from skdist._backends.cpu.blocks import MIN_THREADED_NS, threads_for
 from skdist._backends.cpu.direct import ITEM_NS
-from skdist._backends.cpu.shortcut import MAX_SCRATCH, find_shortcut
+from skdist._backends.cpu.index import Index
+from skdist._backends.cpu.shortcut import MAX_SCRATCH, Shortcut, find_shortcut
+from skdist._core.binding import result_dtype
 from skdist._core.problem import PAIRWISE, PDIST, Style
+from skdist._core.references import PreparedReferences
 from skdist._core.results import warn_of_nan, zero_diagonal
 from skdist._inputs.arrays import as_array
 from skdist._inputs.dask_array import is_dask
-from skdist._inputs.operand import as_contiguous
+from skdist._inputs.operand import DenseOperand, as_contiguous
 from skdist._metrics.spec import Params
+from skdist._utils.options import FLOAT32, FLOAT64
 from skdist._utils.threads import run_tasks
-from skdist_kernels.cpu.selections import NEAREST, NearestArguments
+from skdist_kernels.cpu.selections import ALL_COLUMNS, NEAREST, NearestArguments
 from skdist_kernels.cpu.sinks import StoreArguments
 from skdist_kernels.cpu.sort_loop import sort_loop
 from skdist_kernels.layout import Layout
@@ -174,13 +178,59 @@ def nearest(
     rows = path.prepared(X, Y, PAIRWISE.names)
     if rows is None:
         return None
-    distances, indices = lists = NEAREST.new_lists(n, k, path.dtype)
+    lists = NEAREST.new_lists(n, k, path.dtype)
     path.route.feed(rows[0], rows[1], NEAREST, NearestArguments(0, 0, *lists, 0, skip_self))
+    return _finished(path, *lists)
+
+
+def _finished(path: Shortcut, distances: ndarray, indices: ndarray) -> tuple[ndarray, ndarray]:
+    n, k = distances.shape
     if k > NEAREST.MAX_SORTED:
         starts = arange(n + 1, dtype=indices.dtype) * k
         sort_loop(path.dtype, indices.dtype)(distances.ravel(), indices.ravel(), starts)
-    warn_of_nan(path.spec, False, distances)
-    return lists
+    if path.spec.nan_cause:
+        warn_of_nan(path.spec, False, distances)
+    return distances, indices
+
+
+def nearest_fitted(
+    X: Any,
+    references: PreparedReferences,
+    k: int,
+    allowed: ndarray | None,
+    metric: Any,
+    params: Params,
+    options: Any,
+) -> tuple[ndarray, ndarray] | None:
+    """The k nearest among the ``allowed`` references, of which there are enough, by their index."""
+    X, y = _as_array(X), references.operand
+    if not (type(X) is ndarray and X.ndim == 2 and X.size and isinstance(y, DenseOperand)):
+        return None
+    n, width = X.shape
+    if width != y.n_features or not 0 < k <= y.n_rows or (X.dtype == bool) != (y.dtype == bool):
+        return None
+    if options[0] is None:
+        options = result_dtype(None, X.dtype, y.dtype), *options[1:]
+    if X.dtype != options[0] and X.dtype.kind == "f" and options[0] in (FLOAT32, FLOAT64):
+        X = as_contiguous(X, FLOAT32 if options[0] == FLOAT32 else FLOAT64)
+    path = find_shortcut(X, X, width, metric, True, params, options)
+    if path is None or path.spec.encode or path.spec.samples_references:
+        return None
+    index = Index.of(path.binding, references)
+    if index.n_rows != y.n_rows and not index.update_if_earned(n):
+        return None
+    # A lone query in an index cannot share its work among threads.
+    if (n - index.is_pruning) * index.query_ns > MIN_THREADED_NS:
+        return None
+    rows = path.prepared(X, X, PAIRWISE.names)
+    if rows is None:
+        return None
+    lists = NEAREST.new_lists(n, k, path.dtype)
+    arguments = NearestArguments(0, 0, *lists, 0, 0, ALL_COLUMNS if allowed is None else allowed)
+    for segment in index.segments:
+        for _ in segment.scan(rows[0], NEAREST, arguments, k):
+            pass
+    return _finished(path, *lists)
 
 
 def gradients(

@@ -85,6 +85,7 @@ class Index:
     def __init__(self, binding: Binding, references: PreparedReferences) -> None:
         self.searched, self.segments = Searched(binding, references), list[Segment]()
         self._lock, self._n_searches, self.n_rows = threading.Lock(), 0.0, 0
+        self.query_ns, self.is_pruning = 0.0, False
 
     @classmethod
     def of(cls, binding: Binding, references: PreparedReferences) -> Index:
@@ -93,11 +94,13 @@ class Index:
             key, cls(binding, references)
         )
 
-    def is_earned(self, n_queries: int) -> bool:
-        """Count a search, and say whether those before it have cost as much as building would."""
+    def update_if_earned(self, n_queries: int) -> bool:
+        """Count a search, and update if those before it have cost as much as that will."""
         is_earned = self.searched.references.is_eager or self._n_searches >= _SEARCHES_TO_EARN
         # Many queries share their pass over the references, and gain little from an index.
         self._n_searches += min(1 + n_queries / 32, _SEARCHES_TO_EARN / 4)
+        if is_earned:
+            self.update()
         return is_earned
 
     def update(self) -> None:
@@ -110,10 +113,14 @@ class Index:
             while segments and segments[-1].n_rows <= max(2 * (m - first), _MIN_SEGMENT_ROWS):
                 first = segments.pop().span.start
             self.segments = [*segments, _best_segment(self.searched, slice(first, m))]
-            self.n_rows = m
+            self.query_ns = sum(each.pair_ns * each.n_rows for each in self.segments)
+            self.is_pruning, self.n_rows = isinstance(self.segments[0], Tree | Codes), m
 
-    def query_ns(self) -> float:
-        return sum(segment.pair_ns * segment.n_rows for segment in self.segments)
+
+def update_indexes(references: PreparedReferences) -> None:
+    for derived in list(references.derived.values()):
+        if isinstance(derived, Index):
+            derived.update()
 
 
 def scan(
@@ -160,8 +167,7 @@ def indexed_blocks(source: BlockSource, wanted: Wanted) -> SegmentBlocks | None:
     problem, segments = source.problem, []
     if problem.prepared is not None and source.y is problem.prepared.operand:
         index = Index.of(problem.binding, problem.prepared)
-        if index.is_earned(problem.n_rows):
-            index.update()
+        if index.update_if_earned(problem.n_rows):
             segments = index.segments
     segments = segments or _tree_for_one_call(source, wanted)
     # Where little is ruled out, plain blocks have better ways to share the work.

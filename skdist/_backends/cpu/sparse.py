@@ -15,7 +15,7 @@ from skdist._inputs.operand import Entries, Operand, as_contiguous
 from skdist._inputs.sparse import SparseOperand
 from skdist._metrics.spec import BoundMetric
 from skdist._metrics.steps import Binarize, RowMap
-from skdist._utils.chunking import Block, entry_slices, gen_slices
+from skdist._utils.chunking import Block, entry_slices, gen_slices, length
 from skdist._utils.threads import count_threads
 from skdist_kernels.cpu.pair_loop import row_dtype
 from skdist_kernels.cpu.sinks import STORE, Sink, StoreArguments
@@ -110,6 +110,10 @@ class SparseBlocks(BlockSource):
             self._room = 0  # No later rows will want a panel, so each can reuse the last's memory.
         elif not is_thin and int(self._y_starts[-1]) * _ENTRY_BYTES < 2 * self._room:
             self.row_ns = 20
+        self._fitted: dict[int, tuple[int, SparseRows, Index]] | None = None
+        if problem.prepared is not None and self.y is problem.prepared.operand:
+            key = SparseBlocks, problem.binding.context
+            self._fitted, self.holds_columns = problem.prepared.derived.setdefault(key, {}), True
         self.row_bytes, self.pair_bytes = 64 + 8 * self.sparse.n_facts, 0
 
     def _prepare(self, side: str, rows: slice) -> SparseRows:
@@ -135,9 +139,20 @@ class SparseBlocks(BlockSource):
                             self._kept[chunk.start, chunk.stop] = panel
                 yield chunk.start, *panel
 
+    def _fitted_panels(self) -> Iterator[tuple[int, SparseRows, Index]]:
+        """All the references. Appended rows change only the last of the panels that are kept."""
+        assert self._fitted is not None
+        for run in gen_slices(0, self.y.n_rows, MAX_ROWS):
+            for chunk in entry_slices(self._y_starts, run, _MAX_ENTRIES):
+                if self._fitted.get(chunk.start, (None,))[0] != chunk.stop:
+                    rows = self._prepare("y", chunk)
+                    self._fitted[chunk.start] = chunk.stop, rows, build_index(rows, self.width)
+                yield chunk.start, *self._fitted[chunk.start][1:]
+
     def _offer(self, x: SparseRows, top: int, columns: slice, sink: Sink, arguments: Any) -> None:
         loop = sparse_loop(self.sparse, sink)
-        for left, y, index in self._panels(columns):
+        is_fitted = self._fitted is not None and sink.filters and length(columns) == self.y.n_rows
+        for left, y, index in self._fitted_panels() if is_fitted else self._panels(columns):
             loop(x, top, y, index, self.param_buffer, self.width, arguments._replace(column0=left))
 
     def search(self, rows: slice, sink: Sink, n_wanted: int) -> Search:

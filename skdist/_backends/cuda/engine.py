@@ -13,6 +13,7 @@ from skdist._backends.cuda.backward import CudaBackwardPass
 from skdist._backends.cuda.blocks import condensed_rows, cut_for_gpu
 from skdist._backends.cuda.nearest import find_nearest
 from skdist._backends.cuda.radius import RadiusSearch
+from skdist._backends.cuda.resident import with_resident_references
 from skdist._backends.cuda.route import Pairs, Route, within_memory
 from skdist._backends.cuda.streaming import STREAMED_COPIES, ResultQueue, queued_results
 from skdist._core.problem import Problem
@@ -34,6 +35,7 @@ def _condense(out: np.ndarray, n: int, rows: slice, columns: slice, block: np.nd
 
 class CudaEngine(LocalEngine):
     def __init__(self, problem: Problem, gpu: Gpu, result_gpu: Gpu | None) -> None:
+        problem = with_resident_references(gpu, problem)
         super().__init__(problem, result_gpu)
         self.gpu, self._run = gpu, partial(within_memory, gpu, problem)
 

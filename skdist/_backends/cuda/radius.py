@@ -21,7 +21,8 @@ class RadiusSearch:
     """Builds the graph on the host, from strips of queries whose hits fit the budget."""
 
     def __init__(self, route: Route, budget: int, request: InRadius) -> None:
-        self._route, self._radius = route, request.bound(route.dtype)
+        self._route = route
+        self._radii = np.broadcast_to(request.bound(route.dtype), route.x.n_rows)
         self._skip_self = request.skip_self
         self._limits = route.limits(budget)
         # One row always fits.
@@ -59,10 +60,10 @@ class RadiusSearch:
 
     def _strip(self, pairs: Pairs, rows: slice) -> list[np.ndarray] | None:
         """The rows within the strip, the columns and the values, or None if there are too many."""
-        route, room, hits = self._route, self._capacity, []
+        route, room, hits, radii = self._route, self._capacity, [], self._radii[rows]
         width = min(self._limits.columns, self._limits.pairs // length(rows))
         for columns in gen_slices(0, route.y.n_rows, width):
-            own = self._radius, rows.start - columns.start if self._skip_self else None
+            own = radii.max(), rows.start - columns.start if self._skip_self else None
             capacity = min(room, length(rows) * length(columns))
             found = pairs.loop.within(
                 route.gpu, pairs.x(rows), pairs.y(columns), pairs.param_buffers, *own, capacity
@@ -70,6 +71,7 @@ class RadiusSearch:
             if found is None:
                 return None
             (i, j), values = found
-            hits.append((i, j + columns.start, values))
+            kept = values <= radii[i]
+            hits.append((i[kept], j[kept] + columns.start, values[kept]))
             room -= len(values)
         return [np.concatenate(each) for each in zip(*hits, strict=True)]

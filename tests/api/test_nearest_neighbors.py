@@ -1,0 +1,265 @@
+"""A fitted search gives a stable sort of the direct matrix, whatever structure it keeps."""
+
+import pickle
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import sparse
+from sklearn import neighbors
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import skdist
+from helpers import assert_same_bits, rejected, sorted_neighbors
+from registry import for_each, plain_cases
+from samples import GEOMETRIES, awkward, normal
+from skdist import NearestNeighbors, PairwiseDistanceTransformer
+from skdist._backends.cpu import index
+from skdist._backends.cpu.kd_tree import Tree
+from skdist._backends.cpu.prefilter import Coder, Codes, code_types
+from skdist._backends.cpu.projection import Projection
+
+STRUCTURES = ["tree", "coarse codes", "fine codes", "projected codes"]
+
+
+def segments_of(model):
+    found = [each for each in model._prepared.derived.values() if isinstance(each, index.Index)]
+    return [segment for each in found for segment in each.segments]
+
+
+def low_rank(n, d, seed=0, dtype=np.float32):
+    rows = normal(n, 5, seed=seed) @ normal(5, d, seed=99) + 0.01 * normal(n, d, seed=seed + 1)
+    return rows.astype(dtype)
+
+
+def check(model, X, Y, k=6, mask=None, **params):
+    """Compare both searches with the matrix, for all the queries at once and for one alone."""
+    metric = model.effective_metric_
+    distances, indices = sorted_neighbors(X, Y, metric=metric, dtype=model._dtype, **params)
+    if mask is not None:
+        shape = len(distances), -1
+        distances, indices = (each[mask[indices]].reshape(shape) for each in (distances, indices))
+    assert_same_bits(model.kneighbors(X, k, mask=mask), [distances[:, :k], indices[:, :k]])
+    assert_same_bits(model.kneighbors(X[-1:], k, mask=mask), [distances[-1:, :k], indices[-1:, :k]])
+    radii = np.nan_to_num(distances[:, k - 1])
+    graph = model.radius_neighbors_graph(X, radii, "distance", mask=mask)
+    kept = distances <= radii[:, None]
+    assert_same_bits([graph.data, graph.indices.astype(np.int64)], [distances[kept], indices[kept]])
+    np.testing.assert_array_equal(np.diff(graph.indptr), kept.sum(axis=1))
+
+
+@pytest.fixture(params=STRUCTURES)
+def width(request, monkeypatch):
+    """Force a structure on any data, and give a width that suits it."""
+
+    def coder(plain):
+        kinds, sample = code_types(plain.searched.metric, plain.searched.width), plain.sample()
+        is_projected = request.param == "projected codes" and kinds[0].p == 2
+        projections = Projection.principal(sample, [7]) if is_projected else []
+        return Coder(kinds[-(request.param == "fine codes")], sample, *projections)
+
+    monkeypatch.setattr(index, "_best_coder", coder)
+    monkeypatch.setattr(Tree, "takes_less", lambda *_: True)
+    return 3 if request.param == "tree" else 21
+
+
+@parametrize_with_checks([NearestNeighbors(), NearestNeighbors(metric="precomputed")])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_awkward_data(width, geometry, dtype):
+    X, Y = awkward(geometry, 14, 900, width, dtype)
+    check(NearestNeighbors().fit(Y), X, Y)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cityblock", "cosine"])
+@pytest.mark.parametrize("seed", range(6))
+def test_outliers_ties_masks_and_rows_from_elsewhere(width, metric, seed):
+    rng = np.random.default_rng(seed)
+    Y = [rng.standard_cauchy, rng.standard_normal][seed % 2]((1500, width))
+    Y = [Y, Y.cumsum(axis=0), Y.round()][seed % 3]
+    Y[900:] = Y[900:] * 10.0 ** rng.integers(-3, 4) + 50
+    Y[::7], Y[0, 0] = Y[3], -9999
+    X = Y[rng.integers(len(Y), size=16)] + rng.standard_normal((16, width)) * (seed > 1)
+    X[:4] *= 1e5
+    X, Y = ((each * [1, 1e-20, 1e12][seed // 2]).astype(np.float32) for each in (X, Y))
+    model = NearestNeighbors(metric=metric).fit(Y[:900])
+    for part in np.split(Y[900:], [300, 301, 340]):
+        model.partial_fit(part)
+    assert isinstance(segments_of(model)[0], Tree | Codes)
+    check(model, X, Y)
+    check(model, X, Y, k=150, mask=rng.random(len(Y)) < 0.3)
+
+
+@pytest.mark.parametrize("scale", [1, 1e-20, 1e15])
+@pytest.mark.parametrize("shift", [0, 40])
+def test_a_periodic_tree(monkeypatch, scale, shift):
+    monkeypatch.setattr(Tree, "takes_less", lambda *_: True)
+    X, Y = ((normal(n, 3, seed=n).round(1) * scale).astype(np.float32) for n in (40, 2000))
+    box = np.array([1, 2.5, 0.7]) * scale
+    model = NearestNeighbors(metric="euclidean", metric_params={"boxsize": box}).fit(Y)
+    assert isinstance(segments_of(model)[0], Tree)
+    check(model, X + np.float32(shift * scale), Y, boxsize=box)
+
+
+@for_each(plain_cases("minkowski", "correlation", "seuclidean", "mahalanobis", "haversine"))
+def test_metrics_with_parameters_and_steps(case):
+    X, Y, params = case.operands(9, 1500, 20)
+    model = NearestNeighbors(metric=case.metric, metric_params=params).fit(Y)
+    check(model, X, Y, **model.effective_metric_params_)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("stored", [np.float16, np.int8, np.uint8, torch.bfloat16])
+def test_narrow_rows_are_searched_as_they_are_stored(stored, metric):
+    X, Y = (abs(normal(n, 37, seed=n, dtype=np.float32)) * 25 for n in (9, 3000))
+    given = torch.tensor(Y).to(stored) if stored is torch.bfloat16 else Y.astype(stored)
+    model = NearestNeighbors(metric=metric).fit(given)
+    assert model._references.nbytes == given.nbytes
+    assert segments_of(model)[0]._stored is not None
+    check(model, X, given.float().numpy() if stored is torch.bfloat16 else given)
+
+
+def test_rows_with_few_strong_directions_are_projected_and_take_little_memory(code_scans):
+    X, Y = low_rank(20, 96, seed=5), low_rank(30_000, 96)
+    NearestNeighbors().fit(Y[:9000])
+    tracemalloc.start()
+    model = NearestNeighbors().fit(Y)
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert kept < 1.25 * Y.nbytes
+    assert segments_of(model)[0].coder.width <= 16
+    code_scans.clear()
+    model.kneighbors(X)
+    assert 0 < sum(refined for *_, refined in code_scans) < 0.01 * len(X) * len(Y)
+    check(model, X, Y)
+
+
+@pytest.mark.parametrize(
+    "make", [NearestNeighbors, lambda: PairwiseDistanceTransformer(mode="knn")]
+)
+@pytest.mark.parametrize("d", [3, 40])
+def test_many_threads_query_a_loaded_model_at_once(make, d):
+    X, Y = normal(300, d), normal(20_000, d, seed=1)
+    model = pickle.loads(pickle.dumps(make().fit(Y)))
+    assert not segments_of(model)
+    ask = getattr(model, "transform", None) or (lambda X: model.kneighbors_graph(X, 6))
+    with ThreadPoolExecutor(6) as pool:
+        found = [graph.indices for graph in pool.map(ask, X[:, None])]
+    np.testing.assert_array_equal(found, sorted_neighbors(X, Y)[1][:, :6])
+    assert segments_of(model)
+    assert len(pickle.dumps(model)) < Y.nbytes + 2000
+
+
+def test_a_transformer_builds_nothing_for_one_transform():
+    model = PairwiseDistanceTransformer(mode="knn").fit(normal(20_000, 40))
+    model.transform(normal(500, 40, seed=1))
+    assert not segments_of(model)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array, pd.DataFrame])
+def test_appending_equals_one_fit(kind):
+    X, Y = (normal(n, 300, seed=n).clip(2) - 2 for n in (8, 700))
+    model = NearestNeighbors()
+    for part in np.split(Y, [1, 2, 50, 51, 400]):
+        model = model.partial_fit(kind(part))
+        model.kneighbors(kind(X), 1)
+    expected = NearestNeighbors().fit(kind(Y)).kneighbors(kind(X))
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        assert_same_bits(each.kneighbors(kind(X)), expected)
+
+
+def test_appending_keeps_what_was_learned_and_widens_what_is_stored():
+    Y = normal(2400, 20) * 20
+    Y[:2000] = Y[:2000].astype(np.int8)
+    model = NearestNeighbors(metric="seuclidean").fit(Y[:2000].astype(np.int8))
+    V = model.effective_metric_params_["V"].copy()
+    check(model.partial_fit(Y[2000:]), Y[-9:], Y, V=V)
+
+
+def test_appending_builds_each_row_into_few_segments(monkeypatch):
+    built, build = [], index._best_segment
+    monkeypatch.setattr(index, "_best_segment", lambda *a: built.append(a[1]) or build(*a))
+    model = NearestNeighbors()
+    for part in np.split(normal(40_000, 3), 200):
+        model.partial_fit(part)
+    assert sum(span.stop - span.start for span in built) < 10 * 40_000
+    assert len(segments_of(model)) <= 8
+
+
+def test_a_failed_append_changes_nothing():
+    model = NearestNeighbors().fit(normal(9, 2))
+    for bad, cause in (([[1, np.nan]], "NaN"), ([[1, 2, 3]], "3 features")):
+        with rejected(cause):
+            model.partial_fit(bad)
+    assert model.n_samples_fit_ == len(model.kneighbors()[1]) == 9
+
+
+def test_the_fitted_rows_leave_themselves_out_under_a_mask():
+    Y = np.zeros((5, 1))
+    found = NearestNeighbors().fit(Y).kneighbors(None, 2, False, mask=np.arange(5) != 1)
+    assert found.tolist() == [[2, 3], [0, 2], [0, 3], [0, 2], [0, 2]]
+
+
+def test_errors_name_their_cause():
+    model, X = NearestNeighbors().fit(normal(9, 2)), normal(3, 2)
+    with rejected("only 2 true"):
+        model.kneighbors(X, mask=np.arange(9) < 2)
+    with rejected("one bool for each of the 9"):
+        model.radius_neighbors(X, mask=np.arange(9))
+    with rejected(r"shape \(3,\)"):
+        model.radius_neighbors(X, [1, 2])
+    with rejected("NaN"):
+        model.kneighbors(X * np.nan)
+    with rejected("algorithm must be"):
+        NearestNeighbors(algorithm="fast").fit(X)
+    with pytest.raises(NotFittedError):
+        NearestNeighbors().kneighbors(X)
+
+
+@pytest.mark.parametrize("mode", ["connectivity", "distance"])
+@pytest.mark.parametrize("include_self", [False, True, "auto"])
+@pytest.mark.parametrize(("name", "size"), [("kneighbors_graph", 3), ("radius_neighbors_graph", 1)])
+def test_the_graphs_are_scikit_learns(name, size, include_self, mode):
+    X, given = normal(60, 3), {"mode": mode, "include_self": include_self, "p": 1}
+    ours, theirs = (getattr(each, name)(X, size, **given) for each in (skdist, neighbors))
+    assert (type(ours), ours.nnz) == (type(theirs), theirs.nnz)
+    np.testing.assert_allclose(ours.toarray(), theirs.toarray(), rtol=1e-14)
+
+
+def test_tensors_give_tensors():
+    Y = normal(50, 4)
+    found = NearestNeighbors().fit(torch.tensor(Y)).kneighbors(torch.tensor(Y[:3]))
+    assert_same_bits([each.numpy() for each in found], skdist.kneighbors(Y[:3], Y))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "seuclidean"])
+@pytest.mark.parametrize(("m", "k"), [(30, 4), (300, 200)])
+def test_kneighbors_takes_batches(metric, m, k):
+    X, Y = normal(2, 1, 7, 3), normal(5, m, 3, seed=1)
+    given = {"metric": metric, **({"V": [1, 2, 3]} if metric == "seuclidean" else {})}
+    found, own = skdist.kneighbors(X, Y, k, **given), skdist.kneighbors(Y, None, k, **given)
+    for a, b in np.ndindex(2, 5):
+        assert_same_bits(
+            [each[a, b] for each in found], skdist.kneighbors(X[a, 0], Y[b], k, **given)
+        )
+        assert_same_bits([each[b] for each in own], skdist.kneighbors(Y[b], None, k, **given))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "chebyshev"])
+def test_a_random_walk(metric):
+    Y = normal(30_000, 32, dtype=np.float32).cumsum(axis=0)
+    distances, indices = sorted_neighbors(Y[::800], Y, metric=metric)
+    found = skdist.kneighbors(Y[::800], Y, metric=metric, working_memory=8)
+    assert_same_bits(found, [distances[:, :5], indices[:, :5]])
+
+
+def test_a_power_for_another_metric_is_warned_of():
+    with pytest.warns(UserWarning, match="metric='minkowski'"):
+        PairwiseDistanceTransformer(p=1).fit(normal(4, 2))
