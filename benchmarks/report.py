@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import joblib
+from threadpoolctl import threadpool_info
 
 from benchmarks.row import Result
 
@@ -68,6 +69,9 @@ def _describe_machine() -> dict[str, str]:
         "python": platform.python_version(),
         **{name: installed[name] for name in PACKAGES if name in installed},
     }
+    pools = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
+    kinds = (f"{p['internal_api']} {p['version']} {p.get('architecture', '')}" for p in pools)
+    machine["blas"] = " + ".join(sorted(kind.strip() for kind in kinds))
     if cupy := sys.modules.get("cupy"):  # Only the gpu group imports it.
         gpu = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
         machine |= {"gpu": gpu, "cupy": cupy.__version__}

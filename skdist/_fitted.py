@@ -66,7 +66,7 @@ class FittedRows(BaseEstimator):
 
     def _check_features(self, X: Any, operand: Operand | None, reset: bool) -> None:
         if not isinstance(operand, ObjectOperand):
-            if operand is not None and not hasattr(X, "columns"):
+            if operand is not None and operand.columns is None:
                 X = np.broadcast_to(0, operand.shape)
             validate_data(self, X, reset=reset, skip_check_array=True)
         elif reset:

@@ -50,7 +50,8 @@ def _on_array(function: Callable[[Any], Any], X: Any) -> Any:
 def _rows_of(X: Any) -> Any:
     if isinstance(X, neighbors.KDTree | neighbors.BallTree):
         return np.asarray(X.data)
-    return getattr(X, "_fit_X", X) if hasattr(X, "kneighbors") else X
+    # scikit-learn's estimators have no public way to give their rows back.
+    return X._references if isinstance(X, NearestNeighbors) else getattr(X, "_fit_X", X)
 
 
 def _by_row(values: np.ndarray, starts: list[int]) -> np.ndarray:
@@ -311,11 +312,6 @@ class NearestNeighbors(FittedRows):
         values, indices, starts = _on_array(lambda X: self._within(X, radius, mask), X)
         values = values if mode == "distance" else np.ones(len(values))
         return as_graph(values, indices, starts, self.n_samples_fit_)
-
-    @property
-    def _fit_X(self) -> Any:
-        """The rows, where scikit-learn's estimators look for them when they are fitted on this."""
-        return self._references
 
     def _options(self, dtype: Any) -> tuple[Any, ...]:
         return dtype, "auto", self.device, self.n_jobs, self.working_memory, self.progress

@@ -42,8 +42,10 @@ class ToSphere:
     @staticmethod
     def apply(xp: Any, block: Any) -> Any:
         latitude, longitude = block[..., 0], block[..., 1]
-        ring = xp.cos(latitude)
-        return xp.stack([ring * xp.cos(longitude), ring * xp.sin(longitude), xp.sin(latitude)], -1)
+        ring, out = xp.cos(latitude), xp.empty((*block.shape[:-1], 3), block.dtype)
+        out[..., 0], out[..., 1] = ring * xp.cos(longitude), ring * xp.sin(longitude)
+        out[..., 2] = xp.sin(latitude)
+        return out
 
     @staticmethod
     def vjp(xp: Any, block: Any, gradient: Any) -> Any:

@@ -114,3 +114,13 @@ def test_shared_divisions_take_zeros_in_their_stride(tile_runs):
     X = np.maximum(normal(1200, 128), 0)
     skdist.cdist(X[:600], X[600:], "canberra")
     assert {(kind, flagged) for kind, _, flagged in tile_runs} == {("guarded", 0)}
+
+
+@pytest.mark.parametrize("scale", [1e-15, 1e-20, 1e20, 1e37])
+def test_rows_whose_squares_leave_the_range_are_rescaled_all_at_once(tile_runs, path, scale):
+    X = normal(1100, 3, dtype=np.float32) * np.float32(scale)
+    X[5], X[6], X[7] = X[4], 1, 1e-40
+    found = skdist.pdist(X)
+    np.testing.assert_allclose(found, skdist.pdist(X, dtype=np.float64), rtol=3e-7)
+    kinds, _, flagged = zip(*[run for run in tile_runs if run[0] == "guarded"])
+    assert kinds and sum(flagged) < 0.01 * len(found)

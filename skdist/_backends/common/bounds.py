@@ -24,7 +24,8 @@ def generous(pruning_radius: Expr) -> Expr:
 def underflow_of(metric: BoundMetric, dtype: np.dtype) -> float:
     """How far apart two prepared rows can be whose value has underflowed."""
     is_squared = metric.euclidean is not None and not metric.euclidean.rooted
-    return UNDERFLOW[dtype]["underflow"] ** (1 if is_squared or metric.steps else 2)
+    is_mapped = metric.steps and not metric.is_periodic
+    return UNDERFLOW[dtype]["underflow"] ** (1 if is_squared or is_mapped else 2)
 
 
 @lru_cache(maxsize=32)

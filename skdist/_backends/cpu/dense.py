@@ -12,6 +12,7 @@ from skdist._backends.common.expanded import candidate_formula, trial_rows
 from skdist._backends.cpu.blocks import BlockSource, Search, keeps_many
 from skdist._backends.cpu.direct import DirectRoute, GuardedRoute
 from skdist._backends.cpu.prefilter import Coder, Codes, code_types, refine_ns
+from skdist._backends.cpu.rescaled import rescaled_route
 from skdist._backends.cpu.segments import Searched, Segment, moved
 from skdist._core.problem import Problem
 from skdist._core.references import PreparedReferences
@@ -46,18 +47,24 @@ class DenseBlocks(BlockSource):
     def _trial_rows(self) -> tuple[slice, slice]:
         return trial_rows(self.x.n_rows, self.y.n_rows, self.x.n_features)
 
+    def _sample(self, items: Items) -> np.ndarray:
+        return self.prepare(self.y, items, self._trial_rows[1])
+
     def _centred(self, formula: Formula, items: Items) -> GuardedRoute:
-        return GuardedRoute(formula, self.metric, self.prepare(self.y, items, self._trial_rows[1]))
+        return GuardedRoute(formula, self.metric, self._sample(items))
 
     @cached_property
     def _guarded(self) -> GuardedRoute | None:
         """The first batch item's guarded route, if a trial shows that it is faster."""
-        formula = candidate_formula(self.problem, self.metric, self.route.prepare.width)
-        if formula is None:
-            return None
-        first = next(item_groups(self.problem.batch, 1))
-        route, x = self._centred(formula, first), self.prepare(self.x, first, self._trial_rows[0])
-        return route.if_faster_for(x)
+        problem, first = self.problem, next(item_groups(self.problem.batch, 1))
+        n_pairs = 0 if problem.batch else problem.n_rows * problem.n_columns
+        sample = partial(self._sample, first)
+        route = rescaled_route(self.metric, problem.options.method, n_pairs, sample)
+        if not route and (
+            formula := candidate_formula(problem, self.metric, self.route.prepare.width)
+        ):
+            route = self._centred(formula, first)
+        return route and route.if_faster_for(self.prepare(self.x, first, self._trial_rows[0]))
 
     def prepare_to_store(self) -> None:
         _ = self._guarded

@@ -133,9 +133,14 @@ class DirectRoute:
 class GuardedRoute:
     """Runs a guarded form, centred on each item of a ``sample`` of the prepared references."""
 
-    def __init__(self, formula: Formula, metric: BoundMetric, sample: np.ndarray) -> None:
+    def __init__(
+        self, formula: Formula, metric: BoundMetric, sample: np.ndarray, **own: float
+    ) -> None:
         self.formula, self._sample = formula, sample
-        self._loop, values = tile_loop(formula, sample.dtype), guard_values(metric, sample)
+        self._loop, values = (
+            tile_loop(formula, sample.dtype),
+            {**guard_values(metric, sample), **own},
+        )
         self._param_buffer = self._loop.parameters.to_buffer(values, sample.dtype)
 
     def if_faster_for(self, x: np.ndarray) -> GuardedRoute | None:

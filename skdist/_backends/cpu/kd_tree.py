@@ -81,11 +81,9 @@ class Tree(Segment):
         zoom = min(max(_REACH / reach, float(info.tiny)), float(info.max) / 4)
         self._values = {**searched.values, "zoom": zoom}
         if searched.metric.is_periodic:
-            # Wrapping rounds at the size of the box, or of the rows if they lie outside it.
-            box = np.asarray(searched.values["box"], np.float64)
-            size = max(abs(rows[:, box > 0]).max(initial=0), box.max())
-            self._values["underflow"] += 16 * float(info.eps) * size * math.sqrt(len(box))
-            self._max_query = 2 * size
+            # Rows are wrapped into the box, and their nearest images round at its size.
+            size = float(np.sum(searched.values["box"]))
+            self._values["underflow"] += 16 * float(info.eps) * size
 
     def _search(self, sink: Selection) -> Callable[..., tuple[int, int]]:
         if sink not in self._loops:
@@ -98,9 +96,6 @@ class Tree(Segment):
         return self._loops[sink]
 
     def scan(self, x: np.ndarray, sink: Selection, arguments: Any, n_wanted: int) -> Iterator[None]:
-        if self.searched.metric.is_periodic and not abs(x).max() <= self._max_query:
-            yield from super().scan(x, sink, arguments, n_wanted)
-            return
         search, own, done = self._search(sink), moved(arguments, self.span.start), 0
         while done < len(x):
             _, done = search(x, done, own, _MAX_STEPS)

@@ -9,6 +9,7 @@ from numpy import empty, ndarray
 from skdist._backends.common.expanded import guarded_formula, trial_rows
 from skdist._backends.cpu.blocks import MIN_THREADED_NS
 from skdist._backends.cpu.direct import DirectRoute, GuardedRoute
+from skdist._backends.cpu.rescaled import MIN_PAIRS, rescaled_route
 from skdist._core.binding import Binding, cached_binding
 from skdist._core.problem import PDIST, Style
 from skdist._inputs.operand import DenseOperand
@@ -81,12 +82,15 @@ class Shortcut:
         return self.route.scratch_bytes(n, m) <= MAX_SCRATCH and not may_be_symmetric
 
     def fastest(self, x: ndarray, y: ndarray) -> DirectRoute | GuardedRoute:
-        formula = self.guarded(1, len(x), len(y))
-        if formula is None:
+        n, m, metric = len(x), len(y), self.route.prepare.metric
+        formula = self.guarded(1, n, m)
+        if formula is None and n * m < MIN_PAIRS:
             return self.route
-        rows, columns = trial_rows(len(x), len(y), self.binding.n_features)
-        guarded = GuardedRoute(formula, self.route.prepare.metric, y[columns])
-        return guarded.if_faster_for(x[rows]) or self.route
+        rows, columns = trial_rows(n, m, self.binding.n_features)
+        guarded = rescaled_route(metric, self.binding.options.method, n * m, lambda: y[columns])
+        if formula and not guarded:
+            guarded = GuardedRoute(formula, metric, y[columns])
+        return (guarded and guarded.if_faster_for(x[rows])) or self.route
 
     def prepared(self, X: ndarray, Y: ndarray, names: tuple[str, ...]) -> Any:
         """Check the values, and return the rows that the formula reads, or None."""
