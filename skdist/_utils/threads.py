@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
@@ -54,9 +55,12 @@ class _Pool:
             self._jobs.get()()
 
 
-_pool = _Pool()
+_pool, _first_pid = _Pool(), os.getpid()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)
+
+borrowed_team: ContextVar[Callable[[list[Any]], bool] | None] = ContextVar("team", default=None)
+"""Another library's threads, as a function that runs jobs on them and says whether it did."""
 
 
 @lru_cache(maxsize=1)
@@ -157,7 +161,10 @@ def run_tasks(
     # A helper that has yet to wake holds no lock, so it is not waited for, and finds no task.
     run, locks = _Run(work, tasks, report), [threading.Lock() for _ in range(n_threads - 1)]
     try:
-        _pool.start(run, [partial(run.assist, busy) for busy in locks])
+        # OpenMP's threads do not survive a fork.
+        team = borrowed_team.get() if os.getpid() == _first_pid else None
+        if not (team and team([partial(run.assist, threading.Lock()) for _ in range(n_threads)])):
+            _pool.start(run, [partial(run.assist, busy) for busy in locks])
         run.drain()
         _wait_for(locks)
     finally:
