@@ -8,14 +8,14 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from skdist._backends.dispatch import select_engine
-from skdist._core.problem import PAIRWISE, Problem
+from skdist._core.problem import PAIRWISE, Call, Problem
 from skdist._core.requests import Engine, Matrix
 from skdist._core.validation import make_problem
 from skdist._inputs.dask_array import refuse_dask
 from skdist._metrics import PRECOMPUTED
 from skdist._ops.entry import make_call
 from skdist._ops.operation import solve
-from skdist._ops.tensors import as_guest, to_arrays
+from skdist._ops.tensors import as_guest, to_arrays, untraced
 from skdist._utils.chunking import gen_slices, length
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.reporting import progress_bar
@@ -37,6 +37,17 @@ def _check_reduced(reduced: Any, n_rows: int) -> None:
         )
 
 
+def _begin(call: Call, X: Any, Y: Any) -> tuple[Problem, Engine]:
+    with as_guest(X, Y):
+        problem = make_problem(call.with_options(progress=False), *to_arrays({"X": X, "Y": Y}))
+    return problem, select_engine(problem)
+
+
+def _chunk(problem: Problem, engine: Engine, rows: slice, inputs: tuple[Any, Any]) -> Any:
+    with as_guest(*inputs) as to_kind:
+        return to_kind(solve(problem, Matrix(rows), engine=engine))
+
+
 def _chunks(
     problem: Problem, engine: Engine, reduce_func: Any, progress: bool, inputs: tuple[Any, Any]
 ) -> Iterator[Any]:
@@ -45,8 +56,7 @@ def _chunks(
     step = n if problem.spec is PRECOMPUTED else max(problem.options.budget // (8 * m), 1)
     with progress_bar(progress, n * m) as report:
         for rows in gen_slices(0, n, step):
-            with as_guest(*inputs) as to_kind:
-                chunk = to_kind(solve(problem, Matrix(rows), engine=engine))
+            chunk = untraced(_chunk, problem, engine, rows, inputs)
             if reduce_func is not None:
                 chunk = reduce_func(chunk, rows.start)
                 _check_reduced(chunk, length(rows))
@@ -106,6 +116,5 @@ def pairwise_distances_chunked(
     refuse_dask("pairwise_distances_chunked", advice, X=X, Y=Y)
     if reduce_func is not None and not callable(reduce_func):
         raise TypeError(f"reduce_func must be a function or None, got {reduce_func!r}.")
-    with as_guest(X, Y):
-        problem = make_problem(call.with_options(progress=False), *to_arrays({"X": X, "Y": Y}))
-    return _chunks(problem, select_engine(problem), reduce_func, call.options.progress, (X, Y))
+    problem, engine = untraced(_begin, call, X, Y)
+    return _chunks(problem, engine, reduce_func, call.options.progress, (X, Y))

@@ -11,7 +11,7 @@ import numpy as np
 from skdist._inputs.arrays import as_array, is_real
 from skdist._inputs.dask_array import refuse_dask
 from skdist._inputs.devices import as_cupy, gpu_index, gpu_of
-from skdist._ops.tensors import as_guest, is_tensor, to_array
+from skdist._ops.tensors import as_guest, is_tensor, to_array, untraced
 from skdist._utils.compare import are_equal, first_look, widened
 from skdist._utils.options import BFLOAT16_BITS, check_flag
 from skdist_kernels.cpu.equality import EQUAL, UNDECIDED
@@ -90,6 +90,10 @@ def equal(a: Any, b: Any, *, equal_nan: bool = False) -> bool:
             return verdict == EQUAL
     equal_nan = check_flag("equal_nan", equal_nan)
     refuse_dask("equal", "(a == b).all() compares block by block.", a=a, b=b)
+    return untraced(_equal, a, b, equal_nan)
+
+
+def _equal(a: Any, b: Any, equal_nan: bool) -> bool:
     with as_guest(a, b):
         if gpu_index(a) is not None and gpu_index(b) is not None:
             (a, b), dtypes = zip(_as_stored(a, "a"), _as_stored(b, "b"))

@@ -31,7 +31,7 @@ from skdist._metrics.spec import Params
 from skdist._neighbors import radius_graph
 from skdist._ops.entry import make_call
 from skdist._ops.operation import Operation, solve
-from skdist._ops.tensors import as_guest, on_arrays, to_arrays
+from skdist._ops.tensors import on_arrays
 from skdist._utils.chunking import sample_rows
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.memory import snapshot
@@ -164,8 +164,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         PairwiseDistanceTransformer
             This transformer.
         """
-        with as_guest(X):
-            self._fit(*to_arrays({"X": X}))
+        on_arrays(self._fit, X=X)
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> Any:
