@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from skdist._backends.cpu import fast_path
-from skdist._core.problem import CDIST, PAIRWISE, PDIST
+from skdist._core.problem import BATCHED_PAIRWISE, CDIST, PAIRWISE, PDIST
 from skdist._core.requests import Condensed, Matrix, Paired
 from skdist._core.validation import refuse_precomputed
 from skdist._metrics import find_spec
@@ -180,9 +180,9 @@ def paired_distances(
 
     Parameters
     ----------
-    X : array-like, sparse matrix or DataFrame of shape (n, n_features)
-        The first rows.
-    Y : array-like, sparse matrix or DataFrame of shape (n, n_features)
+    X : array-like, sparse matrix or DataFrame of shape (..., n, n_features)
+        The first rows. Leading axes are a batch, and broadcast against those of ``Y``.
+    Y : array-like, sparse matrix or DataFrame of shape (..., n, n_features)
         Their partners.
     {metric}
     {options}
@@ -190,7 +190,7 @@ def paired_distances(
 
     Returns
     -------
-    array of shape (n,)
+    array of shape (..., n)
         The distances.
 
     Examples
@@ -199,7 +199,11 @@ def paired_distances(
     >>> paired_distances([[0, 0], [1, 1]], [[3, 4], [1, 2]])
     array([5., 1.])
     """
-    call = make_call(metric, params, (dtype, method, device, n_jobs, working_memory, progress))
+    options = dtype, method, device, n_jobs, working_memory, progress
+    result = fast_path.paired(X, Y, metric, params, options)
+    if result is not None:
+        return result
+    call = make_call(metric, params, options, BATCHED_PAIRWISE)
     refuse_precomputed(find_spec(metric))
     if Y is None:
         raise TypeError("Y must hold a partner for each row of X, got None.")

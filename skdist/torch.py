@@ -1,29 +1,23 @@
-"""Drop-in replacements for ``torch.cdist`` and ``torch.pdist``.
+"""Distances and neighbours for a training loop, with the signatures of PyTorch's own functions.
 
-They are registered as operators, so ``torch.compile`` keeps them inside its graph.
+With a built-in metric and numbers as its parameters, ``torch.compile`` keeps them in its graph.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
-
-from skdist import _matrices
-from skdist._core.problem import CDIST, PDIST
-from skdist._core.requests import Condensed, Matrix
-from skdist._ops.entry import make_call
-from skdist._ops.operation import Operation
-from skdist._ops.tensors import on_arrays
 
 try:
     import torch
 except ImportError as error:
     raise ImportError("skdist.torch needs PyTorch. Install it, or skdist's torch extra.") from error
 
-from skdist._ops.torch_autograd import Distances, OnTensors
+from skdist._ops import torch_autograd
+from skdist._ops.tensors import is_capturing, untraced
+from skdist._ops.torch_operators import make_operation
+from skdist._utils.options import check_count
 
-__all__ = ["cdist", "pdist"]
+__all__ = ["cdist", "kneighbors", "pdist"]
 
 _METHODS = {
     "use_mm_for_euclid_dist_if_necessary": "auto",
@@ -32,64 +26,36 @@ _METHODS = {
 }
 
 
-def _forward(rows: list[Any], p: float, method: str) -> Any:
-    function: Any = _matrices.cdist if len(rows) == 2 else _matrices.pdist
-    named = dict(zip(("x1", "x2"), rows))
-    return on_arrays(partial(function, metric="minkowski", p=p, method=method), **named)
+def _eager(x: Any, y: Any, kind: str, metric: Any, params: Any, method: str, k: int) -> Any:
+    is_search = kind == "kneighbors"
+    operation = make_operation(kind, metric, params, method, k, is_search and y is None)
+    node = torch_autograd.Neighbors if is_search else torch_autograd.Distances
+    return torch_autograd.forward(operation, (x,) if y is None else (x, y), node=node)
 
 
-def _forward_shape(rows: list[Any], p: float, method: str) -> Any:
-    x, y = rows[0], rows[-1]
-    n, m = x.shape[-2], y.shape[-2]
-    pairs = (n, m) if len(rows) == 2 else (n * (n - 1) // 2,)
-    batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])
-    return x.new_empty((*batch, *pairs), dtype=_working_dtype(rows))
+def _run(x: Any, y: Any, kind: str, metric: Any, params: Any, method: str, k: int = 0) -> Any:
+    if torch.compiler.is_compiling() or is_capturing(x):
+        is_plain = all(each is None or isinstance(each, (int, float)) for each in params.values())
+        if is_plain and isinstance(metric, str):
+            from skdist._ops.torch_graph import in_graph
+
+            return in_graph(x, y, kind, metric, method, k, tuple(params), tuple(params.values()))
+    return untraced(_eager, x, y, kind, metric, params, method, k)
 
 
-def _backward(
-    wrt: str, grad: Any, distances: Any, rows: list[Any], p: float, method: str
-) -> list[Any]:
-    style, request = (CDIST, Matrix()) if len(rows) == 2 else (PDIST, Condensed())
-    call = make_call("minkowski", {"p": p}, (None, method, "auto", None, None, False), style)
-    return list(OnTensors(Operation(call, request)).backward(wrt, grad, distances, *rows))
+def _with_power(p: Any, metric: Any, params: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Any other metric gets ``p`` only where it is given, and refuses it unless it has one."""
+    if metric is None:
+        return "minkowski", {"p": float(p), **params}
+    return metric, params if p == 2 else {"p": p, **params}
 
 
-def _backward_shapes(
-    wrt: str, grad: Any, distances: Any, rows: list[Any], p: float, method: str
-) -> list[Any]:
-    return [distances.new_empty(rows["xy".index(side)].shape) for side in wrt]
-
-
-def _working_dtype(rows: list[Any]) -> Any:
-    return torch.float64 if any(each.dtype == torch.float64 for each in rows) else torch.float32
-
-
-_ARGUMENTS = "Tensor[] rows, float p, str method"
-for _name, _schema, _kernel, _shapes in (
-    ("minkowski", f"({_ARGUMENTS}) -> Tensor", _forward, _forward_shape),
-    (
-        "minkowski_backward",
-        f"(str sides, Tensor grad, Tensor distances, {_ARGUMENTS}) -> Tensor[]",
-        _backward,
-        _backward_shapes,
-    ),
-):
-    torch.library.define(f"skdist::{_name}", _schema)
-    torch.library.impl(f"skdist::{_name}", "default", _kernel)
-    torch.library.register_fake(f"skdist::{_name}", _shapes)
-
-
-@dataclass(frozen=True)
-class _Minkowski:
-    p: float
-    method: str
-
-    def forward(self, *inputs: Any) -> Any:
-        return torch.ops.skdist.minkowski(list(inputs), self.p, self.method)
-
-    def backward(self, wrt: str, grad: Any, distances: Any, *inputs: Any) -> tuple[Any, ...]:
-        arguments = wrt, grad, distances, list(inputs), self.p, self.method
-        return tuple(torch.ops.skdist.minkowski_backward(*arguments))
+def _in_result_dtype(distances: Any, x: Any, y: Any) -> Any:
+    """Under autocast a distance stays in float32, as that of ``torch.cdist`` does."""
+    dtype = x.dtype if y is None else torch.promote_types(x.dtype, y.dtype)
+    if distances.dtype == dtype or (not x.is_meta and torch.is_autocast_enabled(x.device.type)):
+        return distances
+    return distances.to(dtype)
 
 
 def _check(name: str, tensor: Any) -> None:
@@ -101,13 +67,26 @@ def _check(name: str, tensor: Any) -> None:
         raise ValueError(f"{name} must have at least 2 axes, got shape {tuple(tensor.shape)}.")
 
 
+def _check_both(x1: Any, x2: Any) -> None:
+    _check("x1", x1)
+    _check("x2", x2)
+    if x1.shape[-1] != x2.shape[-1]:
+        raise ValueError(
+            "x1 and x2 must have the same number of columns, "
+            f"got {x1.shape[-1]} and {x2.shape[-1]}."
+        )
+
+
 def cdist(
     x1: torch.Tensor,
     x2: torch.Tensor,
     p: float = 2.0,
     compute_mode: str = "use_mm_for_euclid_dist_if_necessary",
+    *,
+    metric: Any = None,
+    **params: Any,
 ) -> torch.Tensor:
-    """Compute the p-norm distance from each row of ``x1`` to each row of ``x2``.
+    """Compute the distance from each row of ``x1`` to each row of ``x2``.
 
     Parameters
     ----------
@@ -120,11 +99,15 @@ def cdist(
     compute_mode : str, default="use_mm_for_euclid_dist_if_necessary"
         PyTorch's three modes are all accurate here. ``"donot_use_mm_for_euclid_dist"`` means
         ``method="direct"``, and the other two ``method="auto"``.
+    metric : str or Metric, default=None
+        Any metric of :func:`skdist.cdist`. None means the p-norm.
+    **params
+        The metric's parameters, which are constants.
 
     Returns
     -------
     Tensor of shape (..., n, m)
-        The distances, in the dtype of the input. They can be differentiated once.
+        The distances, in the dtype of the input, or at least float32 under autocast.
 
     Examples
     --------
@@ -134,25 +117,19 @@ def cdist(
     >>> x.grad
     tensor([[-1.,  0.]])
     """
-    _check("x1", x1)
-    _check("x2", x2)
-    if x1.shape[-1] != x2.shape[-1]:
-        raise ValueError(
-            "x1 and x2 must have the same number of columns, "
-            f"got {x1.shape[-1]} and {x2.shape[-1]}."
-        )
+    _check_both(x1, x2)
     if compute_mode not in _METHODS:
         raise ValueError(
             f"compute_mode must be one of {', '.join(_METHODS)}, got {compute_mode!r}."
         )
-    # The compiler refuses a node that is given one tensor twice.
-    partner = x2.view_as(x2) if x2 is x1 else x2
-    distances = Distances.apply(_Minkowski(float(p), _METHODS[compute_mode]), x1, partner)
-    return distances.to(torch.promote_types(x1.dtype, x2.dtype))
+    distances = _run(x1, x2, "cdist", *_with_power(p, metric, params), _METHODS[compute_mode])
+    return _in_result_dtype(distances, x1, x2)
 
 
-def pdist(input: torch.Tensor, p: float = 2.0) -> torch.Tensor:
-    """Compute the p-norm distance between each two rows of ``input``, in condensed form.
+def pdist(
+    input: torch.Tensor, p: float = 2.0, *, metric: Any = None, **params: Any
+) -> torch.Tensor:
+    """Compute the distance between each two rows of ``input``, in condensed form.
 
     Parameters
     ----------
@@ -160,11 +137,15 @@ def pdist(input: torch.Tensor, p: float = 2.0) -> torch.Tensor:
         The rows. Leading axes are a batch, which PyTorch's own function does not take.
     p : float, default=2.0
         From 0 to infinity.
+    metric : str or Metric, default=None
+        Any metric of :func:`skdist.pdist`. None means the p-norm.
+    **params
+        The metric's parameters, which are constants.
 
     Returns
     -------
     Tensor of shape (..., n * (n - 1) // 2)
-        The distances, in the dtype of the input. They can be differentiated once.
+        The distances, in the dtype of the input, or at least float32 under autocast.
 
     Examples
     --------
@@ -173,4 +154,54 @@ def pdist(input: torch.Tensor, p: float = 2.0) -> torch.Tensor:
     tensor([5., 3., 4.])
     """
     _check("input", input)
-    return Distances.apply(_Minkowski(float(p), "auto"), input, None).to(input.dtype)
+    distances = _run(input, None, "pdist", *_with_power(p, metric, params), "auto")
+    return _in_result_dtype(distances, input, None)
+
+
+def kneighbors(
+    x1: torch.Tensor,
+    x2: torch.Tensor | None = None,
+    n_neighbors: int = 5,
+    *,
+    metric: Any = "euclidean",
+    **params: Any,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Find the nearest rows of ``x2`` to each row of ``x1``, with differentiable distances.
+
+    The result is that of :func:`skdist.kneighbors`, and NaN or infinity in the input is an error
+    here too. Neither pass holds the matrix, and the backward one reads only the pairs found.
+
+    Parameters
+    ----------
+    x1 : Tensor of shape (..., n, n_features)
+        The queries. Leading axes are a batch, and broadcast against those of ``x2``.
+    x2 : Tensor of shape (..., m, n_features), default=None
+        The references. With None they are the rows of ``x1``, and each leaves itself out.
+    n_neighbors : int, default=5
+        How many to find for each query.
+    metric : str or Metric, default="euclidean"
+        Any metric of :func:`skdist.kneighbors`.
+    **params
+        The metric's parameters, which are constants.
+
+    Returns
+    -------
+    distances : Tensor of shape (..., n, n_neighbors)
+        In rising order, and in the dtype of the input, or at least float32 under autocast.
+    indices : int64 Tensor of shape (..., n, n_neighbors)
+        The rows of ``x2`` that they lead to.
+
+    Examples
+    --------
+    >>> import torch, skdist.torch
+    >>> references = torch.tensor([[0.0, 9.0], [3.0, 4.0]], requires_grad=True)
+    >>> distances, indices = skdist.torch.kneighbors(torch.zeros(1, 2), references, 1)
+    >>> distances.sum().backward()
+    >>> references.grad
+    tensor([[0.0000, 0.0000],
+            [0.6000, 0.8000]])
+    """
+    _check_both(x1, x1 if x2 is None else x2)
+    k = check_count("n_neighbors", n_neighbors)
+    distances, indices = _run(x1, x2, "kneighbors", metric, params, "auto", k)
+    return _in_result_dtype(distances, x1, x2), indices

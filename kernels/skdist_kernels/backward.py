@@ -11,6 +11,9 @@ The gradient with respect to row i of one side is a sum over the rows j of the o
             for each feature: gradient[i, feature] += `exact`
 
 ``X`` is always the row of the first operand and ``Y`` that of the second, whichever the side.
+
+The functions at the end give formulas for a loop that takes one pair at a time: the gradient for
+paired rows, and the derivatives along a tangent that second derivatives are made of.
 """
 
 from __future__ import annotations
@@ -23,12 +26,23 @@ from functools import cache
 
 import numpy as np
 
-from skdist_kernels.derivative import Product, add_all, gradient_parts, is_finite, n_tied
+from skdist_kernels.derivative import (
+    X_TANGENT,
+    Y_TANGENT,
+    Product,
+    add_all,
+    finite_or_zero,
+    gradient_parts,
+    n_tied,
+    scales_in,
+    tangent,
+)
 from skdist_kernels.expression import (
     REDUCTIONS,
     Expr,
     X,
     Y,
+    as_expr,
     digest_of,
     isnan,
     power,
@@ -66,6 +80,7 @@ class Backward:
     coefficients : the leaves that ``term`` reads, from ``GRAD``, ``inputs``, ``TIES`` and scalars.
     needs_recompute : from the same leaves, whether a coefficient is out of range or inaccurate.
     term : from the coefficients, ``X``, ``Y`` and parameters. It holds no reduction.
+    masked_term : the same, but 0 and not NaN where the coefficients are 0 and a row is not finite.
     exact : from ``GRAD``, ``X``, ``Y`` and parameters alone. Its reductions nest.
     squared_gap : where ``term`` is one coefficient times ``X - Y``, and ``inputs`` give the
         squared euclidean distance, that distance. It can guard a expanded (GEMM) form.
@@ -77,6 +92,7 @@ class Backward:
     coefficients: dict[Expr, Expr]
     needs_recompute: Expr
     term: Expr
+    masked_term: Expr
     exact: Expr
     squared_gap: Expr | None
 
@@ -86,7 +102,7 @@ class Backward:
             self.ties,
             *self.coefficients.values(),
             self.needs_recompute,
-            self.term,
+            self.masked_term,
             self.exact,
         ]
         return [root for root in (*roots, self.squared_gap) if root is not None]
@@ -158,16 +174,22 @@ def _is_flat_at_zero(value: Expr) -> bool:
     return is_smooth or (value.op == "sum" and _is_size(value))
 
 
-def _exact(formula: Formula, leaf: Expr) -> Expr:
-    is_flat = _is_flat_at_zero(formula.value)
-    while formula.fallback:
-        formula = formula.fallback
-    value, terms = formula.value, []
-    for once, each in gradient_parts(value, leaf):
-        weight = once.expr()
-        terms.append(where(is_finite(weight), weight, 0) * each.expr())
-    result = GRAD * where(isnan(value), value, add_all(terms))
-    return result if is_flat else where(value.eq(0), 0, result)
+def _safest(formula: Formula) -> Expr:
+    """The value of the last fallback, which holds for every pair."""
+    return _safest(formula.fallback) if formula.fallback else formula.value
+
+
+def _slope(formula: Formula, leaf: Expr) -> Expr:
+    """One feature of a pair's gradient, where its distance is neither 0 nor NaN."""
+    parts = gradient_parts(_safest(formula), leaf)
+    return add_all([finite_or_zero(once.expr()) * each.expr() for once, each in parts])
+
+
+def _for_any_pair(formula: Formula, derivative: Expr, weight: Expr = GRAD) -> Expr:
+    """``weight`` times a derivative, with its stated values at a distance of 0 or NaN."""
+    value = _safest(formula)
+    result = weight * where(isnan(value), value, derivative)
+    return result if _is_flat_at_zero(formula.value) else where(value.eq(0), 0, result)
 
 
 def _sources(formula: Formula) -> tuple[Expr, dict[Expr, Formula], dict[Expr, Expr], list[Expr]]:
@@ -210,18 +232,50 @@ def backward(formula: Formula, side: str, dtype: np.dtype) -> Backward:
         conditions.append((size >= float(np.finfo(dtype).tiny)) & (size < math.inf))
     sound = functools.reduce(operator.and_, conditions, GRAD.ne(0))
 
-    coefficients, terms = {}, []
+    coefficients, terms, are_used = {}, [], []
     for index, (weight, (_, each)) in enumerate(zip(weights, parts, strict=True)):
         name = _pair_leaf(f"coefficient{index}")
         coefficients[name] = where(sound, GRAD * weight, 0)
         coefficients |= {known[node]: known[node] for node in reductions([each.expr()])}
         terms.append(name * substitute(each.expr(), known))
+        are_used.append(name.ne(0))
 
     is_gap = [each.expr() for _, each in parts] == [X - Y]
     squared_gap = known.get(total(square(X - Y))) if is_gap else None
     needs_recompute, term = ~(sound | idle), add_all(terms)
     used = set(walk(filter(None, [needs_recompute, ties, *coefficients.values(), squared_gap])))
     inputs = {name: source for name, source in inputs.items() if name in used}
+    masked = where(functools.reduce(operator.or_, are_used), term, 0) if terms else term
+    exact = _for_any_pair(formula, _slope(formula, leaf))
     return Backward(
-        side, inputs, ties, coefficients, needs_recompute, term, _exact(formula, leaf), squared_gap
+        side, inputs, ties, coefficients, needs_recompute, term, masked, exact, squared_gap
     )
+
+
+@cache
+def pair_gradient(formula: Formula, side: str, dtype: np.dtype, has_distance: bool) -> Formula:
+    """One feature of what a pair adds to the gradient, from ``GRAD`` and perhaps ``DISTANCE``."""
+    derived = backward(formula, side, dtype)
+    exact = Formula(where(GRAD.eq(0), 0, derived.exact))
+    if not has_distance:
+        return exact
+    known = {leaf: source.value for leaf, source in derived.inputs.items() if leaf != DISTANCE}
+    if derived.ties is not None:
+        known[TIES] = substitute(derived.ties, known)
+    known |= {leaf: substitute(node, known) for leaf, node in derived.coefficients.items()}
+    is_sound = ~substitute(derived.needs_recompute, known)
+    return Formula(substitute(derived.masked_term, known), (is_sound,), exact)
+
+
+@cache
+def pair_hvp(formula: Formula, side: str) -> Formula:
+    """The derivative of :func:`pair_gradient` along the tangents: a Hessian-vector product."""
+    second = tangent(_slope(formula, X if side == "x" else Y), scales_in(_safest(formula)))
+    return Formula(where(GRAD.eq(0), 0, _for_any_pair(formula, second)))
+
+
+@cache
+def pair_jvp(formula: Formula) -> Formula:
+    """The derivative of a pair's distance along the tangents."""
+    change = total(_slope(formula, X) * X_TANGENT + _slope(formula, Y) * Y_TANGENT)
+    return Formula(_for_any_pair(formula, change, as_expr(1)))

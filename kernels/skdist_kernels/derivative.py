@@ -20,6 +20,8 @@ from skdist_kernels.expression import (
     Y,
     apply,
     as_expr,
+    isnan,
+    largest,
     log,
     power,
     reductions,
@@ -31,6 +33,8 @@ from skdist_kernels.expression import (
 
 _AGREEMENT = 1e-3
 """Slopes from the left and the right that differ by less than this part differ by rounding."""
+X_TANGENT, Y_TANGENT = Expr("x", label="tangent"), Expr("y", label="tangent")
+"""One feature of the direction in which each row moves."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +170,7 @@ _RULES: dict[str, Callable[..., Product]] = {
     "mul": lambda node, da, db: da * node.args[1] + db * node.args[0],
     "div": lambda node, da, db: (da - db * Product(over=(node,))) / node.args[1],
     "sqrt": lambda node, da: da * 0.5 / node,
+    "copysign": lambda node, da, db: da * sign(node.args[0]) * sign(node),
     "round": lambda node, da: ZERO,
     "floor": lambda node, da: ZERO,
     "fmod": _fmod_rule,
@@ -274,13 +279,15 @@ def n_tied(maximum: Expr) -> Expr:
     return total(where(maximum.args[0].eq(maximum), 1, 0))
 
 
-def gradient_parts(root: Expr, leaf: Expr) -> list[tuple[Product, Product]]:
-    """Pairs (one number, one for each feature) whose products add up to the gradient.
+def scales_in(root: Expr) -> set[Expr]:
+    """A maximum inside another reduction is taken for a scale, which cancels out of ``root``."""
+    nested = (node for node in walk([root]) if node.op in REDUCTIONS)
+    return {inner for outer in nested for inner in reductions(outer.args) if inner.op == "max"}
 
-    A maximum inside another reduction is taken for a scale, on which ``root`` does not depend.
-    """
-    nested = [node for node in walk([root]) if node.op in REDUCTIONS]
-    scales = {inner for outer in nested for inner in reductions(outer.args) if inner.op == "max"}
+
+def gradient_parts(root: Expr, leaf: Expr) -> list[tuple[Product, Product]]:
+    """Pairs (one number, one for each feature) whose products add up to the gradient."""
+    nested, scales = [node for node in walk([root]) if node.op in REDUCTIONS], scales_in(root)
     adjoints: dict[Expr, Product] = {}
     for node in reversed(nested):
         if node in scales or not leaf.sides <= node.sides:
@@ -302,9 +309,69 @@ def add_all(terms: list[Expr]) -> Expr:
     return functools.reduce(operator.add, terms) if terms else as_expr(0)
 
 
-@functools.cache
-def row_vjp(prepared: Expr) -> Expr:
-    """The VJP of the row map ``prepared``, with ``X`` as its input and ``Y`` as the gradient."""
+def finite_or_zero(node: Expr) -> Expr:
+    return where(is_finite(node), node, 0)
+
+
+class _Tangents(_Slopes):
+    """Forward-mode derivatives along the tangents of both rows, through the reductions too."""
+
+    def __init__(self, scales: set[Expr]) -> None:
+        super().__init__(X)
+        self._known = {X: Product.of(X_TANGENT), Y: Product.of(Y_TANGENT)}
+        self._known |= dict.fromkeys(scales, ZERO)
+
+    def _derive(self, node: Expr) -> Product:
+        if node.op == "where" and node == sign(node.args[2]):
+            return ZERO
+        if node.op not in REDUCTIONS:
+            return super()._derive(node)
+        [term] = node.args
+        change = self.of(term)
+        if node.op == "max":
+            change = change.given(term.eq(node)) / n_tied(node)
+        each, once = change.split(lambda factor: factor.per_feature)
+        return once * total(finite_or_zero(each.expr()))
+
+
+def tangent(root: Expr, scales: set[Expr]) -> Expr:
+    """The derivative of ``root`` along ``X_TANGENT`` and ``Y_TANGENT``; 0 where it is infinite.
+
+    The ``scales`` are held still. A tangent that is not finite gives NaN, so an overflow shows.
+    """
+    change = _Tangents(scales).of(root).expr()
+    moved = [leaf * 0 for leaf in (X_TANGENT, Y_TANGENT) if leaf in set(walk([change]))]
+    return finite_or_zero(change) + total(add_all(moved)) if moved else change
+
+
+def _is_zero_row(row: Expr) -> Expr:
+    return largest(abs(row)).eq(0)
+
+
+def _pulled_back(prepared: Expr) -> Expr:
     parts = gradient_parts(total(prepared * Y), X)
     # With the row's size taken out of the sum, a gradient past the range is infinite and not NaN.
     return sum((once * each for once, each in parts), ZERO).expr()
+
+
+@functools.cache
+def row_vjp(prepared: Expr) -> Expr:
+    """The VJP of the row map ``prepared``, with ``X`` as its input and ``Y`` as the gradient.
+
+    A row that the loss does not read gets 0, even if the map gives NaN for it.
+    """
+    return where(_is_zero_row(Y), 0, _pulled_back(prepared))
+
+
+@functools.cache
+def row_jvp(prepared: Expr) -> Expr:
+    """The JVP of a row map, along ``X_TANGENT``."""
+    return tangent(prepared, scales_in(total(prepared)))
+
+
+@functools.cache
+def row_vjp_tangent(prepared: Expr) -> Expr:
+    """The derivative of :func:`row_vjp` along the tangents of the row and of the gradient."""
+    first = _pulled_back(prepared)
+    second = where(isnan(first), first, tangent(first, scales_in(total(prepared))))
+    return where(_is_zero_row(Y) & _is_zero_row(Y_TANGENT), 0, second)

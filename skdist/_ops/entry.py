@@ -38,9 +38,9 @@ def compute(call: Call, request: Request, *inputs: Any, out: Any = None) -> Any:
 
 def compute_gradients(call: Call, request: Request, grad: Any, result: Any, *inputs: Any) -> Any:
     """The gradient with respect to each input."""
-    operation, wrt = Operation(call, request), "xy"[: len(inputs)]
+    operation = Operation(call, request)
     if not any(map(is_tensor, (grad, result, *inputs))):
-        return operation.vjp(wrt, grad, result, *inputs)
-    from skdist._ops.torch_autograd import Gradients, OnTensors
+        return operation.vjp("xy"[: len(inputs)], grad, result, *inputs)
+    from skdist._ops import torch_autograd
 
-    return untraced(Gradients.apply, OnTensors(operation), wrt, grad, result, *(*inputs, None)[:2])
+    return untraced(torch_autograd.gradients, operation, grad, result, inputs)

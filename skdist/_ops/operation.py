@@ -1,23 +1,32 @@
-"""A call with its kind of result: the forward and the backward pass, on plain arrays."""
+"""A call with its kind of result: the forward pass and its derivatives, on plain arrays."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from skdist._backends.common.elementwise import add_into, rounded_to
+from skdist._backends.common.engine import LocalEngine
+from skdist._backends.common.pair_pass import JVP
+from skdist._backends.cpu import fast_path
 from skdist._backends.dispatch import select_engine
 from skdist._backends.stored import write_in_strips
-from skdist._core.problem import Call, Problem
-from skdist._core.requests import Condensed, Engine, Request
+from skdist._core.binding import Binding
+from skdist._core.problem import CDIST, PAIRWISE, PDIST, Call, Problem
+from skdist._core.requests import Condensed, Engine, KNearest, Matrix, Paired, Request
 from skdist._core.results import warn_of_nan
-from skdist._core.validation import make_problem
-from skdist._inputs.convert import as_numbers
+from skdist._core.validation import as_operand_for, make_problem
+from skdist._inputs.convert import as_numbers, as_operand
 from skdist._inputs.dask_array import refuse_dask
+from skdist._inputs.operand import placeholder
+from skdist._metrics import find_spec
+from skdist._metrics.spec import MetricSpec
 from skdist._utils.memory import is_stored
 from skdist._utils.options import FLOAT32, FLOAT64
+
+_MIN_FAST_MEMORY = 64  # In MiB. The fast path's scratch is small beside this.
 
 
 def solve(problem: Problem, request: Request, out: Any = None, engine: Engine | None = None) -> Any:
@@ -33,10 +42,10 @@ def solve(problem: Problem, request: Request, out: Any = None, engine: Engine | 
     return result
 
 
-def _check_differentiable(problem: Problem, advice: str = "") -> None:
-    if not problem.spec.differentiable:
+def _check_differentiable(spec: MetricSpec, advice: str = "") -> None:
+    if not spec.differentiable:
         raise ValueError(
-            f"The metric {problem.spec.name!r} has no gradient; nor has any metric of counts or "
+            f"The metric {spec.name!r} has no gradient; nor has any metric of counts or "
             f"sets, gower, or a function of two rows. A skdist.Metric has one.{advice}"
         )
 
@@ -60,34 +69,156 @@ def _check_incoming(grad: Any, distances: Any, shape: tuple[int, ...]) -> tuple[
     return grad, distances
 
 
-@dataclass(frozen=True)
+class _Checked(NamedTuple):
+    """What a forward pass found out. It holds no input, whose lifetime is the framework's affair.
+
+    ``fits_on`` names the sides that batch items estimate their own parameters from.
+    """
+
+    call: Call
+    spec: MetricSpec
+    batch: tuple[int, ...]
+    dtype: np.dtype
+    fits_on: str
+    binding: Binding | None
+
+    @classmethod
+    def of(cls, problem: Problem) -> _Checked:
+        facts = problem.spec, problem.batch, problem.dtype
+        if problem.fits_by_item:
+            sides = "".join("x" if each is problem.x else "y" for each in problem.fits_on)
+            return cls(problem.call, *facts, sides, None)
+        call = replace(problem.call, params=problem.fitted_params)
+        return cls(call, *facts, "", problem.binding)
+
+    def problem(self, *inputs: Any) -> Problem:
+        """The problem again, without a look at any value."""
+        call, spec = self.call, self.spec
+        operands = [as_operand_for(spec, *each, call.batched) for each in zip(inputs, call.names)]
+        x, y = operands[0], operands[-1]
+        fits_on = tuple(x if side == "x" else y for side in self.fits_on)
+        problem = Problem(call, spec, x, y, self.batch, self.dtype, fits_on, True)
+        if self.binding is not None:
+            problem.binding = self.binding
+        return problem
+
+
+@dataclass(eq=False)
 class Operation:
-    """``is_tracked`` says that a backward pass will follow the forward one."""
+    """In ``wrt``, "x" is the first input and "y" the second.
+
+    Attributes
+    ----------
+    is_tracked : whether derivatives will follow the forward pass, for the same inputs.
+    fits_on_x : whether missing parameters are estimated from the first input alone.
+    """
 
     call: Call
     request: Request
     is_tracked: bool = False
+    fits_on_x: bool = False
+    _checked: _Checked | None = field(default=None, init=False)
 
     def forward(self, *inputs: Any, out: Any = None) -> Any:
         problem = make_problem(self.call, *inputs, out=out)
         if self.is_tracked:
-            _check_differentiable(problem, " To go without, detach the tensors.")
-        return solve(problem, self.request, out)
+            _check_differentiable(problem.spec, " To go without, detach the tensors.")
+        result = solve(problem, self.request, out)
+        if self.is_tracked:
+            self._checked = _Checked.of(problem)
+        return result
+
+    def _fast_arguments(self) -> tuple[Any, Any, Any] | None:
+        """The metric, the parameters and the options as the fast path takes them."""
+        call = self.call
+        dtype, method, device, n_jobs, working_memory, progress = call.options
+        if working_memory < _MIN_FAST_MEMORY or call.ensure_all_finite is not call.sklearn:
+            return None
+        return call.metric, call.params, (dtype, method, device, n_jobs, None, progress)
+
+    def fast_forward(self, *inputs: Any) -> Any:
+        """The same as ``forward``, for inputs that the fast path has not seen yet."""
+        request, x, y = self.request, inputs[0], inputs[-1]
+        found: Any = None
+        if (how := self._fast_arguments()) is None or (
+            self.is_tracked and not find_spec(self.call.metric).differentiable
+        ):
+            return self.forward(*inputs)
+        if isinstance(request, Paired):
+            found = fast_path.paired(x, y, *how)
+        elif isinstance(request, KNearest):
+            found = fast_path.nearest(x, y, request.k, request.skip_self, *how)
+        elif isinstance(request, Matrix | Condensed):
+            style = PDIST if isinstance(request, Condensed) else CDIST
+            found = fast_path.matrix(x, y, *how, None, PAIRWISE if self.call.sklearn else style)
+        return self.forward(*inputs) if found is None else found
+
+    def fast_vjp(self, wrt: str, grad: Any, result: Any, *inputs: Any) -> tuple[Any, ...]:
+        """The same as ``vjp``, for inputs that a forward pass has accepted."""
+        request, how, found = self.request, self._fast_arguments(), None
+        if how is not None and isinstance(request, Paired):
+            found = fast_path.paired_gradients(wrt, grad, result, inputs, *how)
+        elif how is not None and isinstance(request, Condensed if len(inputs) == 1 else Matrix):
+            found = fast_path.gradients(grad, result, inputs, *how, wrt, self.call.sklearn)
+        return self.vjp(wrt, grad, result, *inputs) if found is None else found
+
+    def _problem(self, inputs: tuple[Any, ...]) -> Problem:
+        if self._checked is not None:
+            return self._checked.problem(*inputs)
+        problem = make_problem(self.call, *inputs)
+        _check_differentiable(problem.spec)
+        return replace(problem, fits_on=(problem.x,)) if self.fits_on_x else problem
 
     def vjp(self, wrt: str, grad: Any, result: Any, *inputs: Any) -> tuple[Any, ...]:
-        """The gradients for ``wrt``, where "x" is the first input and "y" the second."""
+        """The gradient for each input in ``wrt``."""
         refuse_dask("A backward pass", "", grad=grad, distances=result)
-        problem = make_problem(self.call, *inputs)
-        _check_differentiable(problem)
+        problem = self._problem(inputs)
         grad, result = _check_incoming(grad, result, self.request.shape(problem))
-        others = {"grad": grad, "distances": result}
-        is_widened = problem.spec.is_too_steep(problem.dtype, problem.call.params)
-        if is_widened:
-            problem, result = replace(problem, dtype=FLOAT64), None
-        # A lone input gives both the rows and the columns, unless each pair stands only once.
-        has_two_roles = len(inputs) == 1 and not isinstance(self.request, Condensed)
-        engine = select_engine(problem, **others)
-        gradients = engine.vjp(self.request, "xy" if has_two_roles else wrt, grad, result)
-        if has_two_roles:
-            add_into(gradients[0], gradients.pop())
-        return tuple(rounded_to(FLOAT32, each) if is_widened else each for each in gradients)
+        wide, others = _widened(problem), {"grad": grad, "distances": result}
+        engine, sides = select_engine(wide, **others), self._sides(wrt, inputs)
+        found = engine.vjp(self.request, sides, grad, result if wide is problem else None)
+        return _gathered(found, len(wrt), problem.dtype)
+
+    def jvp(self, *arguments: Any) -> Any:
+        """The tangent of the result, from a tangent for each input and then the inputs."""
+        return self._along(JVP, None, arguments)[0]
+
+    def hvp(self, wrt: str, grad: Any, *arguments: Any) -> tuple[Any, ...]:
+        """The tangent of each gradient, with ``grad`` held still. The rest is as for ``jvp``."""
+        return self._along(wrt, grad, arguments)
+
+    def _along(self, wrt: str, grad: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        if not isinstance(self.request, Matrix | Condensed | Paired):
+            raise RuntimeError("This reduction has a gradient, but no other derivative.")
+        given, inputs = arguments[: len(arguments) // 2], arguments[len(arguments) // 2 :]
+        problem = self._problem(inputs)
+        x, y = (
+            as_operand(placeholder(of.shape, FLOAT32) if each is None else each, "", batched=True)
+            for each, of in ((given[0], problem.x), (given[-1], problem.y))
+        )
+        # These passes write to their results in place, so they run where those belong.
+        wide = replace(_widened(problem), call=problem.call.with_options(device="auto"))
+        engine = select_engine(wide)
+        assert isinstance(engine, LocalEngine)
+        if wrt == JVP:
+            return _gathered([engine.jvp(self.request, (x, y))], 1, problem.dtype)
+        grad, _ = _check_incoming(grad, None, self.request.shape(problem))
+        found = engine.vjp(self.request, self._sides(wrt, inputs), grad, None, (x, y))
+        return _gathered(found, len(wrt), problem.dtype)
+
+    def _sides(self, wrt: str, inputs: tuple[Any, ...]) -> str:
+        """A lone input gives both the rows and the columns, unless each pair stands only once."""
+        return "xy" if len(inputs) == 1 and not isinstance(self.request, Condensed) else wrt
+
+
+def _widened(problem: Problem) -> Problem:
+    """The problem in the dtype that its derivatives must be worked out in."""
+    is_too_steep = problem.spec.is_too_steep(problem.dtype, problem.call.params)
+    return replace(problem, dtype=FLOAT64) if is_too_steep else problem
+
+
+def _gathered(arrays: list[Any], count: int, dtype: np.dtype) -> tuple[Any, ...]:
+    """Add up the two roles of a lone input, and undo any widening."""
+    if len(arrays) > count:
+        add_into(arrays[0], arrays.pop())
+    return tuple(each if each.dtype == dtype else rounded_to(dtype, each) for each in arrays)

@@ -27,6 +27,28 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def _is_making_graph() -> bool:
+    native = sys.modules["torch"]._C
+    keys = native._TorchDispatchModeKey.PROXY, native._TorchDispatchModeKey.FAKE
+    has_modes = native._len_torch_dispatch_stack() > 0
+    return has_modes and any(native._get_dispatch_mode(key) is not None for key in keys)
+
+
+def is_capturing(tensor: Any) -> bool:
+    """Whether this tensor only stands for the inputs of a graph that is being recorded."""
+    return tensor.is_meta or sys.modules["torch"]._C._is_tracing() or _is_making_graph()
+
+
+def _is_readable(value: Any) -> bool:
+    """PyTorch cannot see what is done with an array, so a recording would keep a stale result."""
+    if not is_tensor(value):
+        return True
+    native = sys.modules["torch"]._C
+    is_wrapped = native._functorch.is_functorch_wrapped_tensor(value)
+    is_wrapped = is_wrapped or native._functorch.is_legacy_batchedtensor(value)
+    return not (is_wrapped or native._is_tracing() or _is_making_graph())
+
+
 def to_array(tensor: Any, name: str) -> Any:
     """A NumPy or CuPy view. Other dtypes that NumPy lacks, such as float8, become float32."""
     import torch
@@ -106,6 +128,12 @@ def as_guest(*values: Any) -> Iterator[Callable[[Any], Any]]:
     """Work as these values' owner would, and give the function that makes a result their kind."""
     tensor = next(filter(is_tensor, values), None)
     check_partners(*values)
+    if not all(map(_is_readable, values)):
+        raise RuntimeError(
+            "This call needs the values of its tensors, and cannot run under torch.func, vmap, "
+            "tracing or export. Call it outside them, or use skdist.torch with a built-in metric. "
+            "For a vectorised Jacobian, use torch.func.jacrev."
+        )
     if tensor is None:
         yield lambda result: result
     elif tensor.is_cuda:
@@ -133,16 +161,31 @@ def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
+def on_plain_tensors(function: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
+    """Call a function of arrays on tensors that no transform has wrapped, and return tensors."""
+    native = sys.modules["torch"]._C
+    if not native._is_tracing():
+        with as_guest(*inputs.values()) as to_tensor:
+            return map_arrays(to_tensor, function(*to_arrays(inputs)))
+    # The tracer has recorded the node that calls this, and need not look inside.
+    trace = native._get_tracing_state()
+    native._set_tracing_state(None)
+    try:
+        return on_plain_tensors(function, inputs)
+    finally:
+        native._set_tracing_state(trace)
+
+
 def on_arrays(function: Callable[..., Any], /, **inputs: Any) -> Any:
     """Call a function of arrays, and return tensors if an input is one. Autograd sees nothing."""
     if not any(map(is_tensor, inputs.values())):
         return function(*inputs.values())
+    from skdist._ops.torch_nodes import run_detached
 
-    def call() -> Any:
-        with as_guest(*inputs.values()) as to_tensor:
-            return map_arrays(to_tensor, function(*to_arrays(inputs)))
+    def call(*values: Any) -> Any:
+        return on_plain_tensors(function, dict(zip(inputs, values)))
 
-    return untraced(call)
+    return untraced(run_detached, call, *inputs.values())
 
 
 def as_constant(value: Any, name: str) -> Any:
@@ -154,4 +197,10 @@ def as_constant(value: Any, name: str) -> Any:
             f"{name} requires a gradient, but a metric's parameters are constants. "
             f"Pass {name}.detach(), or apply it to the rows yourself."
         )
-    return widened(to_array(value.cpu(), name))
+    if not _is_readable(value):
+        raise RuntimeError(
+            f"{name} is a constant, so as a tensor it cannot run under torch.func, vmap, tracing "
+            "or export. Pass a NumPy array, or apply it to the rows yourself."
+        )
+    with sys.modules["torch"]._C._DisableFuncTorch():
+        return widened(to_array(value.cpu(), name))

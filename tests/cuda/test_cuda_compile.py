@@ -12,7 +12,8 @@ from skdist._backends.common.bounds import squared_limit
 from skdist._backends.common.expanded import expanded_formula, safe_share
 from skdist._metrics import METRICS
 from skdist._metrics.spec import Context
-from skdist_kernels.backward import backward
+from skdist_kernels.backward import backward, pair_gradient, pair_hvp, pair_jvp
+from skdist_kernels.cuda.derivatives import pair_values_loop, paired_rows_loop, summed_rows_loop
 from skdist_kernels.cuda.gradients import gradient_kernel
 from skdist_kernels.cuda.launch import plain_kernel, typed_kernel
 from skdist_kernels.cuda.prefilter import prefilter_kernels
@@ -64,6 +65,7 @@ MAIN_KERNELS = {
     "gradient p=1": _backward("gradient", "cityblock"),
     "gradient p=2": _backward("gradient", "euclidean"),
 }
+_EUCLIDEAN = _formula("euclidean")
 OTHER_KERNELS = {
     "product without tensor cores": _tiled("store", "euclidean", n_features=768, product=True),
     "cosine product": _split("cosine").kernel("store"),
@@ -73,6 +75,9 @@ OTHER_KERNELS = {
     "within": _tiled("within", "euclidean"),
     "unit rows": row_kernel(_bound("cosine").steps[0].expression, F32).kernel,
     "paired": paired_kernel(_formula("euclidean"), F32).kernel,
+    "paired gradient": paired_rows_loop(pair_gradient(_EUCLIDEAN, "x", F32, True), F32).kernel,
+    "hvp": summed_rows_loop(pair_hvp(_EUCLIDEAN, "y"), F32, "y").kernel,
+    "jvp": pair_values_loop(pair_jvp(_EUCLIDEAN), F64).kernel,
     "ties": _backward("ties", "chebyshev"),
     "convert": typed_kernel("convert", Source="bool", Result="int32"),
     "convert short floats": typed_kernel("convert", Source="bfloat16", Result="float64"),

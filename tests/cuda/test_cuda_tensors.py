@@ -10,6 +10,7 @@ import skdist
 import skdist.torch
 from helpers import rejected
 from samples import normal
+from torch_cases import penalty_gradients
 
 
 @pytest.fixture
@@ -45,6 +46,11 @@ def _gradients(x, y):
     return torch.autograd.grad(skdist.pairwise_distances(x, metric="cosine").sum(), x)
 
 
+def _chamfer_penalty(x, y):
+    leaves = x.requires_grad_(), y.requires_grad_()
+    return penalty_gradients(lambda x, y: skdist.torch.kneighbors(x, y, 2)[0], *leaves)
+
+
 CALLS = {
     "cdist": skdist.cdist,
     "pdist": lambda x, y: skdist.pdist(x, "mahalanobis"),
@@ -55,6 +61,7 @@ CALLS = {
     "argmin": skdist.pairwise_distances_argmin_min,
     "backward": lambda x, y: skdist.cdist_backward(1, x, y),
     "autograd": _gradients,
+    "second derivatives of a search": _chamfer_penalty,
     "drop-in": skdist.torch.cdist,
     "transformer": lambda x, y: (
         skdist.PairwiseDistanceTransformer(mode="kernel").fit(y).transform(x)

@@ -11,6 +11,7 @@ import skdist
 import skdist.torch
 from helpers import assert_same_bits, peak_memory, rejected, run_python
 from samples import normal
+from torch_cases import assert_agree, leaves, value_and_gradients
 
 POWERS = [0, 0.5, 1, 1.5, 2, 2.5, 3, np.inf]
 SHAPES = [
@@ -22,24 +23,6 @@ SHAPES = [
     ((4, 0), (6, 0)),
     ((0, 4, 5), (0, 6, 5)),
 ]
-
-
-def leaves(*shapes, dtype=torch.float64):
-    return [
-        torch.from_numpy(normal(*shape, seed=seed)).to(dtype).requires_grad_()
-        for seed, shape in enumerate(shapes)
-    ]
-
-
-def value_and_gradients(function, *tensors):
-    value = function(*tensors)
-    weights = torch.from_numpy(normal(*value.shape, seed=9)).to(value.dtype)
-    return value, *torch.autograd.grad(value, tensors, weights, materialize_grads=True)
-
-
-def assert_agree(function, peer, *tensors):
-    actual, expected = (value_and_gradients(each, *tensors) for each in (function, peer))
-    torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
 
 
 @pytest.mark.parametrize("p", POWERS)
@@ -69,8 +52,9 @@ def test_the_signature_is_pytorchs():
     def defaults(function):
         return {name: each.default for name, each in inspect.signature(function).parameters.items()}
 
-    assert defaults(skdist.torch.cdist) == defaults(torch.cdist)
-    assert defaults(skdist.torch.pdist) == {"input": inspect.Parameter.empty, "p": 2}
+    more = {"metric": None, "params": inspect.Parameter.empty}
+    assert defaults(skdist.torch.cdist) == defaults(torch.cdist) | more
+    assert defaults(skdist.torch.pdist) == {"input": inspect.Parameter.empty, "p": 2} | more
 
 
 @pytest.mark.parametrize(
@@ -154,16 +138,6 @@ def test_torch_compile_takes_the_drop_in_whole():
 def test_torch_compile_steps_around_the_main_functions():
     compiled = torch.compile(lambda a, b: skdist.cdist(2 * a, b) + 1, backend="aot_eager")
     assert_agree(compiled, lambda a, b: torch.cdist(2 * a, b) + 1, *leaves((4, 3), (5, 3)))
-
-
-@pytest.mark.parametrize("function", [skdist.torch.pdist, skdist.pdist])
-def test_a_second_derivative_raises(function):
-    [x] = leaves((4, 3))
-    [gradient] = torch.autograd.grad(function(x).sum(), x, create_graph=True)
-    with rejected("second derivative", error=RuntimeError):
-        gradient.square().sum().backward()
-    with rejected("second derivative", error=RuntimeError):
-        torch.func.jacrev(torch.func.grad(lambda x: function(x).sum()))(x)
 
 
 def test_changing_an_input_before_backward_raises():

@@ -16,6 +16,10 @@ and on nothing else about the blocks.
 Where the term is c * (x - y), the sum over a run is x * sum(c) - sum(c * y), which saves the
 subtraction. The rows are first centred on the run's mean. That form cancels when y is much farther
 from the mean than from x, so a group that has any such pair takes the direct form for that run.
+
+A pair whose coefficients are 0 must add 0, even if a row holds NaN. Testing each pair would slow
+the direct form, so only a sum that comes out as NaN is done again with the test. The expanded form
+reads such features as 0, and is never used for a pair that has one and counts.
 """
 
 from __future__ import annotations
@@ -68,10 +72,11 @@ class BackwardLoop:
         identity = ("backward", backward.digest, products)
         self._kernel = build_kernel(self._write, [*arguments, *pairs], *identity)
 
-    def new_accumulators(self, n_items: int, n_rows: int, n_features: int) -> np.ndarray:
+    def new_accumulators(self, shape: tuple[int, ...], zeros: Any = np.zeros) -> np.ndarray:
         """Zeros of that shape, with room after the last row and the last feature."""
-        shape = n_items, n_rows + -n_rows % GROUP, n_features + -n_features % self.panel
-        return np.zeros(shape)[:, :n_rows, :n_features]
+        n_items, n_rows, n_features = shape
+        padded = n_items, n_rows + -n_rows % GROUP, n_features + -n_features % self.panel
+        return zeros(padded)[:, :n_rows, :n_features]
 
     def __call__(
         self,
@@ -128,6 +133,9 @@ class _Item:
         (row + feature).advance(2 * CACHE_LINE).prefetch()
         return row.load_first(feature, width, self.n_features - feature)
 
+    def _finite_features(self, row: Pointer, feature: Value, width: int) -> Value:
+        return _finite_or_zero(self._features(row, feature, width))
+
     def write(self) -> None:
         code, n_own, n_other = self.code, self.own.shape[0], self.other.shape[0]
         with code.loop(0, n_other, RUN) as first:
@@ -150,13 +158,14 @@ class _Item:
         with code.loop(0, self.n_features, width) as feature:
             running = code.variable(code.constant(0, real, width))
             with code.loop(first, first + length) as row:
-                running.value = running.value + self._features(self.other.row(row), feature, width)
+                values = self._finite_features(self.other.row(row), feature, width)
+                running.value = running.value + values
             self.mean[feature] = running.value / length.cast(real)
         self.norms[0] = code.constant(0, real, RUN)
         with code.loop(0, length) as row:
             running = code.variable(code.constant(0, real, width))
             with code.loop(0, self.n_features, width) as feature:
-                values = self._features(self.other.row(first + row), feature, width)
+                values = self._finite_features(self.other.row(first + row), feature, width)
                 gap = values - self.mean.load(feature, width)
                 running.value = gap.fma(gap, running.value)
             self.norms[row] = running.value.folded(operator.add)
@@ -207,8 +216,9 @@ class _Item:
         info = np.finfo(self.loop.dtype)
         # The floor stands for the squares that underflow has dropped from a norm.
         needed = norms * _MAX_SPREAD**-2 + float(info.tiny / info.eps)
-        gap = coefficient.eq(0).select(math.inf, scope.evaluate(self.backward.squared_gap))
-        return (gap > needed).select(coefficient, math.nan).cast(F64)
+        gap = scope.evaluate(self.backward.squared_gap)
+        is_safe = (coefficient.eq(0) | ((gap > needed) & (gap < math.inf))) & (needed < math.inf)
+        return is_safe.select(coefficient, math.nan).cast(F64)
 
     def _write_recompute(self, inaccurate: Value, i: Value, left: Value) -> None:
         code = self.code
@@ -235,7 +245,7 @@ class _Item:
             values = self._features(self.other.row(first + row), feature, width)
             self.raw[row * width] = values
             if self.loop.products:
-                self.centred[row * width] = values - self.mean.load(feature, width)
+                self.centred[row * width] = _finite_or_zero(values) - self.mean.load(feature, width)
 
     def _write_group(self, top: Value, row: Value, length: Value, feature: Value) -> None:
         if not self.loop.products:
@@ -250,7 +260,7 @@ class _Item:
                 scopes = [self.scope] * GROUP
                 runs = self._sum_run(coefficient * other, scopes, row, self.centred, width, length)
                 for index, run in enumerate(runs):
-                    own = self._own(top + row + index, feature, width)
+                    own = _finite_or_zero(self._own(top + row + index, feature, width))
                     result = (own - self.mean.load(feature, width)).fma(sums[index], -run)
                     accumulators = self.accumulators.row(top + row + index)
                     _add_to(accumulators, feature, result if self.is_x else -result)
@@ -261,7 +271,7 @@ class _Item:
         return self._features(self.own.row(row.at_most(self.own.shape[0] - 1)), feature, width)
 
     def _write_direct(self, top: Value, start: Value, length: Value, left: Value) -> None:
-        code, term, width = self.code, self.backward.term, self.loop.lanes
+        code, width = self.code, self.loop.lanes
         # A long term needs the registers for itself, and has enough work to hide its latency.
         height = GROUP if self.loop.term_cost < _LONG_TERM else 2
         vectors = vector_pointers(self.backward.parameters, self.param_buffer, self.n_features)
@@ -276,9 +286,15 @@ class _Item:
                 shared.given({self._by_side(X, Y)[0]: self._own(top + row + index, feature, width)})
                 for index in range(height)
             ]
-            runs = self._sum_run(term, scopes, row, self.raw + (feature - left), width, length)
-            for index, run in enumerate(runs):
-                _add_to(self.accumulators.row(top + row + index), feature, run)
+            panel = self.raw + (feature - left)
+            runs = self._sum_run(self.backward.term, scopes, row, panel, width, length)
+            whole, sums = functools.reduce(operator.add, runs), list(map(code.variable, runs))
+            with code.when(whole.ne(whole).any(), likely=False):
+                masked = self._sum_run(self.backward.masked_term, scopes, row, panel, width, length)
+                for each, run, again in zip(sums, runs, masked, strict=True):
+                    each.value = run.ne(run).select(again, run)
+            for index, each in enumerate(sums):
+                _add_to(self.accumulators.row(top + row + index), feature, each.value)
 
     def _sum_run(
         self, term: Expr, scopes: list[Scope], row: Value, panel: Pointer, width: int, length: Value
@@ -295,6 +311,10 @@ class _Item:
                 }
                 run.value = reducer.step(run.value, scope.given(other | cells))
         return [run.value for run in runs]
+
+
+def _finite_or_zero(values: Value) -> Value:
+    return (abs(values) < math.inf).select(values, 0)
 
 
 def _add_to(accumulators: Pointer, feature: Value, values: Value) -> None:

@@ -59,10 +59,12 @@ class GradientKernel:
         head = f"__forceinline__ void add_term({arguments}, Element {own}, Element {other})"
         with scope.block(head, given | {X: "x", Y: "y"}):
             if backward.term.op == "mul":
-                a, b = map(scope.evaluate, backward.term.args)
-                scope.write(f"run = fused({a}, {b}, run);")
+                is_used, a, b = map(
+                    scope.evaluate, (backward.masked_term.args[0], *backward.term.args)
+                )
+                scope.write(f"if ({is_used}) run = fused({a}, {b}, run);")
             else:
-                scope.write(f"run += {scope.evaluate(backward.term)};")
+                scope.write(f"run += {scope.evaluate(backward.masked_term)};")
         rows = (
             f"ParamBuffer<Real> param_buffer, Row<const Element> {own}, Row<const Element> {other}"
         )

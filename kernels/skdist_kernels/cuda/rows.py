@@ -22,6 +22,20 @@ def element_dtype(roots: Sequence[Expr], dtype: np.dtype) -> np.dtype:
     return np.dtype(np.int32) if any(node.kind == "word" for node in walk(roots)) else dtype
 
 
+def row_teams(n_rows: int, n_features: int, max_size: int = _WARP) -> tuple[int, int]:
+    """The blocks and the team size for rows of that length."""
+    return teams(n_rows, min(n_features // _FEATURES_PER_THREAD, max_size))
+
+
+def write_row(scope: Scope, root: Expr, assignment: str = "=") -> None:
+    """Write the statements by which `team` gives `out` the value of ``root`` at each feature."""
+    scope.reduce([root], "team")
+    scope.write("#pragma unroll 4")
+    loop = "for (Index feature = team.member; feature < out.size; feature += team.size)"
+    with scope.block(loop, AT_FEATURE):
+        scope.write(f"out[feature] {assignment} {scope.evaluate(root)};")
+
+
 class RowKernel:
     """Maps (items, rows, features) to (items, rows, width); a width of None keeps the features.
 
@@ -44,8 +58,8 @@ class RowKernel:
         n_items, n_rows = max(len(x), len(y), len(param_buffers)), x.shape[1]
         width = x.shape[2] if self._width is None else self._width
         out = gpu.xp.empty((n_items, n_rows, width), self._result)
-        n_threads = min(x.shape[2] // _FEATURES_PER_THREAD, self._max_team)
-        n_blocks, team_size = teams(n_items * n_rows if width else 0, n_threads)
+        n_teams = n_items * n_rows if width else 0
+        n_blocks, team_size = row_teams(n_teams, x.shape[2], self._max_team)
         self.kernel(gpu, n_blocks, x, y, param_buffers, team_size, out)
         return out
 
@@ -69,11 +83,7 @@ def row_kernel(root: Expr, dtype: np.dtype) -> RowKernel:
     """Gives each row a new one, with the value of ``root`` at each feature."""
     scope = Scope(dtype, Parameters([root]))
     with scope.block(_MAP_ROW):
-        scope.reduce([root], "team")
-        scope.write("#pragma unroll 4")
-        loop = "for (Index feature = team.member; feature < out.size; feature += team.size)"
-        with scope.block(loop, AT_FEATURE):
-            scope.write(f"out[feature] = {scope.evaluate(root)};")
+        write_row(scope, root)
     return RowKernel(scope, dtype, dtype, None, any_order=True)
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from skdist._backends.common.preparation import Preparation
+from skdist._backends.common.tangents import DualPreparation
 from skdist._core.problem import Problem
 from skdist._core.requests import Condensed, Reduction, Request
-from skdist._utils.chunking import Block, Items, gen_slices, item_groups, length, round_up
+from skdist._utils.chunking import Block, Items, gen_slices, item_groups, round_up
 from skdist._utils.options import FLOAT64
 
 
@@ -51,7 +52,7 @@ class BackwardPass:
     the other side's rows start on whole runs, so their size changes no bit.
     """
 
-    prepare: Preparation
+    prepare: Preparation | DualPreparation
     run_length: int
 
     def __init__(self, problem: Problem, request: Request, grad: Any, result: Any) -> None:
@@ -64,12 +65,13 @@ class BackwardPass:
         """Fill the gradient of each side."""
         raise NotImplementedError
 
-    def _new_accumulators(self, side: str, shape: tuple[int, ...]) -> Any:
+    def _accumulate(self, role: str, x: Any, y: Any, block: Block, accumulators: Any) -> int:
+        """Add the pairs of two prepared blocks to the side ``role``, and return their count."""
         raise NotImplementedError
 
-    def _accumulate(self, role: str, x: Any, y: Any, block: Block, accumulators: Any) -> None:
-        """Add the pairs of two prepared blocks to the accumulators of the side ``role``."""
-        raise NotImplementedError
+    def _read(self, side: str) -> Any:
+        """What ``prepare`` takes for that side."""
+        return self.operands[side]
 
     def _forward(self, x: Any, y: Any) -> Any:
         """The distances between two prepared blocks."""
@@ -103,23 +105,28 @@ class BackwardPass:
             for rows in gen_slices(0, part.shape[-2], height):
                 yield Task(side, groups, rows, part[..., rows, :])
 
-    def work(self, task: Task, width: int) -> Iterator[int]:
-        """Do a task against ``width`` other rows at a time, and yield each block's pair count."""
-        prepare, is_shared = self.prepare, task.target.ndim == 2
+    def work(self, task: Task, width: int, new_accumulators: Callable[..., Any]) -> Iterator[int]:
+        """Do a task against ``width`` other rows at a time, and yield each block's pair count.
+
+        ``new_accumulators`` takes their shape.
+        """
+        prepare: Any = self.prepare
+        is_shared = task.target.ndim == 2
         summed = prepare.xp.zeros((1, *task.target.shape), FLOAT64) if is_shared else None
         for items in task.groups:
-            stages = prepare.stages(prepare.load(self.operands[task.side], items, task.rows))
+            with np.errstate(all="ignore"):
+                stages = prepare.stages(prepare.load(self._read(task.side), items, task.rows))
             own, n_items = stages[-1], len(self.grad[items])
-            accumulators = self._new_accumulators(task.side, (n_items, *own.shape[1:]))
+            accumulators = new_accumulators((n_items, *own.shape[1:]))
             for role, others in self._others(task, width):
-                other = prepare(self.operands["y" if role == "x" else "x"], items, others)
+                with np.errstate(all="ignore"):
+                    other = prepare(self._read("y" if role == "x" else "x"), items, others)
                 x, y, block = own, other, Block(items, task.rows, others)
                 if role == "y":
                     x, y, block = other, own, Block(items, others, task.rows)
-                self._accumulate(role, x, y, block, accumulators)
-                yield n_items * length(task.rows) * length(others)
+                yield self._accumulate(role, x, y, block, accumulators)
             with np.errstate(all="ignore"):
-                gradient = prepare.vjp(stages, accumulators) if prepare.steps else accumulators
+                gradient = prepare.vjp(stages, accumulators)
                 if not is_shared:
                     self._deliver(gradient, task.target)
                     return

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from skdist._backends.common.backward import BackwardPass
 from skdist._backends.common.elementwise import add_into
+from skdist._backends.common.pair_pass import JVP, PairPass, Tangents
 from skdist._core.problem import Problem
 from skdist._core.requests import Condensed, Matrix, Paired, Reduction, Request
 from skdist._core.results import allocate_on, check_out, zero_diagonal
 from skdist._inputs.devices import device_context
-from skdist._inputs.mixed import FrameOperand
-from skdist._inputs.operand import DenseOperand, Operand
-from skdist._inputs.sparse import SparseOperand
-from skdist._utils.chunking import UNBATCHED, gen_slices
+from skdist._inputs.gpu_array import GpuOperand
+from skdist._inputs.operand import DenseOperand
+from skdist._utils.chunking import gen_slices
 from skdist_kernels.layout import Layout
 
 if TYPE_CHECKING:
@@ -56,6 +56,9 @@ class LocalEngine:
     def _backward_pass(self, request: Request, grad: Any, result: Any) -> BackwardPass:
         raise NotImplementedError
 
+    def _pair_pass(self, request: Request, grad: Any, result: Any) -> PairPass:
+        raise NotImplementedError
+
     def run(self, request: Request, out: Any = None) -> Any:
         problem, shape = self.problem, request.shape(self.problem)
         if isinstance(request, Reduction):
@@ -68,8 +71,11 @@ class LocalEngine:
             check_out(self.result_gpu, out, shape, problem.x.data, problem.y.data)
         if not out.size:
             return out
-        if problem.fits_by_item:
+        is_paired_batch = problem.batch and isinstance(request, Paired)
+        if problem.fits_by_item or (is_paired_batch and not _are_arrays(problem)):
             problem.by_item(lambda index, item: self._for(item).run(request, out[index]))
+        elif is_paired_batch:
+            self._for(_pairs_as_items(problem)).run(Matrix(), out[..., None, None])
         elif isinstance(request, Paired):
             self._fill_paired(out)
         elif isinstance(request, Condensed):
@@ -110,13 +116,11 @@ class LocalEngine:
                     result[(slice(None),) * len(problem.batch) + (rows,)] = part
         return tuple(results) if len(results) > 1 else results[0]
 
-    def vjp(self, request: Request, wrt: str, grad: Any, result: Any) -> list[Any]:
+    def vjp(
+        self, request: Request, wrt: str, grad: Any, result: Any, tangents: Tangents | None = None
+    ) -> list[Any]:
+        """With a tangent for each operand, it gives the tangent of each gradient instead."""
         problem = self.problem
-        if isinstance(request, Paired):
-            given = None if result is None else result[:, None, None]
-            engine = self._for(_pairs_as_items(problem))
-            found = engine.vjp(Matrix(), wrt, grad[:, None, None], given)
-            return [gradient[:, 0] for gradient in found]
         operands = [getattr(problem, side) for side in wrt]
         gradients = [
             allocate_on(self.result_gpu, operand.shape, problem.dtype, _GRADIENT_ADVICE)
@@ -124,12 +128,19 @@ class LocalEngine:
         ]
         has_terms = grad.size and problem.n_columns and problem.x.n_features
         if has_terms and not problem.fits_by_item:
-            self._backward_pass(request, grad, result).run(dict(zip(wrt, gradients)))
+            sides = dict(zip(wrt, gradients))
+            if tangents or isinstance(request, Paired):
+                self._pair_pass(request, grad, result).run_along(tangents, sides)
+            else:
+                self._backward_pass(request, grad, result).run(sides)
             return gradients
 
         def add_item(index: tuple[int, ...], item: Problem) -> None:
-            given = None if result is None else result[index]
-            parts = self._for(item).vjp(request, wrt, grad[index], given)
+            given, along = (
+                None if result is None else result[index],
+                tangents and _of(index, tangents),
+            )
+            parts = self._for(item).vjp(request, wrt, grad[index], given, along)
             for gradient, operand, part in zip(gradients, operands, parts):
                 add_into(gradient[operand.own_index(index)], part)
 
@@ -140,16 +151,32 @@ class LocalEngine:
             problem.by_item(add_item)
         return gradients
 
+    def jvp(self, request: Request, tangents: Tangents, out: Any = None) -> Any:
+        """The tangent of the distances. The engine must run on the device of its results."""
+        problem = self.problem
+        if out is None:
+            out = allocate_on(self.result_gpu, request.shape(problem), problem.dtype)
+        if not (out.size and problem.x.n_features):
+            with device_context(out):
+                out.fill(0)
+        elif problem.fits_by_item:
+            problem.by_item(
+                lambda at, item: self._for(item).jvp(request, _of(at, tangents), out[at])
+            )
+        else:
+            self._pair_pass(request, None, None).run_along(tangents, {JVP: out})
+        return out
+
+
+def _of(index: tuple[int, ...], tangents: Tangents) -> Tangents:
+    return tangents[0].item(index), tangents[1].item(index)
+
+
+def _are_arrays(problem: Problem) -> bool:
+    return all(isinstance(each, DenseOperand | GpuOperand) for each in (problem.x, problem.y))
+
 
 def _pairs_as_items(problem: Problem) -> Problem:
-    """Make each pair a batch item with one row on each side, under the same parameters."""
-
-    def as_items(operand: Operand) -> Operand:
-        if isinstance(operand, SparseOperand | FrameOperand):  # No larger than its tensor partner.
-            rows = operand.read(UNBATCHED, slice(0, operand.n_rows))[0]
-            return DenseOperand(rows[:, None], operand.name)
-        return type(operand)(operand.data[:, None], operand.name)
-
-    x, y = as_items(problem.x), as_items(problem.y)
-    call = replace(problem.call, params=problem.fitted_params)
-    return replace(problem, call=call, x=x, y=y, batch=x.batch, fits_on=(), references=problem.y)
+    """Make each pair of a batch an item with one row on each side."""
+    x, y = (type(each)(each.data[..., None, :], each.name) for each in (problem.x, problem.y))
+    return replace(problem, x=x, y=y, batch=(*problem.batch, problem.n_rows), fits_on=())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +18,7 @@ from skdist_kernels.cpu.block_loops import bits_loop
 from skdist_kernels.cpu.pair_loop import row_dtype
 from skdist_kernels.derivative import row_vjp
 from skdist_kernels.expression import Expr
+from skdist_kernels.formula import Formula
 
 BlockMap = Callable[[Any], Any]
 _WORD = np.dtype(np.int32)
@@ -56,7 +57,8 @@ def _median_row(references: Operand) -> np.ndarray:
 class Preparation:
     """Turns an operand's rows into the blocks that the formula reads.
 
-    A device's subclass gives ``xp`` and the methods that are not implemented here.
+    A device's subclass gives ``xp``, its module of ``derivative_loops``, and the methods that
+    are not implemented here.
 
     Attributes
     ----------
@@ -65,6 +67,7 @@ class Preparation:
     """
 
     xp: Any = np
+    derivative_loops: Any
 
     def __init__(self, metric: BoundMetric, dtype: np.dtype, n_features: int) -> None:
         self.metric, self.dtype, self.width = metric, row_dtype(metric.formula, dtype), n_features
@@ -76,6 +79,7 @@ class Preparation:
         elif ToSphere() in self.steps:
             self.width = 3
         self._maps = [self._block_map(step, 0.0) for step in self.steps]
+        self._row_vjp = cache(lambda expression: self._row_map(row_vjp(expression)))
 
     def load(self, operand: Operand, items: Items, rows: slice) -> Any:
         """A block (items, rows, features) on the device, binarized and in ``dtype``."""
@@ -95,7 +99,11 @@ class Preparation:
         """A function of one block, or of two, that evaluates the expression along their rows."""
         raise NotImplementedError
 
-    def _product_with(self, matrix: np.ndarray) -> BlockMap:
+    def bind(self, build: Callable[..., Any], formula: Formula, *how: str) -> Callable[..., Any]:
+        """One of the ``derivative_loops``, as a function of its arguments but the parameters."""
+        raise NotImplementedError
+
+    def product_with(self, matrix: np.ndarray) -> BlockMap:
         """A function that maps each float64 row to ``matrix @ row``."""
         raise NotImplementedError
 
@@ -114,7 +122,7 @@ class Preparation:
             return self._in_float64(partial(step.apply, self.xp))
         if isinstance(step, Rank):
             return lambda block: self._upload(step.apply(on_host(block)))
-        multiply = self._product_with(step.matrix)
+        multiply = self.product_with(step.matrix)
         return self._in_float64(lambda block: multiply(block - centre))
 
     def centred_on(self, references: Operand) -> Self:
@@ -138,11 +146,15 @@ class Preparation:
     def vjp(self, stages: list[Any], gradient: Any) -> Any:
         """Pass the gradient with respect to the last of ``stages`` back to the first."""
         for step, rows in reversed(list(zip(self.steps, stages))):
-            if isinstance(step, RowMap):
-                pull = self._row_map(row_vjp(step.expression))
-                gradient = pull(rows, self.convert(gradient, self.dtype))
-            elif isinstance(step, ToSphere):
-                gradient = step.vjp(self.xp, *(self.convert(a, FLOAT64) for a in (rows, gradient)))
-            elif isinstance(step, Whiten):
-                gradient = self._product_with(step.matrix.T)(gradient)
+            gradient = self.step_vjp(step, rows, gradient)
         return gradient
+
+    def step_vjp(self, step: RowMap | Whiten | ToSphere, rows: Any, gradient: Any) -> Any:
+        """A row that the loss does not read gets 0, even if it holds NaN."""
+        if isinstance(step, RowMap):
+            return self._row_vjp(step.expression)(rows, self.convert(gradient, self.dtype))
+        if isinstance(step, Whiten):
+            return self.product_with(step.matrix.T)(gradient)
+        angles, gradient = (self.convert(each, FLOAT64) for each in (rows, gradient))
+        is_read = (gradient != 0).max(axis=-1, keepdims=True)
+        return self.xp.where(is_read, ToSphere.vjp(self.xp, angles, gradient), 0.0)

@@ -11,20 +11,26 @@ from typing import Any
 import numpy as np
 
 from skdist._backends.common.backward import BackwardPass, Task
+from skdist._backends.common.pair_pass import PairPass
 from skdist._backends.cpu.blocks import Costs, Limits
 from skdist._backends.cpu.direct import DirectRoute
+from skdist._backends.cpu.scratch import borrowed_zeros
 from skdist._core.binding import Binding
+from skdist._core.problem import Problem
+from skdist._core.requests import Condensed, Request
 from skdist._inputs.operand import as_contiguous
 from skdist._utils.chunking import Block, length, round_up
 from skdist._utils.options import FLOAT32, FLOAT64
 from skdist._utils.reporting import progress_bar
 from skdist._utils.threads import run_tasks
-from skdist_kernels.backward import DISTANCE, backward
+from skdist_kernels.backward import DISTANCE, backward, pair_gradient
 from skdist_kernels.cpu.backward_loop import GROUP, RUN, STRIP, backward_loop
 from skdist_kernels.cpu.block_loops import unfold_loop
 
 _MIN_EXPANDED_FEATURES = 16
 _MIN_TASK_NS = 400_000
+_PAIR_NS, _TANGENT_COST = 10, 20
+"""A pair taken alone has a fixed cost, and one with tangents costs so many forward passes."""
 
 
 class BackwardRoute(Costs):
@@ -65,6 +71,13 @@ class BackwardRoute(Costs):
         loop(x, y, self._param_buffers[side], accumulators, [grad, *inputs])
 
 
+def paired_gradient_loop(binding: Binding, side: str) -> Callable[..., Any]:
+    """The loop that ``PairPass`` runs for paired rows whose distances are known."""
+    prepare = binding.derive(DirectRoute).prepare
+    formula = pair_gradient(prepare.metric.formula, side, binding.dtype, True)
+    return prepare.bind(prepare.derivative_loops.paired_rows_loop, formula)
+
+
 def unfold(condensed: np.ndarray, n: int, rows: slice, columns: slice, dtype: np.dtype) -> Any:
     """A block of each item's square of side ``n``, with zeros on and below the diagonal."""
     new = np.empty if rows.stop <= columns.start else np.zeros
@@ -84,11 +97,14 @@ def _unfoldable(values: Any, dtype: np.dtype) -> Any:
 class CpuBackwardPass(BackwardPass):
     run_length = RUN
 
+    def __init__(self, problem: Problem, request: Request, grad: Any, result: Any) -> None:
+        if isinstance(request, Condensed):
+            grad, result = (_unfoldable(each, problem.dtype) for each in (grad, result))
+        super().__init__(problem, request, grad, result)
+
     def run(self, gradients: dict[str, np.ndarray]) -> None:
         problem, n_items, wrt = self.problem, math.prod(self.problem.batch), "".join(gradients)
-        if self.is_condensed:
-            self.grad = _unfoldable(self.grad, self.dtype)
-            self.distances, wrt = _unfoldable(self.distances, self.dtype), "xy"
+        wrt = "xy" if self.is_condensed else wrt
         self._route = problem.binding.derive(BackwardRoute, wrt, self.distances is not None)
         self.prepare = self._route.prepare.centred_on(problem.references or problem.y)
         n_pairs = len(gradients) * n_items * problem.n_rows * problem.n_columns
@@ -97,7 +113,10 @@ class CpuBackwardPass(BackwardPass):
         tasks = itertools.chain(*(self._cut(limits, *each) for each in gradients.items()))
 
         def work(task: Task) -> Iterator[int]:
-            return self.work(task, min(limits.side, limits.pairs // length(task.rows)))
+            width = min(limits.side, limits.pairs // length(task.rows))
+            new_accumulators = self._route.loops[task.side].new_accumulators
+            with borrowed_zeros() as zeros:
+                yield from self.work(task, width, partial(new_accumulators, zeros=zeros))
 
         with progress_bar(problem.options.progress, n_pairs) as report:
             run_tasks(work, tasks, limits.n_threads, report)
@@ -114,12 +133,10 @@ class CpuBackwardPass(BackwardPass):
             n_strips = round_up(n_strips, limits.n_threads)
         return self.tasks(side, gradient, n_items, round_up(n / n_strips, GROUP))
 
-    def _new_accumulators(self, side: str, shape: tuple[int, ...]) -> np.ndarray:
-        return self._route.loops[side].new_accumulators(*shape)
-
-    def _accumulate(self, role: str, x: Any, y: Any, block: Block, accumulators: Any) -> None:
+    def _accumulate(self, role: str, x: Any, y: Any, block: Block, accumulators: Any) -> int:
         grad, distances = self.read_grad(block, x, y), partial(self.read_distances, block)
         self._route.accumulate(role, x, y, accumulators, grad, distances)
+        return grad.size
 
     def _forward(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return self.problem.binding.derive(DirectRoute).values(x, y)
@@ -132,3 +149,19 @@ class CpuBackwardPass(BackwardPass):
 
     def _deliver(self, gradient: np.ndarray, target: np.ndarray) -> None:
         target[...] = gradient
+
+
+class CpuPairPass(PairPass, CpuBackwardPass):
+    def run(self, gradients: dict[str, np.ndarray]) -> None:
+        problem, costs = self.problem, Costs()
+        forward = problem.binding.derive(DirectRoute)
+        self.start(forward.prepare.centred_on(problem.references or problem.y))
+        costs.pair_ns = _PAIR_NS + forward.pair_ns * (4 if self.tangents is None else _TANGENT_COST)
+        costs.row_ns, costs.pair_bytes = 4 * forward.row_ns, 2 * self.dtype.itemsize
+        costs.row_bytes = 4 * forward.prepare.row_bytes + 64 * (forward.prepare.width + 1)
+        n_pairs = len(gradients) * self.n_pairs
+        n_rows = math.prod(problem.batch) * (problem.n_rows + problem.n_columns)
+        limits = Limits.of(costs, problem.options, n_pairs, n_rows)
+        with progress_bar(problem.options.progress, n_pairs) as report:
+            jobs = self.jobs(gradients, limits.side, limits.pairs)
+            run_tasks(iter, jobs, limits.n_threads, report)

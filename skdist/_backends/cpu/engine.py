@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from skdist._backends.common.engine import LocalEngine
-from skdist._backends.cpu.backward import CpuBackwardPass
+from skdist._backends.cpu.backward import CpuBackwardPass, CpuPairPass
 from skdist._backends.cpu.blocks import BlockSource, Limits, cut_matrix
 from skdist._backends.cpu.dense import DenseBlocks
 from skdist._backends.cpu.direct import ITEM_NS
@@ -55,6 +55,9 @@ class CpuEngine(LocalEngine):
 
     def _backward_pass(self, request: Request, grad: Any, result: Any) -> CpuBackwardPass:
         return CpuBackwardPass(self.problem, request, grad, result)
+
+    def _pair_pass(self, request: Request, grad: Any, result: Any) -> CpuPairPass:
+        return CpuPairPass(self.problem, request, grad, result)
 
     def _mirroring_is_faster(self) -> bool:
         return self.source.pair_ns > _MIRROR_NS_PER_BYTE * self.problem.dtype.itemsize

@@ -17,10 +17,10 @@ from typing import Any
 from numpy import arange, empty, errstate, may_share_memory, ndarray
 
 from skdist._backends.common import expanded
-from skdist._backends.cpu.backward import BackwardRoute, unfold
+from skdist._backends.cpu.backward import BackwardRoute, paired_gradient_loop, unfold
 from skdist._backends.cpu.blocks import MIN_THREADED_NS, threads_for
 from skdist._backends.cpu.direct import ITEM_NS
-from skdist._backends.cpu.shortcut import MAX_SCRATCH, find_shortcut
+from skdist._backends.cpu.shortcut import MAX_SCRATCH, Shortcut, find_shortcut
 from skdist._core.problem import PAIRWISE, PDIST, Style
 from skdist._core.results import warn_of_nan, zero_diagonal
 from skdist._inputs.arrays import as_array
@@ -183,8 +183,70 @@ def nearest(
     return lists
 
 
+def _for_paired(X: Any, Y: Any, metric: Any, params: Params, options: Any) -> Shortcut | None:
+    """The shortcut for a brief job on two arrays of one shape."""
+    if not (type(X) is type(Y) is ndarray and X.shape == Y.shape and X.ndim >= 2 and X.size):
+        return None
+    path = find_shortcut(X, Y, X.shape[-1], metric, True, params, options)
+    if path is None or (X.ndim > 2 and path.spec.fitter):
+        return None
+    n = X.size // X.shape[-1]
+    return path if path.duration(n, n, n) <= MIN_THREADED_NS else None
+
+
+def paired(X: Any, Y: Any, metric: Any, params: Params, options: Any) -> ndarray | None:
+    """The distance from each row to its partner."""
+    if (path := _for_paired(X, Y, metric, params, options)) is None:
+        return None
+    shape = -1, X.shape[-1]
+    rows = path.prepared(X.reshape(shape), Y.reshape(shape), PAIRWISE.names)
+    if rows is None:
+        return None
+    out = empty(X.shape[:-1], path.dtype)
+    path.route.paired(rows[0], rows[1], out.reshape(-1, 1))
+    warn_of_nan(path.spec, False, out.reshape(-1))
+    return out
+
+
+def _has_plain_gradient(path: Shortcut, params: Params) -> bool:
+    spec = path.spec
+    return spec.differentiable and not (path.reads_values or spec.is_too_steep(path.dtype, params))
+
+
+def paired_gradients(
+    wrt: str, grad: Any, distances: Any, inputs: Any, metric: Any, params: Params, options: Any
+) -> tuple[ndarray, ...] | None:
+    """The gradients of :func:`paired`, from a ``grad`` and distances of its result's shape."""
+    path = _for_paired(inputs[0], inputs[1], metric, params, options)
+    if path is None or not _has_plain_gradient(path, params):
+        return None
+    if not all(type(each) is ndarray and each.dtype.kind == "f" for each in (grad, distances)):
+        return None
+    prepare, dtype, shape, results = path.route.prepare, path.dtype, inputs[0].shape, []
+    pairs = [as_contiguous(each.reshape(-1, 1), dtype) for each in (grad, distances)]
+    stages = [
+        prepare.stages(as_contiguous(rows.reshape(1, -1, shape[-1]), dtype)) for rows in inputs
+    ]
+    x, y = stages[0][-1], stages[1][-1]
+    for side in wrt:
+        gradient = empty(x.shape, dtype)
+        path.binding.derive(paired_gradient_loop, side)(x, x, y, y, *pairs, gradient)
+        if prepare.steps:
+            with errstate(all="ignore"):
+                gradient = as_contiguous(prepare.vjp(stages[side == "y"], gradient), dtype)
+        results.append(gradient.reshape(shape))
+    return tuple(results)
+
+
 def gradients(
-    grad: Any, distances: Any, inputs: tuple[Any, ...], metric: Any, params: Params, options: Any
+    grad: Any,
+    distances: Any,
+    inputs: tuple[Any, ...],
+    metric: Any,
+    params: Params,
+    options: Any,
+    wrt: str = "xy",
+    sklearn: bool = False,
 ) -> tuple[ndarray, ...] | None:
     """The gradients of cdist for two inputs, or of pdist for one. Each takes one thread."""
     pairs = [grad] if distances is None else [grad, distances]
@@ -192,14 +254,14 @@ def gradients(
         return None
     X, Y, is_condensed = inputs[0], inputs[-1], len(inputs) == 1
     is_matching = X.ndim == 2 and X.shape[1:] == Y.shape[1:]
-    path = find_shortcut(X, Y, X.shape[1], metric, False, params, options) if is_matching else None
-    if path is None or path.reads_values:
+    path = (
+        find_shortcut(X, Y, X.shape[1], metric, sklearn, params, options) if is_matching else None
+    )
+    if path is None or not _has_plain_gradient(path, params):
         return None
     n, m, dtype = len(X), len(Y), path.dtype
     shape = (n * (n - 1) // 2,) if is_condensed else (n, m)
     if not (X.size and grad.size and all(each.shape == shape for each in pairs)):
-        return None
-    if not path.spec.differentiable or path.spec.is_too_steep(dtype, params):
         return None
     route = path.binding.derive(BackwardRoute, "xy", distances is not None)
     duration = 2 * n * m * route.pair_ns + (n + m) * route.row_ns
@@ -210,17 +272,18 @@ def gradients(
     if is_condensed:
         pairs = [unfold(each[None], n, slice(0, n), slice(0, n), dtype) for each in pairs]
     stages = [route.prepare.stages(as_contiguous(rows[None], dtype)) for rows in inputs]
-    results = tuple(empty(rows.shape, dtype) for rows in inputs)
+    wanted = [index for index in range(len(inputs)) if "xy"[index] in wrt]
+    results = {index: empty(inputs[index].shape, dtype) for index in wanted}
 
     def work(index: int) -> Iterator[int]:
         x, y, roles = stages[0][-1], stages[-1][-1], "yx" if is_condensed else "xy"[index]
-        accumulators = route.loops[roles[0]].new_accumulators(*stages[index][-1].shape)
+        accumulators = route.loops[roles[0]].new_accumulators(stages[index][-1].shape)
         for role in roles:
             route.accumulate(role, x, y, accumulators, pairs[0], lambda: pairs[-1])
         with errstate(all="ignore"):
             results[index][...] = route.prepare.vjp(stages[index], accumulators)
         yield 0
 
-    n_threads = min(threads_for(duration, path.binding.options.n_jobs), len(inputs))
-    run_tasks(work, range(len(inputs)), n_threads)
-    return results
+    n_threads = min(threads_for(duration, path.binding.options.n_jobs), len(wanted))
+    run_tasks(work, wanted, n_threads)
+    return tuple(results.values())

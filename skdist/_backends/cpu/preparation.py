@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from skdist._metrics.steps import Binarize, Rank, RowMap, ToSphere, Whiten
 from skdist._utils.chunking import Items
 from skdist._utils.linalg import inner_products
 from skdist._utils.options import FLOAT64
+from skdist_kernels.cpu import derivative_loop
 from skdist_kernels.cpu.row_loop import row_loop
 from skdist_kernels.expression import Expr, cost
+from skdist_kernels.formula import Formula
 
 
 class CpuPreparation(Preparation):
@@ -39,6 +42,7 @@ class CpuPreparation(Preparation):
             self.row_ns, self.row_bytes = self.row_ns + row_ns, self.row_bytes + row_bytes
 
     convert = staticmethod(as_contiguous)
+    derivative_loops = derivative_loop
 
     def load(self, operand: Operand, items: Items, rows: slice) -> np.ndarray:
         return self.load_on_host(operand.read(items, rows))
@@ -62,6 +66,11 @@ class CpuPreparation(Preparation):
         loop = row_loop(expression, self.dtype)
         return loop.mapping(loop.parameters.to_buffer(self.metric.values, self.dtype))
 
-    def _product_with(self, matrix: np.ndarray) -> BlockMap:
+    def bind(self, build: Callable[..., Any], formula: Formula, *how: str) -> Callable[..., Any]:
+        loop = build(formula, self.dtype, *how)
+        param_buffer = formula.parameters.to_buffer(self.metric.values, self.dtype)
+        return lambda *arguments: loop((*arguments[:4], param_buffer, *arguments[4:]))
+
+    def product_with(self, matrix: np.ndarray) -> BlockMap:
         matrix = np.ascontiguousarray(matrix)
         return lambda block: inner_products(as_contiguous(block, FLOAT64), matrix)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from skdist._backends.common.backward import BackwardPass
+from skdist._backends.common.pair_pass import PairPass
 from skdist._backends.cuda.blocks import condensed_rows, whole_tiles
 from skdist._backends.cuda.preparation import upload_params
 from skdist._backends.cuda.route import Route, within_memory
@@ -53,18 +54,17 @@ class CudaBackwardPass(BackwardPass):
         n, m, max_side = problem.n_rows, problem.n_columns, min(limits.rows, limits.columns)
         # Strips are tall, because the other side is prepared again for each.
         height = min(max_side, whole_tiles(limits.pairs / MAX_TILE))
+        zeros = partial(self.gpu.xp.zeros, dtype=np.float64)
         n_pairs = len(gradients) * math.prod(problem.batch) * n * m
         with queued_results(self.gpu, problem.options, n_pairs) as self._queue:
             for side, gradient in gradients.items():
                 for task in self.tasks(side, gradient, limits.items(n, m), height):
-                    for count in self.work(task, min(max_side, limits.pairs // length(task.rows))):
+                    n_others = min(max_side, limits.pairs // length(task.rows))
+                    for count in self.work(task, n_others, zeros):
                         self._queue.end_block(count)
             self._queue.end_block(0)
 
-    def _new_accumulators(self, side: str, shape: tuple[int, ...]) -> DeviceArray:
-        return self.gpu.xp.zeros(shape, np.float64)
-
-    def _accumulate(self, role: str, x: Any, y: Any, block: Block, accumulators: Any) -> None:
+    def _accumulate(self, role: str, x: Any, y: Any, block: Block, accumulators: Any) -> int:
         kernel, grad = self._kernels[role], self.read_grad(block, x, y)
         sources = kernel.backward.inputs
         if list(sources) == [DISTANCE] and self.distances is not None:
@@ -72,6 +72,7 @@ class CudaBackwardPass(BackwardPass):
         else:
             inputs = self._values(list(sources.values()), x, y)
         kernel(self.gpu, x, y, self._params(kernel.backward), grad, inputs, accumulators)
+        return grad.size
 
     def _values(self, formulas: list[Formula], x: DeviceArray, y: DeviceArray) -> DeviceArray:
         """For each item in turn, a plane of pairs for each formula."""
@@ -103,3 +104,16 @@ class CudaBackwardPass(BackwardPass):
 
     def _deliver(self, gradient: DeviceArray, target: Any) -> None:
         self._queue.send(as_numbers(self.gpu, gradient, self.dtype), target)
+
+
+class CudaPairPass(PairPass, CudaBackwardPass):
+    def _run(self, gradients: dict[str, Any], route: Route, budget: int) -> None:
+        self.start(route.prepare)
+        row_bytes = 96 * max(route.prepare.width, route.x.n_features)
+        limits = route.limits(budget, 2 * self.dtype.itemsize, (row_bytes, row_bytes))
+        max_rows, n_pairs = min(limits.rows, limits.columns), len(gradients) * self.n_pairs
+        with queued_results(self.gpu, self.problem.options, n_pairs) as self._queue:
+            for job in self.jobs(gradients, max_rows, limits.pairs):
+                for count in job:
+                    self._queue.end_block(count)
+            self._queue.end_block(0)

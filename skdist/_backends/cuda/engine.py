@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from skdist._backends.common.engine import LocalEngine
-from skdist._backends.cuda.backward import CudaBackwardPass
+from skdist._backends.cuda.backward import CudaBackwardPass, CudaPairPass
 from skdist._backends.cuda.blocks import condensed_rows, cut_for_gpu
 from skdist._backends.cuda.nearest import find_nearest
 from skdist._backends.cuda.radius import RadiusSearch
@@ -42,6 +42,9 @@ class CudaEngine(LocalEngine):
 
     def _backward_pass(self, request: Request, grad: Any, result: Any) -> CudaBackwardPass:
         return CudaBackwardPass(self.gpu, self.problem, request, grad, result)
+
+    def _pair_pass(self, request: Request, grad: Any, result: Any) -> CudaPairPass:
+        return CudaPairPass(self.gpu, self.problem, request, grad, result)
 
     def _nearest(self, request: KNearest) -> tuple[Any, ...]:
         if self.problem.batch:

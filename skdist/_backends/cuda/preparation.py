@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -14,12 +15,13 @@ from skdist._metrics.spec import BoundMetric, Params
 from skdist._utils.chunking import Items
 from skdist._utils.linalg import INNER_PRODUCT
 from skdist._utils.options import FLOAT64
+from skdist_kernels.cuda import derivatives
 from skdist_kernels.cuda.convert import as_numbers, as_truths
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.rows import row_kernel
 from skdist_kernels.cuda.tiles import tile_loop
 from skdist_kernels.expression import Expr
-from skdist_kernels.formula import Parameters
+from skdist_kernels.formula import Formula, Parameters
 
 
 def upload_params(gpu: Gpu, parameters: Parameters, values: Params, dtype: np.dtype) -> DeviceArray:
@@ -27,6 +29,8 @@ def upload_params(gpu: Gpu, parameters: Parameters, values: Params, dtype: np.dt
 
 
 class CudaPreparation(Preparation):
+    derivative_loops = derivatives
+
     def __init__(self, gpu: Gpu, metric: BoundMetric, dtype: np.dtype, n_features: int) -> None:
         self._gpu, self.xp = gpu, gpu.xp
         super().__init__(metric, dtype, n_features)
@@ -57,7 +61,12 @@ class CudaPreparation(Preparation):
         param_buffers = upload_params(gpu, kernel.parameters, self.metric.values, self.dtype)
         return lambda x, y=None: kernel(gpu, x, param_buffers, y)
 
-    def _product_with(self, matrix: np.ndarray) -> BlockMap:
+    def bind(self, build: Callable[..., Any], formula: Formula, *how: str) -> Callable[..., Any]:
+        gpu, loop = self._gpu, build(formula, self.dtype, *how)
+        param_buffers = upload_params(gpu, formula.parameters, self.metric.values, self.dtype)
+        return lambda *arguments: loop(gpu, *arguments[:4], param_buffers, *arguments[4:])
+
+    def product_with(self, matrix: np.ndarray) -> BlockMap:
         # CuPy's matmul may be set to a lower precision, and its bits depend on the block's size.
         gpu, loop = self._gpu, tile_loop(INNER_PRODUCT, FLOAT64, matrix.shape[1])
         no_params = gpu.xp.empty((1, 1, 0), FLOAT64)

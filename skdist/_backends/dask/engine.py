@@ -33,6 +33,18 @@ _ADVICE = {
 }
 
 
+def _cut_batch(
+    graph: Graph, operand: Operand, batch: Sequence[Sizes], sizes: Sizes
+) -> Callable[[Sequence[int], int], Key]:
+    """A function from the index of some items and of some rows to the operand's block."""
+    own, first = operand.batch, len(batch) - len(operand.batch)
+    items = [(1,) if size == 1 else each for size, each in zip(own, batch[first:])]
+    block = graph.cut(operand, [*items, sizes])
+    return lambda item, i: block(
+        *(0 if size == 1 else place for size, place in zip(own, item[first:])), i
+    )
+
+
 class DaskEngine:
     """``select_engine`` chooses the local back end that a task runs."""
 
@@ -82,15 +94,8 @@ class DaskEngine:
             is_square = self.problem.y is self.problem.x
             return lambda index: (given(*index),) * (1 if is_square and index[0] == index[1] else 2)
 
-        def cut(operand: Operand, sizes: Sizes) -> Callable[[Sequence[int], int], Key]:
-            own, first = operand.batch, len(batch) - len(operand.batch)
-            items = [(1,) if size == 1 else each for size, each in zip(own, batch[first:])]
-            block = graph.cut(operand, [*items, sizes])
-            return lambda item, i: block(
-                *(0 if size == 1 else place for size, place in zip(own, item[first:])), i
-            )
-
-        x, y = cut(self.problem.x, rows), cut(self.problem.y, columns)
+        x = _cut_batch(graph, self.problem.x, batch, rows)
+        y = _cut_batch(graph, self.problem.y, batch, columns)
         meets_itself = self.problem.y is self.problem.x
 
         def pair(index: Sequence[int]) -> tuple[Key, ...]:
@@ -154,13 +159,19 @@ class DaskEngine:
         return graph.array("distances", chunks, problem.dtype)
 
     def _paired(self) -> Any:
+        problem, shape = self.problem, Paired().shape(self.problem)
+        if 0 in shape:
+            return da.empty(shape, dtype=problem.dtype, chunks=-1)
+        if problem.batch and fitting.looks_at_all_rows(problem):
+            return self._stacked([self._for(item)._paired() for _, item in problem.items()])
+        batch = layout.batch_sizes(problem.batch, problem.x, problem.y)
         sizes = layout.common(*self._sizes)
         graph, job = self._begin("paired")
-        x, y = graph.cut(self.problem.x, [sizes]), graph.cut(self.problem.y, [sizes])
-        for i, rows in enumerate(layout.slices(sizes)):
-            constants = {"request": Paired(), "first_row": rows.start}
-            graph.add("paired", (i,), tasks.compute, job, x(i), y(i), **constants)
-        return graph.array("paired", [sizes], self.problem.dtype)
+        x, y = (_cut_batch(graph, each, batch, sizes) for each in (problem.x, problem.y))
+        for *item, i in np.ndindex(*map(len, batch), len(sizes)):
+            constants = {"request": Paired(), "first_row": sum(sizes[:i])}
+            graph.add("paired", (*item, i), tasks.compute, job, x(item, i), y(item, i), **constants)
+        return graph.array("paired", [*batch, sizes], problem.dtype)
 
     def _reduce(self, request: Reduction) -> Any:
         if 0 in (shape := request.shape(self.problem)):
