@@ -12,6 +12,7 @@ try:
 except ImportError as error:
     raise ImportError("skdist.torch needs PyTorch. Install it, or skdist's torch extra.") from error
 
+from skdist._metrics.user import Metric
 from skdist._ops import torch_autograd
 from skdist._ops.tensors import is_capturing, untraced
 from skdist._ops.torch_operators import make_operation
@@ -44,10 +45,11 @@ def _run(x: Any, y: Any, kind: str, metric: Any, params: Any, method: str, k: in
 
 
 def _with_power(p: Any, metric: Any, params: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Any other metric gets ``p`` only where it is given, and refuses it unless it has one."""
+    """A metric gets the default ``p`` only if it needs one. Most refuse any other."""
     if metric is None:
         return "minkowski", {"p": float(p), **params}
-    return metric, params if p == 2 else {"p": p, **params}
+    needs_p = isinstance(metric, Metric) and "p" in metric._parameters
+    return metric, {"p": p, **params} if needs_p or p != 2 else params
 
 
 def _in_result_dtype(distances: Any, x: Any, y: Any) -> Any:

@@ -124,7 +124,8 @@ class Operation:
         if self.is_tracked:
             _check_differentiable(problem.spec, " To go without, detach the tensors.")
         result = solve(problem, self.request, out)
-        if self.is_tracked:
+        # Nothing is estimated for an empty result.
+        if self.is_tracked and 0 not in self.request.shape(problem):
             self._checked = _Checked.of(problem)
         return result
 
@@ -151,7 +152,13 @@ class Operation:
         elif isinstance(request, Matrix | Condensed):
             style = PDIST if isinstance(request, Condensed) else CDIST
             found = fast_path.matrix(x, y, *how, None, PAIRWISE if self.call.sklearn else style)
-        return self.forward(*inputs) if found is None else found
+        if found is None:
+            return self.forward(*inputs)
+        if self.is_tracked and not isinstance(request, KNearest):
+            # The fast path neither broadcasts nor estimates.
+            spec, batch = find_spec(self.call.metric), np.shape(x)[:-2]
+            self._checked = _Checked(self.call, spec, batch, found.dtype, "", None)
+        return found
 
     def fast_vjp(self, wrt: str, grad: Any, result: Any, *inputs: Any) -> tuple[Any, ...]:
         """The same as ``vjp``, for inputs that a forward pass has accepted."""
@@ -165,7 +172,9 @@ class Operation:
     def _problem(self, inputs: tuple[Any, ...]) -> Problem:
         if self._checked is not None:
             return self._checked.problem(*inputs)
-        problem = make_problem(self.call, *inputs)
+        # A graph keeps no operation between its passes, but its forward pass has run the checks.
+        call = replace(self.call, ensure_all_finite=False) if self.is_tracked else self.call
+        problem = make_problem(call, *inputs)
         _check_differentiable(problem.spec)
         return replace(problem, fits_on=(problem.x,)) if self.fits_on_x else problem
 

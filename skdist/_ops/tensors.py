@@ -153,12 +153,21 @@ def to_arrays(inputs: Mapping[str, Any]) -> list[Any]:
     return [arrays.get(id(each), each) for each in inputs.values()]
 
 
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+_untraced_call: list[Callable[..., Any]] = []  # The compiler would warn of a functools.cache.
+
+
 def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function that ``torch.compile`` must not look into."""
     # The compiler takes seconds to import, and cannot be at work unless it has been.
-    if "torch._dynamo" in sys.modules:
-        function = sys.modules["torch"].compiler.disable(function)
-    return function(*arguments)
+    if "torch._dynamo" not in sys.modules:
+        return function(*arguments)
+    if not _untraced_call:
+        _untraced_call.append(sys.modules["torch"].compiler.disable(_call))
+    return _untraced_call[0](function, *arguments)
 
 
 def on_plain_tensors(function: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:

@@ -23,6 +23,7 @@ from skdist._ops.tensors import (
     is_tensor,
     on_plain_tensors,
     to_arrays,
+    untraced,
 )
 from skdist._ops.torch_nodes import Node, detached, save, saved
 from skdist._ops.torch_threads import run_on_team
@@ -54,10 +55,14 @@ class OnTensors:
 
     def _run(self, method: Callable[..., Any], x: Any, y: Any, **before: Any) -> Any:
         inputs = zip(self.operation.call.names, (x,) if y is None else (x, y))
+        # A compiled function may call backward, and the compiler then sees these frames too.
+        return untraced(self._as_guest, method, {**before, **dict(inputs)})
+
+    def _as_guest(self, method: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         is_training = self.operation.is_tracked or self.is_in_graph
         token = borrowed_team.set(run_on_team if is_training else None)
         try:
-            return on_plain_tensors(method, {**before, **dict(inputs)})
+            return on_plain_tensors(method, arguments)
         finally:
             borrowed_team.reset(token)
 

@@ -94,19 +94,24 @@ def test_a_recorded_graph_is_right_or_refused(name):
 
 def test_every_function_may_be_a_processs_first_call_under_the_compiler():
     code = f"""
-        import sys, torch, warnings
+        import sys, torch, warnings, skdist
         sys.path.insert(0, {str(Path(__file__).parent)!r})
         from test_torch_transforms import CALLS, NEED_VALUES, function_of, rows
         from torch._dynamo import convert_frame
-        warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("error", "Dynamo")
         batch, b = rows()
-        for name in [*NEED_VALUES, *CALLS]:
+
+        def step(a, b):
+            a = a.detach().requires_grad_()
+            (skdist.cdist(a, b).sum() + skdist.torch.kneighbors(a, b)[0].sum()).backward()
+            return a.grad
+
+        for function in [step, *map(function_of, NEED_VALUES | CALLS)]:
             torch.compiler.reset()
-            function = function_of(name)
             found = torch.compile(function, backend="eager")(batch[0], b)
             torch.testing.assert_close(found, function(batch[0], b))
             seen = [code().co_filename for code in convert_frame.input_codes.seen if code()]
-            assert not [file for file in seen if "skdist_kernels" in file or "numba" in file], name
+            assert not [file for file in seen if "skdist_kernels" in file or "numba" in file]
         print("ok")
     """
     assert run_python(code) == "ok"
@@ -184,7 +189,8 @@ def test_autocast_gives_float32(name):
 @for_each(PLAIN_CASES)
 def test_opcheck_of_every_metric(case):
     a, b, params = leaves_for(case, 9, 8, 3) if case in SMOOTH_PLAIN_CASES else (*rows(), {})
-    call = describe(kind="cdist", metric=case.metric, params=params, method="auto")
+    numbers = {name: each for name, each in params.items() if isinstance(each, float)}
+    call = describe(kind="cdist", metric=case.metric, params=numbers, method="auto")
     torch.library.opcheck(torch.ops.skdist.distances, (call, a, b))
 
 

@@ -1,6 +1,7 @@
 """What a training loop asks for: neighbours with gradients, padding rows, and whole models."""
 
 import os
+import weakref
 from functools import partial
 
 import numpy as np
@@ -60,6 +61,35 @@ def test_a_chamfer_loss_keeps_nothing_larger_than_its_rows():
         skdist.torch.kneighbors(a, b, 1)[0].mean().backward()
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= a.nbytes
     assert b.grad.any()
+
+
+def test_a_users_metric_gets_its_own_p():
+    metric, (a, b) = skdist.Metric(lambda x, y, p: p * abs(x - y)), leaves((4, 3), (5, 3))
+    for p in (2, 3):
+        assert_agree(
+            partial(skdist.torch.cdist, p=p, metric=metric),
+            lambda a, b, p=p: p * torch.cdist(a, b, 1),
+            a,
+            b,
+        )
+
+
+def test_empty_results_have_empty_gradients():
+    for function, shape in [
+        (lambda x: skdist.torch.kneighbors(x, None, 2)[0], (0, 4, 3)),
+        (partial(skdist.torch.pdist, metric="seuclidean"), (1, 3)),
+    ]:
+        [x] = leaves(shape)
+        assert torch.equal(penalty_gradients(function, x)[0], torch.zeros_like(x))
+
+
+def test_a_finished_step_keeps_no_tensor_alive():
+    x = leaves((9, 3))[0] * 2
+    distances = skdist.torch.pdist(x, metric="mahalanobis")
+    loss, references = distances.sum(), [weakref.ref(each) for each in (x, distances)]
+    del x, distances
+    loss.backward()
+    assert [each() for each in references] == [None, None]
 
 
 def test_bad_input():
@@ -135,10 +165,11 @@ def test_an_overflow_that_the_loss_reads_reaches_the_gradients(metric, bad):
     assert not np.isfinite(skdist.cdist_backward(1, XA, XB, metric)[0]).all(1).any()
 
 
-def test_the_backward_pass_neither_validates_nor_estimates_again(monkeypatch):
-    [x] = leaves((9, 3))
-    expected = value_and_gradients(partial(skdist.pdist, metric="mahalanobis"), x)
-    distances = skdist.pdist(x, "mahalanobis")
+@pytest.mark.parametrize("metric", ["mahalanobis", "hellinger"])
+def test_the_backward_pass_neither_validates_nor_estimates_again(metric, monkeypatch):
+    x = leaves((9, 3))[0].abs()
+    expected = value_and_gradients(partial(skdist.pdist, metric=metric), x)
+    distances = skdist.pdist(x, metric)
     monkeypatch.setattr(operation, "make_problem", None)
     monkeypatch.setattr(np.linalg, "eigvalsh", None)
     weights = torch.from_numpy(normal(36, seed=9))
