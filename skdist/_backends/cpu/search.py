@@ -142,6 +142,14 @@ class NearestSearcher(Searcher):
         return np.ascontiguousarray(distances[:, :k]), np.ascontiguousarray(indices[:, :k])
 
 
+def _found_minima(values: np.ndarray, distances: np.ndarray, indices: np.ndarray) -> bool:
+    """Fill lists of one neighbour, with no branch to mispredict. It fails where a row has NaN."""
+    places = values.argmin(axis=-1, keepdims=True)
+    starts = np.arange(0, values.size, values.shape[-1]).reshape(places.shape)
+    indices[:], distances[:] = places, values.take(starts + places)
+    return not np.isnan(distances).any()
+
+
 def nearest_in_batch(problem: Problem, source: BlockSource, request: KNearest) -> Any:
     """Search many batch items at a time. The result is None unless they are dense and small."""
     n, m, k, dtype = problem.n_rows, problem.n_columns, request.k, problem.dtype
@@ -156,9 +164,11 @@ def nearest_in_batch(problem: Problem, source: BlockSource, request: KNearest) -
     def work(items: Items) -> Iterator[int]:
         x, y = (source.prepare(each, items, slice(None)) for each in (source.x, source.y))
         lists = distances[items], indices[items]
-        lists[0][:], lists[1][:] = np.nan, Nearest.NO_INDEX
         values = source.route.values(x, y)
-        feed_loop(NEAREST, dtype)((values, *NearestArguments(0, 0, *lists, 0, request.skip_self)))
+        if k > 1 or request.skip_self or not _found_minima(values, *lists):
+            lists[0][:], lists[1][:] = np.nan, Nearest.NO_INDEX
+            arguments = NearestArguments(0, 0, *lists, 0, request.skip_self)
+            feed_loop(NEAREST, dtype)((values, *arguments))
         yield values.size
 
     with progress_bar(problem.options.progress, n_items * n * m) as report:
