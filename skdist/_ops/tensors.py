@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -39,13 +39,14 @@ def is_capturing(tensor: Any) -> bool:
     return tensor.is_meta or sys.modules["torch"]._C._is_tracing() or _is_making_graph()
 
 
-def _is_readable(value: Any) -> bool:
+def _are_readable(tensors: list[Any]) -> bool:
     """PyTorch cannot see what is done with an array, so a recording would keep a stale result."""
-    if not is_tensor(value):
-        return True
     native = sys.modules["torch"]._C
-    is_wrapped = native._functorch.is_functorch_wrapped_tensor(value)
-    is_wrapped = is_wrapped or native._functorch.is_legacy_batchedtensor(value)
+    wrappers = (
+        native._functorch.is_functorch_wrapped_tensor,
+        native._functorch.is_legacy_batchedtensor,
+    )
+    is_wrapped = any(map(wrappers[0], tensors)) or any(map(wrappers[1], tensors))
     return not (is_wrapped or native._is_tracing() or _is_making_graph())
 
 
@@ -62,9 +63,9 @@ def to_array(tensor: Any, name: str) -> Any:
         raise ValueError(
             f"{name} is on the device {tensor.device}. Move it to the CPU or to a CUDA GPU."
         )
-    if tensor.is_cpu and tensor.dtype == torch.bfloat16:
-        return tensor.detach().resolve_neg().view(torch.uint16).numpy().view(BFLOAT16_BITS)
-    if tensor.is_floating_point() and tensor.itemsize <= 2 and tensor.dtype != torch.float16:
+    if tensor.itemsize <= 2 and tensor.is_floating_point() and tensor.dtype != torch.float16:
+        if tensor.is_cpu and tensor.dtype == torch.bfloat16:
+            return tensor.detach().resolve_neg().view(torch.uint16).numpy().view(BFLOAT16_BITS)
         tensor = tensor.float()
     if tensor.is_cpu:
         return tensor.numpy(force=True)
@@ -110,41 +111,46 @@ class _TorchLender:
         return self._empty(0, dtype=dtype).set_(owner.untyped_storage(), *layout)
 
 
-def check_partners(*values: Any) -> None:
-    """Tensors go with each other on one device, and with whatever gives a NumPy result."""
-    devices = {str(value.device) for value in values if is_tensor(value)}
+def check_partners(*values: Any) -> list[Any]:
+    """Return the tensors, which go with each other on one device, and with host arrays."""
+    tensors = list(filter(is_tensor, values))
+    devices = {tensor.device for tensor in tensors}
     if len(devices) > 1:
-        raise ValueError(f"The tensors must be on one device, got {' and '.join(sorted(devices))}.")
-    for value in values if devices else ():
-        package = type(value).__module__.partition(".")[0]
-        if not is_tensor(value) and (package in ("cupy", "dask") or gpu_index(value) is not None):
-            raise TypeError(
-                f"A PyTorch tensor cannot be mixed with a {package} array. Convert one of them."
-            )
+        names = " and ".join(sorted(map(str, devices)))
+        raise ValueError(f"The tensors must be on one device, got {names}.")
+    for value in values if 0 < len(tensors) < len(values) else ():
+        if value is not None and not is_tensor(value):
+            package = type(value).__module__.partition(".")[0]
+            if package in ("cupy", "dask") or gpu_index(value) is not None:
+                raise TypeError(
+                    f"A PyTorch tensor cannot be mixed with a {package} array. Convert one of them."
+                )
+    return tensors
+
+
+def _from_numpy(result: Any) -> Any:
+    return sys.modules["torch"].from_numpy(result) if isinstance(result, np.ndarray) else result
 
 
 @contextmanager
-def as_guest(*values: Any) -> Iterator[Callable[[Any], Any]]:
+def _on_gpu_of(tensor: Any) -> Iterator[Callable[[Any], Any]]:
+    lender = _TorchLender(tensor.device)
+    with require_gpu(tensor.get_device()).borrowing(lender):
+        yield lambda result: lender.to_tensor(result) if gpu_index(result) is not None else result
+
+
+def as_guest(*values: Any) -> AbstractContextManager[Callable[[Any], Any]]:
     """Work as these values' owner would, and give the function that makes a result their kind."""
-    tensor = next(filter(is_tensor, values), None)
-    check_partners(*values)
-    if not all(map(_is_readable, values)):
+    tensors = check_partners(*values)
+    if not tensors:
+        return nullcontext(lambda result: result)
+    if not _are_readable(tensors):
         raise RuntimeError(
             "This call needs the values of its tensors, and cannot run under torch.func, vmap, "
             "tracing or export. Call it outside them, or use skdist.torch with a built-in metric. "
             "For a vectorised Jacobian, use torch.func.jacrev."
         )
-    if tensor is None:
-        yield lambda result: result
-    elif tensor.is_cuda:
-        lender = _TorchLender(tensor.device)
-        with require_gpu(tensor.get_device()).borrowing(lender):
-            yield (
-                lambda result: lender.to_tensor(result) if gpu_index(result) is not None else result
-            )
-    else:
-        from_numpy = sys.modules["torch"].from_numpy
-        yield lambda result: from_numpy(result) if isinstance(result, np.ndarray) else result
+    return _on_gpu_of(tensors[0]) if tensors[0].is_cuda else nullcontext(_from_numpy)
 
 
 def to_arrays(inputs: Mapping[str, Any]) -> list[Any]:
@@ -206,7 +212,7 @@ def as_constant(value: Any, name: str) -> Any:
             f"{name} requires a gradient, but a metric's parameters are constants. "
             f"Pass {name}.detach(), or apply it to the rows yourself."
         )
-    if not _is_readable(value):
+    if not _are_readable([value]):
         raise RuntimeError(
             f"{name} is a constant, so as a tensor it cannot run under torch.func, vmap, tracing "
             "or export. Pass a NumPy array, or apply it to the rows yourself."

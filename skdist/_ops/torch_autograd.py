@@ -46,7 +46,7 @@ class Differentiable(Protocol):
         """The same metric between row i and row i."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class OnTensors:
     """An operation on arrays, as a ``Differentiable``."""
 
@@ -299,13 +299,13 @@ def forward(
     operation: Operation, inputs: tuple[Any, ...], out: Any = None, node: type[Node] = Distances
 ) -> Any:
     """Run an operation where an input or ``out`` is a tensor."""
-    check_partners(*inputs, out)
-    tensors = filter(is_tensor, (*inputs, out))
+    tensors = check_partners(*inputs, out)
     is_tracked = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     if out is None:
         if is_tracked:  # PyTorch notices only changes to the tensors that it saves.
             call = operation.call.with_own_params() if operation.call.params else operation.call
             operation = Operation(call, operation.request, is_tracked=True)
+        if is_tracked and len(tensors) < len(inputs):
             inputs = tuple(each if is_tensor(each) else snapshot(each) for each in inputs)
         return node.call(OnTensors(operation), *(*inputs, None)[:2])
     if is_tracked:

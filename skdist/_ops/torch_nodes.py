@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import Function, forward_ad
 
 
@@ -23,19 +23,19 @@ def detached(value: Any) -> Any:
 class Node(Function):
     """It saves all its arguments, and is mapped one item at a time."""
 
-    def __init_subclass__(cls) -> None:
-        # PyTorch would work this out again in every call, for a tenth of a small one's time.
-        cls.forward.__signature__ = inspect.signature(cls.forward)
-
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         save(ctx, *inputs)
 
     @classmethod
     def call(cls, *arguments: Any) -> Any:
-        """Like ``apply``, but quicker where nothing records the call."""
-        is_seen = torch.is_grad_enabled() or is_transforming() or forward_ad._current_level >= 0
-        return cls.apply(*arguments) if is_seen else cls.forward(*arguments)
+        """Like ``apply``, whose search for default arguments takes a tenth of a small call."""
+        if is_transforming():
+            return cls.apply(*arguments)
+        arguments = unwrap_dead_wrappers(arguments)
+        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+            return super(Function, cls).apply(*arguments)  # type: ignore[misc]
+        return cls.forward(*arguments)
 
     @classmethod
     def vmap(cls, info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, int]:

@@ -250,3 +250,11 @@ def test_a_model_follows_the_loss_curve_of_its_plain_twin(metric, is_compiled):
     assert expected[-5:].mean() < 0.75 * expected[:5].mean()
     actual = loss_curve(partial(skdist.torch.cdist, metric=metric), is_compiled)
     np.testing.assert_allclose(actual, expected, rtol=1e-3)
+
+
+def test_one_neighbour_in_a_batch_keeps_the_rules_for_ties_and_nan():
+    a, b = torch.zeros(2, 1, 1), torch.tensor([[[2.0], [1], [-1]], [[torch.nan], [3], [-3]]])
+    distances, indices = skdist.torch.kneighbors(a[:1], b[:1], 1)
+    assert (distances.tolist(), indices.tolist()) == ([[[1]]], [[[1]]])
+    distances, indices = skdist.torch.kneighbors(a, b, 1, metric="nan_euclidean")
+    assert (distances.tolist(), indices.tolist()) == ([[[1]], [[3]]], [[[1]], [[1]]])
