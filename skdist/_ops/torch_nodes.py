@@ -34,7 +34,7 @@ class Node(Function):
             return cls.apply(*arguments)
         arguments = unwrap_dead_wrappers(arguments)
         if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-            return super(Function, cls).apply(*arguments)  # type: ignore[misc]
+            return super(Function, cls).apply(*arguments)
         return cls.forward(*arguments)
 
     @classmethod

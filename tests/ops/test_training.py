@@ -126,8 +126,16 @@ def test_the_paired_gradient_at_any_scale(scale):
     torch.testing.assert_close(a.grad, torch.tensor([[0.6, 0.8], [0, 0]]))
 
 
-@for_each(SMOOTH_PLAIN_CASES)
-@pytest.mark.parametrize("padding", [0, np.nan, np.inf])
+@pytest.mark.parametrize(
+    ("case", "padding"),
+    [
+        (case, padding)
+        for case in SMOOTH_PLAIN_CASES
+        for padding in (0, np.nan, np.inf)
+        if padding or case.metric != "aitchison"  # It refuses a zero.
+    ],
+    ids=str,
+)
 def test_a_row_that_the_loss_does_not_read_changes_nothing(case, padding):
     XA, XB, params = interior(case, 30, 140, 19)
     grad = normal(30, 140)

@@ -11,7 +11,7 @@ import numpy as np
 from skdist._inputs.devices import on_host
 from skdist._inputs.operand import Operand, as_contiguous
 from skdist._metrics.spec import BoundMetric
-from skdist._metrics.steps import Binarize, Rank, RowMap, ToSphere, Whiten
+from skdist._metrics.steps import Binarize, Rank, RowMap, Step, ToSphere, Whiten
 from skdist._utils.chunking import UNBATCHED, Items, sample_rows
 from skdist._utils.options import FLOAT64
 from skdist_kernels.cpu.block_loops import bits_loop
@@ -149,7 +149,7 @@ class Preparation:
             gradient = self.step_vjp(step, rows, gradient)
         return gradient
 
-    def step_vjp(self, step: RowMap | Whiten | ToSphere, rows: Any, gradient: Any) -> Any:
+    def step_vjp(self, step: Step, rows: Any, gradient: Any) -> Any:
         """A row that the loss does not read gets 0, even if it holds NaN."""
         if isinstance(step, RowMap):
             return self._row_vjp(step.expression)(rows, self.convert(gradient, self.dtype))

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from skdist._backends.common.preparation import Preparation
-from skdist._metrics.steps import RowMap, ToSphere, Whiten
+from skdist._metrics.steps import RowMap, Step, ToSphere, Whiten
 from skdist._utils.chunking import Items
 from skdist._utils.options import FLOAT64
 from skdist_kernels.derivative import row_jvp, row_vjp_tangent
@@ -67,16 +67,16 @@ class DualPreparation:
         self._loop(root)(*(self.convert(each, dtype) for each in blocks), x.value, x.value, out)
         return out
 
-    def _jvp(self, step: RowMap | Whiten | ToSphere, rows: Dual) -> Any:
+    def _jvp(self, step: Step, rows: Dual) -> Any:
         if isinstance(step, RowMap):
             return self._along_rows(row_jvp(step.expression), rows, rows)
         if isinstance(step, Whiten):
             return self.plain.product_with(step.matrix)(rows.tangent)
         angles, northward, north, east = self._on_sphere(rows)
-        point = step.apply(self.xp, angles)
-        return north * step.apply(self.xp, northward) + east * self._turned(point)
+        point = ToSphere.apply(self.xp, angles)
+        return north * ToSphere.apply(self.xp, northward) + east * self._turned(point)
 
-    def _vjp_tangent(self, step: RowMap | Whiten | ToSphere, rows: Dual, gradient: Dual) -> Any:
+    def _vjp_tangent(self, step: Step, rows: Dual, gradient: Dual) -> Any:
         if isinstance(step, RowMap):
             return self._along_rows(row_vjp_tangent(step.expression), rows, gradient)
         change = self.plain.step_vjp(step, rows.value, gradient.tangent)
