@@ -326,10 +326,9 @@ class _Tangents(_Slopes):
             return ZERO
         if node.op not in REDUCTIONS:
             return super()._derive(node)
-        [term] = node.args
-        change = self.of(term)
-        if node.op == "max":
-            change = change.given(term.eq(node)) / n_tied(node)
+        # The gradient's own rule for a term keeps the two in step at a kink or an infinite slope.
+        moving = [each for each in (X, Y, *reductions(node.args)) if self.of(each).constant]
+        change = sum((term_slope(node, each) * self.of(each) for each in moving), ZERO)
         each, once = change.split(lambda factor: factor.per_feature)
         return once * total(finite_or_zero(each.expr()))
 

@@ -133,6 +133,16 @@ def test_a_coordinate_with_a_kink_or_an_infinite_slope_gives_zero(p):
     torch.testing.assert_close(hessian, torch.block_diag(torch.zeros(1).double(), others))
 
 
+@pytest.mark.parametrize(
+    "metric", ["hellinger", "jensenshannon", "canberra", "braycurtis", "chebyshev"]
+)
+def test_the_hessian_is_symmetric_at_zeros_and_ties(metric):
+    x, y = torch.tensor([[[0.0, 1, 2, 3, 1]], [[1, 0, 4, 5, 1]]]).double()
+    hessian = torch.func.hessian(lambda x: skdist.cdist(x, y, metric).exp().sum())(x)[0, :, 0]
+    assert hessian.any()
+    torch.testing.assert_close(hessian, hessian.T)
+
+
 def test_an_overflowed_vector_is_not_hidden():
     a, b = leaves((4, 3), (5, 3))
     [gradient] = torch.autograd.grad(skdist.cdist(a, b).sum(), a, create_graph=True)
