@@ -179,10 +179,29 @@ def _safest(formula: Formula) -> Expr:
     return _safest(formula.fallback) if formula.fallback else formula.value
 
 
+def _slope_and_scale(formula: Formula, leaf: Expr) -> tuple[Expr, list[Expr]]:
+    """One feature of a pair's gradient as a sum, and the scale, if any, that all its parts share.
+
+    With that taken out, a gradient past the range is infinite, and neither NaN nor 0.
+    """
+    value = _safest(formula)
+    parts, maxima = gradient_parts(value, leaf), scales_in(value)
+    shared = [
+        node
+        for node in (parts[0][0].over if len(parts) > 1 else ())
+        if node.op == "where"
+        and set(reductions([node])) <= maxima
+        and all(node in once.over for once, _ in parts)
+    ][:1]
+    rest = Product(under=tuple(shared))
+    terms = [finite_or_zero((once * rest).expr()) * each.expr() for once, each in parts]
+    return add_all(terms), shared
+
+
 def _slope(formula: Formula, leaf: Expr) -> Expr:
     """One feature of a pair's gradient, where its distance is neither 0 nor NaN."""
-    parts = gradient_parts(_safest(formula), leaf)
-    return add_all([finite_or_zero(once.expr()) * each.expr() for once, each in parts])
+    slope, scales = _slope_and_scale(formula, leaf)
+    return math.prod(scales, start=slope)
 
 
 def _for_any_pair(formula: Formula, derivative: Expr, weight: Expr = GRAD) -> Expr:
@@ -246,7 +265,8 @@ def backward(formula: Formula, side: str, dtype: np.dtype) -> Backward:
     used = set(walk(filter(None, [needs_recompute, ties, *coefficients.values(), squared_gap])))
     inputs = {name: source for name, source in inputs.items() if name in used}
     masked = where(functools.reduce(operator.or_, are_used), term, 0) if terms else term
-    exact = _for_any_pair(formula, _slope(formula, leaf))
+    slope, scales = _slope_and_scale(formula, leaf)
+    exact = math.prod(scales, start=_for_any_pair(formula, slope))
     return Backward(
         side, inputs, ties, coefficients, needs_recompute, term, masked, exact, squared_gap
     )

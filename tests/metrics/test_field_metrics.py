@@ -66,6 +66,16 @@ def test_correlation_at_the_ends_of_the_range():
         assert_accurate(skdist.cdist(X, Y, metric, w=w), X, Y, metric, w=w)
 
 
+def test_a_ratios_gradient_at_the_bottom_of_the_range():
+    # The true slopes here are about 2e318.
+    found = skdist.cdist_backward(1, [[-1.02e-314]], [[1.01e-314]], "braycurtis")
+    assert_array_equal(found, np.inf)
+    x, y, scale = np.array([[3.0, 1]]), np.array([[1.0, 2]]), 2.0**-1040
+    for metric in ("braycurtis", "tanimoto"):
+        found = skdist.cdist_backward(2.0**-100, x * scale, y * scale, metric)
+        assert_allclose(np.ldexp(found, -940), skdist.cdist_backward(1, x, y, metric), 1e-13)
+
+
 LEVELS = ["none", "low", "mid", "high", "top"]
 VALUES = ["high", "none", None, "low"]
 ORDERED = {
