@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -79,7 +79,7 @@ class Preparation:
         elif ToSphere() in self.steps:
             self.width = 3
         self._maps = [self._block_map(step, 0.0) for step in self.steps]
-        self._row_vjp = cache(lambda expression: self._row_map(row_vjp(expression)))
+        self._row_vjps: dict[Expr, Callable[..., Any]] = {}
 
     def load(self, operand: Operand, items: Items, rows: slice) -> Any:
         """A block (items, rows, features) on the device, binarized and in ``dtype``."""
@@ -152,7 +152,9 @@ class Preparation:
     def step_vjp(self, step: Step, rows: Any, gradient: Any) -> Any:
         """A row that the loss does not read gets 0, even if it holds NaN."""
         if isinstance(step, RowMap):
-            return self._row_vjp(step.expression)(rows, self.convert(gradient, self.dtype))
+            if step.expression not in self._row_vjps:
+                self._row_vjps[step.expression] = self._row_map(row_vjp(step.expression))
+            return self._row_vjps[step.expression](rows, self.convert(gradient, self.dtype))
         if isinstance(step, Whiten):
             return self.product_with(step.matrix.T)(gradient)
         angles, gradient = (self.convert(each, FLOAT64) for each in (rows, gradient))
