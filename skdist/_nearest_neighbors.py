@@ -233,7 +233,7 @@ class NearestNeighbors(FittedRows):
         return_distance : bool, default=True
             Whether to return the distances too.
         sort_results : bool, default=False
-            It has no effect: the nearest always come first.
+            Whether the nearest come first. Otherwise the order is that of the indices.
         {mask}
 
         Returns
@@ -245,9 +245,10 @@ class NearestNeighbors(FittedRows):
         """
         if sort_results and not return_distance:
             raise ValueError("return_distance must be True if sort_results is True.")
-        values, indices, starts = _on_array(lambda X: self._within(X, radius, mask), X)
-        found = _by_row(indices.astype(np.int64, copy=False), starts.tolist())
-        return (_by_row(values, starts.tolist()), found) if return_distance else found
+        graph = self.radius_neighbors_graph(X, radius, "distance", sort_results, mask=mask)
+        starts = graph.indptr.tolist()
+        found = _by_row(graph.indices.astype(np.int64, copy=False), starts)
+        return (_by_row(graph.data, starts), found) if return_distance else found
 
     @with_shared_docs
     def kneighbors_graph(
@@ -300,18 +301,21 @@ class NearestNeighbors(FittedRows):
         {radii}
         {graph_mode}
         sort_results : bool, default=False
-            It has no effect: the nearest always come first.
+            Whether the nearest come first. Otherwise the order is that of the indices.
         {mask}
 
         Returns
         -------
         CSR matrix of shape (n_queries, ``n_samples_fit_``)
-            Each row has its nearest first.
+            An edge for each pair within the radius.
         """
         _check_choice("mode", mode, _MODES)
         values, indices, starts = _on_array(lambda X: self._within(X, radius, mask), X)
         values = values if mode == "distance" else np.ones(len(values))
-        return as_graph(values, indices, starts, self.n_samples_fit_)
+        graph = as_graph(values, indices, starts, self.n_samples_fit_)
+        if not sort_results:
+            graph.sort_indices()
+        return graph
 
     def _options(self, dtype: Any) -> tuple[Any, ...]:
         return dtype, "auto", self.device, self.n_jobs, self.working_memory, self.progress
@@ -416,7 +420,7 @@ class NearestNeighbors(FittedRows):
         if reader := self._graph_reader(problem, mask):
             if np.ndim(radius):
                 raise ValueError("A sparse precomputed graph takes one radius for all queries.")
-            graph = reader.radius_neighbors_graph(X, radius, "distance")
+            graph = reader.radius_neighbors_graph(X, radius, "distance", sort_results=True)
             return graph.data, graph.indices, graph.indptr
         values, indices, starts = solve(problem, InRadius(radius, X is None))
         if mask is None:
@@ -507,7 +511,7 @@ def radius_neighbors_graph(
     Returns
     -------
     CSR matrix of shape (n_samples, n_samples)
-        Each row has its nearest first.
+        Each row has its edges in the order of their indices.
 
     Examples
     --------

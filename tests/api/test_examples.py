@@ -50,6 +50,12 @@ def test_each_fingerprint_finds_its_source():
     assert load("fingerprint_search")(n_rows=5000, n_queries=50) == 1
 
 
+def test_a_question_finds_its_answer_and_an_alias_its_duplicate():
+    answers, pairs = load("semantic_search")()
+    assert all("eig" in name for name in answers[:3])
+    assert ("numpy.abs", "numpy.absolute") in pairs
+
+
 def test_the_robust_metric_finds_the_centres(draw):
     misses = draw("own_metric")
     assert misses["cauchy"] < 0.2 < misses["sqeuclidean"]

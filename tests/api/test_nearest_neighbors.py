@@ -46,7 +46,7 @@ def check(model, X, Y, k=6, mask=None, **params):
     assert_same_bits(model.kneighbors(X, k, mask=mask), [distances[:, :k], indices[:, :k]])
     assert_same_bits(model.kneighbors(X[-1:], k, mask=mask), [distances[-1:, :k], indices[-1:, :k]])
     radii = np.nan_to_num(distances[:, k - 1])
-    graph = model.radius_neighbors_graph(X, radii, "distance", mask=mask)
+    graph = model.radius_neighbors_graph(X, radii, "distance", True, mask=mask)
     kept = distances <= radii[:, None]
     assert_same_bits([graph.data, graph.indices.astype(np.int64)], [distances[kept], indices[kept]])
     np.testing.assert_array_equal(np.diff(graph.indptr), kept.sum(axis=1))

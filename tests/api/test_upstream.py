@@ -19,6 +19,15 @@ DIFFERENCES = {
         r"test_pairwise_precomputed\[pairwise_distances": "a result never is its input",
         r"test_pairwise_distances_chunked\[": "a precomputed chunk never is its input",
     },
+    "neighbors": {
+        r".*DM_euclidean": "a DistanceMetric object is not taken; its name is",
+        r"test_auto_algorithm": "it reads a private attribute",
+        r"test_unsupervised_inputs": "scikit-learn's estimators are fitted only on their own kind",
+        r"test_neighbors_metrics\[\w+-(bray|canb|haver|mahal|mink|seuc)": "no algorithm refuses",
+        r"test_\w+_brute_backend\[\w+-mahalanobis": "a VI that gives no distance is an error",
+        r"test_k_and_radius_neighbors_duplicates": "a tie goes to the lower index",
+        r"test_(nearest_neighbors_validate_params|precomputed_sparse_invalid)": "other wording",
+    },
     "pairwise": {
         r"test_pairwise_precomputed\[pairwise_kernels": "a result never is its input",
         r"test_euclidean_distances_with_norms": "wrong norms do not give wrong distances",
@@ -27,7 +36,7 @@ DIFFERENCES = {
     },
 }
 # Well under today's counts, and far above what a broken selection would leave.
-MIN_PASSES = {"scipy": 250, "sklearn": 80, "pairwise": 100}
+MIN_PASSES = {"scipy": 250, "sklearn": 80, "pairwise": 100, "neighbors": 200}
 
 
 @pytest.mark.parametrize("peer", DIFFERENCES)

@@ -67,6 +67,12 @@ def test_references_in_a_narrow_dtype(code_scans):
     assert code_scans
 
 
+def test_an_index_of_rows_in_a_narrow_dtype():
+    X, Y = normal(2, 1800, 17, dtype=np.float16)
+    model = skdist.NearestNeighbors(metric="cosine").fit(Y)
+    assert_same_bits(model.kneighbors(X[:1]), skdist.kneighbors(X[:1], Y, metric="cosine"))
+
+
 def test_the_tree(monkeypatch):
     for name in ("_MIN_REFERENCES", "_ORDER_NS"):
         monkeypatch.setattr(kd_tree, name, 0)
