@@ -24,7 +24,7 @@ def load_texts() -> dict[str, str]:
     }
 
 
-def main(question: str = "eigenvalues of a symmetric matrix") -> tuple[list[str], set[tuple]]:
+def main(question: str = "find eigenvalues and eigenvectors") -> tuple[list[str], set[tuple]]:
     """Return the answers from scipy.linalg, and the pairs of near-duplicates."""
     texts = load_texts()
     names = np.array(list(texts))
