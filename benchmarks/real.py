@@ -69,7 +69,7 @@ def _library_sentences(count: int) -> list[str]:
             text = path.read_text(errors="ignore")
             prose = re.findall(r'"""(.*?)"""', text, re.DOTALL) + re.findall(r"# (.*)", text)
             pieces = re.split(r"(?<=\.) ", " ".join(" ".join(prose).split()))
-            found.update(dict.fromkeys(each for each in pieces if 20 <= len(each) <= 100))
+            found.update(dict.fromkeys(each for each in pieces if 20 <= len(each) <= 160))
     return list(found)[:count]
 
 

@@ -354,7 +354,7 @@ class NearestNeighbors(FittedRows):
         for count in () if spec.is_function or spec is PRECOMPUTED else _WARMING_QUERIES:
             queries = self._kept_operand(self._prepared.operand.data_of(slice(0, count)))
             engine = select_engine(self._problem(queries, self._params, options))
-            for request in (KNearest(1), InRadius(-math.inf)):
+            for request in (KNearest(1), InRadius(0)):
                 engine.run(request)
 
     def _append(self, X: Any) -> None:

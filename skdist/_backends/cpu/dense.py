@@ -38,7 +38,9 @@ class DenseBlocks(BlockSource):
         self.prepare = route.prepare.centred_on(problem.references or problem.y)
         self.pair_ns, self.row_ns, self.pair_bytes = route.pair_ns, route.row_ns, 0
         self.row_bytes = route.prepare.row_bytes + route.row_bytes + route.packed_bytes + 32
-        if not (self.x.reads_in_place(self.dtype) and self.y.reads_in_place(self.dtype)):
+        is_packed = route.prepare.binarize and route.prepare.binarize.n_bits
+        read = np.dtype(np.uint8) if is_packed else self.dtype
+        if not (self.x.reads_in_place(read) and self.y.reads_in_place(read)):
             self.row_ns += self.x.n_features
             itemsize = max(self.x.dtype.itemsize, self.y.dtype.itemsize)
             self.row_bytes += self.x.n_features * (self.dtype.itemsize + itemsize)

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from skdist._backends.common.bounds import generous
 from skdist._backends.common.expanded import CITYBLOCK
 from skdist._backends.cpu.blocks import MAX_BLOCK_NS
 from skdist._backends.cpu.projection import Projection, robust_box
-from skdist._backends.cpu.segments import Searched, Segment, having_met, moved
+from skdist._backends.cpu.segments import Searched, Segment, having_met, moved, shuffled
 from skdist._inputs.operand import BFloat16Operand, DenseOperand
 from skdist._metrics.spec import BoundMetric
 from skdist._metrics.steps import RowMap
@@ -97,11 +96,6 @@ class Coder:
         return float(error[0])
 
 
-@lru_cache(maxsize=64)
-def _shuffled(count: int) -> np.ndarray:
-    return np.random.default_rng(0).permutation(count).astype(np.int64)
-
-
 def _aligned_words(shape: tuple[int, ...]) -> np.ndarray:
     """A load that straddles two cache lines takes twice as long."""
     words = np.empty(math.prod(shape) + CACHE_LINE // 4, np.int32)
@@ -151,8 +145,8 @@ class Codes(Segment):
         if prepared is None and self._stored is None:
             self._prepared = np.ascontiguousarray(searched.rows(span))
         size = min(max(self.n_rows // _PIECES, _MIN_PIECE), _MAX_PIECE)
-        self._starts = _shuffled(math.ceil(self.n_rows / size))
-        self._order = _shuffled(round_up(self.n_rows / len(self._starts), panel_lanes()))
+        self._starts = shuffled(math.ceil(self.n_rows / size))
+        self._order = shuffled(round_up(self.n_rows / len(self._starts), panel_lanes()))
         self._n_panels = len(self._order) // panel_lanes()
         shape = len(self._starts) * self._n_panels, 1 + coder.n_words, panel_lanes()
         self._panels = _aligned_words(shape)

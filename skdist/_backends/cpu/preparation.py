@@ -37,6 +37,8 @@ class CpuPreparation(Preparation):
                     row_ns, row_bytes = 100, 128
                 case Rank():
                     row_ns, row_bytes = 60 * n_features, 80 * n_features
+                case Binarize(int(), to_words=True):
+                    row_ns, row_bytes = 1, 4 * self.width
                 case Binarize(n_bits):
                     row_ns, row_bytes = n_features / 4, (n_bits or n_features) + size
             self.row_ns, self.row_bytes = self.row_ns + row_ns, self.row_bytes + row_bytes

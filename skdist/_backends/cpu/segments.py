@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +27,7 @@ from skdist_kernels.lazy import cached_property
 
 _FILTERED_ROWS = 5
 _INSERTION_NS = 30
-_BOUNDING_STEP = 8
+_BOUNDING_STEP = 16
 _SAMPLED_ROWS, _SAMPLED_VALUES = 512, 2**16
 
 
@@ -93,6 +94,11 @@ def moved(arguments: Any, n_columns: int) -> Any:
     return having_met(arguments._replace(column0=column0), n_columns)
 
 
+@lru_cache(maxsize=64)
+def shuffled(count: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(count).astype(np.int64)
+
+
 def having_met(arguments: Any, n_columns: int) -> Any:
     if isinstance(arguments, NearestArguments):
         return arguments._replace(n_met=arguments.n_met + n_columns)
@@ -141,14 +147,17 @@ class Segment:
 
     def bound_by_sample(self, x: np.ndarray, arguments: NearestArguments) -> None:
         """Give empty lists a bound, so that rows which draw ever nearer do not all enter them."""
+        searched, k = self.searched, arguments.distances.shape[-1] + arguments.skip_self
         if arguments.allowed.size:
             return
-        k = arguments.distances.shape[-1] + arguments.skip_self
-        NEAREST.set_bound(arguments, self.last_distances(x, k, _BOUNDING_STEP)[:, None])
+        y = self.sample(min(self.n_rows // _BOUNDING_STEP, searched.rows_at_once))
+        trial = Wanted.nearest(k, self.n_rows, searched.dtype).new_arguments(len(x))
+        searched.offer(x, y[shuffled(len(y))], NEAREST, trial, k)
+        NEAREST.set_bound(arguments, trial.distances.max(axis=1, keepdims=True))
 
-    def last_distances(self, x: np.ndarray, k: int, step: int = 1) -> np.ndarray:
-        """The distance from each query to the k-th nearest of every ``step``-th row."""
+    def last_distances(self, x: np.ndarray, k: int) -> np.ndarray:
+        """The distance from each query to its k-th nearest row."""
         arguments = Wanted.nearest(k, self.n_rows, self.searched.dtype).new_arguments(len(x))
-        for _ in self.scan_directly(x, NEAREST, arguments, k, self.every(step)):
+        for _ in self.scan_directly(x, NEAREST, arguments, k, self.every(1)):
             pass
         return arguments.distances.max(axis=1)
