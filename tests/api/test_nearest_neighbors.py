@@ -255,8 +255,8 @@ def test_kneighbors_takes_batches(metric, m, k):
 @pytest.mark.parametrize("metric", ["euclidean", "chebyshev"])
 def test_a_random_walk(metric):
     Y = normal(30_000, 32, dtype=np.float32).cumsum(axis=0)
-    distances, indices = sorted_neighbors(Y[::800], Y, metric=metric)
-    found = skdist.kneighbors(Y[::800], Y, metric=metric, working_memory=8)
+    distances, indices = sorted_neighbors(Y[::300], Y, metric=metric)
+    found = skdist.kneighbors(Y[::300], Y, metric=metric, working_memory=8)
     assert_same_bits(found, [distances[:, :5], indices[:, :5]])
 
 

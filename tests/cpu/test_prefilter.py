@@ -9,6 +9,11 @@ from routes import GUARDED, on_general_path
 from samples import GEOMETRIES, awkward, normal
 
 
+@pytest.fixture(autouse=True)
+def _with_few_queries(monkeypatch):
+    monkeypatch.setattr("skdist._backends.cpu.dense._CODED_VALUES", 0)
+
+
 @pytest.mark.parametrize("metric", GUARDED)
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_the_prefilter_never_changes_a_search(code_scans, geometry, metric, dtype):

@@ -56,13 +56,13 @@ def test_guarded_forms(metric, dtype):
 
 @pytest.mark.parametrize("metric", ["euclidean", "cityblock"])
 def test_prefilters_selections_and_sorting(code_scans, metric):
-    X, Y = normal(30, 17, dtype=np.float32), normal(1800, 17, dtype=np.float32, seed=1)
+    X, Y = normal(120, 17, dtype=np.float32), normal(1800, 17, dtype=np.float32, seed=1)
     check_neighbors(X, Y, [7, 200], metric)
     assert code_scans
 
 
 def test_references_in_a_narrow_dtype(code_scans):
-    X, Y = normal(30, 17, dtype=np.float32), normal(1800, 17, dtype=np.float16, seed=1)
+    X, Y = normal(120, 17, dtype=np.float32), normal(1800, 17, dtype=np.float16, seed=1)
     assert_same_bits(skdist.kneighbors(X, Y, 7), skdist.kneighbors(X, np.float32(Y), 7))
     assert code_scans
 

@@ -22,11 +22,12 @@ from llvmlite import ir
 
 from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.compile import Kernel, build_kernel
-from skdist_kernels.cpu.ir import F64, I8, I16, I32, Array, Code, Pointer, Value
+from skdist_kernels.cpu.ir import CACHE_LINE, F64, I8, I16, I32, Array, Code, Pointer, Value
 from skdist_kernels.cpu.target import current_target, platform
 from skdist_kernels.cpu.transpose import joined
 
 _AT_ONCE = 16
+_AHEAD = 6  # The CPU cannot foresee a shuffled order, so rows are fetched this far ahead.
 
 
 class _ByteDot(NamedTuple):
@@ -188,8 +189,12 @@ def encode_loop(kind: CodeType, dtype: np.dtype, for_queries: bool) -> Kernel:
             code.loop(0, n_panels) as panel,
             code.loop(0, lanes) as lane,
         ):
-            j = starts.data[piece] + order.data[panel * lanes + lane] * step
-            row = rows.row(j.at_most(rows.shape[0] - 1))
+            place = panel * lanes + lane
+            places = place, (place + _AHEAD).at_most(order.shape[0] - 1)
+            j, later = (starts.data[piece] + order.data[each] * step for each in places)
+            row, next_row = (rows.row(each.at_most(rows.shape[0] - 1)) for each in (j, later))
+            with code.loop(0, rows.shape[1], CACHE_LINE // dtype.itemsize) as feature:
+                (next_row + feature).prefetch()
             bias, total, error = write_row(code, row, rows.shape[1], grid.data, scratch.data)
             target = panels.row(piece * n_panels + panel) + lane
             if for_queries:

@@ -75,6 +75,7 @@ class Coder:
         margin = 4 * float(info.eps) * edge * self.width ** (1 / kind.p)
         margin += 2 * projection.error * zoom if projection else 0
         self.values = {"zoom": zoom * scale, "margin": margin}
+        self.kernels: dict[Any, Any] = {}  # All the codes on one grid share them.
         self._loops = [encode_loop(kind, points.dtype, is_query) for is_query in (False, True)]
 
     def _points(self, rows: np.ndarray) -> np.ndarray:
@@ -137,7 +138,7 @@ class Codes(Segment):
     ) -> None:
         """``prepared`` rows stand in for the stored ones."""
         super().__init__(searched, span)
-        self.coder, self.has_failed, self._kernels = coder, False, dict[Any, Any]()
+        self.coder, self.has_failed = coder, False
         self.pair_ns = scan_ns(coder.kind, coder.width)
         self.max_refined = 2 * searched.route.pair_ns / refine_ns(searched)
         self._stored = _stored_form(searched) if prepared is None else None
@@ -172,7 +173,8 @@ class Codes(Segment):
         return max(errors)
 
     def _kernel(self, sink: Selection, height: int) -> tuple[Any, np.ndarray]:
-        if (sink, height) not in self._kernels:
+        kernels, key = self.coder.kernels, (sink, height, self._stored)
+        if key not in kernels:
             searched, kind, metric = self.searched, self.coder.kind, self.searched.metric
             radius = metric.pruning_radius if kind.p == 2 else BOUND
             assert radius is not None
@@ -181,8 +183,8 @@ class Codes(Segment):
             given = metric.formula, generous(radius), tuple(maps), kind, stored, searched.dtype
             loop, values = code_loop(*given, sink, height), {**searched.values, **self.coder.values}
             buffer = loop.parameters.to_buffer(values, searched.dtype)
-            self._kernels[sink, height] = loop.kernel, buffer
-        return self._kernels[sink, height]
+            kernels[key] = loop.kernel, buffer
+        return kernels[key]
 
     def _rows(self) -> np.ndarray:
         if self._stored is None:
