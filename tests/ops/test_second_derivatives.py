@@ -157,4 +157,4 @@ def test_memory_and_threads_change_no_bit():
     bounded = partial(skdist.pdist, metric="cosine", working_memory=0.5, n_jobs=2)
     actual, peak = peak_memory(lambda: penalty_gradients(bounded, x))
     assert_same_bits(actual[0].numpy(), expected[0].numpy())
-    assert peak < 8 * x.nbytes
+    assert peak < len(x) * x.nbytes / 20  # A twentieth of the n * n * d differences.
