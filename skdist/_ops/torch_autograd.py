@@ -244,7 +244,8 @@ class _Listed:
     def __init__(self, ctx: Any) -> None:
         operation, self._x, y, distances, indices = saved(ctx)
         self._y = self._x if y is None else y
-        self.operation, self.distances = operation.paired(y is None), distances.movedim(-1, 0)
+        self.operation = untraced(operation.paired, y is None)
+        self.distances = distances.movedim(-1, 0)
         *batch, m, width = self._y.shape
         starts = torch.arange(0, self._y.numel() // width, m, device=indices.device)
         self._places = (indices.movedim(-1, 0) + starts.reshape(*batch, 1)).reshape(-1)
