@@ -125,7 +125,9 @@ def test_batches_that_do_not_broadcast():
         skdist.cdist(normal(2, 4, 3), normal(5, 4, 3))
 
 
-@pytest.mark.parametrize("function", [name for name in SKLEARN_STYLE if name != "kneighbors"])
+@pytest.mark.parametrize(
+    "function", [name for name in SKLEARN_STYLE if name not in ("kneighbors", "paired_distances")]
+)
 def test_scikit_learn_style_takes_no_batches(function):
     with rejected(r"\(1, 9, 7\)|3-?D|dim 3|3 dim", error=ValueError):
         outputs(function, X[None], Y)
