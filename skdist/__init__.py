@@ -17,7 +17,8 @@ from skdist._neighbors import (
 from skdist._versions import __version__, show_versions
 
 if TYPE_CHECKING:
-    from skdist._nearest_neighbors import NearestNeighbors, kneighbors_graph, radius_neighbors_graph
+    from skdist._graphs import kneighbors_graph, radius_neighbors_graph
+    from skdist._nearest_neighbors import NearestNeighbors
     from skdist._transformer import PairwiseDistanceTransformer
 
 __all__ = [
@@ -43,12 +44,18 @@ __all__ = [
 ]
 
 
+# Importing scikit-learn takes longer than all the rest, so these wait until they are used.
+_LAZY = {
+    "NearestNeighbors": "_nearest_neighbors",
+    "PairwiseDistanceTransformer": "_transformer",
+    "kneighbors_graph": "_graphs",
+    "radius_neighbors_graph": "_graphs",
+}
+
+
 def __getattr__(name: str) -> Any:
-    # Importing scikit-learn takes longer than all the rest.
-    if name == "PairwiseDistanceTransformer":
-        return importlib.import_module("skdist._transformer").PairwiseDistanceTransformer
-    if name in ("NearestNeighbors", "kneighbors_graph", "radius_neighbors_graph"):
-        return getattr(importlib.import_module("skdist._nearest_neighbors"), name)
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"skdist.{_LAZY[name]}"), name)
     if name in ("pairwise", "torch"):
         return importlib.import_module(f"skdist.{name}")
     raise AttributeError(f"module 'skdist' has no attribute {name!r}")

@@ -101,11 +101,14 @@ class FittedRows(BaseEstimator):
         self._prepared = PreparedReferences(self._kept_operand(self._references), self._is_eager)
 
     def _queries(self, X: Any) -> Operand:
-        if is_frame(X):  # An error about the names is clearer than the one that they lead to.
+        # An error about the names is clearer than the one that they lead to. A lone column may
+        # hold whole rows, so only its operand knows the features.
+        is_named = is_frame(X) and len(X.columns) > 1
+        if is_named:
             self._check_features(X, None, reset=False)
         queries = self._as_operand(X, self._metric)
         _check_values_before_width(queries, self._metric, self.n_samples_fit_)
-        if not is_frame(X):
+        if not is_named:
             self._check_features(X, queries, reset=False)
         return queries
 
@@ -120,7 +123,8 @@ class FittedRows(BaseEstimator):
             return None
         given = self._metric, params, options
         found = fast_path.nearest_fitted(X, self._prepared, k, allowed, *given)
-        if found is None and allowed is None:
+        # The plain fast path would take a metric's centre from the appended rows too.
+        if found is None and allowed is None and self._prepared.first is self._prepared.operand:
             return fast_path.nearest(X, self._references, k, False, *given)
         return found
 

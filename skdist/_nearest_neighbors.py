@@ -1,4 +1,4 @@
-"""The fitted search, and the two graph functions that scikit-learn builds on its own."""
+"""The fitted search."""
 
 from __future__ import annotations
 
@@ -27,12 +27,13 @@ from skdist._ops.tensors import as_constant, as_guest, on_arrays, to_arrays, unt
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import check_count
 
-_ALGORITHMS, _MODES = ("auto", "ball_tree", "kd_tree", "brute"), ("connectivity", "distance")
+GRAPH_MODES = "connectivity", "distance"
+_ALGORITHMS = "auto", "ball_tree", "kd_tree", "brute"
 _NAMED_POWERS = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
 _WARMING_QUERIES = 1, 8  # A lone query and a tile of them have kernels of their own.
 
 
-def _check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {choices}, got {value!r}.")
 
@@ -47,7 +48,7 @@ def _on_array(function: Callable[[Any], Any], X: Any) -> Any:
     return untraced(call)
 
 
-def _rows_of(X: Any) -> Any:
+def rows_of(X: Any) -> Any:
     if isinstance(X, neighbors.KDTree | neighbors.BallTree):
         return np.asarray(X.data)
     # scikit-learn's estimators have no public way to give their rows back.
@@ -159,7 +160,7 @@ class NearestNeighbors(FittedRows):
         NearestNeighbors
             This estimator.
         """
-        _on_array(self._fit, _rows_of(X))
+        _on_array(self._fit, rows_of(X))
         return self
 
     @available_if(lambda self: self.metric != "precomputed")
@@ -274,7 +275,7 @@ class NearestNeighbors(FittedRows):
         CSR matrix of shape (n_queries, ``n_samples_fit_``)
             Each row has its nearest first.
         """
-        _check_choice("mode", mode, _MODES)
+        check_choice("mode", mode, GRAPH_MODES)
 
         def graph(X: Any) -> Any:
             distances, indices = self._nearest(X, n_neighbors, mask)
@@ -309,7 +310,7 @@ class NearestNeighbors(FittedRows):
         CSR matrix of shape (n_queries, ``n_samples_fit_``)
             An edge for each pair within the radius.
         """
-        _check_choice("mode", mode, _MODES)
+        check_choice("mode", mode, GRAPH_MODES)
         values, indices, starts = _on_array(lambda X: self._within(X, radius, mask), X)
         values = values if mode == "distance" else np.ones(len(values))
         graph = as_graph(values, indices, starts, self.n_samples_fit_)
@@ -321,7 +322,7 @@ class NearestNeighbors(FittedRows):
         return dtype, "auto", self.device, self.n_jobs, self.working_memory, self.progress
 
     def _fit(self, X: Any) -> None:
-        _check_choice("algorithm", self.algorithm, _ALGORITHMS)
+        check_choice("algorithm", self.algorithm, _ALGORITHMS)
         check_count("leaf_size", self.leaf_size)
         if self.n_neighbors is not None:
             check_count("n_neighbors", self.n_neighbors)
@@ -431,94 +432,3 @@ class NearestNeighbors(FittedRows):
 
 # Pickles name the class by this, so that it can move between private modules.
 NearestNeighbors.__module__ = "skdist"
-
-
-def _model_and_queries(X: Any, mode: str, include_self: Any, settings: Params) -> tuple[Any, Any]:
-    _check_choice("mode", mode, _MODES)
-    if not isinstance(include_self, bool | np.bool_):
-        _check_choice("include_self, unless it is a bool,", include_self, ("auto",))
-        include_self = mode == "connectivity"
-    if not hasattr(X, "kneighbors"):
-        return NearestNeighbors(**settings).fit(X), X if include_self else None
-    for name in ("metric", "p", "metric_params"):
-        if settings[name] != getattr(X, name):
-            raise ValueError(
-                f"{name}={settings[name]!r} was given, but the estimator has {getattr(X, name)!r}."
-            )
-    return X, _rows_of(X) if include_self else None
-
-
-@with_shared_docs
-def kneighbors_graph(
-    X: Any,
-    n_neighbors: int,
-    *,
-    mode: str = "connectivity",
-    metric: Any = "minkowski",
-    p: float = 2,
-    metric_params: Params | None = None,
-    include_self: bool | str = False,
-    **options: Any,
-) -> Any:
-    """Give the graph that joins each row to its nearest, in the place of scikit-learn's function.
-
-    Parameters
-    ----------
-    {graph_rows}
-    n_neighbors : int
-        How many each row gets.
-    {graph_mode}
-    {graph_settings}
-
-    Returns
-    -------
-    CSR matrix of shape (n_samples, n_samples)
-        Each row has its nearest first.
-
-    Examples
-    --------
-    >>> from skdist import kneighbors_graph
-    >>> kneighbors_graph([[0], [3], [1]], 1).indices.tolist()
-    [2, 2, 0]
-    """
-    settings = {"metric": metric, "p": p, "metric_params": metric_params, **options}
-    model, queries = _model_and_queries(X, mode, include_self, settings)
-    return model.kneighbors_graph(queries, check_count("n_neighbors", n_neighbors), mode)
-
-
-@with_shared_docs
-def radius_neighbors_graph(
-    X: Any,
-    radius: Any,
-    *,
-    mode: str = "connectivity",
-    metric: Any = "minkowski",
-    p: float = 2,
-    metric_params: Params | None = None,
-    include_self: bool | str = False,
-    **options: Any,
-) -> Any:
-    """Give the graph of the rows within a radius, in the place of scikit-learn's function.
-
-    Parameters
-    ----------
-    {graph_rows}
-    radius : float or array-like of shape (n_samples,)
-        The largest distance to keep, for all rows or for each.
-    {graph_mode}
-    {graph_settings}
-
-    Returns
-    -------
-    CSR matrix of shape (n_samples, n_samples)
-        Each row has its edges in the order of their indices.
-
-    Examples
-    --------
-    >>> from skdist import radius_neighbors_graph
-    >>> radius_neighbors_graph([[0], [3], [1]], 1.5).toarray().tolist()
-    [[0.0, 0.0, 1.0], [0.0, 0.0, 0.0], [1.0, 0.0, 0.0]]
-    """
-    settings = {"metric": metric, "p": p, "metric_params": metric_params, **options}
-    model, queries = _model_and_queries(X, mode, include_self, settings)
-    return model.radius_neighbors_graph(queries, check_radii(radius, signed=True), mode)

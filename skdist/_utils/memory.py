@@ -6,6 +6,7 @@ import contextlib
 import copy
 import math
 import os
+import sys
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -50,6 +51,10 @@ def machine_memory() -> float:
     limits = [math.inf]
     if hasattr(os, "sysconf"):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    if sys.platform == "linux":  # Only there is `ulimit -v` enforced.
+        import resource
+
+        limits += [each for each in resource.getrlimit(resource.RLIMIT_AS) if each > 0]
     for path in _cgroup_limit_files():
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(path.read_text()))

@@ -169,6 +169,20 @@ def test_too_many_neighbors_for_the_machine():
         skdist.kneighbors(X, X, 2_000_000)
 
 
+def test_a_radius_graph_beyond_the_address_space_is_refused_from_an_estimate():
+    code = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
+        import numpy as np
+        import skdist
+        from helpers import rejected
+
+        with rejected("about", error=MemoryError):
+            skdist.radius_neighbors(np.zeros((42_000, 1)), n_jobs=2)
+    """
+    run_python(code, timeout=120, OPENBLAS_NUM_THREADS="1")
+
+
 def test_a_radius_graph_too_large_for_the_machine():
     # With its address space capped, a search that fills memory first fails here with
     # NumPy's message, and does not take the machine down.

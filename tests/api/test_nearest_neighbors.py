@@ -263,3 +263,21 @@ def test_a_random_walk(metric):
 def test_a_power_for_another_metric_is_warned_of():
     with pytest.warns(UserWarning, match="metric='minkowski'"):
         PairwiseDistanceTransformer(p=1).fit(normal(4, 2))
+
+
+@pytest.mark.parametrize("metric", ["cosine", lambda a, b: abs(a - b).max()])
+def test_a_mask_on_sparse_rows_and_under_a_function(metric):
+    X, Y = (normal(n, 400, seed=n).clip(2) - 2 for n in (5, 90))
+    kind = sparse.csr_array if metric == "cosine" else np.asarray
+    found = (
+        NearestNeighbors(metric=metric).fit(kind(Y)).kneighbors(kind(X), mask=np.arange(90) < 40)
+    )
+    assert_same_bits(found, skdist.kneighbors(kind(X), kind(Y[:40]), metric=metric))
+
+
+def test_a_frame_of_one_embedding_column_counts_its_features():
+    Y = normal(9, 4)
+    model = NearestNeighbors().fit(pd.DataFrame({"embedding": list(Y)}))
+    assert model.n_features_in_ == 4
+    assert_same_bits(model.kneighbors(Y[:2]), skdist.kneighbors(Y[:2], Y))
+    assert_same_bits(model.kneighbors(pd.DataFrame({"embedding": list(Y)})), model.kneighbors(Y))

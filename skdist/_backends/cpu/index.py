@@ -16,6 +16,7 @@ from skdist._backends.cpu.projection import Projection
 from skdist._backends.cpu.segments import Searched, Segment, Wanted
 from skdist._core.binding import Binding
 from skdist._core.references import PreparedReferences
+from skdist._inputs.operand import DenseOperand
 from skdist._utils.chunking import UNBATCHED, length, sample_rows
 from skdist_kernels.cpu.selections import Selection
 from skdist_kernels.cpu.sinks import Sink
@@ -40,7 +41,9 @@ def _best_coder(plain: Segment) -> Coder | None:
     searched, width = plain.searched, plain.searched.width
     kinds = code_types(searched.metric, width)
     best, best_ns = None, (searched.route.row_bytes + 8) * _NS_PER_BYTE
-    if not kinds or plain.n_rows < _MIN_CODED_ROWS:
+    # Sparse rows would have to be kept dense, to be refined.
+    is_dense = isinstance(searched.references.operand, DenseOperand)
+    if not (kinds and is_dense) or plain.n_rows < _MIN_CODED_ROWS:
         return best
     sample, x = plain.sample(_TRIAL_ROWS), plain.sample(_TRIAL_QUERIES, shift=0.37)
     bounds, projections = plain.last_distances(x, _TRIAL_K), []
