@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import skdist
-from helpers import check_neighbors
+from helpers import assert_same_bits, check_neighbors, sorted_neighbors
 from registry import for_each, plain_cases
 from samples import GEOMETRIES, Case, awkward, normal
 from skdist._backends.cpu import index, kd_tree
@@ -105,9 +105,15 @@ def test_the_work_for_a_query_hardly_grows_with_the_references(steps):
         assert 0 < sum(steps) < 100 * len(X)
 
 
-@pytest.mark.parametrize(
-    ("d", "spread", "options"), [(3, 0, {}), (16, 1, {}), (3, 1, {"working_memory": 0.1})]
-)
-def test_no_tree_is_used_where_it_would_be_slow_or_too_large(steps, d, spread, options):
-    skdist.kneighbors(spread * normal(5000, d), None, 5, **options)
+@pytest.mark.parametrize("n_distinct", [1, 7])
+def test_copies_that_cannot_be_found_are_not_visited(steps, n_distinct):
+    Y = normal(n_distinct, 3)[np.random.default_rng(0).integers(n_distinct, size=3000)]
+    found = skdist.kneighbors(Y)
+    assert 0 < sum(steps) < 30 * len(Y)
+    assert_same_bits(found, [each[:, :5] for each in sorted_neighbors(Y, None)])
+
+
+@pytest.mark.parametrize(("d", "options"), [(16, {}), (3, {"working_memory": 0.1})])
+def test_no_tree_is_used_where_it_would_be_slow_or_too_large(steps, d, options):
+    skdist.kneighbors(normal(5000, d), None, 5, **options)
     assert not steps

@@ -39,6 +39,8 @@ NEED_VALUES = {
     "chunked": lambda a, b: torch.cat(list(skdist.pairwise_distances_chunked(a, b))),
     "equal": lambda a, b: a * skdist.equal(a, b),
     "fit": lambda a, b: skdist.PairwiseDistanceTransformer().fit(b).transform(a),
+    "search": lambda a, b: skdist.NearestNeighbors().fit(b).kneighbors(a)[0],
+    "graph": lambda a, b: a * skdist.kneighbors_graph(a, 2).nnz,
     "out": lambda a, b: skdist.cdist(a, b, out=a.new_empty(6, 6)),
 }
 

@@ -159,7 +159,10 @@ def _tree_for_one_call(dense: DenseBlocks, wanted: Wanted) -> list[Segment]:
     risk = 2 if searched.width <= _SURE_FEATURES else 20
     if not may_have_tree(searched, m) or n * ns_a_query < risk * building_ns(searched, m):
         return []
-    tree, x = tree_of(searched, slice(0, m)), dense.prepare(dense.x, UNBATCHED, sample_rows(n, 16))
+    # A query may leave one copy out, and a fitted search's mask any number.
+    max_copies = wanted.k + 1 if wanted.k and dense.problem.prepared is None else 0
+    tree = tree_of(searched, slice(0, m), max_copies)
+    x = dense.prepare(dense.x, UNBATCHED, sample_rows(n, 16))
     return [tree] if tree and tree.takes_less(ns_a_query, x[0], wanted) else []
 
 

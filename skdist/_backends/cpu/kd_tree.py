@@ -71,12 +71,29 @@ def build_tree(rows: np.ndarray, n_threads: int) -> KDTree:
     return KDTree(boxes, levels, order)
 
 
+def _first_copies(rows: np.ndarray, count: int) -> np.ndarray | None:
+    """The indices of the first ``count`` copies of each row, if most rows have many."""
+    sample = rows[sample_rows(len(rows), 512)]
+    with np.errstate(all="ignore"):
+        hashes = np.sort((sample * np.sqrt(np.arange(2, 2 + rows.shape[1]))).sum(axis=1))
+    if np.count_nonzero(hashes[1:] == hashes[:-1]) < len(hashes) / 2 or count >= len(rows):
+        return None
+    order = np.lexsort(rows.T)  # It is stable.
+    ordered = rows[order]
+    is_early = np.r_[np.ones(count, bool), (ordered[count:] != ordered[:-count]).any(axis=1)]
+    return order[is_early].astype(np.int64)
+
+
 class Tree(Segment):
     """References in a k-d tree, which holds a copy of their prepared ``rows``."""
 
-    def __init__(self, searched: Searched, span: slice, rows: np.ndarray, n_threads: int) -> None:
+    def __init__(self, searched: Searched, span: slice, rows: np.ndarray, kept: Any) -> None:
+        """Unless ``kept`` is None, only the rows with those indices can be found."""
         super().__init__(searched, span)
-        self._tree, self._loops = build_tree(rows, n_threads), dict[Selection, Any]()
+        n_threads = threads_for(building_ns(searched, len(rows)), searched.options.n_jobs)
+        tree = build_tree(rows if kept is None else rows[kept], n_threads)
+        self._tree = tree if kept is None else tree._replace(order=kept[tree.order])
+        self._loops: dict[Selection, Any] = {}
         info, reach = np.finfo(rows.dtype), robust_box(rows[sample_rows(len(rows))])[1]
         zoom = min(max(_REACH / reach, float(info.tiny)), float(info.max) / 4)
         self._values = {**searched.values, "zoom": zoom}
@@ -121,9 +138,12 @@ def building_ns(searched: Searched, n_rows: int) -> float:
     return n_rows * (_ORDER_NS + searched.route.row_ns)
 
 
-def tree_of(searched: Searched, span: slice) -> Tree | None:
-    """A tree of these references, unless a prepared row is not finite."""
-    rows, n_jobs = np.ascontiguousarray(searched.rows(span)), searched.options.n_jobs
-    if not all_finite(rows.ravel(), n_jobs):
+def tree_of(searched: Searched, span: slice, max_copies: int = 0) -> Tree | None:
+    """A tree of these references, unless a prepared row is not finite.
+
+    A search must visit every tie, so the tree may leave out a row after ``max_copies`` equal ones.
+    """
+    rows = np.ascontiguousarray(searched.rows(span))
+    if not all_finite(rows.ravel(), searched.options.n_jobs):
         return None
-    return Tree(searched, span, rows, threads_for(building_ns(searched, len(rows)), n_jobs))
+    return Tree(searched, span, rows, _first_copies(rows, max_copies) if max_copies else None)

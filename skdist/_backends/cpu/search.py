@@ -87,10 +87,8 @@ class Searcher:
             return iter([columns])
         # One query packs nothing that would be read again, so its blocks need not fit the cache.
         most = self.limits.budget // 4 // max(self.source.row_bytes, 1) if self.n == 1 else 0
-        width = min(
-            max(self.limits.side, min(most, 4 * self.limits.side)),
-            min(self.limits.pairs, max_pairs) / length(rows),
-        )
+        side = min(max(most, self.limits.side), 4 * self.limits.side)
+        width = min(side, min(self.limits.pairs, max_pairs) / length(rows))
         return gen_slices(columns.start, columns.stop, even_step(length(columns), width, 16))
 
     def _run(self, work: Callable[[Strip], Iterator[int]], strips: list[Strip]) -> None:
