@@ -24,7 +24,7 @@ GRAPH_ADVICE = (
     "Use a smaller radius or fewer neighbours in kneighbors, pass fewer queries at a time, or "
     "reduce the distances piece by piece with pairwise_distances_chunked."
 )
-_IN_MEMORY = ("__array_interface__", "__cuda_array_interface__", "__dlpack__")
+_IN_MEMORY = ("__array_interface__", "__cuda_array_interface__", "__dlpack_device__")
 _READ_OTHERWISE = (
     ("dask.array", "Array"),
     ("pandas", "Series", "Index"),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy import linalg
 
 from reference import TOLERANCE
 
@@ -52,7 +53,8 @@ def test_each_fingerprint_finds_its_source():
 
 def test_a_question_finds_its_answer_and_an_alias_its_duplicate():
     answers, pairs = load("semantic_search")()
-    assert all("eig" in name for name in answers[:3])
+    texts = [getattr(linalg, name.rpartition(".")[2]).__doc__ for name in answers]
+    assert len(texts) == 5 and all("eigenvalue" in text.lower() for text in texts)
     assert ("numpy.abs", "numpy.absolute") in pairs
 
 
