@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 import sys
 from dataclasses import asdict
 from importlib import metadata
@@ -69,13 +70,25 @@ def _describe_machine() -> dict[str, str]:
         "python": platform.python_version(),
         **{name: installed[name] for name in PACKAGES if name in installed},
     }
-    pools = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
-    kinds = (f"{p['internal_api']} {p['version']} {p.get('architecture', '')}" for p in pools)
-    machine["blas"] = " + ".join(sorted(kind.strip() for kind in kinds))
     if cupy := sys.modules.get("cupy"):  # Only the gpu group imports it.
         gpu = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
         machine |= {"gpu": gpu, "cupy": cupy.__version__}
     return machine
+
+
+def _describe_blas() -> str:
+    """Each BLAS with its owner. A peer loads its own on import, so this comes after the rows."""
+    kinds = [
+        f"{Path(pool['filepath']).parent.name.removesuffix('.libs')}: {pool['internal_api']} "
+        f"{pool['version']} {pool.get('architecture', '')}".strip()
+        for pool in threadpool_info()
+        if pool["user_api"] == "blas"
+    ]
+    # PyTorch links its BLAS statically, which hides it from threadpoolctl.
+    if torch := sys.modules.get("torch"):
+        found = re.findall(r"BLAS_INFO=(\w+)", torch.__config__.show())
+        kinds += [f"torch: {name}" for name in found]
+    return " + ".join(sorted(kinds))
 
 
 def print_machine() -> None:
@@ -85,6 +98,7 @@ def print_machine() -> None:
 def print_summary(results: list[Result], failures: int) -> None:
     met = sum(result.met for result in results)
     print(f"\n{met} on target, {len(results) - met} short, {failures} failed")
+    print(f"BLAS of {_describe_blas()}")
 
 
 def write_json(path: Path, results: dict[tuple[str, str], Result]) -> None:
@@ -94,4 +108,5 @@ def write_json(path: Path, results: dict[tuple[str, str], Result]) -> None:
         | asdict(result)
         for (group, name), result in results.items()
     ]
-    path.write_text(json.dumps({"machine": _describe_machine(), "rows": rows}, indent=1) + "\n")
+    machine = _describe_machine() | {"blas": _describe_blas()}
+    path.write_text(json.dumps({"machine": machine, "rows": rows}, indent=1) + "\n")
