@@ -66,7 +66,7 @@ def _angle_parts(centred: bool, weighted: bool, keeps_zero: bool) -> tuple[Formu
         sizes = largest(abs(X)), largest(abs(Y))
         one_is_zero = (sizes[0] * sizes[1]).eq(0) & (sizes[0] + sizes[1] > 0)
         distance = where(one_is_zero, 1, distance)
-    euclidean = Euclidean(distance, rooted=False)
+    euclidean = Euclidean(distance, rooted=False, angular=True)
     return chord_formula(euclidean), unit_rows(centred, weighted, keeps_zero), euclidean
 
 

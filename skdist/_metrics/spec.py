@@ -48,10 +48,12 @@ class Euclidean:
     ----------
     epilogue : the metric, in terms of ``SQUARES``.
     rooted : whether the epilogue is a square root, which halves the relative error.
+    angular : whether it is half of ``SQUARES`` for unit rows, and may err by a share of its root.
     """
 
     epilogue: Expr
     rooted: bool
+    angular: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,9 +5,9 @@ import pytest
 
 import skdist
 from helpers import assert_same_bits
-from reference import assert_accurate
+from reference import assert_accurate, distances, error_bound
 from registry import PLAIN_CASES
-from routes import GUARDED, has_guarded_form
+from routes import GUARDED, guarded_form, has_guarded_form, on_fast_path, on_general_path
 from samples import GEOMETRIES, awkward, normal
 
 
@@ -88,7 +88,7 @@ def test_the_route_follows_the_data(tile_runs, metric):
 
 def test_self_distances_cost_half(tile_runs):
     X = normal(3000, 64, dtype=np.float32)
-    skdist.cdist(X, X.copy(), working_memory=0.5)
+    skdist.cdist(X, X.copy(), working_memory=0.25)
     assert sum(pairs for _, pairs, _ in tile_runs) < 0.56 * 3000**2
 
 
@@ -124,3 +124,36 @@ def test_rows_whose_squares_leave_the_range_are_rescaled_all_at_once(tile_runs, 
     np.testing.assert_allclose(found, skdist.pdist(X, dtype=np.float64), rtol=3e-7)
     kinds, _, flagged = zip(*[run for run in tile_runs if run[0] == "guarded"])
     assert kinds and sum(flagged) < 0.01 * len(found)
+
+
+@pytest.mark.parametrize("d", [128, 1000, 10_000])
+@pytest.mark.parametrize("metric", ["cosine", "correlation"])
+def test_angles_whose_errors_all_point_one_way(guarded_cdist, metric, d, dtype):
+    """Rows of three levels repeat each product, and meet at every distance around the guard's."""
+    levels = normal(2, 150, 3, dtype=dtype) * np.geomspace(0.01, 3, 150, dtype=dtype)[:, None]
+    XA, XB = (levels + np.arange(3, dtype=dtype)).repeat(d // 3, axis=2)
+    exact = distances(XA[:, :: d // 3], XB[:, :: d // 3], metric)
+    error = abs(guarded_cdist(XA, XB, metric) - exact)
+    assert (error <= error_bound(exact, XA, XB, metric, dtype)).all()
+
+
+def test_close_directions_pass_the_guard_unless_they_are_equal(dtype):
+    centres = 10 + normal(8, 64, seed=1).repeat(30, axis=0)
+    X = (centres + 0.3 * normal(240, 64)).astype(dtype)
+    with guarded_form() as runs:
+        found = skdist.cdist(X, X[::-1] * 2, "cosine")
+    assert_accurate(found, X, X[::-1] * 2, "cosine")
+    assert not found[:, ::-1].diagonal().any()
+    # An eighth of the pairs share a cluster, and would fail the guard of sqeuclidean.
+    assert runs[-1] == ("guarded", 240**2, 240)
+
+
+@pytest.mark.parametrize("metric", ["cosine", "correlation"])
+@pytest.mark.parametrize("n_clusters", [1, 3])
+def test_both_paths_prepare_rows_alike_whichever_route_wins(tile_runs, metric, n_clusters):
+    X = normal(n_clusters, 200, seed=1)[np.arange(900) % n_clusters] + 0.01 * normal(900, 200)
+    XA, XB = np.float32(X[:430]), np.asfortranarray(X[430:], np.float32)
+    found = on_fast_path(skdist.cdist, XA, XB, metric, n_jobs=1)
+    assert tile_runs[-1][0] == ("guarded" if n_clusters == 1 else "direct")
+    assert_same_bits(found, on_general_path(skdist.cdist, XA, XB, metric))
+    assert_accurate(found[:30], XA[:30], XB, metric)

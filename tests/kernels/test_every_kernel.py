@@ -10,7 +10,7 @@ import skdist
 from gradient_cases import assert_close, reference_gradients
 from helpers import assert_same_bits, check_neighbors, make_transformer
 from reference import assert_accurate
-from routes import guarded_form
+from routes import guarded_form, lattice_form
 from samples import normal, rows
 from skdist import pairwise
 from skdist._backends.cpu import index, kd_tree
@@ -52,6 +52,14 @@ def test_guarded_forms(metric, dtype):
     Y[0] = X[0]
     with guarded_form():
         assert_accurate(skdist.cdist(X, Y, metric), X, Y, metric)
+
+
+def test_products_of_whole_numbers(dtype):
+    X, Y = np.random.default_rng(0).integers(-99, 99, (2, 45, 41))
+    with lattice_form(1) as runs:
+        found = skdist.cdist(X[:29], Y, "sqeuclidean", dtype=dtype)
+    assert_same_bits(found, ((X[:29, None] - Y) ** 2).sum(axis=2).astype(dtype))
+    assert not any(flagged for _, _, flagged in runs)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cityblock"])

@@ -43,6 +43,7 @@ def test_another_vector_unit(platform, environment):
         import skdist
         from helpers import assert_same_bits, sorted_neighbors
         from reference import assert_accurate
+        from routes import lattice_form
         from samples import rows
 
         for module in list(sys.modules.values()):
@@ -60,6 +61,11 @@ def test_another_vector_unit(platform, environment):
             assert_accurate(tiled, X, Y, metric, **params)
             assert_same_bits(skdist.cdist(X[:1], Y, metric, **params), tiled[:1])
             assert_accurate(skdist.pdist(Y, metric, **params), Y, None, metric, **params)
+
+        X = np.random.default_rng(0).integers(256, size=(71, 77)) / 255
+        with lattice_form(255) as runs:
+            assert_accurate(skdist.cdist(X[:29], X[29:], "cosine"), X[:29], X[29:], "cosine")
+        assert not any(flagged for _, _, flagged in runs)
 
         X, Y = (rows("euclidean", n, 33, np.float32, seed=n) for n in (1000, 1100))
         assert_accurate(skdist.cdist(X, Y)[-20:], X[-20:], Y)

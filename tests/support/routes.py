@@ -9,11 +9,12 @@ import pytest
 
 from samples import normal
 from skdist._backends.common import expanded
-from skdist._backends.cpu import direct, shortcut
+from skdist._backends.cpu import direct, guarded, lattice, shortcut
 from skdist._backends.cpu.prefilter import Codes
 from skdist._inputs.operand import DenseOperand
 from skdist._metrics.registry import find_spec
 from skdist._metrics.spec import Context
+from skdist_kernels.cpu.shorts import ShortPacker
 from skdist_kernels.cpu.tile_loop import TileLoop
 
 GUARDED = ["euclidean", "sqeuclidean", "cityblock", "cosine"]
@@ -44,6 +45,7 @@ def recorded_tile_runs():
         flagged = call(loop, x, y, param_buffer, arguments)
         is_guarded = loop.formula.any_order and loop.formula.fallback
         kind = "guarded" if is_guarded else "direct"
+        kind = "lattice" if isinstance(loop.tile.x, ShortPacker) else kind
         runs.append((kind, x.shape[-2] * y.shape[-2], flagged))
         return flagged
 
@@ -52,16 +54,30 @@ def recorded_tile_runs():
 
 
 @contextmanager
-def guarded_form():
-    """Take a metric's guarded form at any size and on any data, and check that one ran."""
+def _forced(wanted):
     with (
         general_path(),
         mock.patch.multiple(expanded, _MIN_FEATURES=0, MIN_ROWS=0, _MIN_TERMS=0),
         mock.patch.object(direct, "_MAX_RECOMPUTED", 1),
         recorded_tile_runs() as runs,
     ):
-        yield
-    assert "guarded" in {kind for kind, _, _ in runs}
+        yield runs
+    assert wanted in {kind for kind, _, _ in runs}
+
+
+@contextmanager
+def guarded_form():
+    """Take a metric's guarded form at any size and on any data, and check that one ran."""
+    with _forced("guarded") as runs, mock.patch.object(guarded, "lattice_route", lambda *_: None):
+        yield runs
+
+
+@contextmanager
+def lattice_form(denominator):
+    """The same for the form that rounds rows to multiples of 1 / ``denominator``."""
+    forced = {"_denominator_of": lambda _: denominator, "_pays": lambda *_: True}
+    with _forced("lattice") as runs, mock.patch.multiple(lattice, **forced):
+        yield runs
 
 
 def has_guarded_form(metric, n_features, dtype, **params):

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from skdist_kernels.cpu import order
 from skdist_kernels.cpu.ir import Code, Pointer, Value
 from skdist_kernels.cpu.render import Reducer, Scope, reducer_for
 from skdist_kernels.cpu.transpose import by_lane, features_at_once, joined, transposed
-from skdist_kernels.expression import REDUCTIONS, X_WORD, Y_WORD, Expr, X, Y, reductions, walk
+from skdist_kernels.expression import REDUCTIONS, X_WORD, Y_WORD, Expr, X, Y, walk
 from skdist_kernels.formula import Formula, Parameters
 
 Group = list[Pointer]
@@ -73,9 +73,8 @@ class AlongRows:
 
     def reduce(self, roots: Sequence[Expr]) -> None:
         """Make the reductions in ``roots`` known, with one pass for each level of nesting."""
-        known = self.scope.known
-        while pending := [n for n in walk(roots, known.__contains__) if self._is_pending(n)]:
-            ready = [n for n in pending if not any(map(self._is_pending, reductions(n.args)))]
+        while pending := self._pending(roots):
+            ready = [node for node in pending if not self._pending(node.args)]
             for ordered in {is_ordered(node): None for node in ready}:
                 alike = [node for node in ready if is_ordered(node) == ordered]
                 self._run([reducer_for(node, self.scope.real) for node in alike], ordered)
@@ -88,8 +87,10 @@ class AlongRows:
             with self.code.loop(start, stop, width) as feature:
                 take(feature, self._at(feature, width).evaluate(root).spread(width))
 
-    def _is_pending(self, node: Expr) -> bool:
-        return node.op in REDUCTIONS and node not in self.scope.known
+    def _pending(self, roots: Sequence[Expr]) -> list[Expr]:
+        """The reductions that ``roots`` still need."""
+        known = self.scope.known
+        return [n for n in walk(roots, known.__contains__) if n.op in REDUCTIONS and n not in known]
 
     def _at(self, feature: Value, width: int) -> Scope:
         """The lanes hold ``width`` features of the first member, then of the second, and so on."""
@@ -165,10 +166,13 @@ def pair_value(
     length: Value,
     x: Pointer,
     y: Pointer,
+    *,
+    known: Mapping[Expr, Value] | None = None,
 ) -> Value:
     """The value of ``formula`` for one pair, from its fallback if need be."""
     code = param_buffer.code
     pair = AlongRows.of(parameters, param_buffer, length, x=x, y=y)
+    pair.scope.known.update(known or {})
     pair.reduce([formula.value, *formula.guards[:1]])
     result = code.variable(pair.evaluate(formula.value))
 
@@ -186,6 +190,16 @@ def pair_value(
     return result.value
 
 
-def outlined_pair_value(formula: Formula, parameters: Parameters, code: Code) -> Callable[..., Any]:
-    """The same as a function of ``(param_buffer, length, x, y)``, outside the caller's body."""
-    return code.function(lambda _, *pair: pair_value(formula, parameters, *pair))
+def outlined_pair_value(
+    formula: Formula, parameters: Parameters, code: Code, known: Sequence[Expr] = ()
+) -> Callable[..., Any]:
+    """The same as a function outside the caller's body.
+
+    It takes ``(param_buffer, length, x, y)``, and then the value of each ``known`` node.
+    """
+
+    def body(_: Code, param_buffer: Pointer, length: Value, x: Any, y: Any, *values: Any) -> Value:
+        given = dict(zip(known, values, strict=True))
+        return pair_value(formula, parameters, param_buffer, length, x, y, known=given)
+
+    return code.function(body)

@@ -94,7 +94,7 @@ class CodeType:
         return min(most, math.isqrt(room) if self.p == 2 else room // 2)
 
     @property
-    def _keeps_pairs(self) -> bool:
+    def keeps_pairs(self) -> bool:
         """x86 adds neighbouring products for free. Elsewhere that is left until the end."""
         return not platform()[0].startswith(("x86", "i686")) and not self._has_byte_dot
 
@@ -104,13 +104,13 @@ class CodeType:
 
     def start(self, bias: Value) -> Value:
         """The running sums for a vector of words, in the form that ``step`` takes."""
-        if not self._keeps_pairs:
+        if not self.keeps_pairs:
             return bias
         lanes = [lane // 2 + lane % 2 * bias.width for lane in range(2 * bias.width)]
         return bias.shuffle(lanes, bias.like(0))
 
     def close(self, sums: Value) -> Value:
-        return _add_neighbours(sums) if self._keeps_pairs else sums
+        return _add_neighbours(sums) if self.keeps_pairs else sums
 
     def step(self, sums: Value, x: Value, y: Value) -> Value:
         """Add the terms of one word of a query, and of a vector of words of references."""

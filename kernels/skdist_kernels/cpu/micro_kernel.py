@@ -18,11 +18,12 @@ from typing import Any
 
 from skdist_kernels.cpu import order
 from skdist_kernels.cpu.along_rows import is_ordered
-from skdist_kernels.cpu.ir import BOOL, Pointer, Value
+from skdist_kernels.cpu.ir import BOOL, CACHE_LINE, Pointer, Value, size_of
 from skdist_kernels.cpu.packing import Features, Packer
 from skdist_kernels.cpu.render import Reducer, Scope, tile_reducer_for
+from skdist_kernels.cpu.shorts import WORD_BYTES, ShortDot, ShortPacker, is_short_dot
 from skdist_kernels.cpu.target import Target
-from skdist_kernels.expression import Expr
+from skdist_kernels.expression import Expr, outermost
 from skdist_kernels.formula import Formula, Parameters
 
 _MIN_COLUMNS = 8  # One byte of flags.
@@ -31,6 +32,7 @@ _MAX_ROWS = 12
 _LONG_TERM = 12
 # For an ARM core that it does not know, LLVM loads this many rows of x ahead of their use.
 _EARLY_LOADS = 8
+_PREFETCH_BYTES = 4096
 
 
 class MicroKernel:
@@ -49,15 +51,33 @@ class MicroKernel:
         self.parameters = parameters
         self.interleaves = not formula.any_order and any(map(is_ordered, parts.joint))
         self.reducers = [tile_reducer_for(node, real, target) for node in parts.joint]
+        packer = Packer
+        if any(map(is_short_dot, parts.joint)):
+            self.reducers, packer, itemsize = (
+                [ShortDot(parts.joint[0], real)],
+                ShortPacker,
+                WORD_BYTES,
+            )
+        # Wide rows leave few panels in a block of y, so x comes from the last cache often. Only a
+        # plain product has the spare instruction slots to fetch it ahead.
+        self._prefetches = formula.any_order and _is_product(formula) and packer is Packer
         lanes = target.vector_bytes // itemsize
         # Where every constant of a long term takes a register, wide rows would spill.
         is_wide = single_row or (parts.term_cost >= _LONG_TERM and target.reads_memory)
         self.columns = max((4 if is_wide else 2) * lanes, _MIN_COLUMNS)
         max_rows = _count_rows(formula, self.reducers, self.columns // lanes, target)
         self.rows = 1 if single_row else max_rows
-        self.n_bytes = len(self.reducers) * self.rows * self.columns * itemsize
+        widest = max((size_of(reducer.element) for reducer in self.reducers), default=0)
+        self.n_bytes = len(self.reducers) * self.rows * self.columns * widest
+        # A guarded form's fallback is frequent enough to need each row's values ready too.
+        fallback = formula.fallback if formula.any_order else None
+        self.handed_on = {side: _row_values(fallback, side) if fallback else [] for side in "xy"}
+        totals = {
+            side: list(dict.fromkeys(_row_values(formula, side) + self.handed_on[side]))
+            for side in "xy"
+        }
         self.x, self.y = (
-            Packer(side, width, lanes, parts.channels[side], parts.totals[side], parameters)
+            packer(side, width, lanes, itemsize, parts.channels[side], totals[side], parameters)
             for side, width in (("x", self.rows), ("y", self.columns))
         )
 
@@ -82,9 +102,10 @@ class MicroKernel:
             for reducer, pointer in zip(self.reducers, sums, strict=True)
         ]
         longest = min((reducer.max_run for reducer in self.reducers), default=1)
+        count = self.x.positions(features.count)
         start, is_first = code.variable(0), code.variable(code.constant(1, BOOL))
-        with code.repeat_while(lambda: is_first.value | (start.value < features.count)):
-            length = (features.count - start.value).at_most(longest)
+        with code.repeat_while(lambda: is_first.value | (start.value < count)):
+            length = (count - start.value).at_most(longest)
             if self.interleaves:
                 interleaved_length = order.interleaved_run_length(start.value, features.interleaved)
                 length = (start.value < features.interleaved).select(interleaved_length, length)
@@ -109,6 +130,9 @@ class MicroKernel:
     def _scopes(self, scope: Scope, x: Pointer, y: Pointer, features: Features, at: Value) -> Any:
         """A function from a row of the tile to its operands, which loads them on first use."""
         x, y = x + at * self.x.stride, y + at * self.y.stride
+        if self._prefetches:
+            for offset in range(0, self.x.stride * self.x.itemsize, CACHE_LINE):
+                x.advance(_PREFETCH_BYTES + offset).prefetch()
         columns = {
             node: y.load(index * self.columns, self.columns)
             for index, node in enumerate(self.y.channels)
@@ -125,16 +149,31 @@ class MicroKernel:
         return of_row
 
 
+def _row_values(formula: Formula, side: str) -> list[Expr]:
+    """The totals of one side, with all that is made of them before they meet anything else."""
+    totals = formula.contraction.totals[side]
+
+    def is_of_row(node: Expr) -> bool:
+        is_number = node.sides == {side} and node.kind != "bool" and not node.per_feature
+        return is_number or node in totals
+
+    return outermost([formula.value, *formula.guards], is_of_row)
+
+
+def _is_product(formula: Formula) -> bool:
+    parts = formula.contraction
+    channels = {*parts.channels["x"], *parts.channels["y"]}
+    return all(
+        node.args[0].op == "mul" and set(node.args[0].args) <= channels for node in parts.joint
+    )
+
+
 def _count_rows(formula: Formula, reducers: list[Reducer], vectors: int, target: Target) -> int:
     """As many rows as leave registers for the operands and for the term's own work."""
     parts = formula.contraction
     if parts.term_cost >= _LONG_TERM:
         return 2 if target.reads_memory else max(4 // vectors, 1)
-    channels = {*parts.channels["x"], *parts.channels["y"]}
-    is_product = all(
-        node.args[0].op == "mul" and set(node.args[0].args) <= channels for node in parts.joint
-    )
-    work = 0 if is_product else min(parts.term_cost, 5)
+    work = 0 if _is_product(formula) else min(parts.term_cost, 5)
     if work and not target.reads_memory:
         work += _EARLY_LOADS
     spare = target.registers - vectors * len(parts.channels["y"]) - len(parts.channels["x"]) - work

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from skdist_kernels.cpu import order
 from skdist_kernels.cpu.along_rows import AlongRows, row_leaf, scalar_scope
-from skdist_kernels.cpu.ir import CACHE_LINE, Code, Pointer, Value, size_of
+from skdist_kernels.cpu.ir import CACHE_LINE, I32, Code, Pointer, Value, size_of
 from skdist_kernels.cpu.transpose import features_at_once, transposed
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Parameters
@@ -78,11 +78,13 @@ class Rows:
             start.value = start.value + self.row_bytes * size
 
 
-def _outline(write: Callable[..., None], rows: Rows, features: Features, target: Pointer) -> None:
-    def body(code: Code, target: Pointer, *fields: Any) -> None:
-        write(code, Rows(*fields[:3]), Features(*fields[3:]), target)
+def outline(write: Callable[..., None], rows: Rows, features: Features, *targets: Pointer) -> None:
+    """Call ``write(code, rows, features, *targets)`` as a function of its own."""
 
-    target.code.function(body)(target, *vars(rows).values(), *vars(features).values())
+    def body(code: Code, *fields: Any) -> None:
+        write(code, Rows(*fields[:3]), Features(*fields[3:7]), *fields[7:])
+
+    rows.start.code.function(body)(*vars(rows).values(), *vars(features).values(), *targets)
 
 
 @dataclass(frozen=True)
@@ -92,26 +94,41 @@ class Packer:
     side: str
     width: int
     lanes: int
+    itemsize: int
     channels: list[Expr]
     totals: list[Expr]
     parameters: Parameters
+    n_spare: ClassVar[int] = 0
+    """Panels past the last one that :meth:`pack` writes to."""
 
     @property
     def stride(self) -> int:
         """Elements from one position of a panel to the next."""
         return self.width * max(len(self.channels), 1)
 
+    def positions(self, n_features: Any) -> Any:
+        return n_features
+
+    def row_bytes(self, n_features: Any) -> Any:
+        return self.positions(n_features) * (self.stride // self.width * self.itemsize)
+
     def panel(self, panels: Pointer, first_row: Value, n_features: Value) -> Pointer:
-        return panels + first_row * n_features * (self.stride // self.width)
+        return panels.advance(first_row * self.row_bytes(n_features))
 
-    def total(self, totals: Pointer, first_row: Value, index: int, element: Any) -> Pointer:
-        """One total for the rows of the panel that starts at ``first_row``."""
-        return (totals + (first_row * len(self.totals) + index * self.width)).view(element)
+    def totals_at(self, totals: Pointer, first_row: Value) -> dict[Expr, Pointer]:
+        """Each total for the rows of the panel that starts at ``first_row``."""
+        first = totals + first_row * len(self.totals)
+        return {
+            node: (first + index * self.width).view(I32 if node.kind == "word" else totals.element)
+            for index, node in enumerate(self.totals)
+        }
 
-    def pack(self, rows: Rows, features: Features, panels: Pointer) -> None:
-        """Copy ``rows`` into ``panels``."""
+    def pack(self, rows: Rows, features: Features, panels: Pointer, totals: Pointer) -> None:
+        """Copy ``rows`` into ``panels``. The ``totals`` that the channels read must be there."""
 
-        def write(code: Code, rows: Rows, features: Features, panels: Pointer) -> None:
+        def write(
+            code: Code, rows: Rows, features: Features, panels: Pointer, totals: Pointer
+        ) -> None:
             group = self.width if self.width % self.lanes else self.lanes
 
             def target(row: Value) -> Pointer:
@@ -126,9 +143,10 @@ class Packer:
                     self._copy_transposed(some, coming, features, target(first))
             if any(node.args for node in self.channels):
                 with code.loop(0, rows.count, self.width) as first:
-                    self._write_channels(self.panel(panels, first, features.count), features)
+                    panel = self.panel(panels, first, features.count)
+                    self._write_channels(panel, features, self.totals_at(totals, first))
 
-        _outline(write, rows, features, panels)
+        outline(write, rows, features, panels, totals)
 
     def add_up(self, rows: Rows, features: Features, totals: Pointer) -> None:
         """Compute the totals of ``rows``."""
@@ -138,12 +156,11 @@ class Packer:
                 row = {self.side: rows[first + lane]}
                 along = AlongRows.of(self.parameters, features.param_buffer, features.count, **row)
                 along.reduce(self.totals)
-                for index, node in enumerate(self.totals):
-                    value = along.evaluate(node)
-                    self.total(totals, first, index, value.element)[lane] = value
+                for node, places in self.totals_at(totals, first).items():
+                    places[lane] = along.evaluate(node)
 
         if self.totals:
-            _outline(write, rows, features, totals)
+            outline(write, rows, features, totals)
 
     def _copy_transposed(
         self, rows: list[Pointer], coming: Pointer, features: Features, panel: Pointer
@@ -171,8 +188,11 @@ class Packer:
             for lane, row in enumerate(rows):
                 panel[feature * self.stride + lane] = row[feature]
 
-    def _write_channels(self, panel: Pointer, features: Features) -> None:
-        scalars = scalar_scope(self.parameters, features.param_buffer)
+    def _write_channels(
+        self, panel: Pointer, features: Features, totals: dict[Expr, Pointer]
+    ) -> None:
+        known = {node: places.load(0, self.width) for node, places in totals.items()}
+        scalars = scalar_scope(self.parameters, features.param_buffer).given(known)
         with panel.code.loop(0, features.count) as position:
             slot = panel + position * self.stride
             raw = {row_leaf(self.side, panel): slot.load(0, self.width)}

@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -38,10 +38,13 @@ from skdist_kernels.expression import Expr, reductions
 from skdist_kernels.formula import Formula
 
 _BLOCK_BYTES = 192 * 1024
-"""The size of a packed block of y, which should stay in a core's second-level cache."""
+"""The size of a packed block of y, which should stay in a core's second-level cache.
+
+It is twice this under AVX-512, whose panels are twice as wide, and whose CPUs have the room.
+"""
 _UNSHARED_BLOCK_BYTES = 12 * 1024
 """The same for a block that meets one panel of x, and can stay in the first-level cache."""
-_MAX_BLOCK_COLUMNS = 4096
+_MAX_BLOCK_COLUMNS, _PANELS_AT_ONCE = 4096, 4
 _STACK_BYTES = 32 * 1024
 """Scratch up to this size is on the stack, as allocating it would slow a small call."""
 _NO_SCRATCH = np.empty(0, np.uint8)
@@ -55,10 +58,11 @@ class TileLoop:
         self.formula, self.dtype, self.sink = formula, dtype, sink
         self.recomputed = formula if sink.filters else formula.fallback
         self.parameters, rows = formula.parameters, ArrayType(row_dtype(formula, dtype), 3)
-        self.itemsize = rows.element.itemsize
+        itemsize = rows.element.itemsize
         self.tile = MicroKernel(
-            formula, self.parameters, type_of(dtype), self.itemsize, current_target(), single_row
+            formula, self.parameters, type_of(dtype), itemsize, current_target(), single_row
         )
+        self._block_bytes = _BLOCK_BYTES * max(current_target().vector_bytes // 32, 1)
         arguments = [rows, rows, ArrayType(dtype, 2), ArrayType(np.uint8, 1), INTEGER]
         arguments += sink.types(dtype)
         identity = sink.digest, formula.digest, single_row
@@ -76,8 +80,8 @@ class TileLoop:
     def _find_layout(self, x: tuple[int, ...], y: tuple[int, ...]) -> tuple[int, int]:
         """For blocks of these shapes: the columns in a packed block, and the bytes of scratch."""
         n, (m, n_features), columns = x[-2], y[-2:], self.tile.columns
-        n_bytes = _BLOCK_BYTES if n > self.tile.rows else _UNSHARED_BLOCK_BYTES
-        panels = n_bytes // (self.tile.y.stride * self.itemsize * n_features or 1)
+        n_bytes = self._block_bytes if n > self.tile.rows else _UNSHARED_BLOCK_BYTES
+        panels = n_bytes // (columns * self.tile.y.row_bytes(n_features) or 1)
         block = min(max(panels, 1) * columns, _MAX_BLOCK_COLUMNS, round_up(m, columns))
         return block, sum(self._scratch_sizes(n, block, n_features)) + CACHE_LINE
 
@@ -86,7 +90,7 @@ class TileLoop:
         sizes = [n_features * (len(self.parameters.vectors) * self.dtype.itemsize)]
         for packer, count in ((self.tile.x, n_rows), (self.tile.y, block)):
             padded = round_up(count, packer.width)
-            sizes.append(padded * n_features * (packer.stride // packer.width * self.itemsize))
+            sizes.append((padded + packer.n_spare * packer.width) * packer.row_bytes(n_features))
             sizes.append(padded * (len(packer.totals) * self.dtype.itemsize))
         return [round_up(size, CACHE_LINE) for size in (*sizes, self.tile.n_bytes)]
 
@@ -137,6 +141,7 @@ class _Item:
         # Totals that only the later tests read are left until a pair fails the first.
         always = reductions([loop.formula.value, *loop.formula.guards[:1]])
         self.needs_totals = any(len(node.sides) < 2 for node in always)
+        self.needs_totals |= any(self.tile.handed_on.values())
         self.sums = self.tile.places(regions[5])
 
     def write(self, block: Value) -> None:
@@ -144,7 +149,7 @@ class _Item:
         if self.loop.parameters.vectors:
             self.features.pack_vectors(self.loop.parameters)
         self.x_rows = Rows(x.data, x.strides[0], x.shape[0])
-        tile.x.pack(self.x_rows, self.features, self.x_panels)
+        self._pack(tile.x, self.x_rows, self.x_panels, self.x_totals)
         self.x_added = code.variable(0)
         start = code.variable(self.sink.first_column(code.constant(0)))
         with code.repeat_while(lambda: start.value < y.shape[0]):
@@ -152,13 +157,23 @@ class _Item:
             width = round_up(self.sink.block_width(first, block), tile.columns)
             width = width.at_most(y.shape[0] - first)
             self.y_rows = Rows(y.row(first), y.strides[0], width)
-            tile.y.pack(self.y_rows, self.features, self.y_panels)
+            self._pack(tile.y, self.y_rows, self.y_panels, self.y_totals)
             self.y_added = code.variable(0)
-            if self.needs_totals:
-                self._write_totals()
             with code.loop(0, x.shape[0], tile.rows) as top:
                 self._write_strip(top, first, width)
             start.value = first + width
+
+    def _pack(self, packer: Packer, rows: Rows, panels: Pointer, totals: Pointer) -> None:
+        if not self.needs_totals:
+            packer.pack(rows, self.features, panels, totals)
+            return
+        # Taken a few panels at a time, the rows are still in the cache for their second pass.
+        step, n_features = _PANELS_AT_ONCE * packer.width, self.features.count
+        with self.code.loop(0, rows.count, step) as first:
+            some = Rows(rows[first], rows.row_bytes, (rows.count - first).at_most(step))
+            own_totals = totals + first * len(packer.totals)
+            packer.add_up(some, self.features, own_totals)
+            packer.pack(some, self.features, packer.panel(panels, first, n_features), own_totals)
 
     def _write_strip(self, top: Value, first: Value, width: Value) -> None:
         """One x panel against the packed block, whose columns start at ``first``."""
@@ -192,14 +207,18 @@ class _Item:
 
     def _totals(self, top: Value, row: Value, left: Value) -> dict[Expr, Value]:
         """The totals for one row of a tile."""
+        of_x = self.tile.x.totals_at(self.x_totals, top)
+        of_y = self.tile.y.totals_at(self.y_totals, left)
+        of_row = {node: totals[row] for node, totals in of_x.items()}
+        return of_row | {node: totals.load(0, self.tile.columns) for node, totals in of_y.items()}
 
-        def at(packer: Packer, totals: Pointer, first: Value) -> Iterator[tuple[Expr, Pointer]]:
-            for index, node in enumerate(packer.totals):
-                yield node, packer.total(totals, first, index, self.scope.element(node))
-
-        of_x, of_y = at(self.tile.x, self.x_totals, top), at(self.tile.y, self.y_totals, left)
-        of_row = {node: totals[row] for node, totals in of_x}
-        return of_row | {node: totals.load(0, self.tile.columns) for node, totals in of_y}
+    def _handed_on(self, top: Value, row: Value, column: Value) -> dict[Expr, Value]:
+        """The totals that the fallback reads, for one pair."""
+        tile, lane = self.tile, column % self.tile.columns
+        of_x = tile.x.totals_at(self.x_totals, top)
+        of_y = tile.y.totals_at(self.y_totals, column - lane)
+        of_row = {node: of_x[node][row] for node in tile.handed_on["x"]}
+        return of_row | {node: of_y[node][lane] for node in tile.handed_on["y"]}
 
     def _write_epilogue(
         self, top: Value, height: Value, first: Value, left: Value, width: Value
@@ -237,7 +256,8 @@ class _Item:
         bits = self.code.variable(inaccurate.as_flags())
         for test in self.loop.formula.guards[1:]:
             with self.code.when(bits.value.ne(0)):
-                self._write_totals()
+                if not self.needs_totals:
+                    self._write_totals()
                 bits.value &= (
                     ~scope.given(totals()).evaluate(test).spread(inaccurate.width).as_flags()
                 )
@@ -256,8 +276,10 @@ class _Item:
             with code.each_bit(word & (ones >> (left + 64 - width).at_least(0))) as lane:
                 j = first + left + lane
                 rows = self.x.row(i), self.y.row(j)
-                recompute = outlined_pair_value(formula, self.loop.parameters, code)
-                self.sink.take(i, j, recompute(self.features.param_buffer, self.x.shape[1], *rows))
+                known = self._handed_on(top, row, left + lane)
+                recompute = outlined_pair_value(formula, self.loop.parameters, code, list(known))
+                given = self.features.param_buffer, self.x.shape[1], *rows, *known.values()
+                self.sink.take(i, j, recompute(*given))
                 self.flagged.value = self.flagged.value + 1
 
 

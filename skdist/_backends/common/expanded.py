@@ -11,6 +11,7 @@ work is cut.
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -20,7 +21,7 @@ from skdist._core.problem import Problem
 from skdist._metrics.minkowski import HIGH, LOW
 from skdist._metrics.spec import SQUARES, BoundMetric, Euclidean, Params
 from skdist._utils.chunking import sample_rows
-from skdist_kernels.expression import X, Y, scalar, square, substitute, total, vector, where
+from skdist_kernels.expression import Expr, X, Y, scalar, square, substitute, total, vector, where
 from skdist_kernels.formula import Formula
 
 # Below these sizes, the norms and the trial on a sample take longer than a guarded form saves.
@@ -42,15 +43,35 @@ def expanded_is_accurate(squares: Any, norms: Any, share: float, low: Any, high:
     return (squares > norms * share + low) & (norms <= high)
 
 
+_CENTRED = X - vector("centre"), Y - vector("centre")
+_OWN_NORMS = [total(square(row)) for row in _CENTRED]
+_NORMS = _OWN_NORMS[0] + _OWN_NORMS[1]
+_SQUARES = _NORMS - 2 * total(_CENTRED[0] * _CENTRED[1])
+
+
 @lru_cache(maxsize=32)
 def expanded_formula(direct: Formula, euclidean: Euclidean, share: float) -> Formula:
     """It reads the vector ``centre`` beside the metric's own values."""
-    x, y = X - vector("centre"), Y - vector("centre")
-    norms = total(square(x)) + total(square(y))
-    squares = norms - 2 * total(x * y)
-    value = substitute(euclidean.epilogue, {SQUARES: squares})
-    guards = expanded_is_accurate(squares, norms, share, LOW, HIGH)
+    value = substitute(euclidean.epilogue, {SQUARES: _SQUARES})
+    guards = expanded_is_accurate(_SQUARES, _NORMS, share, LOW, HIGH)
     return Formula(value, (guards,), direct, any_order=True)
+
+
+def _least_squares(norm: Expr, euclidean: Euclidean) -> Expr:
+    """A row's part of the squared distance above which a pair is kept."""
+    if not euclidean.angular:
+        return where(norm <= HIGH / 2, norm * safe_share(euclidean) + LOW, math.nan)
+    # The squares err by at most tol·norms / 3, and half of that is within 0.8·tol·√D once they
+    # exceed norms² / 12. The small share keeps noise from passing between equal rows.
+    return norm * (norm / 6 + 2**-10) + LOW
+
+
+@lru_cache(maxsize=32)
+def _guarded_by_row(direct: Formula, euclidean: Euclidean) -> Formula:
+    """The expanded form for a CPU, which works out each row's part of the guard only once."""
+    least_x, least_y = (_least_squares(norm, euclidean) for norm in _OWN_NORMS)
+    formula = expanded_formula(direct, euclidean, safe_share(euclidean))
+    return replace(formula, guards=(least_x + least_y < _SQUARES,))
 
 
 CITYBLOCK = Formula(total(abs(X - Y)))
@@ -58,7 +79,7 @@ CITYBLOCK = Formula(total(abs(X - Y)))
 
 
 def _minimum_formula() -> Formula:
-    x, y = X - vector("centre"), Y - vector("centre")
+    x, y = _CENTRED
     # Times a 1 that the compiler cannot see, the sum moves to the idle multiply-add units.
     minima = total(where(x < y, x, y) * scalar("one"))
     value = (total(x) + total(y)) - 2 * minima  # The sums keep any NaN that a minimum drops.
@@ -80,7 +101,7 @@ def guarded_formula(
     if method == "direct" or min(n, m) < MIN_ROWS:
         return None
     if metric.euclidean is not None:
-        return expanded_formula(metric.formula, metric.euclidean, safe_share(metric.euclidean))
+        return _guarded_by_row(metric.formula, metric.euclidean)
     return _MINIMUM_FORM if metric.formula == CITYBLOCK else metric.guarded
 
 

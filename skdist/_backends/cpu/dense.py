@@ -11,17 +11,17 @@ import numpy as np
 from skdist._backends.common.expanded import candidate_formula, trial_rows
 from skdist._backends.cpu.blocks import BlockSource, Search, keeps_many
 from skdist._backends.cpu.direct import DirectRoute, GuardedRoute
+from skdist._backends.cpu.guarded import fastest_guarded
 from skdist._backends.cpu.prefilter import Coder, Codes, code_types, refine_ns
-from skdist._backends.cpu.rescaled import rescaled_route
 from skdist._backends.cpu.segments import Searched, Segment, moved
 from skdist._core.problem import Problem
 from skdist._core.references import PreparedReferences
+from skdist._inputs.operand import Operand
 from skdist._metrics.spec import BoundMetric
 from skdist._utils.chunking import UNBATCHED, Block, Items, item_groups, length
 from skdist_kernels.cpu.codes import CodeType
 from skdist_kernels.cpu.selections import NEAREST, Selection
 from skdist_kernels.cpu.sinks import Sink, StoreArguments
-from skdist_kernels.formula import Formula
 from skdist_kernels.lazy import cached_property
 
 _BOUNDED_ROWS, _CODED_ROWS, _CODED_VALUES = 5, 24, 1536
@@ -36,47 +36,58 @@ class DenseBlocks(BlockSource):
         self.x, self.y = problem.encoded
         self.route = route = problem.binding.derive(DirectRoute)
         self.prepare = route.prepare.centred_on(problem.references or problem.y)
-        self.pair_ns, self.row_ns, self.pair_bytes = route.pair_ns, route.row_ns, 0
-        self.row_bytes = route.prepare.row_bytes + route.row_bytes + route.packed_bytes + 32
         is_packed = route.prepare.binarize and route.prepare.binarize.n_bits
         read = np.dtype(np.uint8) if is_packed else self.dtype
+        self._read_ns, self._read_bytes = 0, 32
         if not (self.x.reads_in_place(read) and self.y.reads_in_place(read)):
-            self.row_ns += self.x.n_features
             itemsize = max(self.x.dtype.itemsize, self.y.dtype.itemsize)
-            self.row_bytes += self.x.n_features * (self.dtype.itemsize + itemsize)
+            self._read_ns += self.x.n_features
+            self._read_bytes += self.x.n_features * (self.dtype.itemsize + itemsize)
+        self.pair_ns, self.row_ns, self.pair_bytes = route.pair_ns, self._read_ns + route.row_ns, 0
+        self.row_bytes = self._read_bytes + route.prepare.row_bytes
+        self.row_bytes += route.row_bytes + route.packed_bytes
 
     @cached_property
     def _trial_rows(self) -> tuple[slice, slice]:
         return trial_rows(self.x.n_rows, self.y.n_rows, self.x.n_features)
 
-    def _sample(self, items: Items) -> np.ndarray:
-        return self.prepare(self.y, items, self._trial_rows[1])
+    @cached_property
+    def _for_guarded(self) -> Callable[[Operand, Items, slice], np.ndarray]:
+        """Reads rows in the form that a guarded route takes."""
+        return self.prepare.load if self.prepare.fused else self.prepare
 
-    def _centred(self, formula: Formula, items: Items) -> GuardedRoute:
-        return GuardedRoute(formula, self.metric, self._sample(items))
+    def _sample(self, items: Items) -> np.ndarray:
+        return self._for_guarded(self.y, items, self._trial_rows[1])
 
     @cached_property
     def _guarded(self) -> GuardedRoute | None:
         """The first batch item's guarded route, if a trial shows that it is faster."""
         problem, first = self.problem, next(item_groups(self.problem.batch, 1))
         n_pairs = 0 if problem.batch else problem.n_rows * problem.n_columns
-        sample = partial(self._sample, first)
-        route = rescaled_route(self.metric, problem.options.method, n_pairs, sample)
-        if not route and (
-            formula := candidate_formula(problem, self.metric, self.route.prepare.width)
-        ):
-            route = self._centred(formula, first)
-        return route and route.if_faster_for(self.prepare(self.x, first, self._trial_rows[0]))
+        formula = candidate_formula(problem, self.metric, self.route.prepare.width)
+
+        def read_x() -> np.ndarray:
+            return self._for_guarded(self.x, first, self._trial_rows[0])
+
+        method, read_y = problem.options.method, partial(self._sample, first)
+        return fastest_guarded(self.prepare, method, n_pairs, formula, read_x, read_y)
 
     def prepare_to_store(self) -> None:
-        _ = self._guarded
+        if self._guarded:
+            # A pair then takes fewer instructions, and a row more, so larger blocks suit.
+            route = self.route
+            copied = 0 if self.prepare.fused else route.prepare.row_bytes
+            self.pair_ns = route.pair_ns * 2 / 3
+            self.row_ns = self._read_ns + 2 * route.row_ns
+            self.row_bytes = self._read_bytes + copied + route.packed_bytes
 
     def store(self, block: Block, arguments: StoreArguments) -> None:
-        x = self.prepare(self.x, block.items, block.rows)
+        read = self._for_guarded if self._guarded else self.prepare
+        x = read(self.x, block.items, block.rows)
         on_diagonal = self.y is self.x and block.rows == block.columns
-        y = x if on_diagonal else self.prepare(self.y, block.items, block.columns)
+        y = x if on_diagonal else read(self.y, block.items, block.columns)
         if self._guarded and self.y.batch:
-            self._centred(self._guarded.formula, block.items).store(x, y, arguments)
+            self._guarded.centred_on(self._sample(block.items)).store(x, y, arguments)
         else:
             (self._guarded or self.route).store(x, y, arguments)
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from skdist._backends.common.expanded import guard_values
 from skdist._backends.cpu.preparation import CpuPreparation
 from skdist._core.binding import Binding
-from skdist._metrics.spec import BoundMetric
+from skdist._metrics.spec import BoundMetric, Params
 from skdist._utils.chunking import gen_slices, length
 from skdist_kernels.cpu.block_loops import feed_loop, transpose_loop
 from skdist_kernels.cpu.order import MIN_INTERLEAVED_FEATURES
@@ -131,23 +131,23 @@ class DirectRoute:
 
 
 class GuardedRoute:
-    """Runs a guarded form, centred on each item of a ``sample`` of the prepared references."""
+    """Runs a guarded form, whose ``values`` suit each item of a ``sample`` of the references."""
 
     def __init__(
-        self, formula: Formula, metric: BoundMetric, sample: np.ndarray, **own: float
+        self, formula: Formula, values: Callable[[np.ndarray], Params], sample: np.ndarray
     ) -> None:
-        self.formula, self._sample = formula, sample
-        self._loop, values = (
-            tile_loop(formula, sample.dtype),
-            {**guard_values(metric, sample), **own},
-        )
-        self._param_buffer = self._loop.parameters.to_buffer(values, sample.dtype)
+        self._formula, self._values, self._sample = formula, values, sample
+        self._loop = tile_loop(formula, sample.dtype)
+        self._param_buffer = formula.parameters.to_buffer(values(sample), sample.dtype)
 
-    def if_faster_for(self, x: np.ndarray) -> GuardedRoute | None:
-        """This route, if few pairs between these rows and the sample fail the guard."""
+    def centred_on(self, sample: np.ndarray) -> GuardedRoute:
+        """The same form for other batch items."""
+        return GuardedRoute(self._formula, self._values, sample)
+
+    def is_faster_for(self, x: np.ndarray) -> bool:
+        """Whether few pairs between these rows and the sample fail the guard."""
         out = np.empty((x.shape[-2], self._sample.shape[-2]), x.dtype)
-        n_recomputed = self.store(x, self._sample, StoreArguments(0, 0, out))
-        return self if n_recomputed <= _MAX_RECOMPUTED * out.size else None
+        return self.store(x, self._sample, StoreArguments(0, 0, out)) <= _MAX_RECOMPUTED * out.size
 
     def store(self, x: np.ndarray, y: np.ndarray, arguments: StoreArguments) -> int:
         return self._loop(x, y, self._param_buffer, arguments)

@@ -81,8 +81,8 @@ class CpuEngine(LocalEngine):
         n_items, upper = math.prod(problem.batch), layout != Layout.FULL
         n_pairs = n_items * length(rows) * m // (2 if upper else 1)
         n_rows = n_items * (length(rows) + m)
-        limits = Limits.of(source, problem.options, n_pairs, n_rows, n_items * ITEM_NS)
         source.prepare_to_store()
+        limits = Limits.of(source, problem.options, n_pairs, n_rows, n_items * ITEM_NS)
 
         def work(block: Block) -> Iterator[int]:
             target, top, left = out[block.items], block.rows.start, block.columns.start

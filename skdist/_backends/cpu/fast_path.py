@@ -143,7 +143,7 @@ def matrix(
         return None
     if path.is_ready and X.flags.carray and (Y is X or Y.flags.carray):
         x, y = X, Y
-    elif rows := path.prepared(X, Y, style.names):
+    elif rows := path.prepared(X, Y, style.names, n >= expanded.MIN_ROWS and path.fuses(n, m)):
         x, y = rows
     else:
         return None
@@ -153,7 +153,7 @@ def matrix(
         path.route.store(x, y, _new(StoreArguments, (0, 0, out, layout, n)))
     else:
         n_threads = threads_for(duration, path.binding.options.n_jobs)
-        _store(path.fastest(x, y), x, y, StoreArguments(0, 0, out, layout, n), n_threads)
+        _store(*path.fastest(x, y), StoreArguments(0, 0, out, layout, n), n_threads)
     if style is PAIRWISE:
         if Y is X and path.spec.zero_diagonal:
             zero_diagonal(out)

@@ -45,4 +45,5 @@ def rescaled_route(
     if not float(np.finfo(sample.dtype).tiny) < size < math.inf or 2**6 * low < size < high / 2**8:
         return None
     zoom = math.ldexp(1, 1 - math.frexp(size)[1])
-    return GuardedRoute(_formula(metric.formula), metric, sample, zoom=zoom, per_zoom=1 / zoom)
+    values = {**metric.values, "zoom": zoom, "per_zoom": 1 / zoom}
+    return GuardedRoute(_formula(metric.formula), lambda _: values, sample)

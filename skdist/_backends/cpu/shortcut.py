@@ -9,7 +9,8 @@ from numpy import empty, ndarray
 from skdist._backends.common.expanded import guarded_formula, trial_rows
 from skdist._backends.cpu.blocks import MIN_THREADED_NS
 from skdist._backends.cpu.direct import DirectRoute, GuardedRoute
-from skdist._backends.cpu.rescaled import MIN_PAIRS, rescaled_route
+from skdist._backends.cpu.guarded import fastest_guarded
+from skdist._backends.cpu.rescaled import MIN_PAIRS
 from skdist._core.binding import Binding, cached_binding
 from skdist._core.problem import PDIST, Style
 from skdist._inputs.operand import DenseOperand
@@ -81,25 +82,37 @@ class Shortcut:
         may_be_symmetric = style is not PDIST and n == m and not (X[-1] != Y[-1]).any()
         return self.route.scratch_bytes(n, m) <= MAX_SCRATCH and not may_be_symmetric
 
-    def fastest(self, x: ndarray, y: ndarray) -> DirectRoute | GuardedRoute:
-        n, m, metric = len(x), len(y), self.route.prepare.metric
+    def fuses(self, n: int, m: int) -> bool:
+        """Whether :meth:`fastest` takes rows that are only loaded."""
+        return self.route.prepare.fused is not None and self.guarded(1, n, m) is not None
+
+    def fastest(
+        self, x: ndarray, y: ndarray
+    ) -> tuple[DirectRoute | GuardedRoute, ndarray, ndarray]:
+        """The route, and the rows in the form that it takes."""
+        n, m, prepare = len(x), len(y), self.route.prepare
         formula = self.guarded(1, n, m)
         if formula is None and n * m < MIN_PAIRS:
-            return self.route
+            return self.route, x, y
         rows, columns = trial_rows(n, m, self.binding.n_features)
-        guarded = rescaled_route(metric, self.binding.options.method, n * m, lambda: y[columns])
-        if formula and not guarded:
-            guarded = GuardedRoute(formula, metric, y[columns])
-        return (guarded and guarded.if_faster_for(x[rows])) or self.route
+        method, samples = self.binding.options.method, (lambda: x[rows], lambda: y[columns])
+        if guarded := fastest_guarded(prepare, method, n * m, formula, *samples):
+            return guarded, x, y
+        if not self.fuses(n, m):
+            return self.route, x, y
+        mapped = prepare.of_array(x)
+        return self.route, mapped, mapped if y is x else prepare.of_array(y)
 
-    def prepared(self, X: ndarray, Y: ndarray, names: tuple[str, ...]) -> Any:
-        """Check the values, and return the rows that the formula reads, or None."""
+    def prepared(self, X: ndarray, Y: ndarray, names: tuple[str, ...], loaded: bool = False) -> Any:
+        """Check the values, and return the rows, prepared or just ``loaded``, or else None."""
         if self.is_finite and not (
             X.flags.aligned and Y.flags.aligned and self.is_finite((X.ravel("K"), Y.ravel("K")))
         ):
             return None
         map_x, map_y = self.prepare_x, self.prepare_y
-        if not (X.flags.carray and Y.flags.carray):
+        if loaded:
+            map_x = map_y = self.route.prepare.load_on_host
+        elif not (X.flags.carray and Y.flags.carray):
             map_x = map_y = self.route.prepare.of_array
         if self.reads_values:
             x, params = DenseOperand(X, names[0]), self.binding.params
