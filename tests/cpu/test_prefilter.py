@@ -58,3 +58,16 @@ def test_duplicates_do_not_pass_a_prefilter_once_the_list_is_full_of_them(code_s
     Y = normal(5, 24)[np.arange(20_000) % 5]
     on_general_path(skdist.kneighbors, Y[:40], Y, 5, n_jobs=1)
     assert sum(flagged for _, _, flagged in code_scans) < 0.01 * 40 * 20_000
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cityblock"])
+@pytest.mark.parametrize("d", [4, 8, 12, 16, 21, 64, 67])
+def test_codes_on_the_edges_with_any_number_of_words(code_scans, metric, d):
+    """Every product is then as large as it can be, and nearly equal rows have the largest sums."""
+    rng = np.random.default_rng(0)
+    rows = np.sign(rng.normal(size=(1530, d)) + 1.5) * rng.uniform(0.99, 1, (1530, d))
+    X, Y = np.split(np.float32(rows), [30])
+    distances, indices = sorted_neighbors(X, Y, metric=metric)
+    found = on_general_path(skdist.kneighbors, X, Y, 3, metric=metric)
+    assert_same_bits(found, [distances[:, :3], indices[:, :3]])
+    assert code_scans

@@ -169,10 +169,18 @@ class _Writer:
         last = scan.x.shape[0] - 1
         queries = [scan.x_codes.row((top + row).at_most(last)) for row in rows]
         sums = [code.variable(kind.start(words.load(0, lanes))) for _ in rows]
-        with code.loop(1, scan.panels.shape[1]) as word:
-            y = words.load(word * lanes, lanes)
+
+        def add(word: Value, count: int) -> None:
+            y = [words.load((word + k) * lanes, lanes) for k in range(count)]
             for query, running in zip(queries, sums, strict=True):
-                running.value = kind.step(running.value, query[word], y)
+                running.value = kind.step(running.value, [query[word + k] for k in range(count)], y)
+
+        at_once, stop = kind.words_at_once, scan.panels.shape[1]
+        rest = stop - (stop - 1) % at_once
+        with code.loop(1, rest, at_once) as word:
+            add(word, at_once)
+        with code.loop(rest, stop) as word:
+            add(word, 1)
         scores = [kind.close(running.value) for running in sums]
         passes = [score >= self.thresholds[top + row] for row, score in zip(rows, scores)]
         with code.when(functools.reduce(operator.or_, passes).any(), likely=False):

@@ -11,8 +11,10 @@ The sums over one row are its *bias*, which stands before its words.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -24,9 +26,9 @@ from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.compile import Kernel, build_kernel
 from skdist_kernels.cpu.ir import CACHE_LINE, F64, I8, I16, I32, Array, Code, Pointer, Value
 from skdist_kernels.cpu.target import current_target, platform
-from skdist_kernels.cpu.transpose import joined
+from skdist_kernels.cpu.transpose import features_at_once, joined, transposed
 
-_AT_ONCE = 16
+_AT_ONCE, _TRANSPOSED_ROWS = 16, 8
 _AHEAD = 6  # The CPU cannot foresee a shuffled order, so rows are fetched this far ahead.
 
 
@@ -112,32 +114,45 @@ class CodeType:
     def close(self, sums: Value) -> Value:
         return _add_neighbours(sums) if self.keeps_pairs else sums
 
-    def step(self, sums: Value, x: Value, y: Value) -> Value:
-        """Add the terms of one word of a query, and of a vector of words of references."""
-        a, b = y.view(self.element), x.spread(y.width).view(self.element)
-        if self.p == 1:
-            a, b = a.intrinsic("umin" if self.offset else "smin", b), a.like(1)
+    @property
+    def words_at_once(self) -> int:
+        """The products of two words of 7-bit codes still fit 16 bits, and are widened together."""
+        return 2 if self.offset == 64 else 1
+
+    def step(self, sums: Value, x: Sequence[Value], y: Sequence[Value]) -> Value:
+        """Add the terms of some words of a query, and of a vector of references' words for each."""
+        factors = []
+        for word, words in zip(x, y, strict=True):
+            a, b = words.view(self.element), word.spread(words.width).view(self.element)
+            if self.p == 1:
+                a, b = a.intrinsic("umin" if self.offset else "smin", b), a.like(1)
+            factors.append((a, b))
         if self._has_byte_dot:
-            return _add_byte_dots(sums, a.view(I32), b.view(I32))
+            return _add_byte_dots(sums, factors)
+        [(a, b)] = factors
         products = _products(a, b)
         while products.width > sums.width:
             products = _add_neighbours(products)
         return sums + products
 
 
-def _add_byte_dots(sums: Value, unsigned: Value, signed: Value) -> Value:
+def _add_byte_dots(sums: Value, factors: list[tuple[Value, Value]]) -> Value:
+    """Each pair of ``factors`` holds unsigned bytes, and then signed ones."""
     code, dot, parts = sums.code, byte_dot(), []
     assert dot is not None
+    element = I32 if "vpdpbusd" in dot.intrinsic else I8
     for first in range(0, sums.width, dot.lanes):
-        total, a, b = (v.shuffle(range(first, first + dot.lanes)) for v in (sums, unsigned, signed))
-        if "vpdpbusd" not in dot.intrinsic:
-            a, b = a.view(I8), b.view(I8)
+        lanes = range(first, first + dot.lanes)
+        total = sums.shuffle(lanes)
+        raws = [[v.view(I32).shuffle(lanes).view(element).raw for v in pair] for pair in factors]
         if dot.offset == 64:
             kind = ir.VectorType(I16, 2 * dot.lanes)
-            halves = Value(code, code.external(dot.intrinsic, kind, [a.raw, b.raw]))
+            each = (Value(code, code.external(dot.intrinsic, kind, pair)) for pair in raws)
+            halves = functools.reduce(operator.add, each)
             parts.append(total + _add_neighbours(_products(halves, halves.like(1))))
         else:
-            raw = code.external(dot.intrinsic, total.raw.type, [total.raw, a.raw, b.raw])
+            [pair] = raws
+            raw = code.external(dot.intrinsic, total.raw.type, [total.raw, *pair])
             parts.append(Value(code, raw))
     return joined(parts)
 
@@ -149,6 +164,21 @@ def panel_lanes() -> int:
     return max(current_target().vector_bytes // 2, dot.lanes if dot else 0)
 
 
+def _interleave(rows: list[Pointer], n_words: Value, panel: Pointer) -> None:
+    """Copy the rows into an array [word, row]."""
+    code, at_once = panel.code, features_at_once(panel)
+    n_whole = n_words & -at_once if len(rows) > 1 else 0
+    with code.loop(0, n_whole, at_once) as word:
+        for first in range(0, len(rows), _TRANSPOSED_ROWS):
+            for index, vector in enumerate(
+                transposed(rows[first : first + _TRANSPOSED_ROWS], word)
+            ):
+                panel[(word + index) * len(rows) + first] = vector
+    with code.loop(n_whole, n_words) as word:
+        for lane, row in enumerate(rows):
+            panel[word * len(rows) + lane] = row[word]
+
+
 @cache
 def encode_loop(kind: CodeType, dtype: np.dtype, for_queries: bool) -> Kernel:
     """A kernel of ``(rows, grid, starts, step, order, panels, errors, scratch)``.
@@ -157,56 +187,74 @@ def encode_loop(kind: CodeType, dtype: np.dtype, for_queries: bool) -> Kernel:
     the edge and rounded. ``panels`` has shape (pieces * panels, 1 + words, lanes). Place i of a
     piece takes row ``starts[piece] + order[i] * step``, if there is one. ``errors`` gets the
     norm of what the rounding changed for each place, or for references one largest such norm.
+    ``scratch`` has a row for each lane, which must hold its words and a vector more.
     """
 
-    def write_row(code: Code, row: Pointer, width: Value, grid: Pointer, words: Pointer) -> Any:
-        real, zeros = row.element, code.constant(0, I32, _AT_ONCE)
-        sums, squares = code.variable(zeros), code.variable(zeros)
-        errors = code.variable(code.constant(0, real, _AT_ONCE))
-        offset = 0 if for_queries and kind.p == 2 else kind.offset
-        with code.loop(0, width, _AT_ONCE) as first:
-            values, centre = (
-                at.load_first(first, _AT_ONCE, width - first) for at in (row, grid + 2)
-            )
-            scaled = (values - centre) * grid[0]
+    offset = 0 if for_queries and kind.p == 2 else kind.offset
+
+    def write_row(
+        row: Pointer, next_row: Pointer, width: Value, grid: Pointer, words: Pointer
+    ) -> Any:
+        """Give the row's bias, its sum, and its rounding error to the power p."""
+        code, zoom, edge = row.code, grid[0], grid[1]
+        sums, squares = (code.variable(code.constant(0, I32, _AT_ONCE // 2)) for _ in range(2))
+        errors = code.variable(code.constant(0, row.element, _AT_ONCE))
+
+        def encode(first: Value, values: Value, centre: Value) -> None:
+            for ahead in range(0, _AT_ONCE, CACHE_LINE // dtype.itemsize):
+                (next_row + (first + ahead)).prefetch()
+            scaled = (values - centre) * zoom
             # NaN lands on an edge. Its distances sort last, so they count only under no bound.
-            scaled = (scaled > -grid[1]).select(scaled, -grid[1]).at_most(grid[1])
+            scaled = (scaled > -edge).select(scaled, -edge).at_most(edge)
             rounded = scaled.intrinsic("rint")
-            error, whole = scaled - rounded, rounded.cast(I32)
-            errors.value = errors.value + (abs(error) if kind.p == 1 else error * error)
-            sums.value, squares.value = sums.value + whole, squares.value + whole * whole
+            error, whole = scaled - rounded, rounded.cast(I32).cast(I16)
+            errors.value = (
+                errors.value + abs(error) if kind.p == 1 else error.fma(error, errors.value)
+            )
+            sums.value = sums.value + _add_neighbours(_products(whole, whole.like(1)))
+            squares.value = squares.value + _add_neighbours(_products(whole, whole))
             words.view(kind.element)[first] = (whole + offset).cast(kind.element)
-        total, error = sums.value.folded(operator.add), errors.value.folded(operator.add).cast(F64)
+
+        sources, rest = (row, grid + 2), width & -_AT_ONCE
+        with code.loop(0, rest, _AT_ONCE) as first:
+            encode(first, *(at.load(first, _AT_ONCE) for at in sources))
+        with code.when(rest < width):
+            encode(rest, *(at.load_first(rest, _AT_ONCE, width - rest) for at in sources))
+        total = sums.value.folded(operator.add)
         bias = total if kind.p == 1 else squares.value.folded(operator.add)
-        return bias, total, error if kind.p == 1 else error.intrinsic("sqrt")
+        return bias, total, errors.value.folded(operator.add)
+
+    def norm(error: Value) -> Value:
+        return error.cast(F64) if kind.p == 1 else error.cast(F64).intrinsic("sqrt")
 
     def write(code: Code, rows: Array, grid: Array, starts: Array, step: Value, *rest: Any) -> None:
         order, panels, errors, scratch = rest
-        n_words, lanes = panels.shape[1] - 1, panels.shape[2]
-        n_panels = order.shape[0] // lanes
-        with (
-            code.loop(0, starts.shape[0]) as piece,
-            code.loop(0, n_panels) as panel,
-            code.loop(0, lanes) as lane,
-        ):
-            place = panel * lanes + lane
-            places = place, (place + _AHEAD).at_most(order.shape[0] - 1)
-            j, later = (starts.data[piece] + order.data[each] * step for each in places)
-            row, next_row = (rows.row(each.at_most(rows.shape[0] - 1)) for each in (j, later))
-            with code.loop(0, rows.shape[1], CACHE_LINE // dtype.itemsize) as feature:
-                (next_row + feature).prefetch()
-            bias, total, error = write_row(code, row, rows.shape[1], grid.data, scratch.data)
-            target = panels.row(piece * n_panels + panel) + lane
-            if for_queries:
-                # The offset of the references adds this much to twice the sum over the words.
-                extra = total if kind.p == 2 else (n_words * (32 // kind.bits)).cast(I32)
-                target[0], errors.data[j] = bias + extra * (2 * kind.offset), error
-            else:
-                target[0], errors.data[0] = -bias.signed_shift(1), errors.data[0].at_least(error)
-            with code.loop(0, n_words) as word:
-                target[(word + 1) * lanes] = scratch.data[word]
+        n_words, lanes = panels.shape[1] - 1, 1 if for_queries else panel_lanes()
+        n_panels, worst = (
+            order.shape[0] // lanes,
+            code.variable(code.constant(0, grid.data.element)),
+        )
+        with code.loop(0, starts.shape[0]) as piece, code.loop(0, n_panels) as panel:
+            target = panels.row(piece * n_panels + panel)
+            with code.loop(0, lanes) as lane:
+                place = panel * lanes + lane
+                places = place, (place + _AHEAD).at_most(order.shape[0] - 1)
+                j, later = (starts.data[piece] + order.data[each] * step for each in places)
+                row, next_row = (rows.row(each.at_most(rows.shape[0] - 1)) for each in (j, later))
+                bias, total, error = write_row(
+                    row, next_row, rows.shape[1], grid.data, scratch.row(lane)
+                )
+                if for_queries:
+                    # The offset of the references adds this much to twice the sum over the words.
+                    extra = total if kind.p == 2 else (n_words * (32 // kind.bits)).cast(I32)
+                    target[0], errors.data[j] = bias + extra * (2 * kind.offset), norm(error)
+                else:
+                    target[lane], worst.value = -bias.signed_shift(1), worst.value.at_least(error)
+            _interleave([scratch.row(lane) for lane in range(lanes)], n_words, target + lanes)
+        if not for_queries:
+            errors.data[0] = norm(worst.value)
 
     integers = ArrayType(np.int64, 1)
     arguments = [ArrayType(dtype, 2), ArrayType(dtype, 1), integers, INTEGER, integers]
-    arguments += [ArrayType(np.int32, 3), ArrayType(np.float64, 1), ArrayType(np.int32, 1)]
+    arguments += [ArrayType(np.int32, 3), ArrayType(np.float64, 1), ArrayType(np.int32, 2)]
     return build_kernel(write, arguments, "encode", kind, for_queries)

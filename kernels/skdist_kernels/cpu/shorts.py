@@ -53,7 +53,8 @@ class ShortDot(Reducer):
         return _WORDS.start(code.constant(0, I32, width))
 
     def step(self, running: Value, scope: Scope) -> Value:
-        return _WORDS.step(running, *map(scope.evaluate, self.term.args))
+        x, y = map(scope.evaluate, self.term.args)
+        return _WORDS.step(running, [x], [y])
 
     def close(self, running: Value) -> Value:
         return _WORDS.close(running).cast(self.element)

@@ -16,6 +16,7 @@ UNDERFLOW = {dtype: {"underflow": math.sqrt(np.finfo(dtype).tiny)} for dtype in 
 """A squared distance below the dtype's range says nothing of the distance itself."""
 
 
+@lru_cache(maxsize=32)
 def generous(pruning_radius: Expr) -> Expr:
     """Widen the radius by the direct route's own error. It reads the scalar ``underflow``."""
     return pruning_radius * _RELATIVE_SLACK + scalar("underflow")

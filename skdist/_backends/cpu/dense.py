@@ -24,7 +24,7 @@ from skdist_kernels.cpu.selections import NEAREST, Selection
 from skdist_kernels.cpu.sinks import Sink, StoreArguments
 from skdist_kernels.lazy import cached_property
 
-_BOUNDED_ROWS, _CODED_ROWS, _CODED_VALUES = 5, 24, 1536
+_BOUNDED_ROWS, _CODED_ROWS, _CODED_VALUES = 5, 24, 512
 """With fewer queries, a first bound and codes take longer than they save."""
 _GRID_ROWS = 64
 
@@ -125,7 +125,9 @@ class DenseBlocks(BlockSource):
     def search(self, rows: slice, sink: Sink, n_wanted: int) -> Search:
         x, searched = self.prepare(self.x, UNBATCHED, rows)[0], self.searched
         filters = not keeps_many(self.y.n_rows, n_wanted)
-        may_encode = filters and len(x) >= _CODED_ROWS + _CODED_VALUES // x.shape[1]
+        # Narrow rows save less, and a call's set-up takes longer than few references do.
+        extra = _CODED_VALUES * (1 / x.shape[1] + 128 / max(self.y.n_rows, 1))
+        may_encode = filters and len(x) >= _CODED_ROWS + extra
         needs_bound = filters and len(x) >= _BOUNDED_ROWS and sink is NEAREST
 
         def offer(columns: slice, arguments: Any) -> Iterator[None] | None:

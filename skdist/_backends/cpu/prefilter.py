@@ -82,7 +82,7 @@ class Coder:
         return self.projection(rows) if self.projection else rows
 
     def _encode(self, for_queries: bool, rows: np.ndarray, *places_and_results: Any) -> None:
-        scratch = np.empty(self.n_words + _SPARE, np.int32)
+        scratch = np.empty((panel_lanes(), self.n_words + _SPARE), np.int32)
         self._loops[for_queries]((self._points(rows), self._grid, *places_and_results, scratch))
 
     def encode_queries(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

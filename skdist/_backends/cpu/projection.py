@@ -8,16 +8,18 @@ import numpy as np
 
 from skdist._utils.linalg import inner_products
 
-_EPSILON = float(np.finfo(np.float64).eps)
+_EPSILON, _LARGEST = float(np.finfo(np.float64).eps), float(np.finfo(np.float64).max)
 
 
 def robust_box(sample: np.ndarray) -> tuple[np.ndarray, float]:
     """The centre and the half side of a cube around nearly all rows, whatever a few outliers do."""
-    ordered, spare = np.sort(np.nan_to_num(sample.astype(np.float64)), axis=0), len(sample) // 64
-    low, high = ordered[spare] / 2, ordered[-1 - spare] / 2
+    # NumPy's nan_to_num takes longer than the sort, even with nothing to replace.
+    finite = sample if np.isfinite(sample).all() else np.nan_to_num(sample.astype(np.float64))
+    ordered, spare = np.sort(finite, axis=0), len(sample) // 64
+    low, high = ordered[[spare, -1 - spare]].astype(np.float64) / 2
     with np.errstate(all="ignore"):
         centre = low + high
-        reaches = np.sort(np.nan_to_num(abs(sample - centre).max(axis=1)))
+        reaches = np.sort(np.fmax(abs(sample - centre).max(axis=1), 0).clip(max=_LARGEST))
     # The very last rows count too, unless they are far out.
     reach = min(float(reaches[-1]), 1.25 * float(reaches[-1 - len(sample) // 16]))
     return centre, reach or float(reaches[-1]) or 1.0
