@@ -34,10 +34,12 @@ def test_another_vector_unit(platform, environment):
     run_python(
         f"""
         import numpy as np
-        from skdist_kernels.cpu import target
+        from skdist_kernels.cpu import codes, target
 
         chosen = target.describe(*{platform})
         assert chosen.vector_bytes == 16 or "wide" in chosen.name
+        if "narrow" in chosen.name:  # NEON sums small integers in a form of its own.
+            codes.platform = lambda: {platform}
         import sys
 
         import skdist
@@ -46,8 +48,8 @@ def test_another_vector_unit(platform, environment):
         from routes import lattice_form
         from samples import rows
 
-        for module in list(sys.modules.values()):
-            if module.__name__.startswith("skdist") and hasattr(module, "current_target"):
+        for name, module in list(sys.modules.items()):
+            if name.startswith("skdist") and hasattr(module, "current_target"):
                 module.current_target = lambda: chosen
 
         for metric, dtype, params in [

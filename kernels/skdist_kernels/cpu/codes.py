@@ -116,7 +116,7 @@ class CodeType:
 
     @property
     def words_at_once(self) -> int:
-        """The products of two words of 7-bit codes still fit 16 bits, and are widened together."""
+        """With 7-bit codes, the terms of two words can be added before they are widened."""
         return 2 if self.offset == 64 else 1
 
     def step(self, sums: Value, x: Sequence[Value], y: Sequence[Value]) -> Value:
@@ -124,9 +124,11 @@ class CodeType:
         factors = []
         for word, words in zip(x, y, strict=True):
             a, b = words.view(self.element), word.spread(words.width).view(self.element)
-            if self.p == 1:
-                a, b = a.intrinsic("umin" if self.offset else "smin", b), a.like(1)
             factors.append((a, b))
+        if self.p == 1:
+            minima = (a.intrinsic("umin" if self.offset else "smin", b) for a, b in factors)
+            total = functools.reduce(operator.add, minima)
+            factors = [(total, total.like(1))]
         if self._has_byte_dot:
             return _add_byte_dots(sums, factors)
         [(a, b)] = factors
