@@ -14,6 +14,12 @@ from skdist._neighbors import (
     pairwise_distances_argmin_min,
     radius_neighbors,
 )
+from skdist._reductions import (
+    pairwise_histogram,
+    pairwise_reduce,
+    silhouette_samples,
+    silhouette_score,
+)
 from skdist._versions import __version__, show_versions
 
 if TYPE_CHECKING:
@@ -36,11 +42,15 @@ __all__ = [
     "pairwise_distances_argmin",
     "pairwise_distances_argmin_min",
     "pairwise_distances_chunked",
+    "pairwise_histogram",
+    "pairwise_reduce",
     "pdist",
     "pdist_backward",
     "radius_neighbors",
     "radius_neighbors_graph",
     "show_versions",
+    "silhouette_samples",
+    "silhouette_score",
 ]
 
 

@@ -273,6 +273,27 @@ def substitute(root: Expr, replacements: dict[Expr, Expr]) -> Expr:
     return rebuilt[root]
 
 
+def with_numbers_as_scalars(root: Expr) -> tuple[Expr, dict[str, float]]:
+    """``root`` with a scalar for each use of a constant, and their values.
+
+    Expressions that differ only in their numbers then share a kernel. Each use has its own scalar,
+    as two numbers may be equal by chance.
+    """
+    values: dict[str, float] = {}
+
+    def lifted(node: Expr) -> Expr:
+        if not isinstance(node.label, float):
+            return rebuilt[node]
+        name = f"#{len(values)}"
+        values[name] = node.label
+        return scalar(name)
+
+    rebuilt: dict[Expr, Expr] = {}
+    for node in walk([root]):
+        rebuilt[node] = Expr(node.op, *map(lifted, node.args), kind=node.kind, label=node.label)
+    return lifted(root), values
+
+
 _COSTS = {"div": 6, "sqrt": 8, "pow": 45, "sin": 200, "cos": 200, "fmod": 200, "popcount": 6}
 _COSTS |= dict.fromkeys(("log", "log1p", "exp", "expm1", "atan"), 25)
 

@@ -1,4 +1,4 @@
-"""The forms that a stored matrix can take, on any device."""
+"""Which pairs of a matrix a kernel takes, on any device."""
 
 from enum import IntEnum
 
@@ -11,3 +11,12 @@ class Layout(IntEnum):
     """Those with j >= i, at their place in the full matrix."""
     CONDENSED = 2
     """Those with j > i, row after row, in an array of shape (items, 1, pairs)."""
+
+
+class Diagonal(IntEnum):
+    """What a fold does with the pairs (i, i)."""
+
+    KEEP = 0
+    ZERO = 1
+    """Their distance counts as 0."""
+    SKIP = 2

@@ -1,11 +1,15 @@
-"""An attribute that is computed on first use."""
+"""Things that are computed on first use."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 Result = TypeVar("Result")
+
+bounded_cache = lru_cache(maxsize=512)
+"""For whatever is keyed by a formula, as a user can write any number of those."""
 
 
 class cached_property(Generic[Result]):  # noqa: N801

@@ -146,6 +146,10 @@ _ON_TRUTHS: dict[str, Callable[..., Expr]] = {
 }
 
 
+class _UntraceableError(TypeError):
+    """Its message goes on from "A Metric cannot"."""
+
+
 class _Traced(NDArrayOperatorsMixin):
     """Stands for a number, and records what is done to it."""
 
@@ -176,27 +180,34 @@ class _Traced(NDArrayOperatorsMixin):
         return np.rint(args[0])
 
     def __bool__(self) -> NoReturn:
-        raise TypeError(
-            "A Metric cannot branch on its arguments (if, and, or, min, max). Use "
+        raise _UntraceableError(
+            "branch on its arguments (if, and, or, min, max). Use "
             "np.where(condition, a, b), & and |, np.minimum and np.maximum."
         )
 
     def __float__(self) -> NoReturn:
-        raise TypeError(
-            "A Metric cannot turn its arguments into Python numbers. Use NumPy's functions "
+        raise _UntraceableError(
+            "turn its arguments into Python numbers. Use NumPy's functions "
             "(np.log, np.sqrt) in place of those of the math module."
         )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or name not in _ON_NUMBERS.keys() | {"abs", "pow", "clamp", "sum"}:
+            raise AttributeError(f"A traced number has no attribute {name!r}.")
+        _unsupported(f"the method .{name}()")
+
+    @classmethod
+    def __torch_function__(cls, *arguments: Any) -> NoReturn:
+        _unsupported("PyTorch's functions or tensors")
 
     def __getitem__(self, index: object) -> NoReturn:
         _unsupported("indexing")
 
 
 def _unsupported(what: str) -> NoReturn:
-    raise TypeError(
-        f"A Metric cannot use {what}. Its functions take one number from each row, and may use "
-        "arithmetic, comparisons, np.where, np.clip and these NumPy functions: "
-        f"{', '.join(sorted(_ON_NUMBERS))}. For anything else, pass a function of two rows "
-        "as the metric."
+    raise _UntraceableError(
+        f"use {what}. It works on single numbers, with arithmetic, comparisons, np.where, np.clip "
+        f"and these NumPy functions: {', '.join(sorted(_ON_NUMBERS))}."
     )
 
 
@@ -217,12 +228,21 @@ def _is_deeper_than(root: Expr, limit: int) -> bool:
     return bool(level)
 
 
-def trace(function: Callable[..., Any], *args: Expr) -> Expr:
-    """The number that ``function`` computes from ``args``."""
-    result = _number(_node(function(*map(_Traced, args))))
+def trace(
+    function: Callable[..., Any],
+    *args: Expr,
+    subject: str = "A Metric",
+    way_out: str = "pass a function of two rows as the metric",
+) -> Expr:
+    """The number that ``function`` computes from ``args``. The keywords are for messages."""
+    try:
+        result = _number(_node(function(*map(_Traced, args))))
+    except _UntraceableError as error:
+        message = f"{subject} cannot {error} For anything else, {way_out}."
+        raise TypeError(message).with_traceback(error.__traceback__) from None
     if _is_deeper_than(result, MAX_STEPS):
         raise ValueError(
-            f"A Metric can chain at most {MAX_STEPS} steps, each using the result of the last. "
-            "For a longer one, pass a function of two rows as the metric."
+            f"{subject} can chain at most {MAX_STEPS} steps, each using the result of the last. "
+            f"For a longer one, {way_out}."
         )
     return result

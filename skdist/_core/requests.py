@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from skdist._core.problem import Problem
 from skdist._inputs.sparse import SparseOperand
 from skdist._metrics import PRECOMPUTED
 from skdist._utils.chunking import Block, length
+from skdist._utils.compare import rounded_down
+from skdist._utils.memory import allocate
 
 Run = Callable[["Request"], Any]
 
@@ -27,6 +29,10 @@ class Request:
 
     def shape(self, problem: Problem) -> tuple[int, ...]:
         raise NotImplementedError
+
+    def for_item(self, index: tuple[int, ...]) -> Self:
+        """The request for one item of the batch."""
+        return self
 
     def distances_in(self, result: Any) -> Any:
         """The distances, with a row for each query, that scikit-learn's NaN warning is about."""
@@ -113,17 +119,26 @@ class Reduction(Request):
         """The dtype of each array of the result."""
         return (problem.dtype,)
 
+    def new_results(self, problem: Problem) -> list[np.ndarray]:
+        """Empty arrays for the result, on the host."""
+        advice = "Pass fewer rows at a time."
+        return [allocate(self.shape(problem), dtype, advice) for dtype in self.dtypes(problem)]
+
     def reduce(self, rows: Any) -> Any:
         """The result for whole rows of the matrix, which are a NumPy or a CuPy array."""
         raise NotImplementedError
 
-    def for_rows(self, rows: slice) -> Reduction:
-        """The request for a problem that has only some of the rows."""
+    def for_block(self, rows: slice, columns: slice) -> Reduction:
+        """The request for a problem that has only these rows and columns."""
         return self
 
     def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Any:
         """The partial result from ``run``, which knows only some columns and gives host arrays."""
         return run(self)
+
+    def finish(self, merged: Any) -> Any:
+        """The result, from the merged partial results of all columns."""
+        return merged
 
     def merge(self, *parts: Any) -> Any:
         """Combine the partial results for neighbouring columns, which come in their order."""
@@ -200,12 +215,9 @@ class InRadius(Reduction):
 
     def bound(self, dtype: np.dtype) -> Any:
         """For each radius, the largest number of that dtype which NumPy would call <= it."""
-        with np.errstate(over="ignore"):
-            bound = np.asarray(self.radius, dtype)
-            below = np.nextafter(bound, dtype.type(-np.inf))
-        return np.where(bound > self.radius, below, bound)[()]
+        return rounded_down(self.radius, dtype)[()]
 
-    def for_rows(self, rows: slice) -> InRadius:
+    def for_block(self, rows: slice, columns: slice) -> InRadius:
         return replace(self, radius=self.radius[rows]) if np.ndim(self.radius) else self
 
     def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Any:

@@ -118,11 +118,11 @@ def map_arrays(function: Callable[[Any], Any], result: Any) -> Any:
 
 
 def zero_diagonal(rows: Any, first_row: int = 0) -> None:
-    """Set the diagonal in some contiguous rows of a square matrix."""
+    """Set the diagonal in some contiguous rows of a square matrix, or of each in a batch."""
     # An np.matrix, given as out, would stay 2D.
     plain = np.asarray(rows) if isinstance(rows, np.ndarray) else rows
     with device_context(plain):
-        plain.reshape(-1)[first_row :: plain.shape[1] + 1] = 0
+        plain.reshape(*plain.shape[:-2], -1)[..., first_row :: plain.shape[-1] + 1] = 0
 
 
 def nan_warning(spec: MetricSpec, may_hold_nan: bool, distances: Any, first_row: int) -> str | None:

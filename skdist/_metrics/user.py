@@ -14,7 +14,17 @@ from skdist._metrics.spec import (
     MetricSpec,
     unknown_parameter,
 )
-from skdist_kernels.expression import Expr, X, Y, apply, scalar, substitute, vector, walk
+from skdist_kernels.expression import (
+    Expr,
+    X,
+    Y,
+    apply,
+    scalar,
+    substitute,
+    vector,
+    walk,
+    with_numbers_as_scalars,
+)
 from skdist_kernels.formula import Formula
 from skdist_kernels.tracing import trace
 
@@ -139,7 +149,8 @@ def traced_spec(metric: Metric) -> MetricSpec:
                     f"got shape {value.shape}."
                 )
         vectors = {scalar(key): vector(key) for key, value in values.items() if value.ndim}
-        return BoundMetric(Formula(substitute(metric._value, vectors)), values)
+        formula, numbers = with_numbers_as_scalars(substitute(metric._value, vectors))
+        return BoundMetric(Formula(formula), {**values, **numbers})
 
     cause = "the metric's formula gave it"
     return MetricSpec(

@@ -42,7 +42,7 @@ def solve(problem: Problem, request: Request, out: Any = None, engine: Engine | 
     return result
 
 
-def _check_differentiable(spec: MetricSpec, advice: str = "") -> None:
+def check_differentiable(spec: MetricSpec, advice: str = "") -> None:
     if not spec.differentiable:
         raise ValueError(
             f"The metric {spec.name!r} has no gradient; nor has any metric of counts or "
@@ -122,7 +122,7 @@ class Operation:
     def forward(self, *inputs: Any, out: Any = None) -> Any:
         problem = make_problem(self.call, *inputs, out=out)
         if self.is_tracked:
-            _check_differentiable(problem.spec, " To go without, detach the tensors.")
+            check_differentiable(problem.spec, " To go without, detach the tensors.")
         result = solve(problem, self.request, out)
         # Nothing is estimated for an empty result.
         if self.is_tracked and 0 not in self.request.shape(problem):
@@ -175,7 +175,7 @@ class Operation:
         # A graph keeps no operation between its passes, but its forward pass has run the checks.
         call = replace(self.call, ensure_all_finite=False) if self.is_tracked else self.call
         problem = make_problem(call, *inputs)
-        _check_differentiable(problem.spec)
+        check_differentiable(problem.spec)
         return replace(problem, fits_on=(problem.x,)) if self.fits_on_x else problem
 
     def vjp(self, wrt: str, grad: Any, result: Any, *inputs: Any) -> tuple[Any, ...]:

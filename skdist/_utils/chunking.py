@@ -20,6 +20,10 @@ class Block(NamedTuple):
     rows: slice
     columns: slice
 
+    @property
+    def n_items(self) -> int:
+        return math.prod(length(at) for at in self.items if isinstance(at, slice))
+
 
 def round_up(count: float, multiple: int) -> int:
     return max(math.ceil(count / multiple), 1) * multiple

@@ -124,3 +124,11 @@ def are_equal(a: np.ndarray, b: np.ndarray, equal_nan: bool, n_jobs: int | None 
     kernel = strided_loop(comparison)
     arrays = _first_number(a, comparison.a), _first_number(b, comparison.b), _merged_axes(a, b)
     return not _is_found(lambda *part: kernel(arrays + part), size, a.itemsize + b.itemsize, n_jobs)
+
+
+def rounded_down(values: Any, dtype: np.dtype) -> np.ndarray:
+    """For each value, the largest number of that dtype which NumPy would call <= it."""
+    with np.errstate(over="ignore", under="ignore"):
+        nearest = np.asarray(values, dtype)
+        below = np.nextafter(nearest, dtype.type(-np.inf))
+    return np.where(nearest > values, below, nearest)

@@ -22,6 +22,10 @@ _SHARED = {
         The first rows.
     Y : array-like, sparse matrix or DataFrame of shape (m, n_features), default=None
         The second rows. None means ``X`` again.""",
+    "labelled": """X : array-like, sparse matrix or DataFrame of shape (n, n_features)
+        The rows, or their square matrix under ``metric="precomputed"``.
+    labels : array-like of shape (n,) or (n_labelings, n)
+        The cluster of each row. Several labelings share one pass over the distances.""",
     "queries": """X : array-like, sparse matrix or DataFrame of shape (n_queries, n_features)
         The queries. With None they are the fitted rows, and each leaves itself out.""",
     "radii": """radius : float or array-like of shape (n_queries,), default=None

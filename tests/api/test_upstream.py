@@ -28,6 +28,7 @@ DIFFERENCES = {
         r"test_k_and_radius_neighbors_duplicates": "a tie goes to the lower index",
         r"test_(nearest_neighbors_validate_params|precomputed_sparse_invalid)": "other wording",
     },
+    "silhouette": {},
     "pairwise": {
         r"test_pairwise_precomputed\[pairwise_kernels": "a result never is its input",
         r"test_euclidean_distances_with_norms": "wrong norms do not give wrong distances",
@@ -36,7 +37,7 @@ DIFFERENCES = {
     },
 }
 # Well under today's counts, and far above what a broken selection would leave.
-MIN_PASSES = {"scipy": 250, "sklearn": 80, "pairwise": 100, "neighbors": 200}
+MIN_PASSES = {"scipy": 250, "sklearn": 80, "pairwise": 100, "neighbors": 200, "silhouette": 25}
 
 
 @pytest.mark.parametrize("peer", DIFFERENCES)

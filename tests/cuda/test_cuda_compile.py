@@ -12,13 +12,16 @@ from skdist._backends.common.bounds import squared_limit
 from skdist._backends.common.expanded import expanded_formula, safe_share
 from skdist._metrics import METRICS
 from skdist._metrics.spec import Context
-from skdist_kernels.backward import backward, pair_gradient, pair_hvp, pair_jvp
+from skdist_kernels.backward import DISTANCE, backward, pair_gradient, pair_hvp, pair_jvp
 from skdist_kernels.cuda.derivatives import pair_values_loop, paired_rows_loop, summed_rows_loop
+from skdist_kernels.cuda.folds import fold_kernels
 from skdist_kernels.cuda.gradients import gradient_kernel
 from skdist_kernels.cuda.launch import plain_kernel, typed_kernel
 from skdist_kernels.cuda.prefilter import prefilter_kernels
 from skdist_kernels.cuda.rows import paired_kernel, row_kernel
 from skdist_kernels.cuda.tiles import split_product_loop, tile_loop
+from skdist_kernels.expression import apply, scalar
+from skdist_kernels.folds import OF_COLUMN, Fold
 
 ARCHITECTURES = ("sm_80", "sm_90")
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -53,7 +56,15 @@ def _backward(name, metric, dtype=F32):
     return gradient_kernel(backward(_formula(metric, dtype), "x", dtype), dtype, 128).kernels[name]
 
 
+def _folded(fold, metric="euclidean", dtype=F32):
+    loop = tile_loop(_formula(metric, dtype), dtype, 128)
+    return loop.kernel("fold", fold_kernels(fold, dtype).rendered)
+
+
+_GAUSSIAN = Fold("sum", apply("exp", DISTANCE * scalar("rate")), is_weighted=True)
+_SOFT = Fold("logsumexp", DISTANCE * scalar("rate") + OF_COLUMN)
 MAIN_KERNELS = {
+    "Gaussian sums": _folded(_GAUSSIAN, "sqeuclidean"),
     "cityblock": _tiled("store", "cityblock"),
     "euclidean": _tiled("store", "euclidean"),
     "euclidean float64": _tiled("store", "euclidean", F64),
@@ -72,6 +83,11 @@ OTHER_KERNELS = {
     "pack": _split("euclidean").packers["x"].kernel,
     "pack float64": _prefilter(F64).pack.kernel,
     "confirm": _prefilter(F64).refine,
+    "count": _tiled("count", "euclidean"),
+    "logsumexp": _folded(_SOFT),
+    "maximum": _folded(Fold("max", DISTANCE), dtype=F64),
+    "merge states": fold_kernels(_SOFT, F32).merge_states,
+    "fold gradient": fold_kernels(_SOFT, F32).fold_gradient,
     "within": _tiled("within", "euclidean"),
     "unit rows": row_kernel(_bound("cosine").steps[0].expression, F32).kernel,
     "paired": paired_kernel(_formula("euclidean"), F32).kernel,

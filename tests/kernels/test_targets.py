@@ -45,8 +45,8 @@ def test_another_vector_unit(platform, environment):
         from reference import assert_accurate
         from samples import rows
 
-        for module in list(sys.modules.values()):
-            if module.__name__.startswith("skdist") and hasattr(module, "current_target"):
+        for name, module in list(sys.modules.items()):
+            if name.startswith("skdist") and hasattr(module, "current_target"):
                 module.current_target = lambda: chosen
 
         for metric, dtype, params in [
@@ -65,6 +65,7 @@ def test_another_vector_unit(platform, environment):
         assert_accurate(skdist.cdist(X, Y)[-20:], X[-20:], Y)
         distances, indices = sorted_neighbors(X, Y)
         assert_same_bits(skdist.kneighbors(X, Y, 4), [distances[:, :4], indices[:, :4]])
+        assert_same_bits(skdist.pairwise_reduce(X, Y, "min", method="direct"), distances[:, 0])
         """,
         **environment,
     )

@@ -34,6 +34,11 @@ SUITES = {
         ],
     ),
     "neighbors": ("sklearn.neighbors.tests.test_neighbors", "sklearn.neighbors", _SEARCH),
+    "silhouette": (
+        "sklearn.metrics.cluster.tests.test_unsupervised",
+        "sklearn.metrics.cluster",
+        ["silhouette_samples", "silhouette_score"],
+    ),
     "pairwise": (
         "sklearn.metrics.tests.test_pairwise",
         "sklearn.metrics.pairwise",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from skdist_kernels.cuda.rows import element_dtype, totals_kernel
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Formula
 from skdist_kernels.layout import Layout
+from skdist_kernels.lazy import bounded_cache
 
 # As in src/.
 _SIDE, _DEPTH, _SPLIT_RUN, _MIRROR_TILE = 16, 8, 1024, 32
@@ -43,7 +43,7 @@ class TileRows:
         return TileRows(self.rows[:, rows], totals, panels)
 
 
-@cache
+@bounded_cache
 def _span(formula: Formula, dtype: np.dtype, is_small: bool) -> int:
     """The side of a thread's square of pairs: the largest whose sums fit in its registers."""
     contraction = formula.contraction
@@ -53,6 +53,11 @@ def _span(formula: Formula, dtype: np.dtype, is_small: bool) -> int:
     is_light = registers <= 1 and contraction.term_cost <= 4 and dtype.itemsize == 4
     has_few_channels = sum(map(len, contraction.channels.values())) <= 2
     return 8 if is_light and has_few_channels and not is_small else 4
+
+
+@bounded_cache
+def _tile_kernel(name: str, dtype: np.dtype, element: np.dtype, rendered: str) -> Kernel:
+    return Kernel(name, {"Real": dtype, "Element": element}, rendered)
 
 
 class TileLoop:
@@ -73,7 +78,6 @@ class TileLoop:
         self._write_contraction(scope)
         self._write_epilogue(scope)
         self._rendered = scope.text
-        self._kernels: dict[str, Kernel] = {}
 
     def _channels(self) -> dict[str, list[Expr]]:
         """The formula's channels, or the bare features if those would not fit in the pages."""
@@ -125,11 +129,9 @@ class TileLoop:
         else:
             scope.write(f"Real fallback_value({PAIR});")
 
-    def kernel(self, name: str) -> Kernel:
-        if name not in self._kernels:
-            types = {"Real": self.dtype, "Element": self._element}
-            self._kernels[name] = Kernel(name, types, self._rendered)
-        return self._kernels[name]
+    def kernel(self, name: str, more: str = "") -> Kernel:
+        """``more`` is rendered text that the sink needs."""
+        return _tile_kernel(name, self.dtype, self._element, f"{self._rendered}\n{more}")
 
     def block(self, gpu: Gpu, side: str, rows: DeviceArray, param_buffers: DeviceArray) -> TileRows:
         """Make ``rows`` ready to be the operand "x" or "y"."""
@@ -144,10 +146,11 @@ class TileLoop:
     ) -> DeviceArray:
         return gpu.xp.empty((1, 1, 0), np.int32)
 
-    def _run(
-        self, gpu: Gpu, name: str, n_blocks: int, x: TileRows, y: TileRows, *rest: object
+    def run_on_tiles(
+        self, gpu: Gpu, kernel: Kernel, n_items: int, x: TileRows, y: TileRows, *rest: object
     ) -> None:
-        self.kernel(name)(gpu, n_blocks, x.rows, y.rows, x.totals, y.totals, *rest)
+        """Launch a kernel with a block for each tile of each batch item."""
+        kernel(gpu, n_items * self._count_tiles(x, y), x.rows, y.rows, x.totals, y.totals, *rest)
 
     def _count_tiles(self, *blocks: TileRows) -> int:
         return functools.reduce(
@@ -171,10 +174,8 @@ class TileLoop:
         shape (items, 1, pairs).
         """
         assert out.shape[2] <= 1 or out.strides[2] == out.itemsize
-        n_blocks = len(out) * self._count_tiles(x, y)
-        self._run(
-            gpu, "store", n_blocks, x, y, param_buffers, x.panels, y.panels, out, layout, *corner, n
-        )
+        own = (x.panels, y.panels, out, layout, *corner, n)
+        self.run_on_tiles(gpu, self.kernel("store"), len(out), x, y, param_buffers, *own)
 
     def nearest(
         self,
@@ -194,7 +195,9 @@ class TileLoop:
         n_blocks = lists.distances.shape[1] * self._count_tiles(x)
         spare = gpu.xp.empty((1, n_blocks, self.tile**2), self.dtype)
         own = (column0, selves, lists.distances, lists.indices, spare)
-        self._run(gpu, "nearest", n_blocks, x, y, param_buffers, *own)
+        self.kernel("nearest")(
+            gpu, n_blocks, x.rows, y.rows, x.totals, y.totals, param_buffers, *own
+        )
 
     def within(
         self,
@@ -215,7 +218,7 @@ class TileLoop:
         places = gpu.xp.empty((1, 2, capacity), np.int64)
         values = gpu.xp.empty((1, 1, capacity), self.dtype)
         own = (radius, _NO_DIAGONAL if skipped is None else skipped, count, places, values)
-        self._run(gpu, "within", self._count_tiles(x, y), x, y, param_buffers, *own)
+        self.run_on_tiles(gpu, self.kernel("within"), 1, x, y, param_buffers, *own)
         found = gpu.download(count)().item()
         if found > capacity:
             return None
@@ -244,7 +247,7 @@ class SplitProductLoop(TileLoop):
         return self.packers[side](gpu, side, rows, param_buffers)
 
 
-_tile_loop, _split_product_loop = cache(TileLoop), cache(SplitProductLoop)
+_tile_loop, _split_product_loop = bounded_cache(TileLoop), bounded_cache(SplitProductLoop)
 
 
 def split_product_loop(formula: Formula, n_features: int) -> SplitProductLoop:

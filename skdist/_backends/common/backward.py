@@ -10,6 +10,7 @@ import numpy as np
 
 from skdist._backends.common.preparation import Preparation
 from skdist._backends.common.tangents import DualPreparation
+from skdist._core.folds import RowFold
 from skdist._core.problem import Problem
 from skdist._core.requests import Condensed, Reduction, Request
 from skdist._utils.chunking import Block, Items, gen_slices, item_groups, round_up
@@ -77,6 +78,10 @@ class BackwardPass:
         """The distances between two prepared blocks."""
         raise NotImplementedError
 
+    def _fold_gradient(self, request: RowFold, block: Block, x: Any, y: Any) -> Any:
+        """A fold's ``pair_gradient``, which is a kernel of each device."""
+        raise NotImplementedError
+
     def _load(self, values: Any) -> Any:
         """Bring an array with a number for each pair to the device, in the working dtype."""
         raise NotImplementedError
@@ -91,6 +96,8 @@ class BackwardPass:
     def read_grad(self, block: Block, x: Any, y: Any) -> Any:
         if self.is_condensed:
             return self._unfold(self.grad[block.items], block)
+        if isinstance(self.request, RowFold):
+            return self._fold_gradient(self.request, block, x, y)
         values = self.request.pair_gradient(self.grad, block, partial(self._forward, x, y))
         shape = max(len(x), len(y)), x.shape[1], y.shape[1]
         return self._load(values if values.shape == shape else np.broadcast_to(values, shape))

@@ -7,12 +7,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from skdist._backends.common.backward import BackwardPass
 from skdist._backends.common.elementwise import add_into
 from skdist._backends.common.pair_pass import JVP, PairPass, Tangents
+from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
 from skdist._core.requests import Condensed, Matrix, Paired, Reduction, Request
-from skdist._core.results import allocate_on, check_out, zero_diagonal
+from skdist._core.results import allocate_on, check_out, map_arrays, zero_diagonal
 from skdist._inputs.devices import device_context
 from skdist._inputs.gpu_array import GpuOperand
 from skdist._inputs.operand import DenseOperand
@@ -50,6 +53,10 @@ class LocalEngine:
     def _fill_paired(self, out: Any) -> None:
         raise NotImplementedError
 
+    def _count(self, request: Histogram, counts: np.ndarray) -> None:
+        """Add to the counts on the host."""
+        raise NotImplementedError
+
     def _mirroring_is_faster(self) -> bool:
         return True
 
@@ -61,8 +68,10 @@ class LocalEngine:
 
     def run(self, request: Request, out: Any = None) -> Any:
         problem, shape = self.problem, request.shape(self.problem)
+        if isinstance(request, Histogram):
+            return self._histogram(request)
         if isinstance(request, Reduction):
-            if problem.fits_by_item:
+            if problem.fits_by_item or 0 in problem.batch:
                 return self.reduce_by_item(request)
             return self.fused.get(type(request), LocalEngine._reduce)(self, request)
         if out is None:
@@ -89,13 +98,28 @@ class LocalEngine:
                 zero_diagonal(out, rows.start)
         return out
 
+    def _histogram(self, request: Histogram) -> Any:
+        counts = np.zeros(request.shape(self.problem), np.int64)
+        if self.problem.fits_by_item:
+            self.problem.by_item(lambda _, item: self._for(item)._count(request, counts))
+        elif math.prod(Matrix().shape(self.problem)):
+            self._count(request, counts)
+        return self._delivered(counts)
+
+    def _delivered(self, result: Any) -> Any:
+        """Move a small result from the host to where it belongs."""
+        if self.result_gpu is None:
+            return result
+        with self.result_gpu.selected():
+            return map_arrays(self.result_gpu.upload, result)
+
     def reduce_by_item(self, request: Reduction) -> Any:
         """Run a reduction on one batch item after another."""
         shape, dtypes = request.shape(self.problem), request.dtypes(self.problem)
         results = tuple(allocate_on(self.result_gpu, shape, dtype) for dtype in dtypes)
 
         def fill(index: tuple[int, ...], item: Problem) -> None:
-            parts = self._for(item).run(request)
+            parts = self._for(item).run(request.for_item(index))
             with device_context(results[0]):
                 for result, part in zip(results, parts if len(results) > 1 else [parts]):
                     result[index] = part
@@ -140,7 +164,8 @@ class LocalEngine:
                 None if result is None else result[index],
                 tangents and _of(index, tangents),
             )
-            parts = self._for(item).vjp(request, wrt, grad[index], given, along)
+            own = request.for_item(index)
+            parts = self._for(item).vjp(own, wrt, grad[index], given, along)
             for gradient, operand, part in zip(gradients, operands, parts):
                 add_into(gradient[operand.own_index(index)], part)
 

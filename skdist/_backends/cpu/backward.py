@@ -14,8 +14,10 @@ from skdist._backends.common.backward import BackwardPass, Task
 from skdist._backends.common.pair_pass import PairPass
 from skdist._backends.cpu.blocks import Costs, Limits
 from skdist._backends.cpu.direct import DirectRoute
+from skdist._backends.cpu.reductions import padded_block
 from skdist._backends.cpu.scratch import borrowed_zeros
 from skdist._core.binding import Binding
+from skdist._core.folds import RowFold
 from skdist._core.problem import Problem
 from skdist._core.requests import Condensed, Request
 from skdist._inputs.operand import as_contiguous
@@ -26,6 +28,8 @@ from skdist._utils.threads import run_tasks
 from skdist_kernels.backward import DISTANCE, backward, pair_gradient
 from skdist_kernels.cpu.backward_loop import GROUP, RUN, STRIP, backward_loop
 from skdist_kernels.cpu.block_loops import unfold_loop
+from skdist_kernels.cpu.fold_sink import MAX_LANES, pair_gradient_loop
+from skdist_kernels.cpu.sinks import StoreArguments
 
 _MIN_EXPANDED_FEATURES = 16
 _MIN_TASK_NS = 400_000
@@ -140,6 +144,15 @@ class CpuBackwardPass(BackwardPass):
 
     def _forward(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return self.problem.binding.derive(DirectRoute).values(x, y)
+
+    def _fold_gradient(self, request: RowFold, block: Block, x: Any, y: Any) -> np.ndarray:
+        values = padded_block((max(len(x), len(y)), x.shape[1], y.shape[1]), self.dtype)
+        self.problem.binding.derive(DirectRoute).store(x, y, StoreArguments(0, 0, values))
+        grad = np.ascontiguousarray(self.grad[(*block.items, block.rows)], self.dtype)
+        arrays = request.arrays(self.problem, block, MAX_LANES)
+        marked = request.marked_columns(self.problem, block)
+        pair_gradient_loop(request.fold, self.dtype)((values, grad, *arrays, *marked))
+        return values
 
     def _load(self, values: np.ndarray) -> np.ndarray:
         return as_contiguous(values, self.dtype)

@@ -14,10 +14,15 @@ from skdist._backends.cpu.blocks import BlockSource, Limits, cut_matrix
 from skdist._backends.cpu.dense import DenseBlocks
 from skdist._backends.cpu.direct import ITEM_NS
 from skdist._backends.cpu.functions import FunctionBlocks, PrecomputedBlocks
+from skdist._backends.cpu.histogram import count_pairs
+from skdist._backends.cpu.reductions import fold_rows, silhouette
 from skdist._backends.cpu.search import NearestSearcher, RadiusSearcher, nearest_in_batch
 from skdist._backends.cpu.sparse import sparse_blocks
+from skdist._core.folds import RowFold
+from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
 from skdist._core.requests import InRadius, KNearest, Request
+from skdist._core.silhouette import Silhouette
 from skdist._metrics.spec import BoundFunction, BoundMetric
 from skdist._utils.chunking import Block, gen_slices, length
 from skdist._utils.reporting import progress_bar
@@ -34,6 +39,8 @@ class CpuEngine(LocalEngine):
     fused: ClassVar = {
         KNearest: lambda self, request: self._nearest(request),
         InRadius: lambda self, request: RadiusSearcher(self.problem, self.source, request).run(),
+        RowFold: lambda self, request: fold_rows(self.problem, self.source, request),
+        Silhouette: lambda self, request: silhouette(self.problem, self.source, request),
     }
 
     @cached_property
@@ -58,6 +65,9 @@ class CpuEngine(LocalEngine):
 
     def _pair_pass(self, request: Request, grad: Any, result: Any) -> CpuPairPass:
         return CpuPairPass(self.problem, request, grad, result)
+
+    def _count(self, request: Histogram, counts: np.ndarray) -> None:
+        count_pairs(self.problem, self.source, request, counts)
 
     def _mirroring_is_faster(self) -> bool:
         return self.source.pair_ns > _MIRROR_NS_PER_BYTE * self.problem.dtype.itemsize

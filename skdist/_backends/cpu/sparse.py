@@ -153,7 +153,8 @@ class SparseBlocks(BlockSource):
         loop = sparse_loop(self.sparse, sink)
         is_fitted = self._fitted is not None and sink.filters and length(columns) == self.y.n_rows
         for left, y, index in self._fitted_panels() if is_fitted else self._panels(columns):
-            loop(x, top, y, index, self.param_buffer, self.width, arguments._replace(column0=left))
+            own = arguments._replace(column0=arguments.column0 + left - columns.start)
+            loop(x, top, y, index, self.param_buffer, self.width, own)
 
     def search(self, rows: slice, sink: Sink, n_wanted: int) -> Search:
         pieces = list(entry_slices(self._x_starts, rows, self._max_entries))
@@ -170,6 +171,7 @@ class SparseBlocks(BlockSource):
         first = block.columns.start
         if arguments.layout != Layout.FULL and first == block.rows.start:
             # The sink skips what is left of the diagonal, so all strips can share one index.
+            arguments = arguments._replace(column0=arguments.column0 - first % self._step)
             first -= first % self._step
         self.search(block.rows, STORE, 0)(slice(first, block.columns.stop), arguments)
 

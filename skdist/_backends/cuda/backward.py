@@ -12,14 +12,17 @@ from skdist._backends.common.backward import BackwardPass
 from skdist._backends.common.pair_pass import PairPass
 from skdist._backends.cuda.blocks import condensed_rows, whole_tiles
 from skdist._backends.cuda.preparation import upload_params
+from skdist._backends.cuda.reductions import upload_3d
 from skdist._backends.cuda.route import Route, within_memory
 from skdist._backends.cuda.streaming import queued_results
+from skdist._core.folds import RowFold
 from skdist._core.problem import Problem
 from skdist._core.requests import Request
 from skdist._inputs.operand import as_contiguous
 from skdist._utils.chunking import Block, length
 from skdist_kernels.backward import DISTANCE, backward
 from skdist_kernels.cuda.convert import as_numbers, unfolded
+from skdist_kernels.cuda.folds import fold_kernels
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.gradients import gradient_kernel
 from skdist_kernels.cuda.launch import RUN, ceil_div
@@ -87,6 +90,14 @@ class CudaBackwardPass(BackwardPass):
     def _forward(self, x: DeviceArray, y: DeviceArray) -> DeviceArray:
         values = self._values([self._route.metric.formula], x, y)
         return values if self.gpu.holds(self.grad) else self.gpu.download(values)()
+
+    def _fold_gradient(self, request: RowFold, block: Block, x: Any, y: Any) -> DeviceArray:
+        values = self._values([self._route.metric.formula], x, y)
+        grad = self._load(self.grad[(*block.items, block.rows)])
+        marked, is_only = request.marked_columns(self.problem, block)
+        arrays = upload_3d(self.gpu, *request.arrays(self.problem, block), marked)
+        fold_kernels(request.fold, self.dtype).gradient(self.gpu, values, grad, *arrays, is_only)
+        return values
 
     def _load(self, values: Any) -> DeviceArray:
         if self.gpu.holds(values):

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from skdist._backends.common.engine import LocalEngine
+from skdist._backends.cuda import reductions
 from skdist._backends.cuda.backward import CudaBackwardPass, CudaPairPass
 from skdist._backends.cuda.blocks import condensed_rows, cut_for_gpu
 from skdist._backends.cuda.nearest import find_nearest
@@ -16,9 +17,12 @@ from skdist._backends.cuda.radius import RadiusSearch
 from skdist._backends.cuda.resident import with_resident_references
 from skdist._backends.cuda.route import Pairs, Route, within_memory
 from skdist._backends.cuda.streaming import STREAMED_COPIES, ResultQueue, queued_results
+from skdist._core.folds import RowFold
+from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
 from skdist._core.requests import InRadius, KNearest, Request
 from skdist._core.results import allocate_on
+from skdist._core.silhouette import Silhouette
 from skdist._utils.chunking import UNBATCHED, gen_slices, length
 from skdist._utils.memory import GRAPH_ADVICE
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
@@ -59,7 +63,21 @@ class CudaEngine(LocalEngine):
     def _in_radius(self, request: InRadius) -> Any:
         return self._run(lambda route, budget: RadiusSearch(route, budget, request).run())
 
-    fused: ClassVar = {KNearest: _nearest, InRadius: _in_radius}
+    def _fold(self, request: RowFold) -> Any:
+        return self._delivered(self._run(partial(reductions.fold_rows, request)))
+
+    def _silhouette(self, request: Silhouette) -> Any:
+        return self._delivered(self._run(partial(reductions.silhouette, request)))
+
+    fused: ClassVar = {
+        KNearest: _nearest,
+        InRadius: _in_radius,
+        RowFold: _fold,
+        Silhouette: _silhouette,
+    }
+
+    def _count(self, request: Histogram, counts: np.ndarray) -> None:
+        counts += self._run(partial(reductions.count_pairs, request))
 
     def _fill(self, out: Any, rows: slice, layout: Layout) -> None:
         self._run(partial(self._store, out, rows, layout))

@@ -15,6 +15,7 @@ import dask
 from skdist._backends.dask import fitting, layout, tasks
 from skdist._backends.dask.graph import Graph, Key, check_task_count
 from skdist._backends.dask.layout import Sizes
+from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
 from skdist._core.requests import Condensed, Engine, InRadius, Matrix, Paired, Reduction, Request
 from skdist._core.results import graph_index_dtype
@@ -112,6 +113,8 @@ class DaskEngine:
                 "out cannot be used with a Dask array, whose result is lazy. Write that with "
                 "its to_zarr method or with dask.array.store."
             )
+        if isinstance(request, Histogram):
+            return self._count(request)
         if isinstance(request, Reduction):
             return self._reduce(request)
         return self._paired() if isinstance(request, Paired) else self._matrix()
@@ -173,12 +176,29 @@ class DaskEngine:
             graph.add("paired", (*item, i), tasks.compute, job, x(item, i), y(item, i), **constants)
         return graph.array("paired", [*batch, sizes], problem.dtype)
 
+    def _count(self, request: Histogram) -> Any:
+        problem, shape = self.problem, request.shape(self.problem)
+        if 0 in Matrix().shape(problem):
+            return da.zeros(shape, dtype=np.int64, chunks=-1)
+        if problem.batch:
+            return da.stack([self._for(item)._count(request) for _, item in problem.items()]).sum(0)
+        graph, job = self._begin(request)
+        pair, parts = self._block_pairs(graph, self._sizes), []
+        for i, j in np.ndindex(*map(len, self._sizes)):
+            if i <= j or not request.is_upper:
+                own = replace(request, is_upper=request.is_upper and i == j)
+                blocks = pair((i, j))
+                parts.append(graph.add("count", (i, j), tasks.count, job, *blocks, request=own))
+        graph.add("counts", (0,), tasks.add, graph.add_tree("add", 0, tasks.add, parts))
+        return graph.array("counts", [shape], np.dtype(np.int64))
+
     def _reduce(self, request: Reduction) -> Any:
         if 0 in (shape := request.shape(self.problem)):
-            return tuple(da.empty(shape, dtype=each) for each in request.dtypes(self.problem))
+            empty = tuple(da.empty(shape, dtype=each) for each in request.dtypes(self.problem))
+            return empty if len(empty) > 1 else empty[0]
         if self.problem.batch:
             items = self.problem.items()
-            return self._stacked([self._for(item)._reduce(request) for _, item in items])
+            return self._stacked([self._for(one)._reduce(request.for_item(i)) for i, one in items])
         graph, job = self._begin(request)
         pair, strips = self._block_pairs(graph, self._sizes), layout.slices(self._sizes[0])
         chunks = [self._sizes[0], *((size,) for size in shape[1:])]
@@ -186,11 +206,12 @@ class DaskEngine:
         for i, rows in enumerate(strips):
             parts = []
             for j, columns in enumerate(layout.slices(self._sizes[1])):
-                own = {"request": request.for_rows(rows), "columns": columns}
+                own = {"request": request.for_block(rows, columns), "columns": columns}
                 parts.append(graph.add("reduce", (i, j), tasks.reduce, job, *pair((i, j)), **own))
-            merged = graph.add_tree("merge", i, request.merge, parts)
-            own = {"request": request, "first_row": rows.start}
-            keys.append(graph.add("reduced", (i, *trailing), tasks.checked, job, merged, **own))
+            of_rows = request.for_block(rows, slice(0, 0))  # No task need carry all the columns.
+            merged = graph.add_tree("merge", i, of_rows.merge, parts)
+            own = {"request": of_rows, "first_row": rows.start}
+            keys.append(graph.add("reduced", (i, *trailing), tasks.finish, job, merged, **own))
         if isinstance(request, InRadius):
             return self._gather_graph(graph.delayed(keys), strips)
         dtypes = request.dtypes(self.problem)

@@ -93,3 +93,15 @@ def mirror(block: np.ndarray) -> np.ndarray:
 def reduce(job: Job, x: Any, y: Any = None, *, request: Reduction, columns: slice) -> Any:
     """A partial result. Without ``y``, the rows of ``x`` meet themselves."""
     return request.on_columns(partial(job.run, x=x, y=y), columns, is_diagonal=y is None)
+
+
+def finish(job: Job, merged: Any, *, request: Reduction, first_row: int) -> Any:
+    return checked(job, request.finish(merged), request=request, first_row=first_row)
+
+
+def count(job: Job, x: Any, y: Any = None, *, request: Request) -> np.ndarray:
+    return job.run(request, x, y)
+
+
+def add(*parts: np.ndarray) -> np.ndarray:
+    return np.sum(parts, axis=0)

@@ -36,7 +36,7 @@ inline int __ffsll(long long word) { return __builtin_ffsll(word); }
 
 #define memcpy __builtin_memcpy
 
-// Only for a whole block at once, and where its barriers can hide no race: with no shared memory.
+// Only for a whole block at once, and where its barriers can hide no race: past any shared memory.
 inline int __shfl_xor_sync(unsigned, int word, int gap) {
     static int words[256];
     words[threadIdx.x] = word;

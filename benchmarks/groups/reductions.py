@@ -1,0 +1,130 @@
+"""What is computed from the matrix, beside the peers' ways to the same result."""
+
+from typing import Any
+
+import numpy as np
+
+import skdist
+from benchmarks import real
+from benchmarks.comparison import Comparison, compared
+from benchmarks.row import Row
+from benchmarks.scratch import Job, peak_scratch
+
+
+def clouds(n: int, dtype: str = "float32") -> np.ndarray:
+    return np.random.default_rng(0).random((2, n, 3)).astype(dtype)
+
+
+def relative_to(exact: np.ndarray) -> Any:
+    """The error of an answer's first entries."""
+    return lambda found: float(abs(np.ravel(found)[: len(exact)] / exact - 1).max())
+
+
+def labelled_sift(n: int) -> tuple[np.ndarray, np.ndarray]:
+    centres, X = real.sift()
+    return X[:n], skdist.pairwise_distances_argmin(X[:n], centres[:12])
+
+
+def silhouette(n: int) -> Row:
+    def build() -> Comparison:
+        from sklearn.metrics import silhouette_score
+
+        X, labels = labelled_sift(n)
+        return Comparison(
+            lambda: skdist.silhouette_score(X, labels),
+            {"scikit-learn": lambda: silhouette_score(X, labels)},
+        )
+
+    return compared(f"silhouette SIFT {n}x128", 10, build)
+
+
+def _silhouette_job(n: int) -> Job:
+    X, labels = labelled_sift(n)
+    return lambda count, **options: [
+        skdist.silhouette_samples(X[:count], labels[:count], **options)
+    ]
+
+
+def gaussian_sums(name: str, n: int, rows: Any, gamma: float, target: float) -> Row:
+    def build() -> Comparison:
+        from pykeops.numpy import LazyTensor
+        from sklearn.metrics.pairwise import rbf_kernel
+
+        X, Y = rows(n)
+        weights = np.random.default_rng(1).random(n, np.float32)
+
+        def keops() -> np.ndarray:
+            squares = ((LazyTensor(X[:, None]) - LazyTensor(Y[None])) ** 2).sum(-1)
+            return (-gamma * squares).exp() @ weights
+
+        def by_strips() -> np.ndarray:
+            strips = np.array_split(X, n // 500)
+            return np.concatenate([rbf_kernel(each, Y, gamma) @ weights for each in strips])
+
+        how = {"metric": "sqeuclidean", "transform": lambda d: np.exp(-gamma * d)}
+        exact = np.exp(-gamma * ((X[:20, None].astype(float) - Y) ** 2).sum(-1)) @ weights
+        return Comparison(
+            lambda: skdist.pairwise_reduce(X, Y, weights=weights, **how),
+            {"pykeops": keops, "scikit-learn": by_strips},
+            relative_to(exact),
+        )
+
+    return compared(f"Gaussian sums {name}", target, build)
+
+
+def sinkhorn_step(n: int) -> Row:
+    def build() -> Comparison:
+        import torch
+        from pykeops.torch import LazyTensor
+
+        x, y = (torch.from_numpy(each) for each in clouds(n))
+        x.requires_grad_()
+        offsets = torch.from_numpy(np.random.default_rng(1).standard_normal(n, np.float32))
+
+        def ours() -> Any:
+            how = {"metric": "sqeuclidean", "transform": lambda d: d * -50, "offsets": offsets}
+            return torch.autograd.grad(skdist.pairwise_reduce(x, y, "logsumexp", **how).sum(), x)
+
+        def keops() -> Any:
+            squares = ((LazyTensor(x[:, None]) - LazyTensor(y[None])) ** 2).sum(-1)
+            terms = squares * -50 + LazyTensor(offsets[None, :, None])
+            return torch.autograd.grad(terms.logsumexp(1).sum(), x)
+
+        return Comparison(ours, {"pykeops": keops})
+
+    return compared(f"Sinkhorn step and gradient {n}x{n}x3", 8, build)
+
+
+def histogram(n: int, reach: float, target: float) -> Row:
+    def build() -> Comparison:
+        from scipy.spatial import KDTree
+        from scipy.spatial.distance import pdist
+
+        X, edges = clouds(n, "float64")[0], np.linspace(0, reach, 101)
+
+        def by_tree() -> np.ndarray:
+            tree = KDTree(X)
+            return tree.count_neighbors(tree, edges, cumulative=False)[1:] // 2
+
+        peers = {"SciPy KDTree": by_tree}
+        if n <= 10_000:
+            peers["SciPy and NumPy"] = lambda: np.histogram(pdist(X), 100, (0, reach))[0]
+        return Comparison(lambda: skdist.pairwise_histogram(X, bins=edges), peers)
+
+    return compared(f"histogram to {reach} float64 {n}x3", target, build)
+
+
+def _patches(n: int) -> tuple[np.ndarray, np.ndarray]:
+    rows = real.patches()[1]
+    return rows[:n], rows[n : 2 * n]
+
+
+ROWS = [
+    silhouette(15_000),
+    gaussian_sums("float32 15000x15000x3", 15_000, clouds, 10.0, target=15),
+    gaussian_sums("patches 8000x8000x192", 8000, _patches, 0.1, target=4),
+    sinkhorn_step(15_000),
+    histogram(7000, 1.75, target=8),
+    histogram(100_000, 0.03, target=1),
+    peak_scratch("silhouette SIFT 100000x128", _silhouette_job, 100_000),
+]

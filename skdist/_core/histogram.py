@@ -1,0 +1,49 @@
+"""The request behind ``pairwise_histogram``."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from skdist._core.problem import Problem
+from skdist._core.requests import Request
+from skdist._metrics.parameters import as_floats
+from skdist._utils.compare import rounded_down
+
+
+def check_edges(bins: Any) -> np.ndarray:
+    edges = as_floats("bins", bins)
+    if edges.ndim != 1 or len(edges) < 2:
+        raise ValueError(
+            f"bins must hold two or more edges, got shape {edges.shape}. For n bins of one width, "
+            "pass np.linspace(low, high, n + 1)."
+        )
+    if not (rises := edges[1:] > edges[:-1]).all():
+        at = rises.argmin() + 1
+        raise ValueError(
+            f"bins must increase, but the edge at index {at} is {edges[at]}, after {edges[at - 1]}."
+        )
+    return edges
+
+
+@dataclass(frozen=True, eq=False)
+class Histogram(Request):
+    """The counts of all pairs of all batch items, or if it ``is_upper`` of those with i < j."""
+
+    edges: np.ndarray
+    is_upper: bool
+
+    def shape(self, problem: Problem) -> tuple[int, ...]:
+        return (len(self.edges) - 1,)
+
+    def kernel_edges(self, dtype: np.dtype) -> np.ndarray:
+        """Each bin's lowest number of that dtype, the last one's highest, and the bins a unit."""
+        lowest, highest = (
+            -rounded_down(-self.edges[:-1], dtype),
+            rounded_down(self.edges[-1], dtype),
+        )
+        with np.errstate(all="ignore"):
+            scale = len(lowest) / (self.edges[-1] - self.edges[0])
+            return np.array([*lowest, highest, scale], dtype)

@@ -1,0 +1,60 @@
+"""``pairwise_reduce`` in PyTorch's own operations on the whole matrix.
+
+It serves only forward mode and second derivatives, which have no fused loops.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from skdist._core.requests import Matrix
+from skdist._ops.operation import Operation
+from skdist._ops.reduce import Reduce
+from skdist._ops.tensors import is_tensor
+from skdist._ops.torch_autograd import Distances, OnTensors
+from skdist_kernels.backward import DISTANCE
+from skdist_kernels.derivative import slope
+from skdist_kernels.expression import Expr, walk
+
+_LOGIC = {"and": "logical_and", "or": "logical_or", "not": "logical_not"}
+
+
+def _evaluate(root: Expr, distances: Any, values: Any) -> Any:
+    """The other operations have the names of PyTorch's."""
+    known = {DISTANCE: distances}
+    for node in walk([root]):
+        if node.args:
+            known[node] = getattr(torch, _LOGIC.get(node.op, node.op))(*map(known.get, node.args))
+        elif node != DISTANCE:
+            number = values[node.label] if node.op == "scalar" else node.label
+            known[node] = torch.tensor(number, dtype=distances.dtype, device=distances.device)
+    return known[root].expand_as(distances)
+
+
+def reduced(reduce: Reduce, like: Any, x: Any, y: Any, vector: Any) -> Any:
+    """The result with its axis of channels, in the dtype and on the device of ``like``."""
+    operation = Operation(reduce.call, Matrix())
+    if is_tensor(x) or is_tensor(y):
+        distances = Distances.call(OnTensors(operation), x, y)
+    else:
+        distances = torch.from_numpy(operation.forward(x, y))
+    distances, fixed = distances.to(like), distances.detach().to(like)
+    # An infinite slope counts as 0, as it does in the gradient.
+    rate = _evaluate(slope(reduce.term, DISTANCE).expr(), fixed, reduce.values)
+    terms = _evaluate(reduce.term, distances.where(rate.isfinite(), fixed), reduce.values)
+    n, m = terms.shape[-2:]
+    kept = ~(torch.eye(n, m, dtype=torch.bool, device=like.device) & reduce.skip_self)
+    if vector is None:
+        vector = torch.ones(m) if reduce.kind == "sum" else torch.zeros(m)
+    vector = torch.as_tensor(vector, dtype=like.dtype, device=like.device)
+    if reduce.kind == "sum":
+        sums = terms.where(kept, 0) @ vector.reshape(m, -1)
+        return sums / (kept.to(like) @ vector.reshape(m, -1)) if reduce.reduce == "mean" else sums
+    sign = -1 if reduce.reduce == "min" else 1
+    terms = (sign * (terms + vector)).where(kept, -math.inf)
+    if reduce.kind == "logsumexp":
+        return terms.logsumexp(-1, keepdim=True)
+    return sign * terms.max(-1, keepdim=True).values

@@ -1,0 +1,240 @@
+"""What is computed from the matrix, without holding it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from skdist._core.histogram import Histogram, check_edges
+from skdist._core.problem import BATCHED_PAIRWISE, Style
+from skdist._ops import silhouette
+from skdist._ops.entry import make_call
+from skdist._ops.operation import Operation
+from skdist._ops.reduce import Reduce
+from skdist._ops.tensors import as_constant, is_tensor, on_arrays, untraced
+from skdist._utils.docstrings import with_shared_docs
+from skdist._utils.options import check_flag
+
+_HISTOGRAM = Style(("X", "Y"), sklearn=False, batched=True)
+
+
+@with_shared_docs
+def pairwise_reduce(
+    X: Any,
+    Y: Any = None,
+    reduce: str = "sum",
+    *,
+    metric: Any = "euclidean",
+    transform: Callable[[Any], Any] | None = None,
+    weights: Any = None,
+    offsets: Any = None,
+    exclude_self: bool = False,
+    dtype: DTypeLike | None = None,
+    method: str = "auto",
+    device: str = "auto",
+    n_jobs: int | None = None,
+    working_memory: float | None = None,
+    progress: bool = False,
+    **params: Any,
+) -> Any:
+    """Reduce each row of ``transform(pairwise_distances(X, Y))``, without holding that matrix.
+
+    On tensors the result is differentiable with respect to ``X``, ``Y``, ``weights`` and
+    ``offsets``. The gradient of a minimum or a maximum goes to the first column that attains it.
+
+    Parameters
+    ----------
+    X : array-like, sparse matrix or DataFrame of shape (..., n, n_features)
+        The rows that get a result. Leading axes are a batch, and broadcast against those of ``Y``.
+    Y : array-like, sparse matrix or DataFrame of shape (..., m, n_features), default=None
+        The rows that are reduced over. None means ``X`` again.
+    reduce : {"sum", "mean", "min", "max", "logsumexp"}, default="sum"
+        How the values of a row are combined.
+    {metric}
+    transform : callable, default=None
+        A function of one distance, made of arithmetic and NumPy's functions. It is called once,
+        on a placeholder, as a :class:`Metric`'s are.
+    weights : array-like of shape (m,) or (m, c), default=None
+        They make a sum the matrix product with them, and a mean its weighted form.
+    offsets : array-like of shape (m,), default=None
+        Added to the transformed values under ``"min"``, ``"max"`` and ``"logsumexp"``.
+    exclude_self : bool, default=False
+        With ``Y=None``, whether each row leaves itself out.
+    {options}
+    {params}
+
+    Returns
+    -------
+    array of shape (..., n), or (..., n, c) for weights with c columns
+        The results, as the same kind of array as the input.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skdist import pairwise_reduce
+    >>> pairwise_reduce([[0], [1], [5]])
+    array([6., 5., 9.])
+    >>> pairwise_reduce([[0]], [[1], [2]], transform=lambda d: np.exp(-d), weights=[1, 10]).round(3)
+    array([1.721])
+    """
+    options = dtype, method, device, n_jobs, working_memory, progress
+    if isinstance(Y, str):
+        raise TypeError(f"Y must hold rows or be None, got {Y!r}. Pass reduce={Y!r}.")
+    if check_flag("exclude_self", exclude_self) and Y is not None:
+        raise ValueError(
+            "exclude_self leaves out the diagonal of X with itself, so Y must be None."
+        )
+    call = make_call(metric, params, options, BATCHED_PAIRWISE)
+    operation = untraced(Reduce.of, call, reduce, transform, bool(exclude_self))
+    if weights is not None and operation.kind != "sum":
+        raise ValueError(f"reduce={reduce!r} takes no weights. It takes offsets, which are added.")
+    if offsets is not None and operation.kind == "sum":
+        raise ValueError(f"reduce={reduce!r} takes no offsets. It takes weights, which multiply.")
+    inputs = X, None if Y is X else Y, offsets if weights is None else weights
+    if any(map(is_tensor, inputs)):
+        from skdist._ops import torch_reduce
+
+        result = untraced(torch_reduce.forward, operation, *inputs)
+    else:
+        result = operation.forward(*inputs)
+    return result if weights is not None and np.ndim(weights) == 2 else result[..., 0]
+
+
+@with_shared_docs
+def pairwise_histogram(
+    X: Any,
+    Y: Any = None,
+    *,
+    bins: Any,
+    metric: Any = "euclidean",
+    dtype: DTypeLike | None = None,
+    method: str = "auto",
+    device: str = "auto",
+    n_jobs: int | None = None,
+    working_memory: float | None = None,
+    progress: bool = False,
+    **params: Any,
+) -> Any:
+    """Count the distances in each bin, without holding them.
+
+    The result is exactly ``np.histogram(D, bins)[0]``, where ``D`` is :func:`cdist` with
+    ``method="direct"``, or :func:`pdist` if ``Y`` is None. So NaN is in no bin, and all items of
+    a batch are counted together.
+
+    Parameters
+    ----------
+    X : array-like, sparse matrix or DataFrame of shape (..., n, n_features)
+        The first rows.
+    Y : array-like, sparse matrix or DataFrame of shape (..., m, n_features), default=None
+        The second rows. With None, each pair of different rows of ``X`` counts once.
+    bins : array-like of shape (n_bins + 1,)
+        Increasing edges. A bin holds its lower edge, and the last holds its upper edge too.
+    {metric}
+    {options}
+    {params}
+
+    Returns
+    -------
+    int64 array of shape (n_bins,)
+        The counts, as the same kind of array as the input.
+
+    Examples
+    --------
+    >>> from skdist import pairwise_histogram
+    >>> pairwise_histogram([[0], [1], [5]], bins=[0, 2, 5])
+    array([1, 2])
+    """
+    options = dtype, method, device, n_jobs, working_memory, progress
+    call = make_call(metric, params, options, _HISTOGRAM).with_options(method="direct")
+    request = Histogram(check_edges(as_constant(bins, "bins")), is_upper=Y is None)
+    return on_arrays(Operation(call, request).forward, X=X, **({} if Y is None else {"Y": Y}))
+
+
+@with_shared_docs
+def silhouette_samples(
+    X: Any,
+    labels: Any,
+    *,
+    metric: Any = "euclidean",
+    dtype: DTypeLike | None = None,
+    method: str = "auto",
+    device: str = "auto",
+    n_jobs: int | None = None,
+    working_memory: float | None = None,
+    progress: bool = False,
+    **params: Any,
+) -> Any:
+    """Compute the silhouette of each row, as scikit-learn's function does.
+
+    It is (b − a) / max(a, b), where a is the row's mean distance to the rest of its cluster, and b
+    that to the nearest other cluster. A row that is alone in its cluster gets 0.
+
+    Parameters
+    ----------
+    {labelled}
+    {metric}
+    {options}
+    {params}
+
+    Returns
+    -------
+    array of shape (n,) or (n_labelings, n)
+        The silhouettes, as the same kind of array as ``X``.
+
+    Examples
+    --------
+    >>> from skdist import silhouette_samples
+    >>> silhouette_samples([[0], [1], [4]], ["a", "a", "b"]).round(2)
+    array([0.75, 0.67, 0.  ])
+    """
+    call = make_call(metric, params, (dtype, method, device, n_jobs, working_memory, progress))
+    return on_arrays(partial(silhouette.samples, call), X=X, labels=labels)
+
+
+@with_shared_docs
+def silhouette_score(
+    X: Any,
+    labels: Any,
+    *,
+    metric: Any = "euclidean",
+    sample_size: int | None = None,
+    random_state: Any = None,
+    dtype: DTypeLike | None = None,
+    method: str = "auto",
+    device: str = "auto",
+    n_jobs: int | None = None,
+    working_memory: float | None = None,
+    progress: bool = False,
+    **params: Any,
+) -> Any:
+    """Compute the mean of :func:`silhouette_samples`, as scikit-learn's function does.
+
+    Parameters
+    ----------
+    {labelled}
+    {metric}
+    sample_size : int, default=None
+        If given, only so many random rows are used. They are those that scikit-learn would pick.
+    random_state : int or RandomState, default=None
+        The seed for that choice.
+    {options}
+    {params}
+
+    Returns
+    -------
+    float, or ndarray of shape (n_labelings,)
+        The score. It is computed at once, also for a Dask array.
+
+    Examples
+    --------
+    >>> from skdist import silhouette_score
+    >>> silhouette_score([[0], [1], [4], [5]], [[0, 0, 1, 1], [0, 1, 0, 1]]).round(2)
+    array([ 0.75, -0.38])
+    """
+    call = make_call(metric, params, (dtype, method, device, n_jobs, working_memory, progress))
+    score = partial(silhouette.score, call, sample_size, random_state)
+    return on_arrays(score, X=X, labels=labels)

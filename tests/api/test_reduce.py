@@ -1,0 +1,242 @@
+"""pairwise_reduce on the CPU and on Dask."""
+
+import math
+from functools import partial
+from unittest import mock
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import sparse
+
+import skdist
+from helpers import assert_same_bits, memory_allowed, peak_memory, rejected
+from reduced import REDUCTIONS, assert_reduced, exact_matrix, gaussian, vector_for
+from reference import TOLERANCE
+from registry import PLAIN_CASES, for_each
+from samples import normal
+from skdist import pairwise_reduce
+from skdist._backends.cpu import reductions
+from skdist_kernels.cpu import compile as compiler
+
+each_reduction = pytest.mark.parametrize("reduce", REDUCTIONS)
+
+
+@pytest.fixture
+def fused(monkeypatch, tile_runs):
+    """Fold inside the tile loop at any size, and check that nothing was fed from memory."""
+    monkeypatch.setattr(reductions, "_MIN_FUSED_PAIRS", 0)
+    monkeypatch.setattr(reductions, "_FUSED_SHAPE", (20, 2100))
+    monkeypatch.setattr(reductions, "feed_loop", None)
+    yield tile_runs
+    assert tile_runs
+
+
+@each_reduction
+def test_every_reduction(reduce, dtype):
+    X, Y = normal(37, 5, dtype=dtype), normal(1100, 5, dtype=dtype, seed=1)
+    for others, exclude_self in ((Y, False), (Y[:1], False), (None, False), (None, True)):
+        matrix = exact_matrix(X, others, "euclidean")
+        for how in ({}, {"transform": gaussian, **vector_for(reduce, matrix.shape[1])}):
+            found = pairwise_reduce(X, others, reduce, exclude_self=exclude_self, **how)
+            assert_reduced(found, matrix, dtype, reduce, exclude_self=exclude_self, **how)
+
+
+@pytest.mark.parametrize("reduce", ["mean", "min", "logsumexp"])
+def test_inside_the_tile_loop(reduce, fused):
+    X = normal(2203, 3, dtype=np.float32)
+    X[:60] *= 1e-25  # These pairs fail the guard, and so come to the sink late and alone.
+    how = {"transform": gaussian, **vector_for(reduce, len(X))}
+    matrix = skdist.pairwise_distances(X.astype(float))
+    for exclude_self in (False, True):
+        found = pairwise_reduce(X, None, reduce, exclude_self=exclude_self, **how)
+        assert_reduced(found, matrix, np.float32, reduce, exclude_self=exclude_self, **how)
+    assert sum(flagged for _, _, flagged in fused) >= 60 * 59
+    again = pairwise_reduce(
+        X, None, reduce, exclude_self=True, n_jobs=3, working_memory=0.01, **how
+    )
+    assert_same_bits(again, found)
+
+
+@for_each(PLAIN_CASES)
+def test_every_metric(case):
+    X, Y, params = case.operands(9, 12, 6)
+    for others in (Y, None):
+        found = pairwise_reduce(X, others, metric=case.metric, **params)
+        matrix = skdist.pairwise_distances(X, others, case.metric, **params)
+        assert_reduced(found, matrix, np.float64, "sum")
+
+
+def _inputs():
+    X = normal(600, 40) * (normal(600, 40, seed=3) > 1)
+    frame = pd.DataFrame({"size": X[:, 0], "kind": pd.Categorical(X[:, 1] > 0)})
+    return {
+        "sparse": (sparse.csr_array(np.pad(X, [(0, 0), (0, 400)])), "cosine", {}),
+        "bits": (np.packbits(X > 0, axis=1), "jaccard", {"n_bits": 40}),
+        "frame": (frame, "gower", {}),
+        "function": (X[:70], lambda a, b: abs(a - 2 * b).max(), {}),
+        "precomputed": (abs(normal(600, 600)), "precomputed", {}),
+    }
+
+
+@pytest.mark.parametrize("kind", _inputs())
+def test_every_kind_of_input(kind):
+    X, metric, params = _inputs()[kind]
+    matrix = skdist.pairwise_distances(X, metric=metric, **params)
+    how = {"exclude_self": True, "transform": gaussian, **vector_for("sum", len(matrix))}
+    found = pairwise_reduce(X, metric=metric, **params, **how)
+    assert_reduced(found, matrix, np.float64, "sum", **how)
+    small = pairwise_reduce(X, metric=metric, working_memory=0.01, n_jobs=2, **params, **how)
+    assert_same_bits(small, found)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "seuclidean"])
+def test_batches(metric):
+    X, Y = normal(2, 1, 5, 3), normal(3, 7, 3, seed=1) if metric == "euclidean" else None
+    how = vector_for("sum", 5 if Y is None else 7)
+    matrix = (
+        skdist.cdist(X, Y)
+        if Y is not None
+        else np.array([[skdist.pairwise_distances(item[0], metric=metric)] for item in X])
+    )
+    for rows in (X, da.from_array(X, chunks=(1, 1, 2, 3))):
+        found = np.asarray(pairwise_reduce(rows, Y, metric=metric, transform=gaussian, **how))
+        assert_reduced(found, matrix, np.float64, "sum", transform=gaussian, **how)
+        assert pairwise_reduce(rows[:0]).shape == (0, 1, 5)
+
+
+@each_reduction
+def test_on_dask(reduce):
+    X = normal(23, 4)
+    lazy = da.from_array(X, chunks=((1, 4, 3, 5, 2, 8), 2))
+    for Y, exclude_self in ((None, True), (None, False), (X[:9], False)):
+        matrix = exact_matrix(X, Y, "euclidean")
+        how = {"transform": gaussian, **vector_for(reduce, matrix.shape[1])}
+        found = pairwise_reduce(lazy, Y, reduce, exclude_self=exclude_self, **how)
+        assert isinstance(found, da.Array)
+        assert_reduced(
+            found.compute(), matrix, np.float64, reduce, exclude_self=exclude_self, **how
+        )
+
+
+@pytest.mark.parametrize("reduce", ["sum", "logsumexp"])
+def test_neither_options_nor_symmetry_change_a_bit(reduce):
+    X = normal(2100, 48, dtype=np.float32)
+    how = {"exclude_self": True, "transform": gaussian, **vector_for(reduce, len(X))}
+    run = partial(pairwise_reduce, X, None, reduce, **how)
+    walk = reductions._RowWalk
+    with mock.patch.object(
+        walk, "_run_symmetric", autospec=True, side_effect=walk._run_symmetric
+    ) as spy:
+        expected = run(n_jobs=2)
+        assert_same_bits([run(n_jobs=3, working_memory=0.3), run(n_jobs=5)], [expected] * 2)
+    assert spy.call_count == 1
+    assert_reduced(expected, skdist.pairwise_distances(X.astype(float)), np.float32, reduce, **how)
+
+
+def test_a_long_sum_of_equal_terms_does_not_drift(dtype):
+    Y = np.broadcast_to(dtype(0.1), (3_000_001, 1))
+    found = pairwise_reduce(np.zeros((1, 1), dtype), Y)
+    assert found[0] == pytest.approx(float(Y[0, 0]) * len(Y), rel=TOLERANCE[np.dtype(dtype)] / 10)
+
+
+@pytest.mark.parametrize("rate", [-1e30, -1e4, 1e4, 1e30])
+def test_logsumexp_neither_overflows_nor_underflows(rate, dtype):
+    X, Y = np.zeros((1, 1), dtype), np.array([[1], [2], [2], [1]], dtype)
+    found = pairwise_reduce(X, Y, "logsumexp", transform=lambda d: d * rate)
+    assert found[0] == pytest.approx(max(rate, 2 * rate) + math.log(2), rel=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("reduce", "offsets", "expected"),
+    [
+        ("logsumexp", [-np.inf, 0], 2),
+        ("logsumexp", [-np.inf, -np.inf], -np.inf),
+        ("logsumexp", [np.inf, np.inf], np.inf),
+        ("min", [np.inf, 0], 2),
+        ("max", [-np.inf, -np.inf], -np.inf),
+    ],
+)
+def test_an_infinite_offset_masks_a_column(reduce, offsets, expected):
+    assert pairwise_reduce([[0]], [[1], [2]], reduce, offsets=offsets).tolist() == [expected]
+
+
+@each_reduction
+def test_nan_and_infinity_reach_the_result_unless_left_out(reduce):
+    X = np.array([[0.0], [1], [3]])
+    assert np.isnan(pairwise_reduce(X, None, reduce, transform=lambda d: d / d)).all()
+    assert np.isfinite(pairwise_reduce(X, None, reduce, transform=np.log, exclude_self=True)).all()
+    infinite = pairwise_reduce(X, None, reduce, transform=lambda d: 1 / d)
+    assert np.isposinf(infinite).all() == (reduce != "min")
+
+
+def test_nan_distances_are_warned_of():
+    with pytest.warns(RuntimeWarning, match="correlation.*NaN"):
+        pairwise_reduce([[1, 1]], [[1, 2]], metric="correlation")
+
+
+def test_a_mean_without_a_dominant_weight_does_not_cancel():
+    found = pairwise_reduce([[0], [1], [3]], None, "mean", weights=[1e30, 1, 1], exclude_self=True)
+    np.testing.assert_allclose(found, [2, 1, 3], rtol=1e-15)
+
+
+def test_new_numbers_compile_nothing():
+    X, Y = normal(4, 3), normal(5, 3, seed=1)
+
+    def check(a, b):
+        metric = skdist.Metric(lambda x, y: np.minimum(abs(x - y), a) * b)
+        matrix = (np.minimum(abs(X[:, None] - Y), a) * b).sum(axis=-1)
+        how = {"transform": lambda d: np.exp(-a * d) + (d + 1) ** (b + 0.123)}
+        found = pairwise_reduce(X, Y, metric=metric, **how)
+        assert_reduced(found, matrix, np.float64, "sum", **how)
+
+    check(0.7, 0.4)
+    with mock.patch.object(compiler, "_jit", side_effect=AssertionError("It compiled.")):
+        for numbers in ((0.3, 1.9), (1, 1), (0, 0.5)):
+            check(*numbers)
+
+
+def test_memory_is_bounded():
+    X, wide = normal(9000, 60), np.broadcast_to(normal(6000), (600, 6000))
+    for rows in (X, X[:, :2], wide):
+        run = partial(pairwise_reduce, rows, weights=np.ones((len(rows), 4)), working_memory=1)
+        assert peak_memory(run)[1] < memory_allowed(1)
+
+
+def test_the_progress_bar_ends_at_all_pairs(capsys):
+    pairwise_reduce(normal(2100, 30), progress=True)
+    assert "100%" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("keywords", "patterns"),
+    [
+        ({"reduce": "median"}, ["reduce", "logsumexp", "median"]),
+        ({"Y": "max"}, ["reduce='max'"]),
+        ({"weights": [1, 2]}, ["weights", r"\(3,\) or \(3, c\)", r"\(2,\)"]),
+        ({"weights": np.ones((3, 1, 1))}, ["weights", "shape"]),
+        ({"weights": [1, 2, np.nan]}, ["weights", "finite"]),
+        ({"weights": list("abc")}, ["weights"]),
+        ({"weights": da.ones(3)}, ["weights", "Dask"]),
+        ({"reduce": "mean", "weights": [1, -1, 0]}, ["sum to 0"]),
+        ({"reduce": "max", "weights": [1, 2, 3]}, ["'max' takes no weights"]),
+        ({"offsets": [1, 2, 3]}, ["'sum' takes no offsets"]),
+        ({"reduce": "min", "offsets": np.ones((3, 2))}, ["offsets", r"\(3,\),"]),
+        ({"reduce": "min", "offsets": [0, 0, np.nan]}, ["offsets", "NaN"]),
+        ({"Y": [[1]], "exclude_self": True}, ["exclude_self", "Y must be None"]),
+        ({"X": [[1]], "reduce": "min", "exclude_self": True}, ["exclude_self", "lone"]),
+        ({"transform": "exp"}, ["transform", "function"]),
+        ({"transform": lambda d: d if d > 1 else 0}, ["transform cannot branch", "np.where"]),
+        ({"transform": math.exp}, ["transform cannot", "math"]),
+        ({"transform": np.sort}, ["transform cannot use np.sort", "chunked"]),
+        ({"transform": lambda d: d.exp()}, ["transform cannot", "exp"]),
+        ({"transform": torch.exp}, ["transform cannot use PyTorch"]),
+        ({"weights": np.ones((3, 0))}, ["weights", "shape"]),
+        ({"Y": [[1, 2]]}, ["features|columns|dimension"]),
+    ],
+)
+def test_bad_input(keywords, patterns):
+    with rejected(*patterns):
+        pairwise_reduce(**{"X": [[0], [1], [2]], **keywords})
