@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 import skdist
-from benchmarks.groups.memory import peak_mebibytes
 from benchmarks.row import Result, Row
+from benchmarks.scratch import peak_mebibytes
 from benchmarks.timing import Effort, Stopwatch, race
 
 N_WORKERS, WORKER_MEBIBYTES = 2, 768

@@ -46,9 +46,12 @@ def _added(a: Expr, b: Expr, new_a: Expr, new_b: Expr) -> State:
     return total, (b + new_b) + ((a - (total - taken)) + (new_a - taken))
 
 
+def _chosen(new_wins: Expr) -> State:
+    return where(new_wins, NEW[0], OLD[0]), where(new_wins, NEW[1], OLD[1])
+
+
 def _larger(a: Expr, b: Expr, new_a: Expr, new_b: Expr) -> State:
-    wins = (new_a > a) | (new_a.eq(a) & (new_b < b)) | isnan(new_a)
-    return where(wins, new_a, a), where(wins, new_b, b)
+    return _chosen((new_a > a) | (new_a.eq(a) & (new_b < b)) | isnan(new_a))
 
 
 def _log_added(a: Expr, b: Expr, new_a: Expr, new_b: Expr) -> State:
@@ -102,6 +105,13 @@ class Fold:
     def merged_in_run(self) -> State:
         """The same within a run, which is too short for its rounding error to matter."""
         return (OLD[0] + NEW[0], OLD[1]) if self.kind == "sum" else self.merged
+
+    @cached_property
+    def stepped(self) -> State:
+        """The same where ``NEW`` is from a later column, and so loses any tie."""
+        if self.kind != "max":
+            return self.merged_in_run
+        return _chosen((NEW[0] > OLD[0]) | isnan(NEW[0]))
 
     @cached_property
     def parameters(self) -> Parameters:

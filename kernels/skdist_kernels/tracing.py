@@ -224,8 +224,9 @@ def _node(value: object) -> Expr:
 def _is_deeper_than(root: Expr, limit: int) -> bool:
     level = {root}
     for _ in range(limit + 1):
-        level = {arg for node in level for arg in node.args}
-    return bool(level)
+        if not (level := {arg for node in level for arg in node.args}):
+            return False
+    return True
 
 
 def trace(

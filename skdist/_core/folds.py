@@ -102,7 +102,8 @@ class RowFold(Reduction):
         with np.errstate(all="ignore"):
             results[0][where] = self.fold.results(states) / divisors
         if self.wants_columns:
-            results[1][where] = states[..., 1]
+            # If every term is -inf, none has beaten the empty state.
+            results[1][where] = np.nan_to_num(states[..., 1], posinf=0)
 
     def _divisors_of(self, rows: slice) -> np.ndarray:
         return self.divisors[rows] if len(self.divisors) > 1 else self.divisors

@@ -77,12 +77,17 @@ def log1p(value: Value) -> Value:
     return unchanged.select(value, log(moved) * (value / (moved - 1)))
 
 
-def _nearest_exponent(value: Value) -> tuple[Value, Value]:
-    """The nearest integer, as a float and as an integer, kept just past the dtype's range."""
+def _within_range(value: Value, unit: float) -> Value:
+    """Keep ``unit`` * value, which counts binades, just past the range of the dtype."""
     info = _format(value)
-    pruning_radius = info.maxexp + info.nmant + 8
-    shifter = value.like(1.5 * 2.0**info.nmant)
-    shifted = value.at_least(-pruning_radius).at_most(pruning_radius) + shifter
+    limit = (info.maxexp + info.nmant + 8) / unit
+    return value.at_least(-limit).at_most(limit)
+
+
+def _nearest_exponent(value: Value, unit: float) -> tuple[Value, Value]:
+    """The integer nearest to ``unit`` * value, as a float and as an integer."""
+    shifter = value.like(1.5 * 2.0 ** _format(value).nmant)
+    shifted = value.fma(unit, shifter)
     return shifted - shifter, shifted.bits() - shifter.bits()
 
 
@@ -95,7 +100,7 @@ def _exp_series(value: Value, unit: float, first: int = 0) -> Value:
 def _scaled_exp(rest: Value, unit: float, exponent: Value) -> Value:
     """exp(``unit`` * rest) * 2**exponent, in two steps so that it can overflow and underflow."""
     info = _format(rest)
-    result = _exp_series(rest.at_least(-1).at_most(1), unit)
+    result = _exp_series(rest, unit)
     biased = exponent + 2 * (info.maxexp - 1)
     half = biased >> 1
     for part in (half, biased - half):
@@ -104,7 +109,8 @@ def _scaled_exp(rest: Value, unit: float, exponent: Value) -> Value:
 
 
 def exp(value: Value) -> Value:
-    whole, exponent = _nearest_exponent(value * (1 / _LN2))
+    value = _within_range(value, 1 / _LN2)
+    whole, exponent = _nearest_exponent(value, 1 / _LN2)
     return _scaled_exp(whole.fma(-_LN2_LOW, whole.fma(-_LN2_HIGH, value)), 1, exponent)
 
 
@@ -120,8 +126,8 @@ def power(base: Value, exponent: Value, rough_ends: bool = False) -> Value:
     high = (exponent.bits() & -(2**12)).view(base.element)
     large, small = high * binade, exponent.fma(fraction, (exponent - high) * binade)
     if not rough_ends:
-        whole, shift = _nearest_exponent(large + small)
-        return _scaled_exp((large - whole) + small, _LN2, shift)
+        whole, shift = _nearest_exponent(_within_range(large + small, 1), 1)
+        return _scaled_exp(((large - whole) + small).at_least(-1).at_most(1), _LN2, shift)
     # The low bits of this sum are the biased exponent, which saturates to give 0 and infinity.
     info = _format(base)
     lowest = 1.5 * 2.0**info.nmant

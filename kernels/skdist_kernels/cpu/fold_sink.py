@@ -12,8 +12,8 @@ from skdist_kernels.cpu.along_rows import scalar_scope
 from skdist_kernels.cpu.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.compile import Kernel, build_kernel
 from skdist_kernels.cpu.ir import F64, I32, Array, Code, Pointer, Value
-from skdist_kernels.cpu.render import Reducer, Scope
-from skdist_kernels.cpu.sinks import Sink
+from skdist_kernels.cpu.render import Scope
+from skdist_kernels.cpu.span_sink import MAX_LANES, SpanSink
 from skdist_kernels.cpu.target import current_target
 from skdist_kernels.expression import Expr, walk
 from skdist_kernels.folds import COLUMN, NEW, OF_COLUMN, OF_ROW, OLD, Fold, State
@@ -22,10 +22,6 @@ from skdist_kernels.lazy import bounded_cache
 
 RUN = 512
 """The columns in a run of values that are fed from memory. Blocks must start on a multiple."""
-MAX_LANES = 64
-"""Arrays with a number for each column need so much padding."""
-SLOTS = 17
-"""A run is kept for each row of a tile, and one more for a pair that comes alone."""
 
 
 class FoldArguments(NamedTuple):
@@ -34,7 +30,7 @@ class FoldArguments(NamedTuple):
     Attributes
     ----------
     states : of shape (items, rows, channels * 2).
-    runs : of shape (``SLOTS``, channels, 2, ``MAX_LANES``), flat, and holding empty states.
+    runs : of shape (channels, 2, ``MAX_LANES``), flat, and holding empty states.
     weights : of shape (items, channels, columns).
     of_rows, of_columns : of shape (items, rows) and (items, columns).
     """
@@ -43,6 +39,7 @@ class FoldArguments(NamedTuple):
     column0: Any
     diagonal: Any
     states: Any
+    spare: Any
     runs: Any
     param_buffer: Any
     weights: Any
@@ -50,8 +47,8 @@ class FoldArguments(NamedTuple):
     of_columns: Any
 
 
-def _lanes(element_size: int) -> int:
-    return max(2 * current_target().vector_bytes // element_size, 8)
+def lanes_for(dtype: np.dtype) -> int:
+    return 4 * current_target().vector_bytes // dtype.itemsize
 
 
 def _merge(merged: State, old: Sequence[Value], new: Sequence[Value]) -> list[Value]:
@@ -72,53 +69,38 @@ def _numbers(
     }
 
 
-class FoldSink(Sink):
+class FoldSink(SpanSink):
     """Each lane folds its own columns of a run, and the lanes meet when the run is closed."""
 
     def __init__(self, fold: Fold, dtype: np.dtype) -> None:
         super().__init__(fold.digest, dtype.name)
-        self.fold, self.lanes = fold, _lanes(dtype.itemsize)
+        self.fold, self.lanes = fold, lanes_for(dtype)
 
     def types(self, dtype: np.dtype) -> FoldArguments:
-        arrays = (ArrayType(dtype, ndim) for ndim in (1, 1, 3, 2, 2))
+        arrays = (ArrayType(dtype, ndim) for ndim in (1, 1, 1, 3, 2, 2))
         return FoldArguments(INTEGER, INTEGER, INTEGER, ArrayType(np.float64, 3), *arrays)
 
-    def take(self, i: Value, j: Value, value: Value) -> None:
-        slot = self.code.constant(SLOTS - 1)
-        self._add(slot, i, j, value.spread(self.lanes), j + 1, None)
-        self._close(slot, i, self.lanes)
+    def take_span(self, i: Value, values: Pointer, start: Value, stop: Value) -> None:
+        with self.code.loop(start, stop, self.lanes) as j:
+            self._add(i, j, values.load(j, self.lanes), stop)
+        self._close(i)
 
     def take_row(self, i: Value, values: Pointer, count: Value) -> None:
-        slot = self.code.constant(0)
-        with self.code.loop(0, count, RUN) as first:
-            with self.code.loop(first, (first + RUN).at_most(count), self.lanes) as j:
-                self._add(slot, i, j, values.load(j, self.lanes), count, None)
-            self._close(slot, i, self.lanes)
-
-    def take_lanes(
-        self, i: Value, j: Value, values: Value, stop: Value, held_back: Value, state: list[Value]
-    ) -> None:
-        slot, after = i & (SLOTS - 2), j + values.width
-        self._add(slot, i, j, values, stop, held_back)
-        is_full = (after % (Reducer.max_run * values.width)).eq(0)
-        with self.code.when(is_full | (after >= stop), likely=False):
-            self._close(slot, i, values.width)
+        with self.code.loop(0, count, RUN) as start:
+            self.take_span(i, values, start, (start + RUN).at_most(count))
 
     @property
     def _n_channels(self) -> Value:
         return self.args.states.shape[2] >> 1 if self.fold.is_weighted else self.code.constant(1)
 
-    def _run(self, slot: Value, channel: Value) -> list[Pointer]:
-        start = self.args.runs.data + (slot * self._n_channels + channel) * (2 * MAX_LANES)
+    def _run(self, channel: Value) -> list[Pointer]:
+        start = self.args.runs.data + channel * (2 * MAX_LANES)
         return [start, start + MAX_LANES]
 
-    def _add(
-        self, slot: Value, i: Value, j: Value, values: Value, stop: Value, held_back: Value | None
-    ) -> None:
+    def _add(self, i: Value, j: Value, values: Value, stop: Value) -> None:
         code, args, fold, width = self.code, self.args, self.fold, values.width
         lanes, own = code.lane_numbers(width), args.row0 + i - args.column0 - j
         is_edge = (j + width > stop) | ((own >= 0) & (own < width))
-        is_edge = is_edge if held_back is None else is_edge | held_back.ne(0)
 
         def on_diagonal(treatment: Diagonal) -> Value:
             lane = args.diagonal.eq(treatment).select(own.at_least(-1).at_most(width), -1)
@@ -133,24 +115,23 @@ class FoldSink(Sink):
         state = [code.variable(scope.evaluate(each).spread(width)) for each in fold.of_pair]
         with code.when(is_edge, likely=False):
             wanted = code.first_lanes(width, stop - j) & ~on_diagonal(Diagonal.SKIP)
-            if held_back is not None:
-                wanted &= ~held_back.as_lanes()
             for part, empty in zip(state, fold.empty):
                 part.value = wanted.select(part.value, empty)
         with code.loop(0, self._n_channels) as channel:
-            new, run = [part.value for part in state], self._run(slot, channel)
+            new, run = [part.value for part in state], self._run(channel)
             if fold.is_weighted:
                 new[0] *= args.weights.item(self.item).row(channel).load(j, width)
             old = [part.load(0, width) for part in run]
-            for place, before, after in zip(run, old, _merge(fold.merged_in_run, old, new)):
+            code.forget_memory()  # A choice would become a masked store, which AMD's CPUs emulate.
+            for place, before, after in zip(run, old, _merge(fold.stepped, old, new)):
                 if after is not before:
                     place[0] = after
 
-    def _close(self, slot: Value, i: Value, width: int) -> None:
+    def _close(self, i: Value) -> None:
         fold, args = self.fold, self.args
         with self.code.loop(0, self._n_channels) as channel:
-            run = self._run(slot, channel)
-            new = [part.load(0, width) for part in run]
+            run = self._run(channel)
+            new = [part.load(0, self.lanes) for part in run]
             for part, empty in zip(run, fold.empty):
                 part[0] = new[0].like(empty)
             while new[0].width > 1:
@@ -170,7 +151,7 @@ def pair_gradient_loop(fold: Fold, dtype: np.dtype) -> Kernel:
     ``grad`` has shape (items, rows, channels). Each row has a ``marked`` column, which is left
     out, or else is the ``only`` one that counts. Rows of distances are padded, as the columns are.
     """
-    width = _lanes(dtype.itemsize)
+    width = lanes_for(dtype)
 
     def write(code: Code, distances: Array, grad: Array, param_buffer: Array, *rest: Any) -> None:
         weights, of_rows, of_columns, marked, only = rest

@@ -121,11 +121,6 @@ class Value:
         """This condition as an integer with a bit for each lane."""
         return self.view(ir.IntType(self.width))
 
-    def as_lanes(self) -> Value:
-        """The condition that these flags stand for."""
-        lanes = ir.VectorType(BOOL, self.element.width)
-        return Value(self.code, self.code.builder.bitcast(self.raw, lanes))
-
     def any(self) -> Value:
         """Whether this condition holds in some lane."""
         return self.as_flags().ne(0)

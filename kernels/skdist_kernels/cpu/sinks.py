@@ -92,6 +92,9 @@ class Sink:
         """Values that the tile loop keeps for row ``i`` during the block that starts at ``j``."""
         return []
 
+    def end_row(self, i: Value, start: Value, stop: Value) -> None:
+        """The tile loop has now given row ``i`` all its pairs with these columns."""
+
     def candidates(self, values: Value, state: list[Value]) -> Value:
         """For a sink that ``filters``: the lanes of a tile's row that it may want."""
         raise NotImplementedError

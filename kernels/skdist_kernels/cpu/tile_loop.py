@@ -179,6 +179,8 @@ class _Item:
         if self.loop.recomputed:
             with code.each_bit(self.flagged_rows.value) as row:
                 self._write_recompute(self.loop.recomputed, top, row, first, width)
+        with code.loop(top, top + height) as i:
+            sink.end_row(i, first, first + width)
 
     def _write_totals(self) -> None:
         """Compute the totals of x and of the block of y, unless that has been done."""

@@ -15,6 +15,7 @@ from skdist._core.problem import Problem
 from skdist._core.requests import InRadius
 from skdist._utils.chunking import Block, length
 from skdist_kernels.cpu.block_loops import feed_loop
+from skdist_kernels.cpu.span_sink import new_spare
 from skdist_kernels.cpu.tallies import COUNT, CountArguments
 
 _COUNT_NS = 2
@@ -27,10 +28,11 @@ class _Counts:
         self._edges, self.by_thread = edges, dict[int, np.ndarray]()
 
     def arguments(self, row0: int = 0, column0: int = 0, is_upper: bool = False) -> CountArguments:
-        thread = threading.get_ident()
+        thread, edges = threading.get_ident(), self._edges
         if thread not in self.by_thread:
-            self.by_thread[thread] = np.zeros(len(self._edges) - 2, np.int64)
-        return CountArguments(row0, column0, is_upper, self._edges, self.by_thread[thread])
+            self.by_thread[thread] = np.zeros(len(edges) - 2, np.int64)
+        own = new_spare(edges.dtype), edges, self.by_thread[thread]
+        return CountArguments(row0, column0, is_upper, *own)
 
 
 class _TreeCounter(RadiusSearcher):

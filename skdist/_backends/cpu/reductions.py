@@ -8,6 +8,7 @@ the distances take far longer than a block's way through the cache, so any sourc
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Generator, Iterator
 from functools import cache, partial
 from typing import Any, Protocol
@@ -24,31 +25,37 @@ from skdist._utils.options import MIB
 from skdist._utils.reporting import progress_bar
 from skdist._utils.threads import run_tasks
 from skdist_kernels.cpu.block_loops import feed_loop, transpose_loop
-from skdist_kernels.cpu.fold_sink import MAX_LANES, RUN, SLOTS, FoldArguments, FoldSink
+from skdist_kernels.cpu.fold_sink import RUN, FoldArguments, FoldSink, lanes_for
 from skdist_kernels.cpu.sinks import Sink, StoreArguments
+from skdist_kernels.cpu.span_sink import MAX_LANES, new_spare
 from skdist_kernels.cpu.tallies import label_sums_loop
 from skdist_kernels.cpu.tile_loop import tile_loop
 from skdist_kernels.expression import cost
 
 _BLOCK_BYTES = 2 * MIB
 _MIN_SYMMETRIC_BYTES = 192  # In a row. Below this, a transpose takes longer than the distances.
-_MAX_FUSED_FEATURES, _MIN_FUSED_PAIRS = 23, 2**22
+_MAX_FUSED_FEATURES, _MAX_FUSED_CHANNELS, _MIN_FUSED_PAIRS = 23, 16, 2**22
 _FUSED_SHAPE = 192, 8192
 """The tile loop's order follows a block's shape, so this must not depend on the options."""
 
 Values = Callable[[], np.ndarray]
 
 
-def padded_block(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def padded_block(shape: tuple[int, ...], dtype: np.dtype, empty: Any = np.empty) -> np.ndarray:
     """Its rows end on whole vectors. They are no power of two apart, which would thrash a cache."""
-    pitch = round_up(shape[-1], 128 // dtype.itemsize)
-    return np.empty((*shape[:-1], pitch + 16 * (pitch % 128 == 0)), dtype)[..., : shape[-1]]
+    pitch = round_up(shape[-1], lanes_for(dtype))
+    return empty((*shape[:-1], pitch + 16 * (pitch % 128 == 0)), dtype)[..., : shape[-1]]
 
 
-def _transposed(values: np.ndarray) -> np.ndarray:
-    out = padded_block((len(values), values.shape[2], values.shape[1]), values.dtype)
-    transpose_loop(values.dtype)((values, out))
-    return out
+class _Buffer(threading.local):
+    """Each thread's memory for one block after another. New pages would take longer to touch."""
+
+    memory = np.empty(0)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        if len(self.memory) < (size := math.prod(shape)):
+            self.memory = np.empty(size, dtype)
+        return self.memory[:size].reshape(shape)
 
 
 class Feeder:
@@ -64,12 +71,19 @@ class Feeder:
         self.max_pairs = min(n_bytes // problem.dtype.itemsize, limits.pairs)
         is_narrow = isinstance(source, DenseBlocks) and source.x.n_features <= _MAX_FUSED_FEATURES
         self.can_fuse = is_narrow and not problem.batch and n * m >= _MIN_FUSED_PAIRS
+        self._for_values, self._for_transposed = _Buffer(), _Buffer()
         source.prepare_to_store()
+
+    def transposed(self, values: np.ndarray) -> np.ndarray:
+        shape = len(values), values.shape[2], values.shape[1]
+        out = padded_block(shape, values.dtype, self._for_transposed.empty)
+        transpose_loop(values.dtype)((values, out))
+        return out
 
     def values(self, block: Block) -> Generator[int, None, np.ndarray]:
         items, rows, columns = block
         shape = block.n_items, length(rows), length(columns)
-        out, limits = padded_block(shape, self.problem.dtype), self.limits
+        out, limits = padded_block(shape, self.problem.dtype, self._for_values.empty), self.limits
         for strip in gen_slices(rows.start, rows.stop, limits.side):
             width = min(limits.side, max(2 * limits.pairs // length(strip), 1))
             for part in gen_slices(columns.start, columns.stop, width):
@@ -140,7 +154,7 @@ class _RowWalk:
         width = min(feeder.max_pairs // length(strip.rows), feeder.limits.side)
         for columns in gen_slices(0, self.m, max(width // RUN, 1) * RUN):
             values = yield from feeder.values(strip._replace(columns=columns))
-            state.add(columns, values.view, partial(_transposed, values))
+            state.add(columns, values.view, partial(feeder.transposed, values))
             yield values.size
         state.deliver()
 
@@ -163,7 +177,7 @@ class _RowWalk:
         def work(place: tuple[int, int]) -> Iterator[int]:
             i, j = place
             values = yield from self.feeder.values(Block(UNBATCHED, strips[i], strips[j]))
-            transposed = cache(partial(_transposed, values))
+            transposed = cache(partial(self.feeder.transposed, values))
             states[i].add(strips[j], values.view, transposed)
             if i != j:
                 states[j].add(strips[i], transposed, values.view)
@@ -190,13 +204,17 @@ class _FoldedRows:
             request.fold.new_states(*shape),
             FoldSink(request.fold, self.problem.dtype),
         )
-        self.runs = np.empty((SLOTS * request.n_channels, 2, MAX_LANES), self.problem.dtype)
+        self.runs = np.empty((request.n_channels, 2, MAX_LANES), self.problem.dtype)
         self.runs[:] = np.reshape(request.fold.empty, (2, 1))
 
     def arguments(self, columns: slice) -> FoldArguments:
         request, block = self.request, self.strip._replace(columns=columns)
         corner = block.rows.start, columns.start, int(request.diagonal(self.problem))
-        states = self.states.reshape(*self.states.shape[:2], -1), self.runs.ravel()
+        states = (
+            self.states.reshape(*self.states.shape[:2], -1),
+            new_spare(self.problem.dtype),
+            self.runs.ravel(),
+        )
         return FoldArguments(*corner, *states, *request.arrays(self.problem, block, MAX_LANES))
 
     def add(self, columns: slice, values: Values, transposed: Values) -> None:
@@ -221,7 +239,7 @@ def fold_rows(problem: Problem, source: BlockSource, request: RowFold) -> Any:
         state.deliver()
 
     is_thin = min(problem.n_rows, problem.n_columns) < 2 * _FUSED_SHAPE[0]
-    if feeder.can_fuse and request.n_channels <= MAX_LANES and not is_thin:
+    if feeder.can_fuse and not is_thin and request.n_channels <= _MAX_FUSED_CHANNELS:
         feeder.run(walk_fused, gen_slices(0, problem.n_rows, _FUSED_SHAPE[0]))
     else:
         _RowWalk(feeder, start, 32 * request.n_channels).run()
