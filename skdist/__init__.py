@@ -14,6 +14,7 @@ from skdist._neighbors import (
     pairwise_distances_argmin_min,
     radius_neighbors,
 )
+from skdist._spanning_tree import minimum_spanning_tree
 from skdist._versions import __version__, show_versions
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ __all__ = [
     "equal",
     "kneighbors",
     "kneighbors_graph",
+    "minimum_spanning_tree",
     "paired_distances",
     "pairwise_distances",
     "pairwise_distances_argmin",

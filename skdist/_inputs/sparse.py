@@ -73,9 +73,9 @@ class SparseOperand(Operand):
         return self.data.indptr
 
     @cached_property
-    def n_entries(self) -> int:
-        """The values that are not zero, however they are stored."""
-        return sum(map(len, self.values())) - 1
+    def mean_entries(self) -> float:
+        """The values of a row that are not zero, however they are stored."""
+        return (sum(map(len, self.values())) - 1) / max(self.n_rows, 1)
 
     def _scan(self) -> Iterator[slice]:
         return entry_slices(self.row_starts, slice(0, self.n_rows), _SCAN_ENTRIES)

@@ -28,7 +28,7 @@ class Selection(Sink):
     the block are ``step`` apart in that matrix.
     """
 
-    filters = True
+    filters, has_groups = True, False
 
     def bound(self, i: Value) -> Value:
         """The largest distance that row ``i`` can still take, or NaN if any will do."""
@@ -37,6 +37,10 @@ class Selection(Sink):
     def wins_ties(self, i: Value, j: Value) -> Value:
         """Whether row ``i`` would take column ``j`` at exactly its bound."""
         return self.code.constant(1, BOOL)
+
+    def own_group(self, i: Value) -> Value:
+        """For a sink that ``has_groups``: the group of columns that row ``i`` never takes."""
+        raise NotImplementedError
 
     def column(self, j: Value) -> Value:
         return self.args.column0 + j * self.args.step
@@ -168,6 +172,66 @@ class Nearest(Selection):
                 sift_down(distances, indices, k, (value, column), root)
 
 
+class OutsideArguments(NamedTuple):
+    """Those of ``Nearest``, but that row i stands for the column ``queries[row0 + i]``.
+
+    ``groups`` and ``floors`` have a value for each column of the whole matrix.
+    """
+
+    row0: Any
+    column0: Any
+    distances: Any
+    indices: Any
+    n_met: Any
+    queries: Any
+    groups: Any
+    floors: Any
+    skip_self: Any = 0
+    allowed: Any = ALL_COLUMNS
+    step: Any = 1
+
+
+class NearestOutside(Nearest):
+    """Keeps the nearest columns of other groups, with a distance raised to the floors of its ends.
+
+    That never lowers a distance, so whatever rules a pair out by its distance still holds.
+    """
+
+    has_groups = True
+
+    def types(self, dtype: np.dtype) -> Any:
+        own = ArrayType(np.int64, 1), ArrayType(np.int32, 1), ArrayType(dtype, 1)
+        return OutsideArguments(*super().types(dtype)[:5], *own, *_SHARED_TYPES)
+
+    def prime(self, values: np.ndarray, arguments: Any) -> None:
+        """The nearest columns of a block give no bound, as they may be in the row's own group."""
+
+    def _query(self, i: Value) -> Value:
+        return self.args.queries.data[self.args.row0 + i]
+
+    def _floor(self, i: Value, column: Value) -> Value:
+        floors = self.args.floors.data
+        return floors[self._query(i)].at_least(floors[column])
+
+    def own_group(self, i: Value) -> Value:
+        return self.args.groups.data[self._query(i)]
+
+    def is_eligible(self, i: Value, j: Value) -> Value:
+        return self.args.groups.data[self.column(j)].ne(self.own_group(i))
+
+    def needs_distance(self, i: Value, j: Value) -> Value:
+        is_needed = self.code.variable(self.is_eligible(i, j))
+        with self.code.when(is_needed.value):
+            column, last = self.column(j), self._last()
+            distances, indices = self._lists(i)
+            lowest = self._floor(i, column).at_least(0), column
+            is_needed.value = _sorts_after((distances[last], indices[last]), lowest)
+        return is_needed.value
+
+    def _offer(self, i: Value, column: Value, value: Value) -> None:
+        super()._offer(i, column, value.at_least(self._floor(i, column)))
+
+
 def insert(distances: Pointer, indices: Pointer, last: Value, new: tuple[Value, Value]) -> None:
     """Drop the entry at ``last`` of a sorted row, and put ``new`` in its place in the order."""
     code, hole = distances.code, distances.code.variable(last)
@@ -265,4 +329,4 @@ class Within(Selection):
                 pairs.row(slot)[0], pairs.row(slot)[1], values.data[slot] = i, column, value
 
 
-NEAREST, WITHIN = Nearest(), Within()
+NEAREST, NEAREST_OUTSIDE, WITHIN = Nearest(), NearestOutside(), Within()

@@ -6,6 +6,8 @@ pruning radius are opened, or at level 0 computed directly, so the tree changes 
 
 ``boxes`` has shape (nodes, features, FAN). ``levels`` says, for each level, at which node its low
 corners begin and its high ones. ``order`` gives the reference at each place of level 0.
+``groups`` is read only for a sink that has them. It is laid out as the low corners are, and holds
+the group that all rows in an entry share, or ``MIXED``. A query skips the entries of its own group.
 """
 
 from __future__ import annotations
@@ -27,6 +29,7 @@ from skdist_kernels.formula import BOUND, Formula, Parameters
 _FAN_BITS = 4
 FAN = 2**_FAN_BITS
 MAX_FEATURES = 16
+MIXED = -1
 _MAX_LEVELS = 64 // _FAN_BITS
 _CLOSED = np.iinfo(np.int32).max
 _UNDERFLOW = float(np.finfo(np.float32).tiny)  # Smaller sums of squares are inaccurate.
@@ -36,6 +39,7 @@ class KDTree(NamedTuple):
     boxes: np.ndarray
     levels: np.ndarray
     order: np.ndarray
+    groups: np.ndarray = np.empty((0, FAN), np.int32)
 
 
 class TreeLoop:
@@ -52,6 +56,7 @@ class TreeLoop:
         self.limit = square(radius * ZOOM) + _UNDERFLOW
         self.parameters = Parameters([*formula.roots, self.limit])
         tree = [ArrayType(dtype, 3), ArrayType(np.int64, 2), ArrayType(np.int64, 1)]
+        tree.append(ArrayType(np.int32, 2))
         arguments = [*[ArrayType(dtype, 2)] * 2, INTEGER, INTEGER, *tree, *sink.types(dtype)]
         identity = "tree", sink.digest, formula.digest, radius.digest, is_periodic
         self._kernel = build_kernel(self._write, arguments, *identity)
@@ -92,8 +97,8 @@ class _Search:
 
     def __init__(self, loop: TreeLoop, param_buffer: Pointer, *arguments: Any) -> None:
         self.loop, self.param_buffer, self.code = loop, param_buffer, param_buffer.code
-        self.boxes, self.levels, self.order = arguments[:3]
-        self.sink: Selection = loop.sink.bind(self.code, self.code.constant(0), arguments[3:])
+        self.boxes, self.levels, self.order, self.groups = arguments[:4]
+        self.sink: Selection = loop.sink.bind(self.code, self.code.constant(0), arguments[4:])
         self.n_features = self.boxes.shape[1]
         self.scope = scalar_scope(loop.parameters, param_buffer)
         self.keys = self.code.stack(I32, _MAX_LEVELS * FAN)
@@ -103,7 +108,7 @@ class _Search:
         limit = scope.evaluate(self.loop.limit).cast(F32)
         return (limit < math.inf).select(limit, math.inf).bits() | (FAN - 1)
 
-    def _open(self, query: Pointer, level: Value, node: Value) -> None:
+    def _open(self, i: Value, query: Pointer, level: Value, node: Value) -> None:
         code, lanes = self.code, self.code.lane_numbers(FAN)
         lows, highs = (self.boxes.row(self.levels.row(level)[end] + node) for end in (0, 1))
         squares = code.variable(code.constant(0, query.element, FAN))
@@ -114,7 +119,11 @@ class _Search:
             squares.value = gap.fma(gap, squares.value)
         last = ((self.order.shape[0] - 1) >> (level * _FAN_BITS)) - node * FAN
         keys = (squares.value.cast(F32).bits() & -FAN) | lanes
-        self.keys[level * FAN] = (lanes <= last.at_most(FAN).cast(I32)).select(keys, _CLOSED)
+        is_open = lanes <= last.at_most(FAN).cast(I32)
+        if self.sink.has_groups:
+            groups = self.groups.row(self.levels.row(level)[0] + node).load(0, FAN)
+            is_open &= groups.ne(self.sink.own_group(i))
+        self.keys[level * FAN] = is_open.select(keys, _CLOSED)
 
     def _gap(self, value: Value, low: Value, high: Value, feature: Value) -> Value:
         """How far a value lies outside each interval, or a negative number if it is inside."""
@@ -141,7 +150,7 @@ class _Search:
         code, n_levels = self.code, self.levels.shape[0]
         level, node, steps = code.variable(n_levels - 1), code.variable(0), code.variable(0)
         highest = code.variable(self._highest_key(i))
-        self._open(query, level.value, node.value)
+        self._open(i, query, level.value, node.value)
         with code.repeat_while(lambda: level.value < n_levels):
             keys = self.keys.load(level.value * FAN, FAN)
             lowest = keys.folded(Value.at_most)
@@ -156,7 +165,7 @@ class _Search:
                         highest.value = self._highest_key(i)
                     with is_box:
                         level.value, node.value = level.value - 1, node.value * FAN + lane
-                        self._open(query, level.value, node.value)
+                        self._open(i, query, level.value, node.value)
         return steps.value
 
 

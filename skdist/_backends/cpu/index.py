@@ -140,14 +140,14 @@ class SegmentBlocks(BlockSource):
 
     def __init__(self, dense: DenseBlocks, segments: list[Segment]) -> None:
         super().__init__(dense.dtype)
-        self._dense, self._segments = dense, segments
+        self._dense, self.segments = dense, segments
         self.pair_ns = sum(each.pair_ns * each.n_rows for each in segments) / dense.y.n_rows
         self.pair_bytes, self.row_ns, self.row_bytes = 0, dense.row_ns, dense.row_bytes
 
     def search(self, rows: slice, sink: Sink, n_wanted: int) -> Search:
         assert isinstance(sink, Selection)
         x = self._dense.prepare(self._dense.x, UNBATCHED, rows)[0]
-        return lambda columns, arguments: scan(self._segments, x, sink, arguments, n_wanted)
+        return lambda columns, arguments: scan(self.segments, x, sink, arguments, n_wanted)
 
 
 def _tree_for_one_call(dense: DenseBlocks, wanted: Wanted) -> list[Segment]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,7 +18,7 @@ from skdist._utils.chunking import gen_slices, sample_rows
 from skdist._utils.compare import all_finite
 from skdist._utils.threads import run_tasks
 from skdist_kernels.cpu.selections import Nearest, Selection
-from skdist_kernels.cpu.tree_loop import FAN, MAX_FEATURES, KDTree, tree_loop
+from skdist_kernels.cpu.tree_loop import FAN, MAX_FEATURES, MIXED, KDTree, tree_loop
 from skdist_kernels.cpu.tree_order import ordering_loop
 
 _MIN_REFERENCES = 256
@@ -25,6 +26,7 @@ _MAX_REFERENCES = 2**24  # One split of so many ends well within a second, for C
 _MAX_TASK = 2**16
 _ORDER_NS, _STEP_NS = 60, 20
 _MAX_STEPS = 2**20
+_COPIES_TO_SORT = 16  # A visit to so many copies takes about as long as sorting one row.
 _REACH = 2.0**20
 """The zoomed size of the data. Squared in float32, far smaller and far larger gaps still count."""
 
@@ -46,6 +48,19 @@ def _ordered(rows: np.ndarray, n_threads: int) -> np.ndarray:
     return order
 
 
+def _in_nodes(entries: np.ndarray) -> np.ndarray:
+    """Cut the first axis into nodes. The last node repeats the last entry."""
+    places = np.arange(len(entries) + -len(entries) % FAN).reshape(-1, FAN)
+    return entries.take(places, 0, mode="clip")
+
+
+def _folded(extreme: np.ufunc, nodes: np.ndarray) -> np.ndarray:
+    """Reduce the last axis, which is too short for NumPy's own reduction to be quick."""
+    while nodes.shape[-1] > 1:
+        nodes = extreme(nodes[..., ::2], nodes[..., 1::2])
+    return nodes[..., 0]
+
+
 def build_tree(rows: np.ndarray, n_threads: int) -> KDTree:
     order, counts = _ordered(rows, n_threads), [math.ceil(len(rows) / FAN)]
     while counts[-1] > 1:
@@ -56,27 +71,36 @@ def build_tree(rows: np.ndarray, n_threads: int) -> KDTree:
     boxes = np.empty((starts[-1], rows.shape[1], FAN), rows.dtype)
 
     def fill(first: int, entries: np.ndarray) -> None:
-        """Write entries of shape (count, features). The last node repeats the last of them."""
-        places = np.arange(len(entries) + -len(entries) % FAN).reshape(-1, FAN)
-        boxes[first : first + len(places)] = entries.take(places, 0, mode="clip").swapaxes(1, 2)
+        """Write entries of shape (count, features)."""
+        nodes = _in_nodes(entries)
+        boxes[first : first + len(nodes)] = nodes.swapaxes(1, 2)
 
     for part in gen_slices(0, len(rows), _MAX_TASK):
         fill(part.start // FAN, rows.take(order[part], axis=0))
     for below, level, count in zip(levels, levels[1:], counts):
         for source, target, extreme in zip(below, level, (np.minimum, np.maximum), strict=True):
-            corners = boxes[source : source + count]
-            while corners.shape[2] > 1:  # NumPy is slow to reduce so short an axis.
-                corners = extreme(corners[..., ::2], corners[..., 1::2])
-            fill(target, corners[..., 0])
+            fill(target, _folded(extreme, boxes[source : source + count]))
     return KDTree(boxes, levels, order)
 
 
+def _with_groups(tree: KDTree, groups: np.ndarray) -> KDTree:
+    """Mark each entry with the group that all its rows are in."""
+    marks, entries = np.empty((len(tree.boxes), FAN), np.int32), groups[tree.order]
+    for first in tree.levels[:, 0]:
+        nodes = marks[first : first + math.ceil(len(entries) / FAN)] = _in_nodes(entries)
+        lowest = _folded(np.minimum, nodes)
+        entries = np.where(lowest == _folded(np.maximum, nodes), lowest, MIXED)
+    return tree._replace(groups=marks)
+
+
 def _first_copies(rows: np.ndarray, count: int) -> np.ndarray | None:
-    """The indices of the first ``count`` copies of each row, if most rows have many."""
-    sample = rows[sample_rows(len(rows), 512)]
+    """The indices of the first ``count`` copies of each row, if rows have many on average."""
+    sample = rows[sample_rows(len(rows), 8 * math.isqrt(len(rows)) + 1)]
     with np.errstate(all="ignore"):
-        hashes = np.sort((sample * np.sqrt(np.arange(2, 2 + rows.shape[1]))).sum(axis=1))
-    if np.count_nonzero(hashes[1:] == hashes[:-1]) < len(hashes) / 2 or count >= len(rows):
+        hashes = (sample * np.sqrt(np.arange(2, 2 + rows.shape[1]))).sum(axis=1)
+    sizes = np.unique(hashes, return_counts=True, equal_nan=False)[1]
+    n_others = (sizes * (sizes - 1)).sum() * len(rows) / len(sample) ** 2
+    if n_others < count + _COPIES_TO_SORT or count >= len(rows):
         return None
     order = np.lexsort(rows.T)  # It is stable.
     ordered = rows[order]
@@ -101,6 +125,12 @@ class Tree(Segment):
             # Rows are wrapped into the box, and their nearest images round at its size.
             size = float(np.sum(searched.values["box"]))
             self._values["underflow"] += 16 * float(info.eps) * size
+
+    def with_groups(self, groups: np.ndarray) -> Tree:
+        """The same tree for a sink that ``has_groups``, given the group of each reference."""
+        grouped = copy.copy(self)
+        grouped._tree, grouped._loops = _with_groups(self._tree, groups[self.span]), {}
+        return grouped
 
     def _search(self, sink: Selection) -> Callable[..., tuple[int, int]]:
         if sink not in self._loops:

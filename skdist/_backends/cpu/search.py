@@ -53,10 +53,13 @@ class Searcher:
     def __init__(self, problem: Problem, source: BlockSource, wanted: Wanted) -> None:
         self.options, self.dtype, self.k = problem.options, problem.dtype, wanted.k
         self.n, self.m = n, m = problem.n_rows, problem.n_columns
-        indexed = indexed_blocks(source, wanted)
+        indexed = self._indexed(source, wanted)
         self.source = indexed or source
         n_rows, other_ns = (n, 0) if indexed else (n + m, n * wanted.selection_ns)
         self.limits = Limits.of(self.source, self.options, n * m, n_rows, other_ns)
+
+    def _indexed(self, source: BlockSource, wanted: Wanted) -> BlockSource | None:
+        return indexed_blocks(source, wanted)
 
     def _strips(self, may_split: bool = True) -> list[Strip]:
         """Queries are shared among the threads if there are enough, and references otherwise."""
@@ -108,12 +111,18 @@ class Searcher:
 
 
 class NearestSearcher(Searcher):
+    sink = NEAREST
+
     def __init__(self, problem: Problem, source: BlockSource, request: KNearest) -> None:
         k, self._skip_self = request.k, int(request.skip_self)
         self._allowed = ALL_COLUMNS if request.allowed is None else request.allowed
         n_bytes = problem.n_rows * k * (problem.dtype.itemsize + 8)
         check_fits(n_bytes, f"A result of shape {problem.n_rows, k}", GRAPH_ADVICE)
         super().__init__(problem, source, Wanted.nearest(k, problem.n_columns, problem.dtype))
+
+    def _arguments(self, *first: Any) -> Any:
+        """The sink's arguments, from those up to ``n_met``."""
+        return NearestArguments._make((*first, self._skip_self, self._allowed, 1))
 
     def run(self) -> tuple[np.ndarray, np.ndarray]:
         n, k, limits = self.n, self.k, self.limits
@@ -128,11 +137,11 @@ class NearestSearcher(Searcher):
             first = parts.index(columns.start) * k
             lists = distances[rows, first : first + k], indices[rows, first : first + k]
             lists[0][:], lists[1][:] = np.nan, Nearest.NO_INDEX
-            offer = self.source.search(rows, NEAREST, k)
+            offer = self.source.search(rows, self.sink, k)
             # Long lists make each pair slower.
             for block in self._blocks(strip, 2**21 if k > 100 else math.inf):
-                shared = block.start - columns.start, self._skip_self, self._allowed
-                arguments = NearestArguments(rows.start, block.start, *lists, *shared)
+                n_met = block.start - columns.start
+                arguments = self._arguments(rows.start, block.start, *lists, n_met)
                 yield from (0 for _ in offer(block, arguments) or ())
                 yield length(rows) * length(block)
 

@@ -20,7 +20,13 @@ from skdist._core.binding import Binding
 from skdist._core.references import PreparedReferences
 from skdist._metrics.spec import BoundMetric
 from skdist._utils.chunking import UNBATCHED, gen_slices, length, sample_rows
-from skdist_kernels.cpu.selections import NEAREST, NearestArguments, Selection
+from skdist_kernels.cpu.selections import (
+    NEAREST,
+    NEAREST_OUTSIDE,
+    NearestArguments,
+    OutsideArguments,
+    Selection,
+)
 from skdist_kernels.cpu.sinks import Sink
 from skdist_kernels.cpu.tile_loop import tile_loop
 from skdist_kernels.lazy import cached_property
@@ -78,8 +84,9 @@ class Searched:
     ) -> None:
         """Compute every pair of prepared rows for a sink that keeps about ``n_wanted`` a query."""
         route, m = self.route, self.references.operand.n_rows
-        # A tile only filters, and each pair that passes is computed again.
-        if len(x) >= _FILTERED_ROWS and not keeps_many(m, n_wanted):
+        # A tile only filters, and each pair that passes is computed again. All the near pairs
+        # within a group would pass.
+        if len(x) >= _FILTERED_ROWS and not (keeps_many(m, n_wanted) or sink is NEAREST_OUTSIDE):
             tile_loop(route.formula, self.dtype, sink)(x, y, route.param_buffer, arguments)
             return
         for part in gen_slices(0, len(y), max(fed_pairs(self.options, self.dtype) // len(x), 64)):
@@ -100,7 +107,7 @@ def shuffled(count: int) -> np.ndarray:
 
 
 def having_met(arguments: Any, n_columns: int) -> Any:
-    if isinstance(arguments, NearestArguments):
+    if isinstance(arguments, NearestArguments | OutsideArguments):
         return arguments._replace(n_met=arguments.n_met + n_columns)
     return arguments
 

@@ -50,9 +50,7 @@ def _sparse_route(binding: Binding) -> _SparseRoute | None:
 
 
 def _mean_entries(operand: Operand) -> float:
-    if isinstance(operand, SparseOperand):
-        return operand.n_entries / max(operand.n_rows, 1)
-    return operand.n_features
+    return operand.mean_entries if isinstance(operand, SparseOperand) else operand.n_features
 
 
 def sparse_blocks(problem: Problem, metric: BoundMetric) -> SparseBlocks | None:
