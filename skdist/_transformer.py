@@ -24,6 +24,7 @@ from skdist._inputs.mixed import indexable_data
 from skdist._metrics import PRECOMPUTED, find_spec
 from skdist._metrics.spec import Params
 from skdist._neighbors import radius_graph
+from skdist._ops.connected_graph import connected_graph, graph_of_queries
 from skdist._ops.operation import Operation, solve
 from skdist._ops.tensors import on_arrays
 from skdist._utils.chunking import sample_rows
@@ -36,7 +37,7 @@ from skdist._utils.options import (
 )
 from skdist._utils.reporting import warn
 
-_MODES = ("distance", "knn", "radius", "kernel")
+_MODES = ("distance", "knn", "radius", "connected", "kernel")
 _MEDIAN_ROWS = 1000
 
 
@@ -66,12 +67,14 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         The power for ``metric="minkowski"``. Other metrics ignore it, with a warning.
     metric_params : dict, default=None
         The metric's other parameters. ``V``, ``VI`` and gower's ranges are learned if not given.
-    mode : {"distance", "knn", "radius", "kernel"}, default="distance"
+    mode : {"distance", "knn", "radius", "connected", "kernel"}, default="distance"
         What ``transform`` gives: the dense matrix; a CSR graph of the ``n_neighbors + 1`` nearest,
-        so that a row can be its own first; a CSR graph of those within ``radius``; or the dense
-        ``exp(-gamma * distance)``.
+        so that a row can be its own first; a CSR graph of those within ``radius``; the symmetric
+        CSR graph of the nearest and of a minimum spanning tree, in which a zero is stored as the
+        smallest normal number; or the dense ``exp(-gamma * distance)``.
     n_neighbors : int, default=5
-        For ``mode="knn"``. It must be at least the next estimator's.
+        For ``mode="knn"``. It must be at least the next estimator's. For ``mode="connected"``
+        it must equal HDBSCAN's ``min_samples``, and be 1 for single linkage.
     radius : float, default=1.0
         For ``mode="radius"``. It must be at least the next estimator's.
     gamma : float, default=None
@@ -169,7 +172,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         array or CSR matrix of shape (n_samples, n_samples)
             What ``mode`` asks for.
         """
-        return on_arrays(lambda X: self._present(self._solve(self._fit(X))), X=X)
+        return on_arrays(lambda X: self._present(self._fit_transform(X)), X=X)
 
     def transform(self, X: Any) -> Any:
         """Give the distances from ``X`` to the fitted rows.
@@ -187,12 +190,16 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         check_is_fitted(self)
         return on_arrays(lambda X: self._present(self._transform(X)), X=X)
 
+    def _fit_transform(self, X: Any) -> Any:
+        problem, graph = self._fit(X)
+        return self._solve(problem) if graph is None else graph
+
     def _transform(self, X: Any) -> Any:
         options, params = self._check_settings(), self.effective_metric_params_
         queries, result = self._queries(X), None
         if self.mode == "knn":
             result = self._nearest_at_once(X, int(self.n_neighbors) + 1, None, params, options)
-        elif self.mode != "radius":
+        elif self.mode in ("distance", "kernel"):
             given = self._metric, params, options, None, PAIRWISE
             result = fast_path.matrix(X, self._references, *given)
         return self._solve(self._problem(queries, params, options)) if result is None else result
@@ -207,7 +214,8 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
             raise ValueError("gamma must be finite, got inf.")
         return self.dtype, self.method, self.device, self.n_jobs, self.working_memory, self.progress
 
-    def _fit(self, X: Any) -> Problem:
+    def _fit(self, X: Any) -> tuple[Problem, Any]:
+        """Return the problem among the rows, and their graph if the mode has to keep one."""
         problem = self._among_rows(X, self._check_settings())
         if "p" not in problem.call.params and not (isinstance(self.p, Real) and self.p == 2):
             warn(
@@ -216,12 +224,18 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
                 UserWarning,
             )
         gamma = self._fit_gamma(problem) if self.mode == "kernel" else None
+        graph = None
+        if self.mode == "connected":
+            graph = connected_graph(problem, self._n_listed(problem) - 1)
         self.effective_metric_params_ = self._keep(X, problem)
+        self.__dict__.pop("_graph_pattern", None)
+        if graph is not None:
+            self._graph_pattern = graph.indices.copy(), graph.indptr.copy()
         if gamma is not None:
             self.gamma_ = gamma
         elif hasattr(self, "gamma_"):
             del self.gamma_
-        return problem
+        return problem, graph
 
     def _fit_gamma(self, problem: Problem) -> float:
         if self.gamma is not None:
@@ -235,15 +249,23 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
     def _solve(self, problem: Problem) -> Any:
         if self.mode == "radius":
             return radius_graph(problem, self.radius, skip_self=False)
-        if self.mode != "knn":
+        if self.mode == "knn":
+            return solve(problem, KNearest(self._n_listed(problem)))
+        if self.mode != "connected":
             return solve(problem, Matrix())
+        check_is_fitted(self, "_graph_pattern")
+        distances, indices = solve(problem, KNearest(self._n_listed(problem)))
+        nearest = on_host(distances), on_host(indices)
+        return graph_of_queries(problem, nearest, self._graph_pattern)
+
+    def _n_listed(self, problem: Problem) -> int:
         k, n_fit = int(self.n_neighbors) + 1, problem.n_columns
         if k > n_fit:
             raise ValueError(
                 f"n_neighbors={self.n_neighbors} needs at least {k} fitted rows, since a row's "
                 f"own entry comes on top, but n_samples = {n_fit}."
             )
-        return solve(problem, KNearest(k))
+        return k
 
     def _present(self, result: Any) -> Any:
         """Turn distances or neighbours into what ``mode`` and ``set_output`` ask for."""

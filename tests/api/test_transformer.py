@@ -26,7 +26,7 @@ from reference import MISSING_DATA_METRICS, assert_accurate
 from registry import ALL_CASES, PLAIN_CASES, for_each
 from samples import normal, rows
 
-each_mode = pytest.mark.parametrize("mode", ["distance", "knn", "radius", "kernel"])
+each_mode = pytest.mark.parametrize("mode", ["distance", "knn", "radius", "connected", "kernel"])
 TRAIN, TEST = normal(40, 4), normal(15, 4, seed=1)
 
 
@@ -222,7 +222,8 @@ def test_a_pickle_holds_plain_data(mode):
     expected = dense(transformer.transform(train[:60]))
     stored = pickle.dumps(transformer)
     assert not pickled_names(stored, "numba", "llvmlite", "skdist_kernels")
-    assert len(stored) < 1.1 * train.nbytes
+    graph_bytes = sum(each.nbytes for each in getattr(transformer, "_graph_pattern", ()))
+    assert len(stored) - graph_bytes < 1.1 * train.nbytes
     assert_same_bits(dense(pickle.loads(stored).transform(train[:60])), expected)
 
 
