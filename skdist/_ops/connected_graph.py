@@ -22,26 +22,31 @@ def _sorted_graph(
     """Rows are sorted by distance, as scikit-learn's neighbour searches expect."""
     from scipy import sparse
 
-    # SciPy's spanning tree, and so HDBSCAN, takes a stored zero for a missing edge.
-    values = np.where(values == 0, np.finfo(values.dtype).tiny, values)
     graph = sparse.csr_array((values, (rows, columns)), shape)
+    # SciPy's spanning tree, and so HDBSCAN, takes a stored zero for a missing edge.
+    graph.data[graph.data == 0] = np.finfo(graph.dtype).tiny
     starts = graph.indptr.astype(np.int64)
     sort_loop(graph.dtype, graph.indices.dtype)(graph.data, graph.indices, starts)
     return as_graph(graph.data, graph.indices, starts, shape[1])
 
 
-def connected_graph(problem: Problem, n_neighbors: int) -> Any:
-    """Join each row to itself, to its nearest rows and to its neighbours in HDBSCAN's tree."""
+def _edges(problem: Problem, n_neighbors: int) -> Edges:
+    """The pairs of different rows that the nearest and the tree join, each with its distance."""
     tree, (distances, indices) = spanning_tree(problem, n_neighbors, n_neighbors + 1)
-    own = np.arange(n := problem.n_rows)
-    edges = Edges.joined(Edges.between(own[:, None], indices, distances), tree)
+    edges = Edges.joined(Edges.between(np.arange(len(indices))[:, None], indices, distances), tree)
     edges = edges.at(np.argsort(edges.pairs))
     firsts = np.flatnonzero(np.diff(edges.pairs, prepend=-1))
     # A tree edge that weighs more than its length is shorter than a core distance. So it is among
     # the nearest too, and the lower of its two weights is its length.
     edges = Edges(np.minimum.reduceat(edges.weights, firsts), edges.pairs[firsts])
-    edges = edges.at(np.flatnonzero(np.not_equal(*edges.ends)))
-    has_zeros, (low, high) = problem.has_zero_diagonal, edges.ends
+    return edges.at(np.flatnonzero(np.not_equal(*edges.ends)))
+
+
+def connected_graph(problem: Problem, n_neighbors: int) -> Any:
+    """Join each row to itself, to its nearest rows and to its neighbours in HDBSCAN's tree."""
+    edges, n = _edges(problem, n_neighbors), problem.n_rows
+    own, low, high = (each.astype(np.int32) for each in (np.arange(n), *edges.ends))
+    has_zeros = problem.has_zero_diagonal
     diagonal = np.zeros(n, problem.dtype) if has_zeros else distances_of(problem, own, own)
     values = np.concatenate([diagonal, edges.weights, edges.weights])
     return _sorted_graph(values, np.r_[own, low, high], np.r_[own, high, low], (n, n))

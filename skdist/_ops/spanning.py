@@ -18,7 +18,7 @@ from skdist._metrics import METRICS, PRECOMPUTED
 from skdist._utils.chunking import sample_rows
 from skdist._utils.reporting import progress_bar
 
-_SPARE_NEIGHBORS = 5
+_SPARE_NEIGHBORS = 5  # With fewer, more rows are searched again. More slow the first pass.
 _NEEDS_SYMMETRY = "A spanning tree needs a symmetric metric"
 
 
@@ -91,6 +91,7 @@ def spanning_tree(problem: Problem, min_samples: int, k: int) -> tuple[Edges, Li
         floors[:] = lists[0][:, min_samples - 1]
 
     forest = Forest(lists, floors, _copies(problem, lists), partial(search.outside, floors))
+    lists = lists[0][:, :k].copy(), lists[1][:, :k].copy()  # That frees the spare neighbours.
     parts = [Edges(np.empty(0, problem.dtype), np.empty(0, np.int64))]
     with progress_bar(problem.options.progress, n - 1, "edge") as report:
         while forest.n_components > 1:
@@ -103,4 +104,4 @@ def spanning_tree(problem: Problem, min_samples: int, k: int) -> tuple[Edges, Li
     tree = Edges.joined(*parts)
     tree = tree.at(np.argsort(tree.pairs))
     _check_symmetry(problem, *tree.ends)
-    return tree, (lists[0][:, :k], lists[1][:, :k])
+    return tree, lists

@@ -15,6 +15,7 @@ from samples import normal, rows
 from skdist import pairwise
 from skdist._backends.cpu import index, kd_tree
 from skdist_kernels.cpu.tree_loop import TreeLoop
+from spanning import check_tree, lattice
 
 
 @pytest.mark.parametrize(
@@ -82,6 +83,10 @@ def test_the_tree(monkeypatch):
     monkeypatch.setattr(TreeLoop, "__call__", lambda *given: runs.append(0) or call(*given))
     check_neighbors(normal(40, 3, dtype=np.float32), normal(700, 3, dtype=np.float32), [6, 200])
     assert runs
+
+
+def test_a_spanning_tree():
+    check_tree(lattice(1100, 2), min_samples=[3])
 
 
 def test_sparse_rows():
