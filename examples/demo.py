@@ -1,4 +1,4 @@
-"""Classify digits through a Pipeline, then compare speed and error with SciPy and scikit-learn."""
+"""Classify, search and cluster, and compare speed and error with SciPy and scikit-learn."""
 
 import time
 import timeit
@@ -7,7 +7,9 @@ from collections.abc import Callable
 import numpy as np
 import scipy.spatial.distance
 import sklearn.metrics
-from sklearn.datasets import load_digits
+import sklearn.neighbors
+from sklearn.cluster import HDBSCAN
+from sklearn.datasets import load_digits, make_blobs
 from sklearn.model_selection import train_test_split
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
@@ -35,6 +37,38 @@ def classify_digits() -> None:
         print(f"  {name:<22}{model.fit(X_train, y_train).score(X_test, y_test):.4f}")
 
 
+def search_fitted_rows() -> None:
+    X, _ = make_blobs(50_020, 64, centers=50, random_state=0)
+    queries, references = np.split(X.astype(np.float32), [20])
+    print(f"\nThe 10 nearest of {len(references)} fitted rows of 64 features, one query a call")
+    found = []
+    for name, library in {"skdist": skdist, "scikit-learn": sklearn.neighbors}.items():
+        model = library.NearestNeighbors(n_neighbors=10).fit(references)
+        model.kneighbors(queries[:1])
+        start = time.perf_counter()
+        found.append(np.vstack([model.kneighbors(query[None])[1] for query in queries]))
+        print(f"  {name:<14}{(time.perf_counter() - start) / len(queries) * 1e3:8.2f} ms a query")
+    print(f"  They agree on {np.mean(found[0] == found[1]):.1%} of the neighbours.")
+
+
+def cluster() -> None:
+    X, y = make_blobs(6000, 64, centers=10, random_state=0)
+    models = {
+        "skdist's graph": make_pipeline(
+            skdist.PairwiseDistanceTransformer(mode="connected"),
+            HDBSCAN(metric="precomputed", copy=False),
+        ),
+        "scikit-learn": HDBSCAN(copy=False),
+    }
+    print(f"\nHDBSCAN on {len(X)} rows of 64 features in 10 groups")
+    models["skdist's graph"].fit(X)  # It compiles its kernels on first use.
+    for name, model in models.items():
+        start = time.perf_counter()
+        labels = model.fit_predict(X)
+        seconds, score = time.perf_counter() - start, sklearn.metrics.adjusted_rand_score(y, labels)
+        print(f"  {name:<14}{seconds * 1e3:8.0f} ms    adjusted Rand index {score:.3f}")
+
+
 def compare(title: str, X: np.ndarray, Y: np.ndarray, metric: str, p: int) -> None:
     """Print each library's time and largest relative error for `metric`, which is the p-norm."""
     checked_rows = 20
@@ -52,6 +86,8 @@ def compare(title: str, X: np.ndarray, Y: np.ndarray, metric: str, p: int) -> No
 
 def main() -> None:
     classify_digits()
+    search_fitted_rows()
+    cluster()
     X, Y = np.random.default_rng(0).normal(size=(2, 2000, 128))
     compare("near the origin", X.astype(np.float32), Y.astype(np.float32), "euclidean", p=2)
     compare("near the origin", X, Y, "cityblock", p=1)

@@ -42,6 +42,13 @@ def test_dbscan_finds_each_region_once(draw):
     assert draw("dbscan_radius_graph", n_rows=15_000, km=300) == 6
 
 
+def test_hdbscan_tells_the_sky_from_the_lake_and_the_trees(draw):
+    labels = draw("hdbscan_photograph", height=75, width=120)
+    sky, lake, trees = labels[6, 96], labels[48, 88], labels[66, 88]
+    assert len({sky, lake, trees, -1}) == 4
+    assert (labels[:15, 60:] == sky).mean() > 0.95
+
+
 def test_gower_finds_the_groups_that_euclidean_misses(draw):
     scores = draw("gower_clustering")
     assert scores["gower"] > 0.8 > scores["euclidean"]
