@@ -20,6 +20,7 @@ from skdist import minimum_spanning_tree
 from skdist._backends.cpu import kd_tree
 from skdist._backends.spanning import SpanningSearch
 from skdist._inputs import picking, stored
+from skdist._inputs.sparse import SparseOperand
 from skdist_kernels.cpu.selections import NEAREST_OUTSIDE
 from skdist_kernels.cpu.tree_loop import TreeLoop
 from spanning import assert_tree, check_tree, clusters, copies, kruskal, lattice
@@ -123,7 +124,7 @@ def test_sparse_rows(searched):
 
 
 def test_picked_sparse_rows_keep_the_route_of_all_the_rows():
-    X = skdist._inputs.sparse.SparseOperand(sparse.csr_array(np.tri(5)), "X")
+    X = SparseOperand(sparse.csr_array(np.tri(5)), "X")
     assert picking.picked(X, np.array([0])).mean_entries == X.mean_entries == 3
 
 
@@ -136,9 +137,9 @@ def test_a_mixed_frame_under_gower(searched):
 
 
 def test_a_row_at_distance_zero_need_not_be_a_copy():
-    # The second row is at 0 from the first, and it alone comes near to the last ones.
-    first = [[0, np.nan], [0, 50], *([0.001 * i, 0] for i in range(12))]
-    X = np.array([*first, *([5 + 0.001 * i, 50 + 0.001 * i] for i in range(20))])
+    # The second row is at 0 from the first, and the shortest way to the far cluster starts at it.
+    X = np.ones((34, 2))
+    X[:, 0], X[0, 1] = np.r_[0, -np.arange(13), 5000 + np.arange(20)], np.nan
     check_tree(X, "gower", min_samples=(1,))
 
 
