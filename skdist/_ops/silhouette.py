@@ -13,6 +13,7 @@ from skdist._inputs.arrays import as_array
 from skdist._inputs.dask_array import refuse_dask
 from skdist._inputs.devices import as_cupy, device_context, gpu_index, on_host
 from skdist._inputs.gpu_array import GpuOperand
+from skdist._inputs.picking import read_at
 from skdist._inputs.tables import is_missing
 from skdist._metrics import PRECOMPUTED
 from skdist._ops.operation import solve
@@ -35,14 +36,13 @@ def _check_labels(labels: Any, n: int) -> np.ndarray:
 
 def _check_diagonal(problem: Problem) -> None:
     if problem.spec is PRECOMPUTED and not problem.is_dask:
-        x = problem.x
+        x, own = problem.x, np.arange(problem.n_rows)
         limit = 100 * np.finfo(x.dtype).eps if x.dtype.kind == "f" else 0
-        for items, rows in x.blocks():
-            if (abs(x.read(items, rows)[0].diagonal(rows.start)) > limit).any():
-                raise ValueError(
-                    "The precomputed distance matrix contains non-zero elements on the diagonal. "
-                    "Use np.fill_diagonal(X, 0)."
-                )
+        if (abs(read_at(x, own, own)) > limit).any():
+            raise ValueError(
+                "The precomputed distance matrix contains non-zero elements on the diagonal. "
+                "Use np.fill_diagonal(X, 0)."
+            )
 
 
 def _solve(problem: Problem, labels: np.ndarray) -> Any:
