@@ -222,11 +222,10 @@ def _node(value: object) -> Expr:
 
 
 def _is_deeper_than(root: Expr, limit: int) -> bool:
-    level = {root}
-    for _ in range(limit + 1):
-        if not (level := {arg for node in level for arg in node.args}):
-            return False
-    return True
+    level, depth = {root}, 0
+    while level and depth <= limit:
+        level, depth = {arg for node in level for arg in node.args}, depth + 1
+    return bool(level)
 
 
 def trace(
