@@ -4,8 +4,9 @@ VENV := .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # One call for each kind of CPU kernel.
 SLICE := tests/kernels/test_every_kernel.py
+RECORDED := real fitted clustering reductions training core metrics neighbours gradients startup sweep
 
-.PHONY: demo test test-arm test-lowest lint bench docs gpu-check
+.PHONY: demo test test-arm test-lowest lint bench record docs gpu-check
 # Two pip processes must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -32,6 +33,11 @@ lint: $(VENV)/.installed-lint
 # For example: make bench GROUP="core metrics" ARGS="-k cosine"
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(GROUP) $(ARGS)
+
+# The one run from which the manual and the README take their figures.
+record: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks $(RECORDED) --json doc/benchmarks.json $(ARGS)
+	$(BIN)/python doc/_ext/summary.py
 
 docs: $(VENV)/.installed-docs
 	$(BIN)/python -m sphinx -W --keep-going -b html doc doc/_build

@@ -6,23 +6,33 @@ from pathlib import Path
 import skdist
 
 HERE = Path(__file__).parent
-sys.path[:0] = [str(HERE / "_ext"), str(HERE.parent)]  # The extension imports benchmarks/.
+sys.path[:0] = [str(HERE / "_ext"), str(HERE.parent)]  # The extensions import benchmarks/.
 
 project = "skdist"
 author = "The skdist developers"
 project_copyright = author
 release = skdist.__version__
 
-extensions = ["sphinx.ext.autodoc", "numpydoc", "generated"]
-exclude_patterns = ["_build", "_generated"]
+extensions = [
+    "sphinx.ext.autodoc",
+    "sphinx.ext.autosummary",
+    "numpydoc",
+    "gallery",
+    "recorded",
+    "reference",
+]
+exclude_patterns = ["_build"]
 
 autodoc_mock_imports = ["torch"]
 autodoc_typehints = "none"
+autosummary_generate = False
 numpydoc_show_class_members = False
+toc_object_entries_show_parents = "hide"
 
-html_theme = "alabaster"
-html_theme_options = {
-    "description": "Fast, accurate pairwise distances",
-    "page_width": "1180px",
-    "body_max_width": "none",
-}
+html_theme = "pydata_sphinx_theme"
+html_title = "skdist"
+html_static_path = ["_static"]
+html_css_files = ["skdist.css"]
+html_show_sourcelink = False
+html_sidebars = {page: [] for page in ("getting_started", "examples", "benchmarks", "architecture")}
+html_theme_options = {"navbar_align": "left", "header_links_before_dropdown": 6}

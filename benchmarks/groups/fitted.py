@@ -1,6 +1,8 @@
 """The 10 nearest among fitted references, on real data. Each peer's index is built beforehand."""
 
+import tracemalloc
 from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -9,7 +11,8 @@ import numpy as np
 import skdist
 from benchmarks import real
 from benchmarks.comparison import Comparison, compared
-from benchmarks.row import Row
+from benchmarks.row import Result, Row
+from benchmarks.timing import Effort
 
 K = 10
 Search = Callable[[np.ndarray], Any]
@@ -22,13 +25,19 @@ def _filled(index: Any, Y: np.ndarray, **given: Any) -> Search:
     return lambda X: index.search(X, K, **given)
 
 
+def _panorama(Y: np.ndarray) -> Search:
+    import faiss
+
+    d = Y.shape[1]
+    levels = faiss.IndexFlatL2Panorama(d, 8)
+    return _filled(faiss.IndexPreTransform(faiss.PCAMatrix(d, d), levels), Y)
+
+
 def dense_peers(Y: np.ndarray, n_queries: int) -> dict[str, Search]:
     import faiss
     from sklearnex.neighbors import NearestNeighbors
 
-    d = Y.shape[1]
-    panorama = faiss.IndexPreTransform(faiss.PCAMatrix(d, d), faiss.IndexFlatL2Panorama(d, 8))
-    peers = {"faiss": _filled(faiss.IndexFlatL2(d), Y), "Panorama": _filled(panorama, Y)}
+    peers = {"faiss": _filled(faiss.IndexFlatL2(Y.shape[1]), Y), "Panorama": _panorama(Y)}
     if n_queries > 1:
         peers["intelex"] = NearestNeighbors(n_neighbors=K, algorithm="brute").fit(Y).kneighbors
     return peers
@@ -110,10 +119,42 @@ def places(metric: str, n_queries: int, target: float) -> Row:
     return compared(_name(real.places, n_queries, f", {metric}"), target, build)
 
 
+def fit_time(source: Source) -> Row:
+    """It faces the index that answers lone queries fastest, and has no target."""
+
+    def build() -> Comparison:
+        from scipy.spatial import KDTree
+
+        Y = source()[1]
+        name, peer = ("KDTree", KDTree) if source is real.places else ("Panorama", _panorama)
+        return Comparison(partial(_fitted, Y), {name: partial(peer, Y)})
+
+    return compared(f"{source.__name__}, fit", 0, build)
+
+
+def fit_memory(source: Source) -> Row:
+    """What a model keeps beside its copy of the rows."""
+
+    def measure(_: Effort) -> Result:
+        Y = source()[1]
+        _fitted(Y)  # The compiler's memory is not the model's.
+        tracemalloc.start()
+        try:
+            model = _fitted(Y)
+            kept = tracemalloc.get_traced_memory()[0] - Y.nbytes
+        finally:
+            tracemalloc.stop()
+        # A tree may hold one more copy and three numbers a row, and codes half the float32 size.
+        bound = Y.nbytes + 24 * len(Y) if model.n_features_in_ <= 16 else 2 * Y.size
+        return Result(kept / 2**20, {"the bound": bound / 2**20}, unit="MiB")
+
+    return Row(f"{source.__name__}, fit's memory", measure)
+
+
 def used_once() -> Comparison:
     X, Y = real.sift()
     model = skdist.PairwiseDistanceTransformer(mode="knn", n_neighbors=K - 1)
-    plain = {"kneighbors": lambda: skdist.kneighbors(X, Y, K)}
+    plain = {"skdist.kneighbors": lambda: skdist.kneighbors(X, Y, K)}
     return Comparison(lambda: model.fit(Y).transform(X), plain)
 
 
@@ -142,6 +183,11 @@ ROWS = [
     places("euclidean", 1000, 1.5),
     places("haversine", 1, 5),
     places("haversine", 1000, 20),
+    *(
+        row(source)
+        for source in (real.patches, real.sift, real.sentences, real.places)
+        for row in (fit_time, fit_memory)
+    ),
     compared("sift, the transformer's fit and one transform", 0.85, used_once),
     compared("periodic radius 3.5, 100000x3, building included", 1, periodic),
 ]
