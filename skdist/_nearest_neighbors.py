@@ -63,7 +63,7 @@ class NearestNeighbors(FittedRows):
     """Exact neighbour search among fitted rows, in the place of scikit-learn's.
 
     ``fit`` builds the structure that is fastest for the data. Whichever that is, the result is
-    that of :func:`kneighbors`, to the bit.
+    that of :func:`skdist.kneighbors`, to the bit.
 
     Parameters
     ----------

@@ -49,7 +49,7 @@ def page(path: str) -> str:
     own = vars(getattr(skdist, name)).items()
     methods = [key for key, value in own if key[0] != "_" and inspect.isroutine(value)]
     members = f"   :members: {', '.join(methods)}\n" if methods else ""
-    return text + f".. autoclass:: {name}\n   :member-order: bysource\n{members}"
+    return text + f".. autoclass:: {name}\n{members}"
 
 
 def write_pages() -> None:
