@@ -36,4 +36,8 @@ html_static_path = ["_static"]
 html_css_files = ["skdist.css"]
 html_show_sourcelink = False
 html_sidebars = {page: [] for page in ("getting_started", "examples", "benchmarks", "architecture")}
-html_theme_options = {"navbar_align": "left", "header_links_before_dropdown": 6, "show_toc_level": 2}
+html_theme_options = {
+    "navbar_align": "left",
+    "header_links_before_dropdown": 6,
+    "show_toc_level": 2,
+}

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import numpy as np
@@ -6,6 +7,12 @@ from hypothesis import HealthCheck, settings
 
 # It is read when skdist is imported, here and in the processes that the tests start.
 os.environ["SKDIST_CHECK_KERNELS"] = "1"
+
+# The workers fill every core, so a peer's idle threads must sleep and not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+# A full collection walks all of PyTorch and every compiled kernel, and compiling sets off many.
+gc.set_threshold(*gc.get_threshold()[:2], 300)
 
 pytest.register_assert_rewrite("helpers", "reference", "emulator")
 pytest_plugins = ["gpus", "platforms", "routes"]

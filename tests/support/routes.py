@@ -70,7 +70,8 @@ def has_guarded_form(metric, n_features, dtype, **params):
     if spec.takes_tables:
         return False
     if spec.fitter:
-        params = spec.fitter([DenseOperand(normal(n_features + 2, n_features), "X")], params)
+        n_rows = 2 if params.keys() >= set(spec.parameters) else n_features + 2
+        params = spec.fitter([DenseOperand(normal(n_rows, n_features), "X")], params)
     bound = spec.build(Context(n_features, np.dtype(dtype)), **params)
     return expanded.guarded_formula(bound, "auto", 1, 10**6, 10**6, 10**6) is not None
 

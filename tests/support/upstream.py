@@ -81,6 +81,9 @@ class Swap:
             with mock.patch("sklearn.neighbors", SimpleNamespace(**vars(self.home) | substitutes)):
                 module = importlib.import_module(self.tests)
             assert module.neighbors.NearestNeighbors is substitutes["NearestNeighbors"]
+            # Its 2,000 references take long only because it checks each result in Python.
+            slow = inspect.unwrap(module.test_radius_neighbors_brute_backend)
+            slow.__defaults__ = (200, *slow.__defaults__[1:])
             return
         with mock.patch.multiple(self.home, **substitutes):
             module = importlib.import_module(self.tests)
@@ -96,11 +99,11 @@ class Swap:
         return 42
 
     def pytest_collection_modifyitems(self, items):
-        mention = re.compile("|".join(self.names))
+        mention, source = re.compile("|".join(self.names)), functools.cache(inspect.getsource)
         items[:] = [
             item
             for item in items
-            if mention.search(inspect.getsource(item.function)) and "array_api" not in item.name
+            if mention.search(source(item.function)) and "array_api" not in item.name
         ]
 
     def pytest_runtest_setup(self):
