@@ -20,6 +20,7 @@ from skdist._reductions import (
     silhouette_samples,
     silhouette_score,
 )
+from skdist._spanning_tree import minimum_spanning_tree
 from skdist._versions import __version__, show_versions
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ __all__ = [
     "equal",
     "kneighbors",
     "kneighbors_graph",
+    "minimum_spanning_tree",
     "paired_distances",
     "pairwise_distances",
     "pairwise_distances_argmin",
