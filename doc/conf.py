@@ -22,6 +22,7 @@ extensions = [
     "reference",
 ]
 exclude_patterns = ["_build"]
+nitpicky = True
 smartquotes = False  # They would curl the quotes in default="auto".
 
 autodoc_mock_imports = ["torch"]
