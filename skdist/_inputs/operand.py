@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -127,6 +127,11 @@ class Operand:
     def has_same_rows(self, other: Operand) -> bool:
         return self.data is other.data
 
+    def has_same_blocks(self, other: Operand) -> bool:
+        """Compare with an operand of the same shape, a block at a time. NaN equals NaN."""
+        pairs = ((self.read(*at), other.read(*at)) for at in self.blocks())
+        return all(are_equal(a, b, equal_nan=True, n_jobs=1) for a, b in pairs)
+
     def data_of(self, rows: slice) -> Any:
         """Plain data for some of the rows."""
         return self.data[rows]
@@ -213,10 +218,9 @@ class DenseOperand(Operand):
             return True
         if not isinstance(other, DenseOperand) or self.shape != other.shape:
             return False
-        pairs: Iterable[tuple[np.ndarray, np.ndarray]] = [(self._array, other._array)]
         if self._is_masked or other._is_masked:
-            pairs = ((self.read(*at), other.read(*at)) for at in self.blocks())
-        return all(are_equal(a, b, equal_nan=True, n_jobs=1) for a, b in pairs)
+            return self.has_same_blocks(other)
+        return are_equal(self._array, other._array, equal_nan=True, n_jobs=1)
 
     def copy_of_data(self) -> Any:
         if isinstance(self.data, np.memmap) and self.data.mode == "r":

@@ -12,7 +12,6 @@ import numpy as np
 from skdist._inputs.arrays import as_array, as_real, is_real, unreadable
 from skdist._inputs.operand import DenseOperand, Operand
 from skdist._utils.chunking import Items
-from skdist._utils.compare import are_equal
 from skdist._utils.options import MIB
 
 _MAX_LOADED_VALUES = MIB // 4
@@ -59,7 +58,7 @@ class StoredOperand(Operand):
             return True
         if not isinstance(other, StoredOperand) or self.shape != other.shape:
             return False
-        return all(are_equal(self.read(*at), other.read(*at), True, 1) for at in self.blocks())
+        return self.has_same_blocks(other)
 
     def data_of(self, rows: slice) -> Any:
         return _slice(self.data, rows, self.name)
