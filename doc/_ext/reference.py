@@ -41,9 +41,14 @@ def public_names() -> list[str]:
     ]
 
 
+def shown(path: str) -> str:
+    """A name from a submodule keeps its whole path, or it would look like PyTorch's own."""
+    return path if path.count(".") > 1 else path.removeprefix("skdist.")
+
+
 def page(path: str) -> str:
     module, _, name = path.rpartition(".")
-    text = title(path.removeprefix("skdist."), "=") + f".. currentmodule:: {module}\n\n"
+    text = title(shown(path), "=") + f".. currentmodule:: {module}\n\n"
     if not name[0].isupper():
         return text + f".. autofunction:: {name}\n"
     own = vars(getattr(skdist, name)).items()
@@ -65,7 +70,7 @@ def write_pages() -> None:
     for heading, paths in sections.items():
         if paths:
             text += title(heading, "-") + ".. autosummary::\n   :nosignatures:\n\n"
-            text += "".join(f"   {path.removeprefix('skdist.')}\n" for path in paths)
+            text += "".join(f"   {shown(path)}\n" for path in paths)
             text += f"\n.. toctree::\n   :hidden:\n   :caption: {heading}\n\n"
             text += "".join(f"   /_generated/api/{path}\n" for path in paths) + "\n"
     write("reference.inc", text)

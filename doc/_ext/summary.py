@@ -12,10 +12,9 @@ Row = dict[str, Any]
 # A row counts for the first job whose pattern matches "group: name". A row of any other group
 # counts under the group's name.
 JOBS = {
-    "Search of fitted real data, one query a call": r"fitted: .*lone",
-    "Search of fitted real data, many queries": r"fitted: .*queries",
+    "Search of fitted real data, one query a call": r"fitted: (?!.*fingerprints).*lone",
+    "Search of fitted real data, many queries": r"fitted: (?!.*fingerprints).*queries",
     "Building that index": r"fitted: .*, fit$",
-    "Radius search in a periodic box": r"fitted: periodic",
     "Clustering with HDBSCAN": r"clustering: .*HDBSCAN",
     "Spanning trees": r"clustering: ",
     "Silhouette": r"reductions: .*silhouette",
@@ -25,6 +24,8 @@ JOBS = {
     "Euclidean and cosine matrices of random data": r"real: |core: .*(euclidean|cosine)",
     "Matrices under other metrics": r"core: |metrics: ",
     "Search of random data, without a fit": r"neighbours: ",
+    "Search of packed fingerprints, one query a call": r"fitted: .*fingerprints",
+    "Radius search in a periodic box": r"fitted: periodic",
     "The functions of sklearn.metrics.pairwise": r"pairwise: ",
     "Comparing arrays": r"gradients: ",
     "A sweep of awkward shapes and tiny calls": r"sweep: ",
