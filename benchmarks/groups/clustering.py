@@ -1,9 +1,6 @@
 """Spanning trees, and HDBSCAN from the connected graph. The memory row runs on Linux only."""
 
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,9 +10,8 @@ from sklearn.pipeline import make_pipeline
 import skdist
 from benchmarks import real
 from benchmarks.comparison import Comparison, compared
-from benchmarks.groups.memory import BOUND, WORKING_MEMORY, peak_mebibytes
-from benchmarks.row import Result, Row
-from benchmarks.timing import Effort
+from benchmarks.row import Row
+from benchmarks.scratch import Job, peak_scratch
 
 
 def sift(n_rows: int) -> np.ndarray:
@@ -47,31 +43,22 @@ def hdbscan() -> Comparison:
     return Comparison(lambda: pipeline().fit(X), {"HDBSCAN alone": lambda: alone.fit(X)})
 
 
-def hdbscan_scratch_mebibytes() -> float:
-    """How far clustering raises the peak, beyond the input, its fitted copy and the graph."""
-    X, model = sift(100_000), pipeline(working_memory=WORKING_MEMORY)
-    model.fit(X[:5000])
-    Path("/proc/self/clear_refs").write_text("5")
-    before = peak_mebibytes()
-    graph = model[0].fit_transform(X)
-    model[1].fit(graph)
-    kept = X.nbytes + graph.data.nbytes + graph.indices.nbytes + graph.indptr.nbytes
-    return peak_mebibytes() - before - kept / 2**20
+def _hdbscan_job(n_rows: int) -> Job:
+    X = sift(n_rows)
 
+    def job(count: int, **options: Any) -> list[np.ndarray]:
+        model = pipeline(**options)
+        graph = model[0].fit_transform(X[:count])
+        model[1].fit(graph)
+        # The transformer keeps a copy of the rows, which is no scratch.
+        return [X[:count], graph.data, graph.indices, graph.indptr]
 
-def hdbscan_memory(_: Effort) -> Result:
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        scratch = process.submit(hdbscan_scratch_mebibytes).result()
-    return Result(scratch, {"the bound": BOUND}, unit="MiB")
+    return job
 
 
 ROWS = [
-    spanning_tree("sift, 12000 rows", 8, lambda: sift(12_000)),
+    spanning_tree("SIFT, 12000 rows", 8, lambda: sift(12_000)),
     spanning_tree("uniform, 100000x3", 0.7, uniform),
-    compared("connected graph and HDBSCAN, sift, 12000 rows", 25, hdbscan),
-    Row(
-        f"connected graph and HDBSCAN, sift, 100000 rows, working_memory={WORKING_MEMORY}",
-        hdbscan_memory,
-        long=True,
-    ),
+    compared("connected graph and HDBSCAN, SIFT, 12000 rows", 25, hdbscan),
+    peak_scratch("connected graph and HDBSCAN, SIFT, 100000 rows,", _hdbscan_job, 100_000),
 ]

@@ -20,6 +20,7 @@ from skdist_kernels.cpu.arguments import INTEGER, checked, received
 from skdist_kernels.cpu.ir import Code, Value
 from skdist_kernels.cpu.target import current_target, platform
 from skdist_kernels.expression import digest_of
+from skdist_kernels.lazy import bounded_cache
 
 Kernel = Callable[..., int]
 Body = Callable[..., Value | None]
@@ -27,7 +28,6 @@ Body = Callable[..., Value | None]
 _CHECKS_ARGUMENTS = os.environ.get("SKDIST_CHECK_KERNELS") == "1"
 
 _bodies: dict[str, Body] = {}
-_kernels: dict[tuple[str, Any], Kernel] = {}
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child that was forked in mid-compilation would wait for numba's own lock for ever.
@@ -108,6 +108,15 @@ def _jit(function: Callable[..., Any], signature: Any, holds_gil: bool, *identit
         return numba.njit(signature, **options)(function)
 
 
+@bounded_cache
+def _compiled(key: str, kinds: tuple[types.Type, ...], holds_gil: bool) -> Kernel:
+    def kernel(arguments: Any) -> Any:
+        return _emit(key, arguments)
+
+    signature = (types.Tuple(kinds),)
+    return _jit(kernel, signature, holds_gil, key).get_overload(signature)
+
+
 def build_kernel(
     body: Body, arguments: Sequence[types.Type], *identity: object, holds_gil: bool = False
 ) -> Kernel:
@@ -118,20 +127,11 @@ def build_kernel(
     without the GIL, unless it ``holds_gil`` and leaves that to ``Code.without_gil``.
     """
     key = digest_of(identity)
-
-    def kernel(arguments: Any) -> Any:
-        return _emit(key, arguments)
-
-    signature = (types.Tuple(arguments),)
+    # A cache lets several threads in at once, and each would compile the kernel.
     with _lock:
-        # functools.cache lets several threads in at once, and each would compile the kernel.
-        if (key, signature) not in _kernels:
-            _bodies[key] = body
-            try:
-                _kernels[key, signature] = _jit(kernel, signature, holds_gil, key).get_overload(
-                    signature
-                )
-            finally:
-                del _bodies[key]
-        compiled = _kernels[key, signature]
+        _bodies[key] = body
+        try:
+            compiled = _compiled(key, tuple(arguments), holds_gil)
+        finally:
+            del _bodies[key]
     return checked(compiled, arguments) if _CHECKS_ARGUMENTS else compiled

@@ -17,7 +17,7 @@ from skdist_kernels.cuda.compile import OPTIONS, cached_binary
 from skdist_kernels.cuda.gpu import Argument, DeviceArray, Lender, Program, View
 from skdist_kernels.cuda.launch import THREADS
 from skdist_kernels.cuda.tensor_check import tensor_cores_are_accurate
-from skdist_kernels.lazy import cached_property
+from skdist_kernels.lazy import bounded_cache, cached_property
 
 
 class CupyGpu:
@@ -38,7 +38,7 @@ class CupyGpu:
         self.n_processors: int = properties["multiProcessorCount"]
         self.capability = properties["major"], properties["minor"]
         self._target = (*self.capability, cupy.cuda.nvrtc.getVersion())
-        self._functions: dict[str, Any] = {}
+        self._loaded = bounded_cache(self._load)
         self._lock = threading.Lock()
         self._lender: ContextVar[Lender | None] = ContextVar("lender", default=None)
         with self.selected():
@@ -108,11 +108,13 @@ class CupyGpu:
 
     def _function(self, kernel: Program) -> Any:
         with self._lock:
-            if kernel.source not in self._functions:
-                module = self._cuda.Module()
-                module.load(cached_binary(kernel.source, self._target, self._build))
-                self._functions[kernel.source] = module.get_function(kernel.name)
-            return self._functions[kernel.source]
+            return self._loaded(kernel.source, kernel.name)
+
+    def _load(self, source: str, name: str) -> Any:
+        """The function keeps its module loaded."""
+        module = self._cuda.Module()
+        module.load(cached_binary(source, self._target, self._build))
+        return module.get_function(name)
 
     def _build(self, source: str) -> bytes:
         # RawModule would add -ftz=true, which overrides any other setting.
