@@ -69,7 +69,9 @@ def write_pages() -> None:
     text = ""
     for heading, paths in sections.items():
         if paths:
-            text += title(heading, "-") + ".. autosummary::\n   :nosignatures:\n\n"
+            module = None if shown(paths[0]) == paths[0] else "skdist"
+            text += title(heading, "-") + f".. currentmodule:: {module}\n\n"
+            text += ".. autosummary::\n   :nosignatures:\n\n"
             text += "".join(f"   {shown(path)}\n" for path in paths)
             text += f"\n.. toctree::\n   :hidden:\n   :caption: {heading}\n\n"
             text += "".join(f"   /_generated/api/{path}\n" for path in paths) + "\n"
