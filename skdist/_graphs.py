@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from skdist._metrics.spec import Params
-from skdist._nearest_neighbors import GRAPH_MODES, NearestNeighbors, check_choice, rows_of
+from skdist._nearest_neighbors import GRAPH_MODES, NearestNeighbors, rows_of
 from skdist._neighbors import check_radii
 from skdist._utils.docstrings import with_shared_docs
-from skdist._utils.options import check_count
+from skdist._utils.options import check_choice, check_count
 
 
 def _model_and_queries(X: Any, mode: str, include_self: Any, settings: Params) -> tuple[Any, Any]:

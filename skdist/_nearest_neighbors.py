@@ -25,17 +25,12 @@ from skdist._neighbors import check_radii
 from skdist._ops.operation import solve
 from skdist._ops.tensors import as_constant, as_guest, on_arrays, to_arrays, untraced
 from skdist._utils.docstrings import with_shared_docs
-from skdist._utils.options import check_count
+from skdist._utils.options import check_choice, check_count
 
 GRAPH_MODES = "connectivity", "distance"
 _ALGORITHMS = "auto", "ball_tree", "kd_tree", "brute"
 _NAMED_POWERS = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
 _WARMING_QUERIES = 1, 8  # A lone query and a tile of them have kernels of their own.
-
-
-def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {choices}, got {value!r}.")
 
 
 def _on_array(function: Callable[[Any], Any], X: Any) -> Any:

@@ -31,6 +31,7 @@ from skdist._utils.chunking import sample_rows
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import (
     FLOAT64,
+    check_choice,
     check_count,
     check_number,
     check_radius,
@@ -206,8 +207,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
 
     def _check_settings(self) -> tuple[Any, ...]:
         """Check the transformer's own settings, and return the shared options."""
-        if not isinstance(self.mode, str) or self.mode not in _MODES:
-            raise ValueError(f"mode must be one of {_MODES}, got {self.mode!r}.")
+        check_choice("mode", self.mode, _MODES)
         check_count("n_neighbors", self.n_neighbors)
         check_radius(self.radius, find_spec(self.metric).signed)
         if self.gamma is not None and check_number("gamma", self.gamma, positive=True) == math.inf:

@@ -16,7 +16,7 @@ from skdist._metrics.user import Metric
 from skdist._ops import torch_autograd
 from skdist._ops.tensors import is_capturing, untraced
 from skdist._ops.torch_operators import make_operation
-from skdist._utils.options import check_count
+from skdist._utils.options import check_choice, check_count
 
 __all__ = ["cdist", "kneighbors", "pdist"]
 
@@ -120,10 +120,7 @@ def cdist(
     tensor([[-1.,  0.]])
     """
     _check_both(x1, x2)
-    if compute_mode not in _METHODS:
-        raise ValueError(
-            f"compute_mode must be one of {', '.join(_METHODS)}, got {compute_mode!r}."
-        )
+    check_choice("compute_mode", compute_mode, _METHODS)
     distances = _run(x1, x2, "cdist", *_with_power(p, metric, params), _METHODS[compute_mode])
     return _in_result_dtype(distances, x1, x2)
 

@@ -17,6 +17,7 @@ from skdist._inputs.mixed import indexable_data
 from skdist._metrics import PRECOMPUTED, Exchanged, find_spec
 from skdist._metrics.spec import Params
 from skdist._ops.operation import Operation, check_differentiable, solve
+from skdist._utils.options import check_choice
 from skdist_kernels.backward import DISTANCE
 from skdist_kernels.expression import Expr, substitute, with_numbers_as_scalars
 from skdist_kernels.folds import OF_COLUMN, OF_ROW, Fold, Kind
@@ -63,10 +64,7 @@ class Reduce:
 
     @classmethod
     def of(cls, call: Call, reduce: Any, transform: Any, skip_self: bool) -> Reduce:
-        if not isinstance(reduce, str) or reduce not in _KINDS:
-            raise ValueError(
-                f"reduce must be one of {', '.join(map(repr, _KINDS))}, got {reduce!r}."
-            )
+        check_choice("reduce", reduce, _KINDS)
         return cls(call, reduce, *_traced(transform), skip_self)
 
     @property
