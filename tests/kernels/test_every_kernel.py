@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
 from sklearn.metrics import pairwise as theirs
+from sklearn.metrics import silhouette_samples
 
 import skdist
 from gradient_cases import assert_close, reference_gradients
@@ -14,7 +15,11 @@ from routes import guarded_form, lattice_form
 from samples import normal, rows
 from skdist import pairwise
 from skdist._backends.cpu import index, kd_tree
+from skdist._core.requests import Paired
+from skdist._ops.entry import compute_gradients, make_call
+from skdist._ops.operation import Operation
 from skdist_kernels.cpu.tree_loop import TreeLoop
+from spanning import check_tree, lattice
 
 
 @pytest.mark.parametrize(
@@ -92,6 +97,10 @@ def test_the_tree(monkeypatch):
     assert runs
 
 
+def test_a_spanning_tree():
+    check_tree(lattice(1100, 2), min_samples=[3])
+
+
 def test_sparse_rows():
     X, Y = (normal(n, 300, seed=n) * (normal(n, 300) > 1.7) for n in (19, 27))
     matrix = skdist.cdist(sparse.csr_array(X), sparse.csr_array(Y))
@@ -106,6 +115,27 @@ def test_gradients(metric):
     expected = sum(reference_gradients(grad, X, X, metric))
     found = skdist.pdist_backward(grad[np.triu_indices(13, 1)], X, metric)
     assert_close([found], [expected], np.float32)
+
+
+def test_one_pair_at_a_time():
+    X, Y = normal(2, 5, 19)
+    call = make_call("euclidean", {}, (None, "auto", "auto", None, None, False))
+    directions = (X - Y) / np.linalg.norm(X - Y, axis=1, keepdims=True)
+    assert_allclose(compute_gradients(call, Paired(), 1, None, X, Y)[0], directions, 1e-13)
+    tangent = Operation(call, Paired()).jvp(directions, -directions, X, Y)
+    assert_allclose(tangent, 2, 1e-13)
+
+
+def test_folds_and_tallies():
+    X, Y = normal(2, 2100, 3, dtype=np.float32)
+    matrix, edges = skdist.cdist(X, Y), np.linspace(0, 3, 9)
+    found = skdist.pairwise_reduce(X, Y, "logsumexp")
+    assert_allclose(found[:9], np.logaddexp.reduce(np.float64(matrix[:9]), axis=1), 1e-6)
+    counts = skdist.pairwise_histogram(X[:40], Y, bins=edges)
+    assert_same_bits(counts, np.histogram(matrix[:40], edges)[0])
+    labels = np.arange(70) % 3
+    expected = silhouette_samples(X[:70], labels)
+    assert_allclose(skdist.silhouette_samples(X[:70], labels), expected, atol=1e-6)
 
 
 def test_equality():

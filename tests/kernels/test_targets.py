@@ -73,6 +73,7 @@ def test_another_vector_unit(platform, environment):
         assert_accurate(skdist.cdist(X, Y)[-20:], X[-20:], Y)
         distances, indices = sorted_neighbors(X, Y)
         assert_same_bits(skdist.kneighbors(X, Y, 4), [distances[:, :4], indices[:, :4]])
+        assert_same_bits(skdist.pairwise_reduce(X, Y, "min", method="direct"), distances[:, 0])
         """,
         **environment,
     )
