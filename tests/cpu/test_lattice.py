@@ -114,6 +114,17 @@ def test_an_offset_costs_nothing(metric, dtype):
     assert share_flagged(runs) == 0
 
 
+@pytest.mark.parametrize("offset", [2**10, 2**15, 2**25])
+def test_angles_between_long_rows_far_from_the_origin(offset, dtype):
+    rng = np.random.default_rng(0)
+    rows = offset + rng.integers(200, size=(2, 60, 1)) + rng.integers(9, size=(2, 60, 4))
+    XA, XB = rows.repeat(256, axis=2).astype(dtype)
+    with lattice_form(1) as runs:
+        assert_accurate(skdist.cdist(XA, XB, "cosine"), XA, XB, "cosine")
+    if dtype == np.float64:
+        assert (share_flagged(runs) == 1) == (offset > 2**16)
+
+
 @every_metric
 def test_rows_off_the_lattice_spoil_their_own_pairs_alone(metric, dtype):
     XA, XB = pixels(80, 31).astype(dtype).reshape(2, 40, 31)

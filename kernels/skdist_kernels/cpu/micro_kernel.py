@@ -23,7 +23,7 @@ from skdist_kernels.cpu.packing import Features, Packer
 from skdist_kernels.cpu.render import Reducer, Scope, tile_reducer_for
 from skdist_kernels.cpu.shorts import WORD_BYTES, ShortDot, ShortPacker, is_short_dot
 from skdist_kernels.cpu.target import Target
-from skdist_kernels.expression import Expr, outermost
+from skdist_kernels.expression import Expr, outermost, walk
 from skdist_kernels.formula import Formula, Parameters
 
 _MIN_COLUMNS = 8  # One byte of flags.
@@ -50,17 +50,15 @@ class MicroKernel:
         parts = formula.contraction
         self.parameters = parameters
         self.interleaves = not formula.any_order and any(map(is_ordered, parts.joint))
-        self.reducers = [tile_reducer_for(node, real, target) for node in parts.joint]
-        packer = Packer
-        if any(map(is_short_dot, parts.joint)):
-            self.reducers, packer, itemsize = (
-                [ShortDot(parts.joint[0], real)],
-                ShortPacker,
-                WORD_BYTES,
-            )
-        # Wide rows leave few panels in a block of y, so x comes from the last cache often. Only a
-        # plain product has the spare instruction slots to fetch it ahead.
-        self._prefetches = formula.any_order and _is_product(formula) and packer is Packer
+        has_shorts = any(map(is_short_dot, parts.joint))
+        packer, itemsize = (ShortPacker, WORD_BYTES) if has_shorts else (Packer, itemsize)
+        self.reducers = [
+            ShortDot(node, real) if has_shorts else tile_reducer_for(node, real, target)
+            for node in parts.joint
+        ]
+        # Wide rows leave few panels in a block of y, so x often comes from the last-level cache.
+        # Only a plain product has instruction slots to spare for fetching it ahead.
+        self._prefetches = formula.any_order and _is_product(formula) and not has_shorts
         lanes = target.vector_bytes // itemsize
         # Where every constant of a long term takes a register, wide rows would spill.
         is_wide = single_row or (parts.term_cost >= _LONG_TERM and target.reads_memory)
@@ -69,9 +67,7 @@ class MicroKernel:
         self.rows = 1 if single_row else max_rows
         widest = max((size_of(reducer.element) for reducer in self.reducers), default=0)
         self.n_bytes = len(self.reducers) * self.rows * self.columns * widest
-        # A guarded form's fallback is frequent enough to need each row's values ready too.
-        fallback = formula.fallback if formula.any_order else None
-        self.handed_on = {side: _row_values(fallback, side) if fallback else [] for side in "xy"}
+        self.handed_on = {side: _handed_on(formula, side) for side in "xy"}
         totals = {
             side: list(dict.fromkeys(_row_values(formula, side) + self.handed_on[side]))
             for side in "xy"
@@ -160,6 +156,13 @@ def _row_values(formula: Formula, side: str) -> list[Expr]:
     return outermost([formula.value, *formula.guards], is_of_row)
 
 
+def _handed_on(formula: Formula, side: str) -> list[Expr]:
+    """The row values of a guarded form's fallback, which runs too often to work them out anew."""
+    if not (formula.any_order and formula.fallback):
+        return []
+    return _row_values(Formula(formula.fallback.value), side)
+
+
 def _is_product(formula: Formula) -> bool:
     parts = formula.contraction
     channels = {*parts.channels["x"], *parts.channels["y"]}
@@ -168,12 +171,19 @@ def _is_product(formula: Formula) -> bool:
     )
 
 
+def _is_minimum(node: Expr) -> bool:
+    """Such a choice is one instruction, so its comparison takes no register."""
+    return node.op == "where" and node.args[0] == (node.args[1] < node.args[2])
+
+
 def _count_rows(formula: Formula, reducers: list[Reducer], vectors: int, target: Target) -> int:
     """As many rows as leave registers for the operands and for the term's own work."""
     parts = formula.contraction
     if parts.term_cost >= _LONG_TERM:
         return 2 if target.reads_memory else max(4 // vectors, 1)
-    work = 0 if _is_product(formula) else min(parts.term_cost, 5)
+    terms = walk(parts.joint, {*parts.channels["x"], *parts.channels["y"]}.__contains__)
+    n_minima = sum(map(_is_minimum, terms))
+    work = 0 if _is_product(formula) else min(parts.term_cost - n_minima, 5)
     if work and not target.reads_memory:
         work += _EARLY_LOADS
     spare = target.registers - vectors * len(parts.channels["y"]) - len(parts.channels["x"]) - work

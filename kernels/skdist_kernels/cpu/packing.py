@@ -89,7 +89,10 @@ def outline(write: Callable[..., None], rows: Rows, features: Features, *targets
 
 @dataclass(frozen=True)
 class Packer:
-    """Packs one side. Its totals go to an array [panel, total, row], in slots of the real type."""
+    """Packs one side. Its totals go to an array [panel, total, row], in slots of the real type.
+
+    A total is any number that depends on the row alone, and a channel may read one.
+    """
 
     side: str
     width: int

@@ -126,13 +126,13 @@ def _values(metric: BoundMetric, denominator: int, sample: np.ndarray) -> Params
     # With half the digits in each factor, a whole number times `step_high` is exact.
     unit = 2 ** (digits // 2 + denominator.bit_length() - 1)
     step_high = Fraction(round(step * unit), unit)
-    # Larger numbers are exact multiples only of a power of two, and cosine squares them too.
+    # Past the edge, only a power of two has exact multiples, and cosine's lengths are inexact.
     has_edge = denominator.bit_count() > 1 or metric.steps
     return {
         **metric.values,
         "denominator": denominator,
         "origin": np.rint(centre_of(sample).astype(np.float64).clip(-_FAR, _FAR) * denominator),
-        "edge": 2 ** (digits // 2) if has_edge else math.inf,
+        "edge": 2 ** min(digits // 2, 16) if has_edge else math.inf,
         "step_high": float(step_high),
         "step_low": float(step - step_high),
         "step_squared": float(step**2),
