@@ -1,4 +1,4 @@
-"""The logarithm, exponential, power, arctangent and square root, over the whole range."""
+"""The logarithm, exponential, power, arctangent, fmod and square root, over the whole range."""
 
 import numpy as np
 import pytest
@@ -44,6 +44,20 @@ def test_power(p, dtype):
     values, exponent = abs(every_binade(dtype)), np.longdouble(np.dtype(dtype).type(p))
     result = evaluate(apply("pow", X, scalar("p")), values, p=p)
     assert_close(result, lambda base: base**exponent, values, 4 + p)
+
+
+@pytest.mark.parametrize("divisor", [2, -0.125, 2.0**-126, 3, -0.1, 360, 1e-40, 0, np.inf, np.nan])
+def test_fmod_is_exact(divisor, dtype):
+    with np.errstate(all="ignore"):
+        # One hard lane sends its whole vector to the C library, so these each fill several.
+        multiples = np.arange(-5, 6, dtype=dtype).repeat(130) * np.dtype(dtype).type(divisor)
+        near = [np.nextafter(multiples, towards * multiples) for towards in (0, 1, 2)]
+        values = np.concatenate([every_binade(dtype), *near])
+        expected = np.fmod(values, np.dtype(dtype).type(divisor))
+    found = evaluate(apply("fmod", X, scalar("b")), values, b=divisor)
+    is_number = ~np.isnan(expected)
+    assert_same_bits(found[is_number], expected[is_number])
+    assert np.isnan(found[~is_number]).all()
 
 
 @pytest.mark.parametrize("p", [1.0001, 2.7, 1000])

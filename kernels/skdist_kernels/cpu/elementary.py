@@ -1,4 +1,4 @@
-"""Logarithm, exponential, power and arctangent as polynomials that work on whole vectors.
+"""Logarithm, exponential, power, arctangent and remainder, in forms that work on whole vectors.
 
 LLVM's own would call the C library once a lane. Each is good to a few units in the last place.
 """
@@ -147,3 +147,14 @@ def atan(value: Value) -> Value:
     ratio = above / below
     series = [(-1) ** k / (2 * k + 1) for k in range(9 if value.element == F32 else 20)]
     return ratio.fma(_polynomial(ratio * ratio, series), start).intrinsic("copysign", value)
+
+
+def fmod(value: Value, divisor: Value) -> Value:
+    """Exact. It takes the C library only where the multiple of the divisor might be rounded."""
+    code, whole = value.code, (value / divisor).intrinsic("trunc")
+    rest = code.variable((value - whole * divisor).intrinsic("copysign", value))
+    is_power_of_two = (divisor.bits() & (2 ** _format(value).nmant - 1)).eq(0)
+    is_exact = ((abs(whole) <= 2) | is_power_of_two) & (abs(rest.value) < math.inf)
+    with code.when((~is_exact).any(), likely=False):
+        rest.value = value % divisor
+    return rest.value

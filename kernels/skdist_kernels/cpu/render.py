@@ -42,7 +42,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     **{op: _llvm(op) for op in ("floor", "sin", "cos")},
     "sqrt": square_root,
     "div": operator.truediv,
-    "fmod": operator.mod,
+    "fmod": elementary.fmod,
     "pow": elementary.power,
     "round": _llvm("rint"),
     "copysign": lambda size, sign: size.intrinsic("copysign", sign),
