@@ -24,7 +24,16 @@ import numpy as np
 
 from skdist_kernels.backward import DISTANCE, GRAD
 from skdist_kernels.derivative import finite_or_zero, slope
-from skdist_kernels.expression import Expr, apply, as_expr, at_least, digest_of, isnan, where
+from skdist_kernels.expression import (
+    Expr,
+    apply,
+    as_expr,
+    at_least,
+    at_most,
+    digest_of,
+    isnan,
+    where,
+)
 from skdist_kernels.formula import Parameters
 from skdist_kernels.lazy import cached_property
 
@@ -120,7 +129,8 @@ class Fold:
     @cached_property
     def share(self) -> Expr:
         """The derivative of a logsumexp, which is given as ``OF_ROW``, by one of its terms."""
-        return finite_or_zero(apply("exp", self.term - OF_ROW))
+        # Rounding may leave a large term far above the result.
+        return finite_or_zero(apply("exp", at_most(self.term - OF_ROW, 0)))
 
     @cached_property
     def pair_gradient(self) -> Expr:

@@ -23,7 +23,8 @@ def refuse_precomputed(spec: MetricSpec) -> None:
     if spec is PRECOMPUTED:
         raise ValueError(
             "metric='precomputed' has no meaning here. It works in pairwise_distances, its "
-            "chunked and argmin forms, kneighbors and radius_neighbors."
+            "chunked and argmin forms, the neighbour searches, pairwise_reduce, the silhouette "
+            "and minimum_spanning_tree."
         )
 
 

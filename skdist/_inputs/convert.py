@@ -66,7 +66,10 @@ def _check_axes(shape: tuple[int, ...], name: str, batched: bool) -> None:
     if len(shape) == 2 or (batched and len(shape) > 2):
         return
     wanted = "(..., n_rows, n_features)" if batched else "(n_rows, n_features)"
-    advice = "Only cdist, pdist, paired_distances and kneighbors take batches."
+    advice = (
+        "Only cdist, pdist, paired_distances, kneighbors, pairwise_reduce and pairwise_histogram "
+        "take batches."
+    )
     if len(shape) < 2:
         advice = (
             f"Reshape your data with np.asarray({name}).reshape(-1, 1) if it is one feature, "

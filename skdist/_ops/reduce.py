@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from skdist._backends.dispatch import select_engine
 from skdist._core.folds import RowFold
 from skdist._core.problem import Call, Problem
 from skdist._core.validation import make_problem
@@ -41,10 +42,9 @@ def _traced(transform: Any) -> tuple[Expr, Params]:
 
 
 def _sum_of_others(weights: np.ndarray) -> np.ndarray:
-    """For each weight (channels, m), the sum of the rest. Subtracting a large one would cancel."""
-    is_large = abs(weights) > abs(weights).sum(axis=1, keepdims=True) / 2
-    rest, whole = np.where(is_large, 0, weights), weights.sum(axis=1, keepdims=True)
-    return np.where(is_large, rest.sum(axis=1, keepdims=True), whole - weights)
+    """For each weight, the sum of the rest. Subtracting a large one would cancel."""
+    is_large = abs(weights) > abs(weights).sum() / 2
+    return np.where(is_large, np.where(is_large, 0, weights).sum(), weights.sum() - weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +78,7 @@ class Reduce:
         return "weights" if self.kind == "sum" else "offsets"
 
     def _checked(self, vector: Any, problem: Problem) -> np.ndarray:
-        """A copy of the vector in float64, with the columns of the matrix along its last axis."""
+        """The vector with the columns of the matrix along its last axis. It may be a view."""
         name, m, is_sum = self.vector_name, problem.n_columns, self.kind == "sum"
         refuse_dask("pairwise_reduce", "", **{name: vector})
         array = on_host(as_numbers(vector, name))
@@ -89,22 +89,28 @@ class Reduce:
                 f"{array.shape}."
             )
         # An infinite offset is the usual way to mask a column.
-        is_bad = ~(abs(array) <= np.finfo(problem.dtype).max) if is_sum else np.isnan(array)
+        ends = np.array([array.min(), array.max()], np.float64)
+        is_bad = ~(abs(ends) <= np.finfo(problem.dtype).max) if is_sum else np.isnan(ends)
         if is_bad.any():
             wanted = f"be finite in {problem.dtype}" if is_sum else "not be NaN"
-            raise ValueError(f"{name} must {wanted}, got {array[is_bad][0]}.")
-        return np.array(array.T, np.float64, order="C", ndmin=1 + is_sum)
+            raise ValueError(f"{name} must {wanted}, got {ends[is_bad][0]}.")
+        array = np.atleast_2d(array.T) if is_sum else array
+        # A copy is faster to read, and a lazy result must not see later changes to the vector.
+        is_copied = problem.is_dask or array.nbytes <= problem.options.budget // 8
+        return array.copy() if is_copied else array
 
     def _divisors(self, weights: np.ndarray | None, m: int) -> np.ndarray:
         if self.reduce != "mean":
             return np.full((1, 1), -1.0 if self.reduce == "min" else 1.0)
         if weights is None:
             return np.full((1, 1), float(m - self.skip_self))
-        sums = _sum_of_others(weights) if self.skip_self else weights.sum(axis=1, keepdims=True)
+        # One channel at a time takes little memory, and is summed alike in any layout.
+        channels = (np.ascontiguousarray(each, np.float64) for each in weights)
+        sums = np.array(list(map(_sum_of_others if self.skip_self else np.sum, channels)))
         if not sums.all():
             others = " once a row's own is left out" if self.skip_self else ""
             raise ValueError(f"The weights of a mean must not sum to 0{others}.")
-        return sums.T
+        return sums.reshape(len(weights), -1).T
 
     def _request(self, problem: Problem, vector: Any) -> RowFold:
         if self.skip_self and problem.n_columns == 1 and self.reduce in ("mean", "min", "max"):
@@ -132,6 +138,10 @@ class Reduce:
         problem = make_problem(replace(self.call, ensure_all_finite=False), x, y)
         request, result = self._request(problem, vector), on_host(result)
         if self.kind == "logsumexp":
+            # A share is exp(term - result), which would blow up the gap between two routes' bits.
+            problem = replace(problem, call=problem.call.with_options(method="direct"))
+            if self.call.options.method != "direct":
+                result = on_host(select_engine(problem).run(request))
             request = replace(request, of_rows=result[..., 0])
         elif self.kind == "max":
             request = replace(request, chosen=on_host(chosen)[..., 0])

@@ -205,6 +205,16 @@ def test_memory_is_bounded():
         assert peak_memory(run)[1] < memory_allowed(1)
 
 
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_large_weights_are_not_copied(reduce):
+    X, Y, weights = normal(2, 2), normal(20_000, 2, seed=1), abs(normal(20_000, 200))
+    run = partial(pairwise_reduce, X, Y, reduce)
+    expected = run(weights=np.asfortranarray(weights))
+    found, peak = peak_memory(partial(run, weights=weights, working_memory=1))
+    assert peak < memory_allowed(1)
+    assert_same_bits(found, expected)
+
+
 def test_the_progress_bar_ends_at_all_pairs(capsys):
     pairwise_reduce(normal(2100, 30), progress=True)
     assert "100%" in capsys.readouterr().err

@@ -140,3 +140,17 @@ def test_the_transforms_give_the_eager_result():
 def test_rows_need_a_metric_with_a_gradient():
     with rejected("no gradient", "detach"):
         skdist.pairwise_reduce(leaf(normal(3, 2)), metric="hamming")
+
+
+@pytest.mark.parametrize("metric", ["sqeuclidean", "cosine"])
+def test_a_sharp_logsumexp_has_the_gradient_of_its_largest_term(metric):
+    X, Y = (normal(500, 256, dtype=np.float32, seed=seed) for seed in (0, 1))
+    rate = 2.0**30
+
+    def gradients(reduce, **options):
+        x, offsets = leaf(X), leaf(np.zeros(len(Y), np.float32))
+        how = {"metric": metric, "transform": lambda d: -rate * d, "offsets": offsets, **options}
+        pairwise_reduce(x, Y, reduce, **how).sum().backward()
+        return x.grad / rate, offsets.grad
+
+    torch.testing.assert_close(gradients("logsumexp"), gradients("max", method="direct"))

@@ -127,8 +127,11 @@ class _Rows(Protocol):
 class _RowWalk:
     """Takes each row across all columns. ``start`` makes the state for the rows of a block."""
 
-    def __init__(self, feeder: Feeder, start: Callable[[Block], _Rows], row_bytes: int) -> None:
+    def __init__(
+        self, feeder: Feeder, start: Callable[[Block], _Rows], row_bytes: int, column_bytes: int = 1
+    ) -> None:
         self.feeder, self.start, self.row_bytes = feeder, start, row_bytes
+        self.max_width = min(feeder.limits.side, feeder.limits.budget // 4 // column_bytes)
         self.n, self.m = feeder.problem.n_rows, feeder.problem.n_columns
 
     def run(self) -> None:
@@ -151,7 +154,7 @@ class _RowWalk:
 
     def _walk(self, strip: Block) -> Iterator[int]:
         feeder, state = self.feeder, self.start(strip)
-        width = min(feeder.max_pairs // length(strip.rows), feeder.limits.side)
+        width = min(feeder.max_pairs // length(strip.rows), self.max_width)
         for columns in gen_slices(0, self.m, max(width // RUN, 1) * RUN):
             values = yield from feeder.values(strip._replace(columns=columns))
             state.add(columns, values.view, partial(feeder.transposed, values))
@@ -242,7 +245,8 @@ def fold_rows(problem: Problem, source: BlockSource, request: RowFold) -> Any:
     if feeder.can_fuse and not is_thin and request.n_channels <= _MAX_FUSED_CHANNELS:
         feeder.run(walk_fused, gen_slices(0, problem.n_rows, _FUSED_SHAPE[0]))
     else:
-        _RowWalk(feeder, start, 32 * request.n_channels).run()
+        n_channels = request.n_channels
+        _RowWalk(feeder, start, 32 * n_channels, problem.dtype.itemsize * n_channels).run()
     return tuple(results) if request.wants_columns else results[0]
 
 
