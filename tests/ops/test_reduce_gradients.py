@@ -154,3 +154,15 @@ def test_a_sharp_logsumexp_has_the_gradient_of_its_largest_term(metric):
         return x.grad / rate, offsets.grad
 
     torch.testing.assert_close(gradients("logsumexp"), gradients("max", method="direct"))
+
+
+def test_an_unused_branch_and_a_masked_row_give_no_nan_in_a_hessian():
+    def hessian(rows=slice(None), **how):
+        x = torch.tensor([[0.0], [3], [2]], dtype=torch.float64)
+        return torch.func.hessian(lambda x: pairwise_reduce(x, **how)[rows].sum())(x)
+
+    found = hessian(transform=lambda d: np.where(d > 4, np.sqrt(d - 3), d * d))
+    torch.testing.assert_close(found, hessian(transform=np.square))
+    how = {"offsets": [0, -np.inf, -np.inf], "exclude_self": True, "transform": np.square}
+    found = hessian(slice(1, None), reduce="logsumexp", **how)
+    torch.testing.assert_close(found, hessian(slice(1, None), reduce="max", **how))
