@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from skdist._backends.cpu.blocks import BlockSource, Limits, cut_matrix
+from skdist._backends.cpu.blocks import MAX_BLOCK_NS, BlockSource, Limits, cut_matrix
 from skdist._backends.cpu.dense import DenseBlocks
 from skdist._core.folds import RowFold
 from skdist._core.problem import Problem
@@ -68,7 +68,9 @@ class Feeder:
         sizes = self.n_pairs, n_items * (n + m), self.n_pairs * sink_ns
         self.limits = limits = Limits.of(source, problem.options, *sizes)
         n_bytes = min(max(limits.budget // 4, MIB // 8), _BLOCK_BYTES)
-        self.max_pairs = min(n_bytes // problem.dtype.itemsize, limits.pairs)
+        # Thousands of channels leave the cache, and take far longer than the distances.
+        self.sink_pairs = max(int(MAX_BLOCK_NS / 4 / sink_ns), 16 * RUN)
+        self.max_pairs = min(n_bytes // problem.dtype.itemsize, limits.pairs, self.sink_pairs)
         is_narrow = isinstance(source, DenseBlocks) and source.x.n_features <= _MAX_FUSED_FEATURES
         self.can_fuse = is_narrow and not problem.batch and n * m >= _MIN_FUSED_PAIRS
         self._for_values, self._for_transposed = _Buffer(), _Buffer()
@@ -170,6 +172,7 @@ class _RowWalk:
         )
         fits = 4 * RUN**2 * problem.dtype.itemsize <= limits.budget
         fits &= self.n * self.row_bytes <= problem.options.budget // 4
+        fits &= self.feeder.sink_pairs >= RUN**2
         return pays and fits and problem.is_symmetric
 
     def _run_symmetric(self) -> None:
@@ -230,7 +233,7 @@ class _FoldedRows:
 def fold_rows(problem: Problem, source: BlockSource, request: RowFold) -> Any:
     results = request.new_results(problem)
     work = cost(request.fold.of_pair) + cost(request.fold.merged_in_run) * request.n_channels
-    feeder = Feeder(problem, source, work * problem.dtype.itemsize / 200)
+    feeder = Feeder(problem, source, max(work, 1) * problem.dtype.itemsize / 200)
     start = partial(_FoldedRows, feeder, request, results)
 
     def walk_fused(rows: slice) -> Iterator[int]:
