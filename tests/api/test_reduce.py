@@ -205,6 +205,27 @@ def test_memory_is_bounded():
         assert peak_memory(run)[1] < memory_allowed(1)
 
 
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_large_weights_are_not_copied(reduce):
+    X, Y, weights = normal(2, 2), normal(20_000, 2, seed=1), abs(normal(20_000, 200))
+    run = partial(pairwise_reduce, X, Y, reduce)
+    expected = run(weights=np.asfortranarray(weights))
+    found, peak = peak_memory(partial(run, weights=weights, working_memory=1))
+    assert peak < memory_allowed(1)
+    assert_same_bits(found, expected)
+
+
+def test_more_channels_make_smaller_blocks_so_that_ctrl_c_gets_through():
+    X = normal(1100, 50)
+
+    def largest_block(n_channels):
+        with mock.patch.object(reductions._FoldedRows, "add") as add:
+            pairwise_reduce(X, weights=np.broadcast_to(1.0, (len(X), n_channels)), n_jobs=1)
+        return max(call.args[1]().size for call in add.call_args_list)
+
+    assert largest_block(6000) <= largest_block(1) / 2
+
+
 def test_the_progress_bar_ends_at_all_pairs(capsys):
     pairwise_reduce(normal(2100, 30), progress=True)
     assert "100%" in capsys.readouterr().err

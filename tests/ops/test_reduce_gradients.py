@@ -140,3 +140,29 @@ def test_the_transforms_give_the_eager_result():
 def test_rows_need_a_metric_with_a_gradient():
     with rejected("no gradient", "detach"):
         skdist.pairwise_reduce(leaf(normal(3, 2)), metric="hamming")
+
+
+@pytest.mark.parametrize("metric", ["sqeuclidean", "cosine"])
+def test_a_sharp_logsumexp_has_the_gradient_of_its_largest_term(metric):
+    X, Y = (normal(500, 256, dtype=np.float32, seed=seed) for seed in (0, 1))
+    rate = 2.0**30
+
+    def gradients(reduce, **options):
+        x, offsets = leaf(X), leaf(np.zeros(len(Y), np.float32))
+        how = {"metric": metric, "transform": lambda d: -rate * d, "offsets": offsets, **options}
+        pairwise_reduce(x, Y, reduce, **how).sum().backward()
+        return x.grad / rate, offsets.grad
+
+    torch.testing.assert_close(gradients("logsumexp"), gradients("max", method="direct"))
+
+
+def test_an_unused_branch_and_a_masked_row_give_no_nan_in_a_hessian():
+    def hessian(rows=slice(None), **how):
+        x = torch.tensor([[0.0], [3], [2]], dtype=torch.float64)
+        return torch.func.hessian(lambda x: pairwise_reduce(x, **how)[rows].sum())(x)
+
+    found = hessian(transform=lambda d: np.where(d > 4, np.sqrt(d - 3), d * d))
+    torch.testing.assert_close(found, hessian(transform=np.square))
+    how = {"offsets": [0, -np.inf, -np.inf], "exclude_self": True, "transform": np.square}
+    found = hessian(slice(1, None), reduce="logsumexp", **how)
+    torch.testing.assert_close(found, hessian(slice(1, None), reduce="max", **how))

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from skdist._backends.cpu.blocks import BlockSource, Limits, cut_matrix
+from skdist._backends.cpu.blocks import MAX_BLOCK_NS, BlockSource, Limits, cut_matrix
 from skdist._backends.cpu.dense import DenseBlocks
 from skdist._core.folds import RowFold
 from skdist._core.problem import Problem
@@ -68,7 +68,9 @@ class Feeder:
         sizes = self.n_pairs, n_items * (n + m), self.n_pairs * sink_ns
         self.limits = limits = Limits.of(source, problem.options, *sizes)
         n_bytes = min(max(limits.budget // 4, MIB // 8), _BLOCK_BYTES)
-        self.max_pairs = min(n_bytes // problem.dtype.itemsize, limits.pairs)
+        # Thousands of channels leave the cache, and take far longer than the distances.
+        self.sink_pairs = max(int(MAX_BLOCK_NS / 4 / sink_ns), 16 * RUN)
+        self.max_pairs = min(n_bytes // problem.dtype.itemsize, limits.pairs, self.sink_pairs)
         is_narrow = isinstance(source, DenseBlocks) and source.x.n_features <= _MAX_FUSED_FEATURES
         self.can_fuse = is_narrow and not problem.batch and n * m >= _MIN_FUSED_PAIRS
         self._for_values, self._for_transposed = _Buffer(), _Buffer()
@@ -127,8 +129,11 @@ class _Rows(Protocol):
 class _RowWalk:
     """Takes each row across all columns. ``start`` makes the state for the rows of a block."""
 
-    def __init__(self, feeder: Feeder, start: Callable[[Block], _Rows], row_bytes: int) -> None:
+    def __init__(
+        self, feeder: Feeder, start: Callable[[Block], _Rows], row_bytes: int, column_bytes: int = 1
+    ) -> None:
         self.feeder, self.start, self.row_bytes = feeder, start, row_bytes
+        self.max_width = min(feeder.limits.side, feeder.limits.budget // 4 // column_bytes)
         self.n, self.m = feeder.problem.n_rows, feeder.problem.n_columns
 
     def run(self) -> None:
@@ -151,7 +156,7 @@ class _RowWalk:
 
     def _walk(self, strip: Block) -> Iterator[int]:
         feeder, state = self.feeder, self.start(strip)
-        width = min(feeder.max_pairs // length(strip.rows), feeder.limits.side)
+        width = min(feeder.max_pairs // length(strip.rows), self.max_width)
         for columns in gen_slices(0, self.m, max(width // RUN, 1) * RUN):
             values = yield from feeder.values(strip._replace(columns=columns))
             state.add(columns, values.view, partial(feeder.transposed, values))
@@ -167,6 +172,7 @@ class _RowWalk:
         )
         fits = 4 * RUN**2 * problem.dtype.itemsize <= limits.budget
         fits &= self.n * self.row_bytes <= problem.options.budget // 4
+        fits &= self.feeder.sink_pairs >= RUN**2
         return pays and fits and problem.is_symmetric
 
     def _run_symmetric(self) -> None:
@@ -227,7 +233,7 @@ class _FoldedRows:
 def fold_rows(problem: Problem, source: BlockSource, request: RowFold) -> Any:
     results = request.new_results(problem)
     work = cost(request.fold.of_pair) + cost(request.fold.merged_in_run) * request.n_channels
-    feeder = Feeder(problem, source, work * problem.dtype.itemsize / 200)
+    feeder = Feeder(problem, source, max(work, 1) * problem.dtype.itemsize / 200)
     start = partial(_FoldedRows, feeder, request, results)
 
     def walk_fused(rows: slice) -> Iterator[int]:
@@ -242,7 +248,8 @@ def fold_rows(problem: Problem, source: BlockSource, request: RowFold) -> Any:
     if feeder.can_fuse and not is_thin and request.n_channels <= _MAX_FUSED_CHANNELS:
         feeder.run(walk_fused, gen_slices(0, problem.n_rows, _FUSED_SHAPE[0]))
     else:
-        _RowWalk(feeder, start, 32 * request.n_channels).run()
+        n_channels = request.n_channels
+        _RowWalk(feeder, start, 32 * n_channels, problem.dtype.itemsize * n_channels).run()
     return tuple(results) if request.wants_columns else results[0]
 
 
