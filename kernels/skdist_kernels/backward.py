@@ -22,7 +22,6 @@ import functools
 import math
 import operator
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
@@ -55,7 +54,7 @@ from skdist_kernels.expression import (
     where,
 )
 from skdist_kernels.formula import Formula, Parameters
-from skdist_kernels.lazy import cached_property
+from skdist_kernels.lazy import bounded_cache, cached_property
 
 
 def _pair_leaf(name: str) -> Expr:
@@ -229,7 +228,7 @@ def _sources(formula: Formula) -> tuple[Expr, dict[Expr, Formula], dict[Expr, Ex
     return value, inputs, known, conditions
 
 
-@cache
+@bounded_cache
 def backward(formula: Formula, side: str, dtype: np.dtype) -> Backward:
     """Derive the backward pass of ``formula``, whose own reductions must not nest."""
     leaf, ties = X if side == "x" else Y, None
@@ -272,7 +271,7 @@ def backward(formula: Formula, side: str, dtype: np.dtype) -> Backward:
     )
 
 
-@cache
+@bounded_cache
 def pair_gradient(formula: Formula, side: str, dtype: np.dtype, has_distance: bool) -> Formula:
     """One feature of what a pair adds to the gradient, from ``GRAD`` and perhaps ``DISTANCE``."""
     derived = backward(formula, side, dtype)
@@ -287,14 +286,14 @@ def pair_gradient(formula: Formula, side: str, dtype: np.dtype, has_distance: bo
     return Formula(substitute(derived.masked_term, known), (is_sound,), exact)
 
 
-@cache
+@bounded_cache
 def pair_hvp(formula: Formula, side: str) -> Formula:
     """The derivative of :func:`pair_gradient` along the tangents: a Hessian-vector product."""
     second = tangent(_slope(formula, X if side == "x" else Y), scales_in(_safest(formula)))
     return Formula(where(GRAD.eq(0), 0, _for_any_pair(formula, second)))
 
 
-@cache
+@bounded_cache
 def pair_jvp(formula: Formula) -> Formula:
     """The derivative of a pair's distance along the tangents."""
     change = total(_slope(formula, X) * X_TANGENT + _slope(formula, Y) * Y_TANGENT)

@@ -30,6 +30,7 @@ from skdist_kernels.expression import (
     walk,
     where,
 )
+from skdist_kernels.lazy import bounded_cache
 
 _AGREEMENT = 1e-3
 """Slopes from the left and the right that differ by less than this part differ by rounding."""
@@ -353,7 +354,7 @@ def _pulled_back(prepared: Expr) -> Expr:
     return sum((once * each for once, each in parts), ZERO).expr()
 
 
-@functools.cache
+@bounded_cache
 def row_vjp(prepared: Expr) -> Expr:
     """The VJP of the row map ``prepared``, with ``X`` as its input and ``Y`` as the gradient.
 
@@ -362,13 +363,13 @@ def row_vjp(prepared: Expr) -> Expr:
     return where(_is_zero_row(Y), 0, _pulled_back(prepared))
 
 
-@functools.cache
+@bounded_cache
 def row_jvp(prepared: Expr) -> Expr:
     """The JVP of a row map, along ``X_TANGENT``."""
     return tangent(prepared, scales_in(total(prepared)))
 
 
-@functools.cache
+@bounded_cache
 def row_vjp_tangent(prepared: Expr) -> Expr:
     """The derivative of :func:`row_vjp` along the tangents of the row and of the gradient."""
     first = _pulled_back(prepared)

@@ -10,8 +10,9 @@ import numpy as np
 
 from skdist._core.problem import Problem
 from skdist._core.requests import Reduction, Run
-from skdist._metrics.spec import Params
+from skdist._metrics.spec import MetricSpec, Params
 from skdist._utils.chunking import Block, length
+from skdist_kernels.backward import DISTANCE
 from skdist_kernels.folds import Fold
 from skdist_kernels.layout import Diagonal
 
@@ -58,6 +59,12 @@ class RowFold(Reduction):
     def distances_in(self, result: Any) -> Any:
         values = result[0] if self.wants_columns else result
         return values.reshape(-1, self.n_channels) if values.size else None
+
+    def with_nan_cause(self, spec: MetricSpec) -> MetricSpec:
+        if self.fold.term in (DISTANCE, -DISTANCE):
+            return spec
+        causes = filter(None, [spec.nan_cause, "the transform or the offsets gave it"])
+        return replace(spec, nan_cause=" or ".join(causes))
 
     def diagonal(self, problem: Problem) -> Diagonal:
         if self.skip_self:

@@ -46,4 +46,4 @@ class Histogram(Request):
         )
         with np.errstate(all="ignore"):
             scale = len(lowest) / (self.edges[-1] - self.edges[0])
-            return np.array([*lowest, highest, scale], dtype)
+            return np.concatenate([lowest, [highest, scale]], dtype=dtype)

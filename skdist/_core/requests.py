@@ -11,6 +11,7 @@ import numpy as np
 from skdist._core.problem import Problem
 from skdist._inputs.sparse import SparseOperand
 from skdist._metrics import PRECOMPUTED
+from skdist._metrics.spec import MetricSpec
 from skdist._utils.chunking import Block, length
 from skdist._utils.compare import rounded_down
 from skdist._utils.memory import allocate
@@ -37,6 +38,10 @@ class Request:
     def distances_in(self, result: Any) -> Any:
         """The distances, with a row for each query, that scikit-learn's NaN warning is about."""
         return None
+
+    def with_nan_cause(self, spec: MetricSpec) -> MetricSpec:
+        """The metric as that warning describes it, with any cause of NaN that the request adds."""
+        return spec
 
     def pair_gradient(self, grad: Any, block: Block, distances: Callable[[], Any]) -> Any:
         """The gradient with respect to a block of distances, from that of the result, ``grad``.

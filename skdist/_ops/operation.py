@@ -38,7 +38,8 @@ def solve(problem: Problem, request: Request, out: Any = None, engine: Engine | 
     if problem.call.sklearn and not problem.is_dask:
         distances = request.distances_in(result)
         if distances is not None:
-            warn_of_nan(problem.spec, problem.may_hold_nan, distances, request.first_row)
+            spec = request.with_nan_cause(problem.spec)
+            warn_of_nan(spec, problem.may_hold_nan, distances, request.first_row)
     return result
 
 

@@ -127,6 +127,9 @@ def forward(reduce: Reduce, x: Any, y: Any, vector: Any) -> Any:
     if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
         tracks_rows = any(is_tensor(each) and each.requires_grad for each in (x, y))
         # PyTorch notices only changes to the tensors that it saves.
-        reduce = replace(reduce, call=reduce.call.with_own_params(), tracks_rows=tracks_rows)
+        call = reduce.call.with_own_params()
+        if reduce.kind == "logsumexp":  # The backward pass needs the direct result.
+            call = call.with_options(method="direct")
+        reduce = replace(reduce, call=call, tracks_rows=tracks_rows)
         x, y, vector = (each if is_tensor(each) else snapshot(each) for each in (x, y, vector))
     return _Reduced.call(_OnTensors(reduce), x, y, vector)[0]

@@ -166,7 +166,8 @@ def test_an_infinite_offset_masks_a_column(reduce, offsets, expected):
 @each_reduction
 def test_nan_and_infinity_reach_the_result_unless_left_out(reduce):
     X = np.array([[0.0], [1], [3]])
-    assert np.isnan(pairwise_reduce(X, None, reduce, transform=lambda d: d / d)).all()
+    with pytest.warns(RuntimeWarning, match="NaN, because the transform"):
+        assert np.isnan(pairwise_reduce(X, None, reduce, transform=lambda d: d / d)).all()
     assert np.isfinite(pairwise_reduce(X, None, reduce, transform=np.log, exclude_self=True)).all()
     infinite = pairwise_reduce(X, None, reduce, transform=lambda d: 1 / d)
     assert np.isposinf(infinite).all() == (reduce != "min")

@@ -99,3 +99,27 @@ def test_a_kernel_is_compiled_once_however_many_threads_ask():
     """)
     assert len(counts.split()) >= 2
     assert set(counts.split()) == {"1"}
+
+
+def test_whatever_a_formula_keys_is_bounded_and_can_be_loaded_again():
+    run_python("""
+        import gc, inspect, pkgutil, re, sys
+        from importlib import import_module
+        import numpy as np, skdist, skdist_kernels
+        from skdist_kernels.cpu.compile import _compiled
+
+        for found in pkgutil.walk_packages(skdist_kernels.__path__, "skdist_kernels."):
+            import_module(found.name)
+        X = np.arange(90.0).reshape(30, 3)
+        before = skdist.pairwise_reduce(X)
+        modules = [module for name, module in sys.modules.items() if name.startswith("skdist")]
+        caches = {x for each in modules for x in vars(each).values() if hasattr(x, "cache_info")}
+        takes = lambda cache: re.sub(" ->.*", "", str(inspect.signature(cache)))
+        keyed = [each for each in caches if re.search("Formula|Expr|Sink|Fold", takes(each))]
+        assert len(keyed) > 20
+        for cache in [*keyed, _compiled]:
+            assert cache.cache_info().maxsize, cache.__name__
+            cache.cache_clear()
+        gc.collect()
+        assert (skdist.pairwise_reduce(X) == before).all() and _compiled.cache_info().misses
+    """)

@@ -27,7 +27,6 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -40,6 +39,7 @@ from skdist_kernels.cpu.ir import CACHE_LINE, F64, Array, Code, Pointer, Value
 from skdist_kernels.cpu.render import Reducer, Scope
 from skdist_kernels.cpu.target import current_target
 from skdist_kernels.expression import Expr, X, Y, cost, total
+from skdist_kernels.lazy import bounded_cache
 
 RUN = Reducer.max_run
 GROUP = 6
@@ -323,6 +323,6 @@ def _add_to(accumulators: Pointer, feature: Value, values: Value) -> None:
     accumulators[feature] = accumulators.load(feature, values.width) + values.cast(F64)
 
 
-@cache
+@bounded_cache
 def backward_loop(backward: Backward, dtype: np.dtype, products: bool) -> BackwardLoop:
     return BackwardLoop(backward, dtype, products)

@@ -12,11 +12,12 @@ from skdist_kernels.cpu.compile import Kernel, build_kernel
 from skdist_kernels.cpu.ir import CACHE_LINE, I8, Array, Code, Pointer, Value
 from skdist_kernels.cpu.sinks import Sink, condensed_start
 from skdist_kernels.cpu.transpose import features_at_once, transposed
+from skdist_kernels.lazy import bounded_cache
 
 _TRANSPOSED_COLUMNS = 128
 
 
-@cache
+@bounded_cache
 def feed_loop(sink: Sink, dtype: np.dtype) -> Kernel:
     """A kernel of ``(block, *sink_arguments)`` that hands a sink values (items, rows, columns)."""
 

@@ -18,7 +18,6 @@ import functools
 import itertools
 import operator
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +32,7 @@ from skdist_kernels.cpu.stored import Number, convert_row
 from skdist_kernels.cpu.target import current_target
 from skdist_kernels.expression import Expr, scalar
 from skdist_kernels.formula import BOUND, Formula, Parameters
-from skdist_kernels.lazy import cached_property
+from skdist_kernels.lazy import bounded_cache, cached_property
 
 _CACHED_BYTES = 2**17
 _MAX_LISTED = 24  # So many rows can be on their way from memory at once.
@@ -105,7 +104,7 @@ class CodeLoop:
         return build_kernel(write, [*own, *self.sink.types(self.dtype)], *identity)
 
 
-code_loop = cache(CodeLoop)
+code_loop = bounded_cache(CodeLoop)
 
 
 def tile_height(n_queries: int) -> int:

@@ -7,7 +7,6 @@ of ``(x, x's tangent, y, y's tangent, param_buffer, ...)``, with blocks (items, 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from skdist_kernels.cpu.compile import Kernel, build_kernel
 from skdist_kernels.cpu.ir import F64, Array, Code, Value
 from skdist_kernels.derivative import X_TANGENT, Y_TANGENT
 from skdist_kernels.formula import Formula
+from skdist_kernels.lazy import bounded_cache
 
 PairAt = Callable[[Value, Value], AlongRows]
 
@@ -46,7 +46,7 @@ def _build(
     return build_kernel(write, arguments, "derivative", formula.digest, *identity)
 
 
-@cache
+@bounded_cache
 def paired_rows_loop(formula: Formula, dtype: np.dtype) -> Kernel:
     """With ``(grad, distances, out)``, stores a row for row i of x with row i of y.
 
@@ -70,7 +70,7 @@ def paired_rows_loop(formula: Formula, dtype: np.dtype) -> Kernel:
     return _build(formula, dtype, body, [ArrayType(dtype, 3)] * 3, "paired")
 
 
-@cache
+@bounded_cache
 def summed_rows_loop(formula: Formula, dtype: np.dtype, side: str) -> Kernel:
     """With ``(grad, accumulators)``, adds each pair's row to the float64 row of its ``side``."""
 
@@ -88,7 +88,7 @@ def summed_rows_loop(formula: Formula, dtype: np.dtype, side: str) -> Kernel:
     return _build(formula, dtype, body, arrays, "summed", side)
 
 
-@cache
+@bounded_cache
 def pair_values_loop(formula: Formula, dtype: np.dtype) -> Kernel:
     """With ``(paired, top, left, side, out)``, stores a number for each pair.
 

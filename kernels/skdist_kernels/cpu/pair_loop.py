@@ -5,7 +5,6 @@ It walks *lines* of pairs: the rows of a wide block, the columns of a tall one, 
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from skdist_kernels.cpu.ir import Array, Code, Pointer, Value, size_of
 from skdist_kernels.cpu.sinks import STORE, StoreArguments
 from skdist_kernels.formula import Formula
 from skdist_kernels.layout import Layout
+from skdist_kernels.lazy import bounded_cache
 
 _GROUP = 4
 """Pairs at once. Their sums hide each other's latency, and they share one epilogue."""
@@ -72,7 +72,7 @@ def _write_line(
         _write_group(formula, param_buffer, width, *groups)
 
 
-@cache
+@bounded_cache
 def pair_loop(formula: Formula, dtype: np.dtype) -> Kernel:
     """A kernel of ``(x, y, param_buffer, paired, *StoreArguments)`` for (items, rows, features).
 

@@ -14,6 +14,7 @@ from skdist_kernels.cpu.compile import Kernel, build_kernel
 from skdist_kernels.cpu.ir import I64, Array, Code, Value
 from skdist_kernels.expression import Expr, X, largest
 from skdist_kernels.formula import Parameters
+from skdist_kernels.lazy import bounded_cache
 
 _MAX_ABS = largest(abs(X))
 
@@ -75,7 +76,7 @@ class RowLoop:
         return out
 
 
-@cache
+@bounded_cache
 def row_loop(root: Expr, dtype: np.dtype, result_dtype: np.dtype | None = None) -> RowLoop:
     return RowLoop(root, dtype, dtype if result_dtype is None else result_dtype)
 

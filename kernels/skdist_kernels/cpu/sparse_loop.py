@@ -43,6 +43,7 @@ from skdist_kernels.cpu.sparse_rows import (
 from skdist_kernels.cpu.sparse_tallies import Tally
 from skdist_kernels.cpu.transpose import joined
 from skdist_kernels.expression import Expr
+from skdist_kernels.lazy import bounded_cache
 
 MAX_ROWS = 4096
 """In one index. The tallies of so many pairs stay in a core's own caches."""
@@ -323,6 +324,6 @@ class SparseLoop:
         return self._kernel((*buffers, *shared, top, *x, *y, *index, *sink_arguments))
 
 
-@cache
+@bounded_cache
 def sparse_loop(sparse: SparseFormula, sink: Sink) -> SparseLoop:
     return SparseLoop(sparse, sink)

@@ -14,7 +14,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +33,7 @@ from skdist_kernels.cpu.render import Scope
 from skdist_kernels.cpu.sparse_tallies import Tally, tally_for
 from skdist_kernels.expression import X_WORD, Y_WORD, Expr, X, Y, substitute
 from skdist_kernels.formula import Contraction, Formula, Parameters
-from skdist_kernels.lazy import cached_property
+from skdist_kernels.lazy import bounded_cache, cached_property
 
 LANES = 8
 """The epilogue takes this many pairs at once. ``facts`` is padded to a multiple of it."""
@@ -218,7 +218,7 @@ def term_alone(scope: Scope, tally: Tally, side: str, value: Value) -> Value:
     return tally.alone(term_at(scope, tally, *pair))
 
 
-@cache
+@bounded_cache
 def _prepare_loop(sparse: SparseFormula) -> Kernel:
     def write(code: Code, is_y: Value, columns: Array, values: Array, *arguments: Any) -> None:
         param_buffers, width, scratch, *rows = arguments
@@ -264,7 +264,7 @@ def shared_arguments(sparse: SparseFormula) -> list[Any]:
     return [ArrayType(sparse.dtype, 2), INTEGER, ArrayType(np.int64, 1)]
 
 
-@cache
+@bounded_cache
 def _paired_loop(sparse: SparseFormula) -> Kernel:
     def write(
         code: Code, out: Array, param_buffer: Array, width: Value, scratch: Array, *rows: Any

@@ -17,7 +17,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ from skdist_kernels.cpu.sinks import STORE, Sink
 from skdist_kernels.cpu.target import current_target
 from skdist_kernels.expression import Expr, reductions
 from skdist_kernels.formula import Formula
+from skdist_kernels.lazy import bounded_cache
 
 _BLOCK_BYTES = 192 * 1024
 """The size of a packed block of y, which should stay in a core's second-level cache.
@@ -285,7 +286,7 @@ class _Item:
                 self.flagged.value = self.flagged.value + 1
 
 
-@cache
+@bounded_cache
 def tile_loop(
     formula: Formula, dtype: np.dtype, sink: Sink = STORE, single_row: bool = False
 ) -> TileLoop:

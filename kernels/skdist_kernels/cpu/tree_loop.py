@@ -13,7 +13,6 @@ the group that all rows in an entry share, or ``MIXED``. A query skips the entri
 from __future__ import annotations
 
 import math
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +24,7 @@ from skdist_kernels.cpu.ir import F32, I32, I64, Array, Code, Pointer, Value
 from skdist_kernels.cpu.selections import ZOOM, Selection
 from skdist_kernels.expression import Expr, square, vector
 from skdist_kernels.formula import BOUND, Formula, Parameters
+from skdist_kernels.lazy import bounded_cache
 
 _FAN_BITS = 4
 FAN = 2**_FAN_BITS
@@ -169,4 +169,4 @@ class _Search:
         return steps.value
 
 
-tree_loop = cache(TreeLoop)
+tree_loop = bounded_cache(TreeLoop)

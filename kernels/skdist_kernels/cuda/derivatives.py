@@ -5,7 +5,6 @@ Each takes the GPU, and then the arguments of its namesake in ``cpu/derivative_l
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from skdist_kernels.cuda.render import PAIR, Scope
 from skdist_kernels.cuda.rows import row_teams, write_row
 from skdist_kernels.derivative import X_TANGENT, Y_TANGENT
 from skdist_kernels.formula import Formula
+from skdist_kernels.lazy import bounded_cache
 
 _PAIR = f"{PAIR}, Row<const Element> x_tangent, Row<const Element> y_tangent, Team team"
 _GIVEN = {GRAD: "grad", X_TANGENT: "x_tangent[feature]", Y_TANGENT: "y_tangent[feature]"}
@@ -54,14 +54,14 @@ class _PairValues:
         self.kernel(gpu, n_blocks, *arguments[:-1], team_size, out)
 
 
-@cache
+@bounded_cache
 def paired_rows_loop(formula: Formula, dtype: np.dtype) -> _PairRows:
     return _PairRows(formula, dtype, "x", is_paired=True)
 
 
-@cache
+@bounded_cache
 def summed_rows_loop(formula: Formula, dtype: np.dtype, side: str) -> _PairRows:
     return _PairRows(formula, dtype, side, is_paired=False)
 
 
-pair_values_loop = cache(_PairValues)
+pair_values_loop = bounded_cache(_PairValues)

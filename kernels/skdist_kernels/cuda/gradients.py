@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
-
 import numpy as np
 
 from skdist_kernels.backward import GRAD, TIES, Backward
@@ -11,6 +9,7 @@ from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.launch import RUN, THREADS, Kernel, ceil_div, plain_kernel
 from skdist_kernels.cuda.render import AT_FEATURE, PAIR, Scope
 from skdist_kernels.expression import X, Y, cost
+from skdist_kernels.lazy import bounded_cache
 
 _SIDE, _ROWS = 16, 64  # As in src/gradient.cu.
 _LONG_TERM = 40
@@ -111,7 +110,7 @@ class GradientKernel:
         )
 
 
-_gradient_kernel = cache(GradientKernel)
+_gradient_kernel = bounded_cache(GradientKernel)
 
 
 def gradient_kernel(backward: Backward, dtype: np.dtype, n_features: int) -> GradientKernel:

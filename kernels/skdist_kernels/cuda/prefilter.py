@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from skdist_kernels.cuda.panels import PANEL, Packer
 from skdist_kernels.cuda.render import Scope
 from skdist_kernels.expression import Expr, X, vector
 from skdist_kernels.formula import BOUND, Formula, Parameters
+from skdist_kernels.lazy import bounded_cache
 
 # Each round looks at this many times the references of the last, so about this many times k pass.
 # It is a prime, as rows often come in a cycle of classes.
@@ -102,4 +102,4 @@ class PrefilterKernels:
             )
 
 
-prefilter_kernels = cache(PrefilterKernels)
+prefilter_kernels = bounded_cache(PrefilterKernels)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from skdist_kernels.cuda.launch import Kernel, teams
 from skdist_kernels.cuda.render import AT_FEATURE, PAIR, Scope
 from skdist_kernels.expression import Expr, walk
 from skdist_kernels.formula import Formula, Parameters
+from skdist_kernels.lazy import bounded_cache
 
 _MAP_ROW = f"void map_row({PAIR}, Team team, Row<Result> out)"
 _WARP, _FEATURES_PER_THREAD = 32, 8
@@ -78,7 +78,7 @@ def totals_kernel(roots: Sequence[Expr], formula: Formula, dtype: np.dtype) -> R
     return RowKernel(scope, element, np.dtype(np.float64), len(roots), any_order)
 
 
-@cache
+@bounded_cache
 def row_kernel(root: Expr, dtype: np.dtype) -> RowKernel:
     """Gives each row a new one, with the value of ``root`` at each feature."""
     scope = Scope(dtype, Parameters([root]))
@@ -87,7 +87,7 @@ def row_kernel(root: Expr, dtype: np.dtype) -> RowKernel:
     return RowKernel(scope, dtype, dtype, None, any_order=True)
 
 
-@cache
+@bounded_cache
 def paired_kernel(formula: Formula, dtype: np.dtype) -> RowKernel:
     """Gives ``formula`` for row i of x with row i of y, to the bit as a tile does."""
     scope = Scope(dtype, formula.parameters)

@@ -65,6 +65,7 @@ class Feeder:
         self.problem, self.source, self.batch = problem, source, problem.batch
         n, m, n_items = problem.n_rows, problem.n_columns, math.prod(problem.batch)
         self.n_pairs = n_items * n * m
+        source.prepare_to_store()
         sizes = self.n_pairs, n_items * (n + m), self.n_pairs * sink_ns
         self.limits = limits = Limits.of(source, problem.options, *sizes)
         n_bytes = min(max(limits.budget // 4, MIB // 8), _BLOCK_BYTES)
@@ -74,7 +75,6 @@ class Feeder:
         is_narrow = isinstance(source, DenseBlocks) and source.x.n_features <= _MAX_FUSED_FEATURES
         self.can_fuse = is_narrow and not problem.batch and n * m >= _MIN_FUSED_PAIRS
         self._for_values, self._for_transposed = _Buffer(), _Buffer()
-        source.prepare_to_store()
 
     def transposed(self, values: np.ndarray) -> np.ndarray:
         shape = len(values), values.shape[2], values.shape[1]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 
@@ -17,12 +16,13 @@ from skdist._metrics.minkowski import HIGH, LOW
 from skdist._metrics.spec import SQUARES, BoundMetric
 from skdist_kernels.expression import X, Y, scalar, sqrt, square, total
 from skdist_kernels.formula import Formula
+from skdist_kernels.lazy import bounded_cache
 
 MIN_PAIRS = 2**20  # With fewer, the look at a sample would slow down ordinary calls.
 _ROOT = sqrt(SQUARES)
 
 
-@cache
+@bounded_cache
 def _formula(direct: Formula) -> Formula:
     squares = total(square(X * scalar("zoom") - Y * scalar("zoom")))
     in_range = (squares >= LOW) & (squares <= HIGH)

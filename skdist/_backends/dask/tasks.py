@@ -74,7 +74,7 @@ def checked(job: Job, result: Any, *, request: Request, first_row: int) -> Any:
     """Give scikit-learn's warning if the final result for some rows holds NaN."""
     distances = request.distances_in(result) if job.call.sklearn else None
     if distances is not None:
-        spec = find_spec(job.call.metric)
+        spec = request.with_nan_cause(find_spec(job.call.metric))
         if message := nan_warning(spec, job.may_hold_nan, distances, first_row):
             # On a worker, distributed's function also shows the warning to the client.
             sys.modules.get("distributed", warnings).warn(message, RuntimeWarning)
