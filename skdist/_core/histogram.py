@@ -39,11 +39,11 @@ class Histogram(Request):
         return (len(self.edges) - 1,)
 
     def kernel_edges(self, dtype: np.dtype) -> np.ndarray:
-        """Each bin's lowest number of that dtype, the last one's highest, and the bins a unit."""
-        lowest, highest = (
-            -rounded_down(-self.edges[:-1], dtype),
-            rounded_down(self.edges[-1], dtype),
-        )
+        """The edges as numbers of that dtype, with the scale and reach of ``CountArguments``."""
+        lowest = -rounded_down(-self.edges[:-1], dtype)
+        edges = np.append(lowest, rounded_down(self.edges[-1], dtype))
         with np.errstate(all="ignore"):
-            scale = len(lowest) / (self.edges[-1] - self.edges[0])
-            return np.concatenate([lowest, [highest, scale]], dtype=dtype)
+            scale = dtype.type(len(lowest) / (self.edges[-1] - self.edges[0]))
+            # A rounded place never falls as the value grows, so those of the edges bound it.
+            stray = abs((edges - edges[0]) * scale - np.arange(len(edges))).max()
+            return np.append(edges, dtype.type([scale, 0.5 - stray - 4 * np.finfo(dtype).eps]))

@@ -16,7 +16,6 @@ from skdist_kernels.expression import (
     Expr,
     X,
     Y,
-    apply,
     at_least,
     largest,
     total,
@@ -48,7 +47,7 @@ def _braycurtis_formula(weighted: bool) -> Formula:
 
 def _tanimoto_sums(x: Expr, y: Expr) -> tuple[Expr, Expr]:
     """Σ max − Σ min is Σ |x − y|, which does not cancel between close rows."""
-    union = total(apply("maximum", x, y))
+    union = total(at_least(x, y))  # One instruction. The other sum keeps any NaN that it drops.
     return total(abs(x - y)), where(union.eq(0), 1, union)
 
 

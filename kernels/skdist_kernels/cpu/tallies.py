@@ -15,10 +15,16 @@ from skdist_kernels.cpu.span_sink import SpanSink
 _LANES = 8
 
 
-class CountArguments(NamedTuple):
-    """``edges`` has each bin's lowest value, the last bin's highest, and the bins in a unit.
+def _each_lane(indices: Value) -> list[Value]:
+    return [indices.shuffle([lane]).cast(I64) for lane in range(indices.width)]
 
-    With ``is_upper``, only the pairs above the diagonal count.
+
+class CountArguments(NamedTuple):
+    """``edges`` has each bin's lowest value, the last bin's highest, a scale and a reach.
+
+    A value's *place* is its distance from the lowest, times the scale. If that is within the reach
+    of k + 0.5, the value is surely in bin k. With ``is_upper``, only the pairs above the diagonal
+    count.
     """
 
     row0: Any
@@ -30,7 +36,7 @@ class CountArguments(NamedTuple):
 
 
 class Count(SpanSink):
-    """A histogram. It guesses a bin as if all were equally wide, and searches if that is wrong."""
+    """A histogram. It works out a bin as if all were equally wide, and searches if in doubt."""
 
     def types(self, dtype: np.dtype) -> CountArguments:
         arrays = ArrayType(dtype, 1), ArrayType(dtype, 1), ArrayType(np.int64, 1)
@@ -42,39 +48,33 @@ class Count(SpanSink):
 
     def take_span(self, i: Value, values: Pointer, start: Value, stop: Value) -> None:
         code, edges, n_bins = self.code, self.args.edges.data, self.args.counts.shape[0]
-        lowest, highest, scale = edges[0], edges[n_bins], edges[n_bins + 1]
+        lowest, highest, scale, reach = edges[0], *(edges[n_bins + k] for k in range(3))
         with code.loop(self.first_column(i).at_least(start), stop, _LANES) as j:
             lanes = values.load_first(j, _LANES, stop - j)
             inside = code.first_lanes(_LANES, stop - j) & (lanes >= lowest) & (lanes <= highest)
+            places = (lanes - lowest) * scale
+            wholes = places.intrinsic("floor")
+            is_sure = inside & (abs((places - wholes) - 0.5) < reach)
             with code.when(inside.any()):
-                is_counted = self._count_guessed(lanes, (lanes - lowest) * scale, inside)
-                with code.each_bit((inside & ~is_counted).as_flags()) as lane:
-                    self._add(self._search(values[j + lane]), 1)
+                bins = code.variable(is_sure.select(wholes, 0).cast(I32))
+                with code.when((inside & ~is_sure).any()):
+                    bins.value = self._search(lanes)
+                flags, counts = inside.as_flags().cast(I64, signed=False), self.args.counts.data
+                # A lane that is outside adds 0, which needs no branch.
+                for lane, at in enumerate(_each_lane(bins.value)):
+                    counts[at] = counts[at] + ((flags >> lane) & 1)
 
-    def _add(self, bin_: Value, amount: Value | int) -> None:
-        self.args.counts.data[bin_] = self.args.counts.data[bin_] + amount
-
-    def _count_guessed(self, lanes: Value, places: Value, inside: Value) -> Value:
-        """Count the lanes whose guess is right, with no branch, and say which those are."""
-        edges, last = self.args.edges.data, (self.args.counts.shape[0] - 1).at_most(2**30)
-        places = ((places > 0) & (places < 2.0**30)).select(places, 0).cast(I32)
-        places = places.at_most(last.cast(I32))
-        guesses = [places.shuffle([lane]).cast(I64) for lane in range(_LANES)]
-        low = high = lanes
-        for lane, guess in enumerate(guesses):
-            low, high = low.with_lane(lane, edges[guess]), high.with_lane(lane, edges[guess + 1])
-        is_right = inside & (low <= lanes) & (lanes < high)
-        flags = is_right.as_flags().cast(I64, signed=False)
-        for lane, guess in enumerate(guesses):
-            self._add(guess, (flags >> lane) & 1)
-        return is_right
-
-    def _search(self, value: Value) -> Value:
-        found, span = self.code.variable(0), self.code.variable(self.args.counts.shape[0])
-        with self.code.repeat_while(lambda: span.value > 1):
-            half = span.value >> 1
-            middle = found.value + half
-            found.value = (self.args.edges.data[middle] <= value).select(middle, found.value)
+    def _search(self, values: Value) -> Value:
+        """A binary search in every lane at once, as one lane's would mispredict every step."""
+        code, edges = self.code, self.args.edges.data
+        found = code.variable(code.constant(0, I32, values.width))
+        span = code.variable(self.args.counts.shape[0])
+        with code.repeat_while(lambda: span.value > 1):
+            half, lowest = span.value >> 1, values
+            middles = found.value + half.cast(I32)
+            for lane, at in enumerate(_each_lane(middles)):
+                lowest = lowest.with_lane(lane, edges[at])
+            found.value = (lowest <= values).select(middles, found.value)
             span.value = span.value - half
         return found.value
 

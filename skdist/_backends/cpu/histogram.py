@@ -30,7 +30,7 @@ class _Counts:
     def arguments(self, row0: int = 0, column0: int = 0, is_upper: bool = False) -> CountArguments:
         thread, edges = threading.get_ident(), self._edges
         if thread not in self.by_thread:
-            self.by_thread[thread] = np.zeros(len(edges) - 2, np.int64)
+            self.by_thread[thread] = np.zeros(len(edges) - 3, np.int64)
         own = new_spare(edges.dtype), edges, self.by_thread[thread]
         return CountArguments(row0, column0, is_upper, *own)
 
