@@ -2,6 +2,7 @@
 
 import _thread
 import itertools
+import signal
 
 import dask.array
 import h5py
@@ -201,7 +202,10 @@ def test_progress_changes_nothing(capsys):
     assert "59.0/59.0" in capsys.readouterr().err.rsplit("\r", 1)[-1]
 
 
-def test_an_interrupt_stops_a_search_for_other_components(searched):
+def test_an_interrupt_stops_a_search_for_other_components(searched, request):
+    # A shell starts its background jobs with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     calls = itertools.count()
 
     def gap(x, y):

@@ -32,7 +32,7 @@ KERNEL(BLOCKS_AT_ONCE) fold(
     const Pairs pairs{x, y, x_totals, y_totals, param_buffers, place.item};
     Cells totals;
     contract(pairs, place.top, place.left, totals);
-    Real values[SPAN][SPAN] = {};
+    Real values[SPAN][SPAN];  // Only those of real pairs are written, and read.
     run_epilogue(pairs, place.top, place.left, totals, Keep{values});
 
     const Index run = place.item * ceil_div(y.rows, TILE) + place.left / TILE;
