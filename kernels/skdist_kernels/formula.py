@@ -94,9 +94,12 @@ class Formula:
     @cached_property
     def exchanged(self) -> Formula:
         """The formula with its two rows the other way round."""
-        swaps = {X: Y, Y: X, X_WORD: Y_WORD, Y_WORD: X_WORD}
-        value, *guards = (substitute(root, swaps) for root in (self.value, *self.guards))
-        fallback = self.fallback and self.fallback.exchanged
+        return self.substituted({X: Y, Y: X, X_WORD: Y_WORD, Y_WORD: X_WORD})
+
+    def substituted(self, replacements: dict[Expr, Expr]) -> Formula:
+        """The formula with these nodes replaced, in its guards and its fallback too."""
+        value, *guards = (substitute(root, replacements) for root in (self.value, *self.guards))
+        fallback = self.fallback and self.fallback.substituted(replacements)
         return Formula(value, tuple(guards), fallback, self.any_order)
 
     def __hash__(self) -> int:

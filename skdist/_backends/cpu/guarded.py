@@ -29,10 +29,7 @@ def _after(step: RowMap | None, formula: Formula) -> Formula:
     """The formula for rows that have yet to go through ``step``."""
     if step is None:
         return formula
-    rows = {X: step.expression, Y: substitute(step.expression, {X: Y})}
-    value, *guards = (substitute(root, rows) for root in (formula.value, *formula.guards))
-    fallback = formula.fallback and _after(step, formula.fallback)
-    return Formula(value, tuple(guards), fallback, formula.any_order)
+    return formula.substituted({X: step.expression, Y: substitute(step.expression, {X: Y})})
 
 
 def _candidates(
