@@ -24,14 +24,14 @@ def _at(array: np.ndarray | None, n_axes: int, index: tuple[Any, ...]) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class RowFold(Reduction):
-    """The result has shape (..., rows, channels). All arrays are on the host.
+    """The result has shape (..., rows, outputs). All arrays are on the host.
 
     Attributes
     ----------
     values : those of the fold's scalars.
-    weights, of_columns, of_rows : of shape (channels, columns), (columns,) and (rows,). Each may
+    weights, of_columns, of_rows : of shape (outputs, columns), (columns,) and (rows,). Each may
         have all the batch's axes in front.
-    divisors : the results are divided by them. Their shape is (rows or 1, channels).
+    divisors : the results are divided by them. Their shape is (rows or 1, outputs).
     wants_columns : whether a maximum comes with the column that attains it.
     chosen : those columns, for the backward pass.
     """
@@ -47,18 +47,18 @@ class RowFold(Reduction):
     chosen: np.ndarray | None = None
 
     @property
-    def n_channels(self) -> int:
+    def n_outputs(self) -> int:
         return 1 if self.weights is None else self.weights.shape[-2]
 
     def shape(self, problem: Problem) -> tuple[int, ...]:
-        return *problem.batch, problem.n_rows, self.n_channels
+        return *problem.batch, problem.n_rows, self.n_outputs
 
     def dtypes(self, problem: Problem) -> tuple[np.dtype, ...]:
         return (problem.dtype, np.dtype(np.int64))[: 1 + self.wants_columns]
 
     def distances_in(self, result: Any) -> Any:
         values = result[0] if self.wants_columns else result
-        return values.reshape(-1, self.n_channels) if values.size else None
+        return values.reshape(-1, self.n_outputs) if values.size else None
 
     def with_nan_cause(self, spec: MetricSpec) -> MetricSpec:
         if self.fold.term in (DISTANCE, -DISTANCE):
@@ -98,13 +98,13 @@ class RowFold(Reduction):
         """
         if self.chosen is not None:
             return self.chosen[(*block.items, block.rows)] - block.columns.start, True
+        if self.diagonal(problem) == Diagonal.KEEP:
+            return np.full((1, length(block.rows)), -1, np.int64), False
         own = np.arange(block.rows.start, block.rows.stop, dtype=np.int64) - block.columns.start
-        return (np.full_like(own, -1) if self.diagonal(problem) == Diagonal.KEEP else own)[
-            None
-        ], False
+        return own[None], False
 
     def deliver(self, results: list[np.ndarray], states: np.ndarray, block: Block) -> None:
-        """Turn the states (items, rows, channels, 2) of whole rows into their results."""
+        """Turn the states (items, rows, outputs, 2) of whole rows into their results."""
         where, divisors = (*block.items, block.rows), self._divisors_of(block.rows)
         with np.errstate(all="ignore"):
             results[0][where] = self.fold.results(states) / divisors

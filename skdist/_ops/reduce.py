@@ -102,9 +102,9 @@ class Reduce:
             return np.full((1, 1), -1.0 if self.reduce == "min" else 1.0)
         if weights is None:
             return np.full((1, 1), float(m - self.skip_self))
-        # One channel at a time takes little memory, and is summed alike in any layout.
-        channels = (np.ascontiguousarray(each, np.float64) for each in weights)
-        sums = np.array(list(map(_sum_of_others if self.skip_self else np.sum, channels)))
+        # One output at a time takes little memory, and is summed alike in any layout.
+        outputs = (np.ascontiguousarray(each, np.float64) for each in weights)
+        sums = np.array(list(map(_sum_of_others if self.skip_self else np.sum, outputs)))
         if not sums.all():
             others = " once a row's own is left out" if self.skip_self else ""
             raise ValueError(f"The weights of a mean must not sum to 0{others}.")
@@ -123,7 +123,7 @@ class Reduce:
         return RowFold(fold, self.values, self.skip_self, weights, offsets, divisors=divisors)
 
     def forward(self, x: Any, y: Any, vector: Any, wants_columns: bool = False) -> Any:
-        """The result with an axis of channels, and perhaps the column of each extreme."""
+        """The result with an axis of outputs, and perhaps the column of each extreme."""
         problem = make_problem(self.call, x, y)
         if self.tracks_rows:
             check_differentiable(problem.spec, " To go without, detach the tensors.")

@@ -62,7 +62,7 @@ def _transformed(term: Expr, distances: Any, values: Any) -> Any:
 
 
 def reduced(reduce: Reduce, like: Any, x: Any, y: Any, vector: Any) -> Any:
-    """The result with its axis of channels, in the dtype and on the device of ``like``."""
+    """The result with its axis of outputs, in the dtype and on the device of ``like``."""
     operation = Operation(reduce.call, Matrix())
     if is_tensor(x) or is_tensor(y):
         distances = Distances.call(OnTensors(operation), x, y)

@@ -29,9 +29,9 @@ class FoldArguments(NamedTuple):
 
     Attributes
     ----------
-    states : of shape (items, rows, channels * 2).
-    runs : of shape (channels, 2, ``MAX_LANES``), flat, and holding empty states.
-    weights : of shape (items, channels, columns).
+    states : of shape (items, rows, outputs * 2).
+    runs : of shape (outputs, 2, ``MAX_LANES``), flat, and holding empty states.
+    weights : of shape (items, outputs, columns).
     of_rows, of_columns : of shape (items, rows) and (items, columns).
     """
 
@@ -90,11 +90,11 @@ class FoldSink(SpanSink):
             self.take_span(i, values, start, (start + RUN).at_most(count))
 
     @property
-    def _n_channels(self) -> Value:
+    def _n_outputs(self) -> Value:
         return self.args.states.shape[2] >> 1 if self.fold.is_weighted else self.code.constant(1)
 
-    def _run(self, channel: Value) -> list[Pointer]:
-        start = self.args.runs.data + channel * (2 * MAX_LANES)
+    def _run(self, output: Value) -> list[Pointer]:
+        start = self.args.runs.data + output * (2 * MAX_LANES)
         return [start, start + MAX_LANES]
 
     def _add(self, i: Value, j: Value, values: Value, stop: Value) -> None:
@@ -117,10 +117,10 @@ class FoldSink(SpanSink):
             wanted = code.first_lanes(width, stop - j) & ~on_diagonal(Diagonal.SKIP)
             for part, empty in zip(state, fold.empty):
                 part.value = wanted.select(part.value, empty)
-        with code.loop(0, self._n_channels) as channel:
-            new, run = [part.value for part in state], self._run(channel)
+        with code.loop(0, self._n_outputs) as output:
+            new, run = [part.value for part in state], self._run(output)
             if fold.is_weighted:
-                new[0] *= args.weights.item(self.item).row(channel).load(j, width)
+                new[0] *= args.weights.item(self.item).row(output).load(j, width)
             old = [part.load(0, width) for part in run]
             code.forget_memory()  # A choice would become a masked store, which AMD's CPUs emulate.
             for place, before, after in zip(run, old, _merge(fold.stepped, old, new)):
@@ -129,8 +129,8 @@ class FoldSink(SpanSink):
 
     def _close(self, i: Value) -> None:
         fold, args = self.fold, self.args
-        with self.code.loop(0, self._n_channels) as channel:
-            run = self._run(channel)
+        with self.code.loop(0, self._n_outputs) as output:
+            run = self._run(output)
             new = [part.load(0, self.lanes) for part in run]
             for part, empty in zip(run, fold.empty):
                 part[0] = new[0].like(empty)
@@ -139,7 +139,7 @@ class FoldSink(SpanSink):
             new = [part.cast(F64) for part in new]
             if fold.holds_column:
                 new[1] += args.column0.cast(F64)
-            state = args.states.item(self.item).row(i) + 2 * channel
+            state = args.states.item(self.item).row(i) + 2 * output
             state[0], state[1] = _merge(fold.merged, [state[0], state[1]], new)
 
 
@@ -148,7 +148,7 @@ def pair_gradient_loop(fold: Fold, dtype: np.dtype) -> Kernel:
     """A kernel that replaces each distance (items, rows, columns) by the gradient by it.
 
     It takes ``(distances, grad, param_buffer, weights, of_rows, of_columns, marked, only)``.
-    ``grad`` has shape (items, rows, channels). Each row has a ``marked`` column, which is left
+    ``grad`` has shape (items, rows, outputs). Each row has a ``marked`` column, which is left
     out, or else is the ``only`` one that counts. Rows of distances are padded, as the columns are.
     """
     width = lanes_for(dtype)
@@ -162,9 +162,9 @@ def pair_gradient_loop(fold: Fold, dtype: np.dtype) -> Kernel:
                 total = code.variable(incoming[0].spread(width))
                 if fold.is_weighted:
                     total.value = total.value.like(0)
-                    with code.loop(0, grad.shape[2]) as channel:
-                        own = weights.item(item).row(channel).load(j, width)
-                        total.value = own.fma(incoming[channel], total.value)
+                    with code.loop(0, grad.shape[2]) as output:
+                        own = weights.item(item).row(output).load(j, width)
+                        total.value = own.fma(incoming[output], total.value)
                 lane = (marked.item(item).data[i] - j).at_least(-1).at_most(width).cast(I32)
                 counts = code.lane_numbers(width).eq(lane).eq(only.ne(0))
                 known = {DISTANCE: row.load(j, width), GRAD: counts.select(total.value, 0)}

@@ -73,7 +73,7 @@ class FoldKernels:
         arrays: Sequence[DeviceArray],
         states: DeviceArray,
     ) -> None:
-        """Fold a block, which starts on a whole tile, into states (items, rows, channels * 2)."""
+        """Fold a block, which starts on a whole tile, into states (items, rows, outputs * 2)."""
         n_runs = ceil_div(blocks[1].rows.shape[1], loop.tile)
         runs = gpu.xp.empty((len(states) * n_runs, *states.shape[1:]), self.dtype)
         own = corner[0] - corner[1], diagonal, *arrays, runs

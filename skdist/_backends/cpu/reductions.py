@@ -34,7 +34,7 @@ from skdist_kernels.expression import cost
 
 _BLOCK_BYTES = 2 * MIB
 _MIN_SYMMETRIC_BYTES = 192  # In a row. Below this, a transpose takes longer than the distances.
-_MAX_FUSED_FEATURES, _MAX_FUSED_CHANNELS, _MIN_FUSED_PAIRS = 23, 16, 2**22
+_MAX_FUSED_FEATURES, _MAX_FUSED_OUTPUTS, _MIN_FUSED_PAIRS = 23, 16, 2**22
 _FUSED_SHAPE = 192, 8192
 """The tile loop's order follows a block's shape, so this must not depend on the options."""
 
@@ -69,7 +69,7 @@ class Feeder:
         sizes = self.n_pairs, n_items * (n + m), self.n_pairs * sink_ns
         self.limits = limits = Limits.of(source, problem.options, *sizes)
         n_bytes = min(max(limits.budget // 4, MIB // 8), _BLOCK_BYTES)
-        # Thousands of channels leave the cache, and take far longer than the distances.
+        # Thousands of outputs leave the cache, and take far longer than the distances.
         self.sink_pairs = max(int(MAX_BLOCK_NS / 4 / sink_ns), 16 * RUN)
         self.max_pairs = min(n_bytes // problem.dtype.itemsize, limits.pairs, self.sink_pairs)
         is_narrow = isinstance(source, DenseBlocks) and source.x.n_features <= _MAX_FUSED_FEATURES
@@ -111,7 +111,7 @@ class Feeder:
                 run_tasks(work, tasks, self.limits.n_threads, report)
 
     def blocks(self, upper: bool) -> Iterator[Block]:
-        """Cover the matrix or its upper triangle, for a sink to which order is nothing."""
+        """Cover the matrix or its upper triangle, for a sink that takes pairs in any order."""
         limits, problem = self.limits._replace(pairs=self.max_pairs), self.problem
         rows = slice(0, problem.n_rows)
         return cut_matrix(self.source, limits, self.batch, rows, problem.n_columns, upper)
@@ -199,18 +199,11 @@ class _RowWalk:
 
 class _FoldedRows:
     def __init__(self, feeder: Feeder, request: RowFold, results: Any, strip: Block) -> None:
-        self.problem, self.request, self.results, self.strip = (
-            feeder.problem,
-            request,
-            results,
-            strip,
-        )
-        shape = strip.n_items, length(strip.rows), request.n_channels
-        self.states, self.sink = (
-            request.fold.new_states(*shape),
-            FoldSink(request.fold, self.problem.dtype),
-        )
-        self.runs = np.empty((request.n_channels, 2, MAX_LANES), self.problem.dtype)
+        self.problem, self.request = feeder.problem, request
+        self.results, self.strip = results, strip
+        self.states = request.fold.new_states(strip.n_items, length(strip.rows), request.n_outputs)
+        self.sink = FoldSink(request.fold, self.problem.dtype)
+        self.runs = np.empty((request.n_outputs, 2, MAX_LANES), self.problem.dtype)
         self.runs[:] = np.reshape(request.fold.empty, (2, 1))
 
     def arguments(self, columns: slice) -> FoldArguments:
@@ -232,7 +225,7 @@ class _FoldedRows:
 
 def fold_rows(problem: Problem, source: BlockSource, request: RowFold) -> Any:
     results = request.new_results(problem)
-    work = cost(request.fold.of_pair) + cost(request.fold.merged_in_run) * request.n_channels
+    work = cost(request.fold.of_pair) + cost(request.fold.merged_in_run) * request.n_outputs
     feeder = Feeder(problem, source, max(work, 1) * problem.dtype.itemsize / 200)
     start = partial(_FoldedRows, feeder, request, results)
 
@@ -245,11 +238,11 @@ def fold_rows(problem: Problem, source: BlockSource, request: RowFold) -> Any:
         state.deliver()
 
     is_thin = min(problem.n_rows, problem.n_columns) < 2 * _FUSED_SHAPE[0]
-    if feeder.can_fuse and not is_thin and request.n_channels <= _MAX_FUSED_CHANNELS:
+    if feeder.can_fuse and not is_thin and request.n_outputs <= _MAX_FUSED_OUTPUTS:
         feeder.run(walk_fused, gen_slices(0, problem.n_rows, _FUSED_SHAPE[0]))
     else:
-        n_channels = request.n_channels
-        _RowWalk(feeder, start, 32 * n_channels, problem.dtype.itemsize * n_channels).run()
+        n_outputs = request.n_outputs
+        _RowWalk(feeder, start, 32 * n_outputs, problem.dtype.itemsize * n_outputs).run()
     return tuple(results) if request.wants_columns else results[0]
 
 

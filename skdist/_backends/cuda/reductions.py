@@ -51,14 +51,14 @@ def _fold(
     arrays_of: Callable[[Block], list[np.ndarray]],
     deliver: Callable[[np.ndarray, Block], None],
 ) -> None:
-    gpu, fold, n_channels, size = route.gpu, request.fold, request.n_channels, route.dtype.itemsize
+    gpu, fold, n_outputs, size = route.gpu, request.fold, request.n_outputs, route.dtype.itemsize
     kernels, diagonal = fold_kernels(fold, route.dtype), request.diagonal(route.problem)
-    run_bytes = math.ceil(2 * size * n_channels / _MIN_TILE)
-    limits = route.limits(budget, run_bytes, (32 * n_channels, 2 * size * n_channels))
+    run_bytes = math.ceil(2 * size * n_outputs / _MIN_TILE)
+    limits = route.limits(budget, run_bytes, (32 * n_outputs, 2 * size * n_outputs))
     for block, pairs in _blocks(route, limits, upper=False):
         (_, rows, columns), n_items = block, block.n_items
         if columns.start == 0:
-            empty = fold.new_states(n_items, length(rows), n_channels)
+            empty = fold.new_states(n_items, length(rows), n_outputs)
             states = gpu.upload(empty.reshape(n_items, length(rows), -1))
         blocks = pairs.x(rows), pairs.y(columns), pairs.param_buffers
         arrays = upload_3d(gpu, *arrays_of(block))
@@ -76,7 +76,7 @@ def fold_rows(request: RowFold, route: Route, budget: int) -> Any:
 
 
 def silhouette(request: Silhouette, route: Route, budget: int) -> np.ndarray:
-    """The sums are a fold with a channel for each cluster, whose weights are made by the block."""
+    """The sums are a fold with an output for each cluster, whose weights are made by the block."""
     problem, n_clusters = route.problem, len(request.sizes)
     [result] = request.new_results(problem)
     zeros = np.broadcast_to(0.0, (n_clusters, problem.n_columns))

@@ -20,9 +20,9 @@ struct Keep {
     Line line(int row, int column) const { return {values[row / SIDE] + column / SIDE}; }
 };
 
-// The pair (i, j) of the block is on the diagonal if j - i == shift. `weights` is (items, channels,
+// The pair (i, j) of the block is on the diagonal if j - i == shift. `weights` is (items, outputs,
 // columns), the next two are (1, items, rows or columns), and `runs` is (items * tiles across,
-// rows, channels * 2).
+// rows, outputs * 2).
 KERNEL(BLOCKS_AT_ONCE) fold(
     In<Element> x, In<Element> y, In<double> x_totals, In<double> y_totals, In<Real> param_buffers,
     Index shift, Index diagonal, In<Real> numbers, In<Real> weights, In<Real> of_rows,
@@ -52,21 +52,21 @@ KERNEL(BLOCKS_AT_ONCE) fold(
                 of_rows.row(0, place.item), row, of_columns.row(0, place.item), column
             );
         }
-        for (Index channel = 0; channel < runs.columns / 2; ++channel) {
+        for (Index output = 0; output < runs.columns / 2; ++output) {
             State state = empty_state();
 #pragma unroll
             for (int j = 0; j < SPAN; ++j) {
                 State own = states[j];
                 const Index column = place.left + first_column() + COLUMN_STEP * j;
                 if (IS_WEIGHTED && column < y.rows)
-                    own.first *= weights.row(place.item, channel)[column];
+                    own.first *= weights.row(place.item, output)[column];
                 state = merged(state, own);
             }
             // The threads of one row are neighbours in a warp.
             for (int gap = SIDE / 2; gap; gap /= 2) state = merged(state, from_partner(state, gap));
             if (first_column() != 0 || row >= x.rows) continue;
-            runs.row(run, row)[2 * channel] = state.first;
-            runs.row(run, row)[2 * channel + 1] = state.second;
+            runs.row(run, row)[2 * output] = state.first;
+            runs.row(run, row)[2 * output + 1] = state.second;
         }
     }
 }

@@ -3,7 +3,7 @@
 #include "reductions.cuh"
 #include "rendered.cuh"
 
-// `grad` is (items, rows, channels). Each row has a `marked` column, which is left out, or else is
+// `grad` is (items, rows, outputs). Each row has a `marked` column, which is left out, or else is
 // the `only` one that counts. The other arrays are as in fold.cu.
 KERNEL(1) fold_gradient(
     Out<Real> distances, In<Real> grad, In<Real> numbers, In<Real> weights, In<Real> of_rows,
@@ -15,8 +15,8 @@ KERNEL(1) fold_gradient(
     if (item >= distances.items) return;
     const Row<const Real> incoming = grad.row(item, row);
     Real total = IS_WEIGHTED ? 0 : incoming[0];
-    for (Index channel = 0; IS_WEIGHTED && channel < grad.columns; ++channel)
-        total = fused(weights.row(item, channel)[column], incoming[channel], total);
+    for (Index output = 0; IS_WEIGHTED && output < grad.columns; ++output)
+        total = fused(weights.row(item, output)[column], incoming[output], total);
     const bool counts = (marked.row(0, item)[row] == column) == bool(only);
     Real& value = distances.row(item, row)[column];
     value = pair_gradient(

@@ -3,12 +3,12 @@
 #include "reductions.cuh"
 #include "rendered.cuh"
 
-// `states` is (items, rows, channels * 2). A column in run r counts from column0 + r * step.
+// `states` is (items, rows, outputs * 2). A column in run r counts from column0 + r * step.
 KERNEL(1) merge_states(In<Run> runs, Index column0, Index step, Out<double> states) {
-    const Index n_channels = states.columns / 2, line = thread_in_grid() / n_channels;
+    const Index n_outputs = states.columns / 2, line = thread_in_grid() / n_outputs;
     const Index item = line / states.rows, row = line % states.rows;
     if (item >= states.items) return;
-    const Index at = thread_in_grid() % n_channels * 2, n_runs = runs.items / states.items;
+    const Index at = thread_in_grid() % n_outputs * 2, n_runs = runs.items / states.items;
     const Row<double> own = states.row(item, row);
     State state{own[at], own[at + 1]};
     for (Index run = 0; run < n_runs; ++run) {
