@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,12 +10,17 @@ import numpy as np
 from skdist._backends.common.engine import LocalEngine
 from skdist._backends.cuda import reductions
 from skdist._backends.cuda.backward import CudaBackwardPass, CudaPairPass
-from skdist._backends.cuda.blocks import condensed_rows, cut_for_gpu
+from skdist._backends.cuda.blocks import condensed_rows
 from skdist._backends.cuda.nearest import find_nearest
 from skdist._backends.cuda.radius import RadiusSearch
 from skdist._backends.cuda.resident import with_resident_references
 from skdist._backends.cuda.route import Pairs, Route, within_memory
-from skdist._backends.cuda.streaming import STREAMED_COPIES, ResultQueue, queued_results
+from skdist._backends.cuda.streaming import (
+    STREAMED_COPIES,
+    ResultQueue,
+    queued_blocks,
+    queued_results,
+)
 from skdist._core.folds import RowFold
 from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
@@ -86,27 +90,20 @@ class CudaEngine(LocalEngine):
         self._run(partial(self._store_paired, out))
 
     def _store(self, out: Any, rows: slice, layout: Layout, route: Route, budget: int) -> None:
-        problem, m = self.problem, self.problem.n_columns
         pair_bytes = 0 if self.result_gpu else STREAMED_COPIES * out.itemsize
-        limits = route.matrix_limits(budget, pair_bytes)
-        upper, pairs = layout != Layout.FULL, None
-        n_pairs = math.prod(problem.batch) * length(rows) * m // (2 if upper else 1)
-        with queued_results(self.gpu, problem.options, n_pairs) as queue:
-            for items, strip, columns in cut_for_gpu(limits, problem.batch, rows, m, upper):
-                if pairs is None or pairs.items != items:
-                    pairs = route.fastest(items, limits)
-                part = out[items]
-                if layout == Layout.CONDENSED:
-                    self._condensed_block(queue, pairs, part, strip, columns)
-                else:
-                    target = part[:, strip.start - rows.start : strip.stop - rows.start, columns]
-                    block = queue.room(target)
-                    pairs.store(strip, columns, block, layout)
-                    if upper:
-                        self._reflect(queue, block, part, strip, columns)
-                    queue.send(block, target)
-                share = 2 if upper and strip == columns else 1
-                queue.end_block(len(part) * length(strip) * length(columns) // share)
+        limits, upper = route.matrix_limits(budget, pair_bytes), layout != Layout.FULL
+        for where, pairs, queue in queued_blocks(route, limits, route.fastest, rows, upper):
+            items, strip, columns = where
+            part = out[items]
+            if layout == Layout.CONDENSED:
+                self._condensed_block(queue, pairs, part, strip, columns)
+            else:
+                target = part[:, strip.start - rows.start : strip.stop - rows.start, columns]
+                block = queue.room(target)
+                pairs.store(strip, columns, block, layout)
+                if upper:
+                    self._reflect(queue, block, part, strip, columns)
+                queue.send(block, target)
 
     def _condensed_block(
         self, queue: ResultQueue, pairs: Pairs, part: Any, rows: slice, columns: slice

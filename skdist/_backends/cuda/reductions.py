@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from skdist._backends.cuda.blocks import GpuLimits, cut_for_gpu
-from skdist._backends.cuda.route import Pairs, Route
-from skdist._backends.cuda.streaming import queued_results
+from skdist._backends.cuda.route import Route
+from skdist._backends.cuda.streaming import queued_blocks
 from skdist._core.folds import RowFold
 from skdist._core.histogram import Histogram
 from skdist._core.silhouette import Silhouette
@@ -29,21 +28,6 @@ def upload_3d(gpu: Gpu, *arrays: np.ndarray) -> list[DeviceArray]:
     return [gpu.upload(np.array(each, ndmin=3)) for each in arrays]
 
 
-def _blocks(route: Route, limits: GpuLimits, upper: bool) -> Iterator[tuple[Block, Pairs]]:
-    """Each block with its source. The host stays one block ahead."""
-    problem, pairs = route.problem, None
-    batch, n, m = problem.batch, problem.n_rows, problem.n_columns
-    n_pairs = math.prod(batch) * n * m // (2 if upper else 1)
-    with queued_results(route.gpu, problem.options, n_pairs) as queue:
-        for items, rows, columns in cut_for_gpu(limits, batch, slice(0, n), m, upper):
-            if pairs is None or pairs.items != items:
-                pairs = route.direct(items, limits)
-            block = Block(items, rows, columns)
-            yield block, pairs
-            share = 2 if upper and rows == columns else 1
-            queue.end_block(block.n_items * length(rows) * length(columns) // share)
-
-
 def _fold(
     route: Route,
     budget: int,
@@ -55,7 +39,8 @@ def _fold(
     kernels, diagonal = fold_kernels(fold, route.dtype), request.diagonal(route.problem)
     run_bytes = math.ceil(2 * size * n_outputs / _MIN_TILE)
     limits = route.limits(budget, run_bytes, (32 * n_outputs, 2 * size * n_outputs))
-    for block, pairs in _blocks(route, limits, upper=False):
+    all_rows = slice(0, route.problem.n_rows)
+    for block, pairs, _ in queued_blocks(route, limits, route.direct, all_rows, upper=False):
         (_, rows, columns), n_items = block, block.n_items
         if columns.start == 0:
             empty = fold.new_states(n_items, length(rows), n_outputs)
@@ -98,7 +83,8 @@ def count_pairs(request: Histogram, route: Route, budget: int) -> np.ndarray:
     gpu = route.gpu
     [edges] = upload_3d(gpu, request.kernel_edges(route.dtype))
     counts = gpu.xp.zeros((1, 1, *request.shape(route.problem)), np.int64)
-    for block, pairs in _blocks(route, route.limits(budget), request.is_upper):
+    limits, all_rows = route.limits(budget), slice(0, route.problem.n_rows)
+    for block, pairs, _ in queued_blocks(route, limits, route.direct, all_rows, request.is_upper):
         _, rows, columns = block
         lead = rows.start - columns.start + 1 if request.is_upper else _NO_LEAD
         given = pairs.x(rows), pairs.y(columns), pairs.param_buffers, lead, edges, counts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -9,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from skdist._backends.cuda.blocks import GpuLimits, cut_for_gpu
+from skdist._backends.cuda.route import Pairs, Route
+from skdist._utils.chunking import Block, Items, length
 from skdist._utils.options import MIB, Options
 from skdist._utils.reporting import progress_bar
 from skdist._utils.threads import count_threads, run_tasks
@@ -79,3 +83,24 @@ def queued_results(gpu: Gpu, options: Options, n_pairs: int) -> Iterator[ResultQ
         queue = ResultQueue(gpu, options, report)
         yield queue
         queue.flush(waits=False)
+
+
+def queued_blocks(
+    route: Route,
+    limits: GpuLimits,
+    pairs_of: Callable[[Items, GpuLimits], Pairs],
+    rows: slice,
+    upper: bool,
+) -> Iterator[tuple[Block, Pairs, ResultQueue]]:
+    """Each block of these rows, with its source and the queue that takes its result."""
+    problem, pairs = route.problem, None
+    batch, m = problem.batch, problem.n_columns
+    n_pairs = math.prod(batch) * length(rows) * m // (2 if upper else 1)
+    with queued_results(route.gpu, problem.options, n_pairs) as queue:
+        for items, strip, columns in cut_for_gpu(limits, batch, rows, m, upper):
+            if pairs is None or pairs.items != items:
+                pairs = pairs_of(items, limits)
+            block = Block(items, strip, columns)
+            yield block, pairs, queue
+            share = 2 if upper and strip == columns else 1
+            queue.end_block(block.n_items * length(strip) * length(columns) // share)
