@@ -54,7 +54,7 @@ class DenseBlocks(BlockSource):
     @cached_property
     def _for_guarded(self) -> Callable[[Operand, Items, slice], np.ndarray]:
         """Reads rows in the form that a guarded route takes."""
-        return self.prepare.load if self.prepare.fused else self.prepare
+        return self.prepare.load if self.prepare.deferred else self.prepare
 
     def _sample(self, items: Items) -> np.ndarray:
         return self._for_guarded(self.y, items, self._trial_rows[1])
@@ -76,7 +76,7 @@ class DenseBlocks(BlockSource):
         if self._guarded:
             # A pair then takes fewer instructions, and a row more, so larger blocks suit.
             route = self.route
-            copied = 0 if self.prepare.fused else route.prepare.row_bytes
+            copied = 0 if self.prepare.deferred else route.prepare.row_bytes
             self.pair_ns = route.pair_ns * 2 / 3
             self.row_ns = self._read_ns + 2 * route.row_ns
             self.row_bytes = self._read_bytes + copied + route.packed_bytes

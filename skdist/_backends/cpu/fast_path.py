@@ -143,7 +143,7 @@ def matrix(
         return None
     if path.is_ready and X.flags.carray and (Y is X or Y.flags.carray):
         x, y = X, Y
-    elif rows := path.prepared(X, Y, style.names, n >= expanded.MIN_ROWS and path.fuses(n, m)):
+    elif rows := path.prepared(X, Y, style.names, n >= expanded.MIN_ROWS and path.defers(n, m)):
         x, y = rows
     else:
         return None

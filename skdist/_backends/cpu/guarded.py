@@ -1,6 +1,6 @@
 """The choice among the guarded forms, which the fast path and the general path share.
 
-If a preparation has a ``fused`` step, these routes and their samples take rows that are only
+If a preparation has a ``deferred`` step, these routes and their samples take rows that are only
 loaded. A prepared copy of wide rows would cost more in memory traffic than in arithmetic.
 """
 
@@ -35,7 +35,7 @@ def _after(step: RowMap | None, formula: Formula) -> Formula:
 def _candidates(
     prepare: CpuPreparation, method: str, n_pairs: int, formula: Formula | None, read_y: Reader
 ) -> Iterator[GuardedRoute]:
-    metric, step = prepare.metric, prepare.fused
+    metric, step = prepare.metric, prepare.deferred
 
     def values(sample: np.ndarray) -> Params:
         return guard_values(metric, prepare.stages(sample)[-1] if step else sample)

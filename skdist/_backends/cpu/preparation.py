@@ -24,15 +24,15 @@ from skdist_kernels.formula import Formula
 class CpuPreparation(Preparation):
     """``row_ns`` and ``row_bytes`` are the rough time, and the most scratch, for one row.
 
-    ``fused`` is the one step of an angular metric, which its guarded forms run as they pack rows.
+    ``deferred`` is an angular metric's one step, which its guarded forms run as they pack rows.
     """
 
     def __init__(self, metric: BoundMetric, dtype: np.dtype, n_features: int) -> None:
         super().__init__(metric, dtype, n_features)
-        self.fused: RowMap | None = None
+        self.deferred: RowMap | None = None
         match metric.steps:
             case [RowMap() as only] if metric.euclidean and metric.euclidean.angular:
-                self.fused = only
+                self.deferred = only
         self.row_ns, self.row_bytes, size = 0.0, 0, self.width * dtype.itemsize
         for step in metric.steps:
             match step:

@@ -82,9 +82,9 @@ class Shortcut:
         may_be_symmetric = style is not PDIST and n == m and not (X[-1] != Y[-1]).any()
         return self.route.scratch_bytes(n, m) <= MAX_SCRATCH and not may_be_symmetric
 
-    def fuses(self, n: int, m: int) -> bool:
+    def defers(self, n: int, m: int) -> bool:
         """Whether :meth:`fastest` takes rows that are only loaded."""
-        return self.route.prepare.fused is not None and self.guarded(1, n, m) is not None
+        return self.route.prepare.deferred is not None and self.guarded(1, n, m) is not None
 
     def fastest(
         self, x: ndarray, y: ndarray
@@ -98,7 +98,7 @@ class Shortcut:
         method, samples = self.binding.options.method, (lambda: x[rows], lambda: y[columns])
         if guarded := fastest_guarded(prepare, method, n * m, formula, *samples):
             return guarded, x, y
-        if not self.fuses(n, m):
+        if not self.defers(n, m):
             return self.route, x, y
         mapped = prepare.of_array(x)
         return self.route, mapped, mapped if y is x else prepare.of_array(y)
