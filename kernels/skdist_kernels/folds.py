@@ -79,7 +79,7 @@ _SECOND = {"sum": as_expr(0), "max": COLUMN, "logsumexp": as_expr(1)}
 class Fold:
     """``term`` reads ``DISTANCE``, ``OF_ROW``, ``OF_COLUMN`` and scalars.
 
-    A sum that ``is_weighted`` has a state for each *output*: one column of its weights.
+    A sum that ``is_weighted`` has a state for each *output*, which has weights of its own.
     """
 
     kind: Kind

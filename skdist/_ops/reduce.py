@@ -102,9 +102,9 @@ class Reduce:
             return np.full((1, 1), -1.0 if self.reduce == "min" else 1.0)
         if weights is None:
             return np.full((1, 1), float(m - self.skip_self))
-        # One output at a time takes little memory, and is summed alike in any layout.
-        outputs = (np.ascontiguousarray(each, np.float64) for each in weights)
-        sums = np.array(list(map(_sum_of_others if self.skip_self else np.sum, outputs)))
+        # One column at a time takes little memory, and is summed alike in any layout.
+        columns = (np.ascontiguousarray(each, np.float64) for each in weights)
+        sums = np.array(list(map(_sum_of_others if self.skip_self else np.sum, columns)))
         if not sums.all():
             others = " once a row's own is left out" if self.skip_self else ""
             raise ValueError(f"The weights of a mean must not sum to 0{others}.")

@@ -216,12 +216,12 @@ def test_large_weights_are_not_copied(reduce):
     assert_same_bits(found, expected)
 
 
-def test_more_channels_make_smaller_blocks_so_that_ctrl_c_gets_through():
+def test_more_outputs_make_smaller_blocks_so_that_ctrl_c_gets_through():
     X = normal(1100, 50)
 
-    def largest_block(n_channels):
+    def largest_block(n_outputs):
         with mock.patch.object(reductions._FoldedRows, "add") as add:
-            pairwise_reduce(X, weights=np.broadcast_to(1.0, (len(X), n_channels)), n_jobs=1)
+            pairwise_reduce(X, weights=np.broadcast_to(1.0, (len(X), n_outputs)), n_jobs=1)
         return max(call.args[1]().size for call in add.call_args_list)
 
     assert largest_block(6000) <= largest_block(1) / 2

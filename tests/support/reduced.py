@@ -13,9 +13,9 @@ def gaussian(d):
     return np.exp(-0.3 * d)
 
 
-def vector_for(reduce, m, channels=(3,)):
+def vector_for(reduce, m, outputs=(3,)):
     if reduce in ("sum", "mean"):
-        return {"weights": abs(normal(m, *channels, seed=7)) + 0.1}
+        return {"weights": abs(normal(m, *outputs, seed=7)) + 0.1}
     return {"offsets": normal(m, seed=7)}
 
 
