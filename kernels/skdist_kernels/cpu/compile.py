@@ -16,6 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+import skdist_kernels
 from skdist_kernels.cpu.arguments import INTEGER, checked, received
 from skdist_kernels.cpu.ir import Code, Value
 from skdist_kernels.cpu.target import current_target, platform
@@ -54,7 +55,7 @@ def _emit(typing_context: Any, key: Any, arguments: Any) -> Any:
 @cache
 def _generator_digest() -> str:
     """numba notices edits to this file alone, but any file of the package may shape the code."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = sorted(Path(skdist_kernels.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
