@@ -5,7 +5,7 @@ from importlib import metadata
 
 from skdist._inputs.devices import describe_gpu
 from skdist._utils.threads import count_threads
-from skdist_kernels.cpu.target import current_target
+from skdist_kernels.cpu.llvm.target import current_target
 
 __version__ = "0.1.0"
 

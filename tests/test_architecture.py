@@ -88,8 +88,8 @@ def test_pytorch_is_known_only_to_its_adapter():
 
 
 def test_no_loop_knows_a_sink_but_through_its_interface():
-    for name in ("tile_loop", "sparse_loop", "block_loops"):
-        assert "skdist_kernels.cpu.selections" not in IMPORTS[f"skdist_kernels.cpu.{name}"]
+    for name in ("dense.tile_loop", "sparse.loop", "block_loops"):
+        assert "skdist_kernels.cpu.sinks.selections" not in IMPORTS[f"skdist_kernels.cpu.{name}"]
         nodes = ast.walk(MODULES[f"skdist_kernels.cpu.{name}"])
         assert not {getattr(node, "id", None) for node in nodes} & {"isinstance", "Store"}
 

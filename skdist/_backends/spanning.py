@@ -18,7 +18,7 @@ from skdist._core.subproblems import for_rows
 from skdist._inputs.devices import on_host
 from skdist._utils.chunking import gen_slices
 from skdist_kernels.cpu.block_loops import feed_loop
-from skdist_kernels.cpu.selections import NEAREST_OUTSIDE, OutsideArguments
+from skdist_kernels.cpu.sinks.selections import NEAREST_OUTSIDE, OutsideArguments
 
 
 class SpanningSearch:

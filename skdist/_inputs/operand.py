@@ -14,7 +14,7 @@ from skdist._utils.compare import all_finite, are_equal, widened
 from skdist._utils.options import FLOAT32, MIB
 from skdist._utils.threads import count_threads, run_tasks
 from skdist_kernels.cpu.block_loops import transpose_loop
-from skdist_kernels.cpu.stored import Number, convert_loop
+from skdist_kernels.cpu.llvm.stored import Number, convert_loop
 
 _SCAN_BYTES = MIB // 2
 _MIN_FOR_A_KERNEL = 2**12

@@ -11,7 +11,7 @@ from skdist._core.problem import Problem
 from skdist._core.results import as_graph
 from skdist._ops.spanning import distances_of, spanning_tree
 from skdist._utils.memory import GRAPH_ADVICE, check_fits
-from skdist_kernels.cpu.sort_loop import sort_loop
+from skdist_kernels.cpu.search.sort_loop import sort_loop
 
 _ENTRY_BYTES = 48  # For an entry of the result, and for the indices that lead to it.
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from skdist._utils.options import BFLOAT16_BITS, MIB
 from skdist._utils.threads import count_threads, run_tasks
+from skdist_kernels.cpu.dense.row_loop import finite_loop
 from skdist_kernels.cpu.equality import Comparison, first_look_loop, strided_loop
-from skdist_kernels.cpu.row_loop import finite_loop
-from skdist_kernels.cpu.stored import Number
+from skdist_kernels.cpu.llvm.stored import Number
 
 _BUFFER_SIZE = 2048
 _CHUNK_BYTES = MIB

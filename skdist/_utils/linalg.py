@@ -13,8 +13,8 @@ import math
 import numpy as np
 
 from skdist._utils.chunking import gen_slices
-from skdist_kernels.cpu.sinks import StoreArguments
-from skdist_kernels.cpu.tile_loop import tile_loop
+from skdist_kernels.cpu.dense.tile_loop import tile_loop
+from skdist_kernels.cpu.sinks.base import StoreArguments
 from skdist_kernels.expression import X, Y, total
 from skdist_kernels.formula import Formula
 

@@ -11,7 +11,7 @@ import skdist
 from helpers import assert_graph, assert_same_bits, check_neighbors, rejected, sorted_neighbors
 from registry import ALL_CASES, PLAIN_CASES, for_each, plain_cases
 from samples import GEOMETRIES, Case, awkward, normal, rows
-from skdist_kernels.cpu.selections import Nearest
+from skdist_kernels.cpu.sinks.selections import Nearest
 
 # Enough references for the search to filter with a cheaper form before it confirms.
 MANY = 6000

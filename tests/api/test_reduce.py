@@ -19,7 +19,7 @@ from registry import PLAIN_CASES, for_each
 from samples import normal
 from skdist import pairwise_reduce
 from skdist._backends.cpu import reductions
-from skdist_kernels.cpu import compile as compiler
+from skdist_kernels.cpu.llvm import compile as compiler
 
 each_reduction = pytest.mark.parametrize("reduce", REDUCTIONS)
 

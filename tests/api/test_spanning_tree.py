@@ -22,8 +22,8 @@ from skdist._backends.cpu import kd_tree
 from skdist._backends.spanning import SpanningSearch
 from skdist._inputs import picking, stored
 from skdist._inputs.sparse import SparseOperand
-from skdist_kernels.cpu.selections import NEAREST_OUTSIDE
-from skdist_kernels.cpu.tree_loop import TreeLoop
+from skdist_kernels.cpu.search.tree_loop import TreeLoop
+from skdist_kernels.cpu.sinks.selections import NEAREST_OUTSIDE
 from spanning import assert_tree, check_tree, clusters, copies, kruskal, lattice
 
 each_shape = pytest.mark.parametrize("make", [normal, clusters, lattice, copies])

@@ -9,7 +9,7 @@ from samples import normal
 from skdist._backends.common.preparation import binarize
 from skdist._inputs.operand import as_contiguous
 from skdist._metrics.steps import Binarize
-from skdist_kernels.cpu.sort_loop import sort_loop
+from skdist_kernels.cpu.search.sort_loop import sort_loop
 
 
 @pytest.mark.parametrize("width", [0, 1, 31, 32, 33, 75])

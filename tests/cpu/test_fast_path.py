@@ -15,7 +15,7 @@ from routes import on_fast_path, on_general_path
 from samples import awkward, normal
 from skdist._backends.cpu import blocks
 from skdist._metrics import METRICS, registry
-from skdist_kernels.cpu.selections import Nearest
+from skdist_kernels.cpu.sinks.selections import Nearest
 
 
 def assert_same_on_both(function, *args, is_fast=True, **keywords):

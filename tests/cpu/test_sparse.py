@@ -26,7 +26,7 @@ from reference import assert_accurate
 from registry import ALL_CASES, PLAIN_CASES, for_each, plain_cases
 from samples import GEOMETRIES, Case, awkward, normal
 from skdist._inputs.sparse import SparseOperand
-from skdist_kernels.cpu.sparse_loop import SparseLoop
+from skdist_kernels.cpu.sparse.loop import SparseLoop
 
 csr = sparse.csr_array
 MILLION = 10**6

@@ -81,7 +81,7 @@ def test_a_kernel_is_compiled_once_however_many_threads_ask():
     counts = run_python("""
         import collections, threading
         import numpy as np, skdist
-        from skdist_kernels.cpu import compile
+        from skdist_kernels.cpu.llvm import compile
 
         jit, counts, barrier = compile._jit, collections.Counter(), threading.Barrier(8)
         compile._jit = lambda function, *key: counts.update([key]) or jit(function, *key)
@@ -106,7 +106,7 @@ def test_whatever_a_formula_keys_is_bounded_and_can_be_loaded_again():
         import gc, inspect, pkgutil, re, sys
         from importlib import import_module
         import numpy as np, skdist, skdist_kernels
-        from skdist_kernels.cpu.compile import _compiled
+        from skdist_kernels.cpu.llvm.compile import _compiled
 
         for found in pkgutil.walk_packages(skdist_kernels.__path__, "skdist_kernels."):
             import_module(found.name)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from helpers import assert_same_bits
-from skdist_kernels.cpu.arguments import ArrayType
-from skdist_kernels.cpu.compile import build_kernel
-from skdist_kernels.cpu.row_loop import row_loop
-from skdist_kernels.cpu.square_root import is_nearest_root, square_root
+from skdist_kernels.cpu.dense.row_loop import row_loop
+from skdist_kernels.cpu.llvm.arguments import ArrayType
+from skdist_kernels.cpu.llvm.compile import build_kernel
+from skdist_kernels.cpu.llvm.square_root import is_nearest_root, square_root
 from skdist_kernels.expression import X, apply, scalar, with_rough_ends
 
 SPECIAL = [0, 1, -1, np.inf, -np.inf, np.nan]

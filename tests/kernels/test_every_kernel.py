@@ -18,7 +18,7 @@ from skdist._backends.cpu import index, kd_tree
 from skdist._core.requests import Paired
 from skdist._ops.entry import compute_gradients, make_call
 from skdist._ops.operation import Operation
-from skdist_kernels.cpu.tree_loop import TreeLoop
+from skdist_kernels.cpu.search.tree_loop import TreeLoop
 from spanning import check_tree, lattice
 
 

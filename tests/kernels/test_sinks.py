@@ -12,8 +12,8 @@ from samples import normal
 from skdist._backends.cpu.engine import CpuEngine
 from skdist._core.validation import make_problem
 from skdist._ops.entry import make_call
-from skdist_kernels.cpu.arguments import INTEGER, ArrayType
-from skdist_kernels.cpu.sinks import Sink
+from skdist_kernels.cpu.llvm.arguments import INTEGER, ArrayType
+from skdist_kernels.cpu.sinks.base import Sink
 
 
 class SumArguments(NamedTuple):

@@ -3,7 +3,7 @@
 import pytest
 
 from helpers import run_python
-from skdist_kernels.cpu.target import describe
+from skdist_kernels.cpu.llvm.target import describe
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,8 @@ def test_another_vector_unit(platform, environment):
     run_python(
         f"""
         import numpy as np
-        from skdist_kernels.cpu import codes, target
+        from skdist_kernels.cpu.search import codes
+        from skdist_kernels.cpu.llvm import target
 
         chosen = target.describe(*{platform})
         assert chosen.vector_bytes == 16 or "wide" in chosen.name

@@ -18,7 +18,7 @@ from registry import for_each
 from samples import Case, normal
 from skdist._ops import operation, torch_threads
 from skdist._utils import threads
-from skdist_kernels.cpu import backward_loop
+from skdist_kernels.cpu.gradients import backward_loop
 from torch_cases import (
     assert_agree,
     leaves,

@@ -14,8 +14,8 @@ from skdist._backends.cpu.prefilter import Codes
 from skdist._inputs.operand import DenseOperand
 from skdist._metrics.registry import find_spec
 from skdist._metrics.spec import Context
-from skdist_kernels.cpu.shorts import ShortPacker
-from skdist_kernels.cpu.tile_loop import TileLoop
+from skdist_kernels.cpu.dense.shorts import ShortPacker
+from skdist_kernels.cpu.dense.tile_loop import TileLoop
 
 GUARDED = ["euclidean", "sqeuclidean", "cityblock", "cosine"]
 

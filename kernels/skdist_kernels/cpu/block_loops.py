@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from skdist_kernels.cpu.arguments import INTEGER, ArrayType
-from skdist_kernels.cpu.compile import Kernel, build_kernel
-from skdist_kernels.cpu.ir import CACHE_LINE, I8, Array, Code, Pointer, Value
-from skdist_kernels.cpu.sinks import Sink, condensed_start
-from skdist_kernels.cpu.transpose import features_at_once, transposed
+from skdist_kernels.cpu.llvm.arguments import INTEGER, ArrayType
+from skdist_kernels.cpu.llvm.compile import Kernel, build_kernel
+from skdist_kernels.cpu.llvm.ir import CACHE_LINE, I8, Array, Code, Pointer, Value
+from skdist_kernels.cpu.llvm.transpose import features_at_once, transposed
+from skdist_kernels.cpu.sinks.base import Sink, condensed_start
 from skdist_kernels.lazy import bounded_cache
 
 _TRANSPOSED_COLUMNS = 128

@@ -7,10 +7,10 @@ from functools import cache
 
 import numpy as np
 
-from skdist_kernels.cpu.arguments import INTEGER, ArrayType
-from skdist_kernels.cpu.compile import Kernel, build_kernel
-from skdist_kernels.cpu.ir import BOOL, F64, I64, Array, Code, Pointer, Value
-from skdist_kernels.cpu.stored import Number
+from skdist_kernels.cpu.llvm.arguments import INTEGER, ArrayType
+from skdist_kernels.cpu.llvm.compile import Kernel, build_kernel
+from skdist_kernels.cpu.llvm.ir import BOOL, F64, I64, Array, Code, Pointer, Value
+from skdist_kernels.cpu.llvm.stored import Number
 
 DIFFERENT, EQUAL, UNDECIDED = range(3)
 _FIRST_LOOK = 2**15

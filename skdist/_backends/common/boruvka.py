@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skdist_kernels.cpu.edge_loop import INDEX_BITS, cheapest_edge_loop
+from skdist_kernels.cpu.search.edge_loop import INDEX_BITS, cheapest_edge_loop
 
 _NO_PAIR = np.iinfo(np.int64).max
 

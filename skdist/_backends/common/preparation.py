@@ -15,7 +15,7 @@ from skdist._metrics.steps import Binarize, Rank, RowMap, Step, ToSphere, Whiten
 from skdist._utils.chunking import UNBATCHED, Items, sample_rows
 from skdist._utils.options import FLOAT64
 from skdist_kernels.cpu.block_loops import bits_loop
-from skdist_kernels.cpu.pair_loop import row_dtype
+from skdist_kernels.cpu.dense.pair_loop import row_dtype
 from skdist_kernels.derivative import row_vjp
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Formula

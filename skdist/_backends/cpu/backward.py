@@ -26,11 +26,11 @@ from skdist._utils.options import FLOAT32, FLOAT64
 from skdist._utils.reporting import progress_bar
 from skdist._utils.threads import run_tasks
 from skdist_kernels.backward import DISTANCE, backward, pair_gradient
-from skdist_kernels.cpu.backward_loop import GROUP, RUN, STRIP, backward_loop
 from skdist_kernels.cpu.block_loops import unfold_loop
-from skdist_kernels.cpu.fold_sink import pair_gradient_loop
-from skdist_kernels.cpu.sinks import StoreArguments
-from skdist_kernels.cpu.span_sink import MAX_LANES
+from skdist_kernels.cpu.gradients.backward_loop import GROUP, RUN, STRIP, backward_loop
+from skdist_kernels.cpu.sinks.base import StoreArguments
+from skdist_kernels.cpu.sinks.fold import pair_gradient_loop
+from skdist_kernels.cpu.sinks.span import MAX_LANES
 
 _MIN_EXPANDED_FEATURES = 16
 _MIN_TASK_NS = 400_000

@@ -12,7 +12,7 @@ from skdist._utils.chunking import UNBATCHED, Block, gen_slices, item_groups, le
 from skdist._utils.options import MIB, Options
 from skdist._utils.threads import count_threads
 from skdist_kernels.cpu.block_loops import feed_loop
-from skdist_kernels.cpu.sinks import STORE, Sink, StoreArguments
+from skdist_kernels.cpu.sinks.base import STORE, Sink, StoreArguments
 from skdist_kernels.layout import Layout
 
 MIN_THREADED_NS = 500_000

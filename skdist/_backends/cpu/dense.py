@@ -19,9 +19,9 @@ from skdist._core.references import PreparedReferences
 from skdist._inputs.operand import Operand
 from skdist._metrics.spec import BoundMetric
 from skdist._utils.chunking import UNBATCHED, Block, Items, item_groups, length
-from skdist_kernels.cpu.codes import CodeType
-from skdist_kernels.cpu.selections import NEAREST, Selection
-from skdist_kernels.cpu.sinks import Sink, StoreArguments
+from skdist_kernels.cpu.search.codes import CodeType
+from skdist_kernels.cpu.sinks.base import Sink, StoreArguments
+from skdist_kernels.cpu.sinks.selections import NEAREST, Selection
 from skdist_kernels.lazy import cached_property
 
 _BOUNDED_ROWS, _CODED_ROWS, _CODED_VALUES = 5, 24, 512

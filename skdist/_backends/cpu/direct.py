@@ -12,11 +12,11 @@ from skdist._core.binding import Binding
 from skdist._metrics.spec import BoundMetric, Params
 from skdist._utils.chunking import gen_slices, length
 from skdist_kernels.cpu.block_loops import feed_loop, transpose_loop
-from skdist_kernels.cpu.order import MIN_INTERLEAVED_FEATURES
-from skdist_kernels.cpu.pair_loop import pair_loop
-from skdist_kernels.cpu.sinks import Sink, StoreArguments
-from skdist_kernels.cpu.target import current_target
-from skdist_kernels.cpu.tile_loop import TileLoop, tile_loop
+from skdist_kernels.cpu.dense.order import MIN_INTERLEAVED_FEATURES
+from skdist_kernels.cpu.dense.pair_loop import pair_loop
+from skdist_kernels.cpu.dense.tile_loop import TileLoop, tile_loop
+from skdist_kernels.cpu.llvm.target import current_target
+from skdist_kernels.cpu.sinks.base import Sink, StoreArguments
 from skdist_kernels.formula import Formula
 from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property

@@ -28,7 +28,7 @@ from skdist._utils.chunking import Block, gen_slices, length
 from skdist._utils.reporting import progress_bar
 from skdist._utils.threads import run_tasks
 from skdist_kernels.cpu.block_loops import mirror_loop
-from skdist_kernels.cpu.sinks import StoreArguments
+from skdist_kernels.cpu.sinks.base import StoreArguments
 from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 

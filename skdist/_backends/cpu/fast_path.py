@@ -32,9 +32,9 @@ from skdist._inputs.operand import DenseOperand, as_contiguous
 from skdist._metrics.spec import Params
 from skdist._utils.options import FLOAT32, FLOAT64
 from skdist._utils.threads import run_tasks
-from skdist_kernels.cpu.selections import ALL_COLUMNS, NEAREST, NearestArguments
-from skdist_kernels.cpu.sinks import StoreArguments
-from skdist_kernels.cpu.sort_loop import sort_loop
+from skdist_kernels.cpu.search.sort_loop import sort_loop
+from skdist_kernels.cpu.sinks.base import StoreArguments
+from skdist_kernels.cpu.sinks.selections import ALL_COLUMNS, NEAREST, NearestArguments
 from skdist_kernels.layout import Layout
 
 _FULL, _CONDENSED = int(Layout.FULL), int(Layout.CONDENSED)

@@ -15,8 +15,8 @@ from skdist._core.problem import Problem
 from skdist._core.requests import InRadius
 from skdist._utils.chunking import Block, length
 from skdist_kernels.cpu.block_loops import feed_loop
-from skdist_kernels.cpu.span_sink import new_spare
-from skdist_kernels.cpu.tallies import COUNT, CountArguments
+from skdist_kernels.cpu.sinks.histogram import COUNT, CountArguments
+from skdist_kernels.cpu.sinks.span import new_spare
 
 _COUNT_NS = 2
 

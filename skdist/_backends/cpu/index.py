@@ -18,8 +18,8 @@ from skdist._core.binding import Binding
 from skdist._core.references import PreparedReferences
 from skdist._inputs.operand import DenseOperand
 from skdist._utils.chunking import UNBATCHED, length, sample_rows
-from skdist_kernels.cpu.selections import Selection
-from skdist_kernels.cpu.sinks import Sink
+from skdist_kernels.cpu.sinks.base import Sink
+from skdist_kernels.cpu.sinks.selections import Selection
 
 _MIN_CODED_ROWS, _MIN_PROJECTED_ROWS = 1024, 8192
 _MIN_SEGMENT_ROWS = 256

@@ -17,9 +17,9 @@ from skdist._backends.cpu.segments import Searched, Segment, Wanted, moved
 from skdist._utils.chunking import gen_slices, sample_rows
 from skdist._utils.compare import all_finite
 from skdist._utils.threads import run_tasks
-from skdist_kernels.cpu.selections import Nearest, Selection
-from skdist_kernels.cpu.tree_loop import FAN, MAX_FEATURES, MIXED, KDTree, tree_loop
-from skdist_kernels.cpu.tree_order import ordering_loop
+from skdist_kernels.cpu.search.tree_loop import FAN, MAX_FEATURES, MIXED, KDTree, tree_loop
+from skdist_kernels.cpu.search.tree_order import ordering_loop
+from skdist_kernels.cpu.sinks.selections import Nearest, Selection
 
 _MIN_REFERENCES = 256
 _MAX_REFERENCES = 2**24  # One split of so many ends well within a second, for Ctrl-C.

@@ -18,7 +18,7 @@ from skdist._backends.common.expanded import centre_of
 from skdist._backends.cpu.direct import GuardedRoute
 from skdist._metrics.angular import unit_rows
 from skdist._metrics.spec import SQUARES, BoundMetric, Euclidean, Params
-from skdist_kernels.cpu.shorts import MAX_NORMS, short_dot, shorts_are_faster
+from skdist_kernels.cpu.dense.shorts import MAX_NORMS, short_dot, shorts_are_faster
 from skdist_kernels.expression import (
     Expr,
     X,

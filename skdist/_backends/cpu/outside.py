@@ -14,7 +14,7 @@ from skdist._backends.cpu.search import NearestSearcher
 from skdist._backends.cpu.segments import Wanted
 from skdist._core.problem import Problem
 from skdist._core.requests import KNearest
-from skdist_kernels.cpu.selections import NEAREST_OUTSIDE, OutsideArguments
+from skdist_kernels.cpu.sinks.selections import NEAREST_OUTSIDE, OutsideArguments
 
 
 def tree_in(source: BlockSource) -> Tree | None:

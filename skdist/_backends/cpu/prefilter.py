@@ -26,11 +26,11 @@ from skdist._metrics.spec import BoundMetric
 from skdist._metrics.steps import RowMap
 from skdist._utils.chunking import round_up
 from skdist._utils.threads import run_tasks
-from skdist_kernels.cpu.code_loop import Scan, code_loop, tile_height
-from skdist_kernels.cpu.codes import CodeType, byte_dot, encode_loop, panel_lanes
-from skdist_kernels.cpu.ir import CACHE_LINE
-from skdist_kernels.cpu.selections import WITHIN, Selection
-from skdist_kernels.cpu.stored import Number
+from skdist_kernels.cpu.llvm.ir import CACHE_LINE
+from skdist_kernels.cpu.llvm.stored import Number
+from skdist_kernels.cpu.search.code_loop import Scan, code_loop, tile_height
+from skdist_kernels.cpu.search.codes import CodeType, byte_dot, encode_loop, panel_lanes
+from skdist_kernels.cpu.sinks.selections import WITHIN, Selection
 from skdist_kernels.formula import BOUND
 
 _MAX_WIDTH = 2**14  # Wider rows leave too few levels within a 32-bit sum.

@@ -15,8 +15,8 @@ from skdist._metrics.steps import Binarize, Rank, RowMap, ToSphere, Whiten
 from skdist._utils.chunking import Items
 from skdist._utils.linalg import inner_products
 from skdist._utils.options import FLOAT64
-from skdist_kernels.cpu import derivative_loop
-from skdist_kernels.cpu.row_loop import row_loop
+from skdist_kernels.cpu.dense.row_loop import row_loop
+from skdist_kernels.cpu.gradients import derivative_loop
 from skdist_kernels.expression import Expr, cost
 from skdist_kernels.formula import Formula
 

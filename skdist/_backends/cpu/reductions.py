@@ -25,11 +25,11 @@ from skdist._utils.options import MIB
 from skdist._utils.reporting import progress_bar
 from skdist._utils.threads import run_tasks
 from skdist_kernels.cpu.block_loops import feed_loop, transpose_loop
-from skdist_kernels.cpu.fold_sink import RUN, FoldArguments, FoldSink, lanes_for
-from skdist_kernels.cpu.sinks import Sink, StoreArguments
-from skdist_kernels.cpu.span_sink import MAX_LANES, new_spare
-from skdist_kernels.cpu.tallies import label_sums_loop
-from skdist_kernels.cpu.tile_loop import tile_loop
+from skdist_kernels.cpu.dense.tile_loop import tile_loop
+from skdist_kernels.cpu.sinks.base import Sink, StoreArguments
+from skdist_kernels.cpu.sinks.fold import RUN, FoldArguments, FoldSink, lanes_for
+from skdist_kernels.cpu.sinks.histogram import label_sums_loop
+from skdist_kernels.cpu.sinks.span import MAX_LANES, new_spare
 from skdist_kernels.expression import cost
 
 _BLOCK_BYTES = 2 * MIB

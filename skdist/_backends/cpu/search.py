@@ -30,7 +30,8 @@ from skdist._utils.options import MIB
 from skdist._utils.reporting import progress_bar
 from skdist._utils.threads import run_tasks
 from skdist_kernels.cpu.block_loops import feed_loop, scatter_loop
-from skdist_kernels.cpu.selections import (
+from skdist_kernels.cpu.search.sort_loop import sort_loop
+from skdist_kernels.cpu.sinks.selections import (
     ALL_COLUMNS,
     NEAREST,
     WITHIN,
@@ -38,7 +39,6 @@ from skdist_kernels.cpu.selections import (
     NearestArguments,
     WithinArguments,
 )
-from skdist_kernels.cpu.sort_loop import sort_loop
 
 _INT64 = np.dtype(np.int64)
 _GOOD_HEIGHT = 256  # So many queries amortise packing the references.

@@ -20,15 +20,15 @@ from skdist._core.binding import Binding
 from skdist._core.references import PreparedReferences
 from skdist._metrics.spec import BoundMetric
 from skdist._utils.chunking import UNBATCHED, gen_slices, length, sample_rows
-from skdist_kernels.cpu.selections import (
+from skdist_kernels.cpu.dense.tile_loop import tile_loop
+from skdist_kernels.cpu.sinks.base import Sink
+from skdist_kernels.cpu.sinks.selections import (
     NEAREST,
     NEAREST_OUTSIDE,
     NearestArguments,
     OutsideArguments,
     Selection,
 )
-from skdist_kernels.cpu.sinks import Sink
-from skdist_kernels.cpu.tile_loop import tile_loop
 from skdist_kernels.lazy import cached_property
 
 _FILTERED_ROWS = 5

@@ -19,7 +19,7 @@ from skdist._metrics.exact_values import is_exact_in
 from skdist._metrics.spec import Params
 from skdist._utils.cache_keys import to_cache_key
 from skdist._utils.options import FLOAT32, FLOAT64, MIB
-from skdist_kernels.cpu.row_loop import finite_loop
+from skdist_kernels.cpu.dense.row_loop import finite_loop
 from skdist_kernels.formula import Formula
 
 ENABLED = True

@@ -17,10 +17,10 @@ from skdist._metrics.spec import BoundMetric
 from skdist._metrics.steps import Binarize, RowMap
 from skdist._utils.chunking import Block, entry_slices, gen_slices, length
 from skdist._utils.threads import count_threads
-from skdist_kernels.cpu.pair_loop import row_dtype
-from skdist_kernels.cpu.sinks import STORE, Sink, StoreArguments
-from skdist_kernels.cpu.sparse_loop import MAX_ROWS, Index, build_index, sparse_loop
-from skdist_kernels.cpu.sparse_rows import SparseFormula, SparseRows
+from skdist_kernels.cpu.dense.pair_loop import row_dtype
+from skdist_kernels.cpu.sinks.base import STORE, Sink, StoreArguments
+from skdist_kernels.cpu.sparse.loop import MAX_ROWS, Index, build_index, sparse_loop
+from skdist_kernels.cpu.sparse.rows import SparseFormula, SparseRows
 from skdist_kernels.layout import Layout
 from skdist_kernels.zeros import vanishes_at_zero
 

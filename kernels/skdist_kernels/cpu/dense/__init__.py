@@ -1,0 +1,1 @@
+"""The loops that evaluate a formula on dense rows."""

@@ -1,0 +1,1 @@
+"""The loops that evaluate the derivatives of a formula."""

@@ -1,0 +1,1 @@
+"""The loops that evaluate a formula on sparse rows."""
