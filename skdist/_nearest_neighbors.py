@@ -12,7 +12,7 @@ from sklearn import neighbors
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from skdist._backends.cpu.index import update_indexes
+from skdist._backends.cpu.search.index import update_indexes
 from skdist._backends.dispatch import select_engine
 from skdist._core.problem import Problem
 from skdist._core.requests import InRadius, KNearest

@@ -8,9 +8,9 @@ import numpy as np
 
 from skdist._backends.common.boruvka import Lists
 from skdist._backends.cpu.engine import CpuEngine
-from skdist._backends.cpu.kd_tree import Tree
-from skdist._backends.cpu.outside import OutsideSearcher, tree_in
-from skdist._backends.cpu.search import NearestSearcher
+from skdist._backends.cpu.search.kd_tree import Tree
+from skdist._backends.cpu.search.outside import OutsideSearcher, tree_in
+from skdist._backends.cpu.search.searchers import NearestSearcher
 from skdist._backends.dispatch import select_engine
 from skdist._core.problem import Problem
 from skdist._core.requests import KNearest, Matrix

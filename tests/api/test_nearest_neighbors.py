@@ -18,10 +18,10 @@ from helpers import assert_same_bits, rejected, sorted_neighbors
 from registry import for_each, plain_cases
 from samples import GEOMETRIES, awkward, normal
 from skdist import NearestNeighbors, PairwiseDistanceTransformer
-from skdist._backends.cpu import index
-from skdist._backends.cpu.kd_tree import Tree
-from skdist._backends.cpu.prefilter import Coder, Codes, code_types
-from skdist._backends.cpu.projection import Projection
+from skdist._backends.cpu.search import index
+from skdist._backends.cpu.search.kd_tree import Tree
+from skdist._backends.cpu.search.prefilter import Coder, Codes, code_types
+from skdist._backends.cpu.search.projection import Projection
 
 STRUCTURES = ["tree", "coarse codes", "fine codes", "projected codes"]
 

@@ -18,7 +18,7 @@ from gpus import put
 from helpers import memory_allowed, peak_memory, rejected
 from samples import normal
 from skdist import minimum_spanning_tree
-from skdist._backends.cpu import kd_tree
+from skdist._backends.cpu.search import kd_tree
 from skdist._backends.spanning import SpanningSearch
 from skdist._inputs import picking, stored
 from skdist._inputs.sparse import SparseOperand

@@ -8,7 +8,7 @@ from helpers import assert_same_bits
 from reference import assert_accurate
 from routes import lattice_form, on_fast_path, on_general_path
 from samples import GEOMETRIES, awkward
-from skdist._backends.cpu import lattice
+from skdist._backends.cpu.routes import lattice
 
 METRICS = ["euclidean", "sqeuclidean", "cosine"]
 every_metric = pytest.mark.parametrize("metric", METRICS)

@@ -11,7 +11,7 @@ from samples import GEOMETRIES, awkward, normal
 
 @pytest.fixture(autouse=True)
 def _with_few_queries(monkeypatch):
-    monkeypatch.setattr("skdist._backends.cpu.dense._CODED_VALUES", 0)
+    monkeypatch.setattr("skdist._backends.cpu.sources.dense._CODED_VALUES", 0)
 
 
 @pytest.mark.parametrize("metric", GUARDED)

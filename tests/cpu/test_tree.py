@@ -7,7 +7,7 @@ import skdist
 from helpers import assert_same_bits, check_neighbors, sorted_neighbors
 from registry import for_each, plain_cases
 from samples import GEOMETRIES, Case, awkward, normal
-from skdist._backends.cpu import index, kd_tree
+from skdist._backends.cpu.search import index, kd_tree
 from skdist_kernels.cpu.search.tree_loop import FAN, TreeLoop
 
 

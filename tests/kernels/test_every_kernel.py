@@ -14,7 +14,7 @@ from reference import assert_accurate
 from routes import guarded_form, lattice_form
 from samples import normal, rows
 from skdist import pairwise
-from skdist._backends.cpu import index, kd_tree
+from skdist._backends.cpu.search import index, kd_tree
 from skdist._core.requests import Paired
 from skdist._ops.entry import compute_gradients, make_call
 from skdist._ops.operation import Operation

@@ -9,8 +9,9 @@ import pytest
 
 from samples import normal
 from skdist._backends.common import expanded
-from skdist._backends.cpu import direct, guarded, lattice, shortcut
-from skdist._backends.cpu.prefilter import Codes
+from skdist._backends.cpu import shortcut
+from skdist._backends.cpu.routes import direct, guarded, lattice
+from skdist._backends.cpu.search.prefilter import Codes
 from skdist._inputs.operand import DenseOperand
 from skdist._metrics.registry import find_spec
 from skdist._metrics.spec import Context

@@ -13,8 +13,8 @@ import numpy as np
 from skdist._backends.common.backward import BackwardPass, Task
 from skdist._backends.common.pair_pass import PairPass
 from skdist._backends.cpu.blocks import Costs, Limits
-from skdist._backends.cpu.direct import DirectRoute
 from skdist._backends.cpu.reductions import padded_block
+from skdist._backends.cpu.routes.direct import DirectRoute
 from skdist._backends.cpu.scratch import borrowed_zeros
 from skdist._core.binding import Binding
 from skdist._core.folds import RowFold

@@ -11,13 +11,13 @@ import numpy as np
 from skdist._backends.common.engine import LocalEngine
 from skdist._backends.cpu.backward import CpuBackwardPass, CpuPairPass
 from skdist._backends.cpu.blocks import BlockSource, Limits, cut_matrix
-from skdist._backends.cpu.dense import DenseBlocks
-from skdist._backends.cpu.direct import ITEM_NS
-from skdist._backends.cpu.functions import FunctionBlocks, PrecomputedBlocks
 from skdist._backends.cpu.histogram import count_pairs
 from skdist._backends.cpu.reductions import fold_rows, silhouette
-from skdist._backends.cpu.search import NearestSearcher, RadiusSearcher, nearest_in_batch
-from skdist._backends.cpu.sparse import sparse_blocks
+from skdist._backends.cpu.routes.direct import ITEM_NS
+from skdist._backends.cpu.search.searchers import NearestSearcher, RadiusSearcher, nearest_in_batch
+from skdist._backends.cpu.sources.dense import DenseBlocks
+from skdist._backends.cpu.sources.functions import FunctionBlocks, PrecomputedBlocks
+from skdist._backends.cpu.sources.sparse import sparse_blocks
 from skdist._core.folds import RowFold
 from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem

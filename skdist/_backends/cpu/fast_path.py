@@ -19,8 +19,8 @@ from numpy import arange, empty, errstate, may_share_memory, ndarray
 from skdist._backends.common import expanded
 from skdist._backends.cpu.backward import BackwardRoute, paired_gradient_loop, unfold
 from skdist._backends.cpu.blocks import MIN_THREADED_NS, threads_for
-from skdist._backends.cpu.direct import ITEM_NS
-from skdist._backends.cpu.index import Index
+from skdist._backends.cpu.routes.direct import ITEM_NS
+from skdist._backends.cpu.search.index import Index
 from skdist._backends.cpu.shortcut import MAX_SCRATCH, Shortcut, find_shortcut
 from skdist._core.binding import result_dtype
 from skdist._core.problem import PAIRWISE, PDIST, Style

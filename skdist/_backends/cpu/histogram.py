@@ -9,7 +9,7 @@ import numpy as np
 
 from skdist._backends.cpu.blocks import BlockSource
 from skdist._backends.cpu.reductions import Feeder
-from skdist._backends.cpu.search import RadiusSearcher, Strip
+from skdist._backends.cpu.search.searchers import RadiusSearcher, Strip
 from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
 from skdist._core.requests import InRadius

@@ -8,9 +8,9 @@ from numpy import empty, ndarray
 
 from skdist._backends.common.expanded import guarded_formula, trial_rows
 from skdist._backends.cpu.blocks import MIN_THREADED_NS
-from skdist._backends.cpu.direct import DirectRoute, GuardedRoute
-from skdist._backends.cpu.guarded import fastest_guarded
-from skdist._backends.cpu.rescaled import MIN_PAIRS
+from skdist._backends.cpu.routes.direct import DirectRoute, GuardedRoute
+from skdist._backends.cpu.routes.guarded import fastest_guarded
+from skdist._backends.cpu.routes.rescaled import MIN_PAIRS
 from skdist._core.binding import Binding, cached_binding
 from skdist._core.problem import PDIST, Style
 from skdist._inputs.operand import DenseOperand

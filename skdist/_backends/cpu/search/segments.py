@@ -15,7 +15,7 @@ import numpy as np
 
 from skdist._backends.common.bounds import underflow_of
 from skdist._backends.cpu.blocks import CACHED_BYTES, MAX_BLOCK_NS, fed_pairs, keeps_many
-from skdist._backends.cpu.direct import DirectRoute
+from skdist._backends.cpu.routes.direct import DirectRoute
 from skdist._core.binding import Binding
 from skdist._core.references import PreparedReferences
 from skdist._metrics.spec import BoundMetric

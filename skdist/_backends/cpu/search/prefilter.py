@@ -19,8 +19,8 @@ import numpy as np
 from skdist._backends.common.bounds import generous
 from skdist._backends.common.expanded import CITYBLOCK
 from skdist._backends.cpu.blocks import MAX_BLOCK_NS
-from skdist._backends.cpu.projection import Projection, robust_box
-from skdist._backends.cpu.segments import Searched, Segment, having_met, moved, shuffled
+from skdist._backends.cpu.search.projection import Projection, robust_box
+from skdist._backends.cpu.search.segments import Searched, Segment, having_met, moved, shuffled
 from skdist._inputs.operand import BFloat16Operand, DenseOperand
 from skdist._metrics.spec import BoundMetric
 from skdist._metrics.steps import RowMap

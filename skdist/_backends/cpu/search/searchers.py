@@ -18,9 +18,9 @@ from skdist._backends.cpu.blocks import (
     fed_pairs,
     keeps_many,
 )
-from skdist._backends.cpu.dense import DenseBlocks
-from skdist._backends.cpu.index import indexed_blocks
-from skdist._backends.cpu.segments import Wanted
+from skdist._backends.cpu.search.index import indexed_blocks
+from skdist._backends.cpu.search.segments import Wanted
+from skdist._backends.cpu.sources.dense import DenseBlocks
 from skdist._core.problem import Problem
 from skdist._core.requests import InRadius, KNearest
 from skdist._core.results import graph_index_dtype

@@ -12,8 +12,8 @@ import numpy as np
 
 from skdist._backends.common.bounds import generous
 from skdist._backends.cpu.blocks import threads_for
-from skdist._backends.cpu.projection import robust_box
-from skdist._backends.cpu.segments import Searched, Segment, Wanted, moved
+from skdist._backends.cpu.search.projection import robust_box
+from skdist._backends.cpu.search.segments import Searched, Segment, Wanted, moved
 from skdist._utils.chunking import gen_slices, sample_rows
 from skdist._utils.compare import all_finite
 from skdist._utils.threads import run_tasks

@@ -10,10 +10,10 @@ import numpy as np
 
 from skdist._backends.common.expanded import candidate_formula, trial_rows
 from skdist._backends.cpu.blocks import BlockSource, Search, keeps_many
-from skdist._backends.cpu.direct import DirectRoute, GuardedRoute
-from skdist._backends.cpu.guarded import fastest_guarded
-from skdist._backends.cpu.prefilter import Coder, Codes, code_types, refine_ns
-from skdist._backends.cpu.segments import Searched, Segment, moved
+from skdist._backends.cpu.routes.direct import DirectRoute, GuardedRoute
+from skdist._backends.cpu.routes.guarded import fastest_guarded
+from skdist._backends.cpu.search.prefilter import Coder, Codes, code_types, refine_ns
+from skdist._backends.cpu.search.segments import Searched, Segment, moved
 from skdist._core.problem import Problem
 from skdist._core.references import PreparedReferences
 from skdist._inputs.operand import Operand

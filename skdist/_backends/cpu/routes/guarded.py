@@ -12,10 +12,10 @@ from functools import lru_cache
 import numpy as np
 
 from skdist._backends.common.expanded import guard_values
-from skdist._backends.cpu.direct import GuardedRoute
-from skdist._backends.cpu.lattice import lattice_route
 from skdist._backends.cpu.preparation import CpuPreparation
-from skdist._backends.cpu.rescaled import rescaled_route
+from skdist._backends.cpu.routes.direct import GuardedRoute
+from skdist._backends.cpu.routes.lattice import lattice_route
+from skdist._backends.cpu.routes.rescaled import rescaled_route
 from skdist._metrics.spec import Params
 from skdist._metrics.steps import RowMap
 from skdist_kernels.expression import X, Y, substitute

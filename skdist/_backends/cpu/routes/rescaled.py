@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from skdist._backends.cpu.direct import GuardedRoute
+from skdist._backends.cpu.routes.direct import GuardedRoute
 from skdist._metrics.minkowski import HIGH, LOW
 from skdist._metrics.spec import SQUARES, BoundMetric
 from skdist_kernels.expression import X, Y, scalar, sqrt, square, total

@@ -15,7 +15,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from skdist._backends.common.expanded import centre_of
-from skdist._backends.cpu.direct import GuardedRoute
+from skdist._backends.cpu.routes.direct import GuardedRoute
 from skdist._metrics.angular import unit_rows
 from skdist._metrics.spec import SQUARES, BoundMetric, Euclidean, Params
 from skdist_kernels.cpu.dense.shorts import MAX_NORMS, short_dot, shorts_are_faster

@@ -1,0 +1,1 @@
+"""The sources of blocks of distances: dense rows, sparse rows and functions of two rows."""
