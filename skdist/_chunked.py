@@ -15,7 +15,7 @@ from skdist._inputs.dask_array import refuse_dask
 from skdist._metrics import PRECOMPUTED
 from skdist._ops.entry import make_call
 from skdist._ops.operation import solve
-from skdist._ops.tensors import as_guest, to_arrays, untraced
+from skdist._ops.pytorch.tensors import as_guest, to_arrays, untraced
 from skdist._utils.chunking import gen_slices, length
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.reporting import progress_bar

@@ -23,7 +23,7 @@ from skdist._metrics import PRECOMPUTED, find_spec
 from skdist._metrics.spec import Params
 from skdist._neighbors import check_radii
 from skdist._ops.operation import solve
-from skdist._ops.tensors import as_constant, as_guest, on_arrays, to_arrays, untraced
+from skdist._ops.pytorch.tensors import as_constant, as_guest, on_arrays, to_arrays, untraced
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import check_choice, check_count
 

@@ -20,7 +20,7 @@ from skdist._metrics import PRECOMPUTED, Exchanged, find_spec
 from skdist._metrics.spec import Params
 from skdist._ops.entry import make_call
 from skdist._ops.operation import Operation, solve
-from skdist._ops.tensors import as_constant, on_arrays
+from skdist._ops.pytorch.tensors import as_constant, on_arrays
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import check_count, check_radius, is_integer
 

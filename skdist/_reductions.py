@@ -14,8 +14,8 @@ from skdist._core.problem import BATCHED_PAIRWISE, Style
 from skdist._ops import silhouette
 from skdist._ops.entry import make_call
 from skdist._ops.operation import Operation
+from skdist._ops.pytorch.tensors import as_constant, is_tensor, on_arrays, untraced
 from skdist._ops.reduce import Reduce
-from skdist._ops.tensors import as_constant, is_tensor, on_arrays, untraced
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import check_flag
 
@@ -96,7 +96,7 @@ def pairwise_reduce(
         raise ValueError(f"reduce={reduce!r} takes no offsets. It takes weights, which multiply.")
     inputs = X, None if Y is X else Y, offsets if weights is None else weights
     if any(map(is_tensor, inputs)):
-        from skdist._ops import torch_reduce
+        from skdist._ops.pytorch import reduce as torch_reduce
 
         result = untraced(torch_reduce.forward, operation, *inputs)
     else:

@@ -11,8 +11,8 @@ from skdist._core.results import as_graph
 from skdist._core.validation import make_problem
 from skdist._inputs.dask_array import refuse_dask
 from skdist._ops.entry import make_call
+from skdist._ops.pytorch.tensors import on_arrays
 from skdist._ops.spanning import spanning_tree
-from skdist._ops.tensors import on_arrays
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import check_count
 

@@ -26,7 +26,7 @@ from skdist._metrics.spec import Params
 from skdist._neighbors import radius_graph
 from skdist._ops.connected_graph import connected_graph, graph_of_queries
 from skdist._ops.operation import Operation, solve
-from skdist._ops.tensors import on_arrays
+from skdist._ops.pytorch.tensors import on_arrays
 from skdist._utils.chunking import sample_rows
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import (

@@ -13,9 +13,9 @@ except ImportError as error:
     raise ImportError("skdist.torch needs PyTorch. Install it, or skdist's torch extra.") from error
 
 from skdist._metrics.user import Metric
-from skdist._ops import torch_autograd
-from skdist._ops.tensors import is_capturing, untraced
-from skdist._ops.torch_operators import make_operation
+from skdist._ops.pytorch import autograd as torch_autograd
+from skdist._ops.pytorch.operators import make_operation
+from skdist._ops.pytorch.tensors import is_capturing, untraced
 from skdist._utils.options import check_choice, check_count
 
 __all__ = ["cdist", "kneighbors", "pdist"]
@@ -38,7 +38,7 @@ def _run(x: Any, y: Any, kind: str, metric: Any, params: Any, method: str, k: in
     if torch.compiler.is_compiling() or is_capturing(x):
         is_plain = all(each is None or isinstance(each, (int, float)) for each in params.values())
         if is_plain and isinstance(metric, str):
-            from skdist._ops.torch_graph import in_graph
+            from skdist._ops.pytorch.graph import in_graph
 
             return in_graph(x, y, kind, metric, method, k, tuple(params), tuple(params.values()))
     return untraced(_eager, x, y, kind, metric, params, method, k)

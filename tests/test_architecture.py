@@ -83,8 +83,8 @@ def test_few_modules_lie_outside_the_layers():
 
 def test_pytorch_is_known_only_to_its_adapter():
     users = {name for name in IMPORTS if "torch" in IMPORTS[name]}
-    adapter = {name for name in MODULES if name.startswith("skdist._ops.torch_")}
-    assert users == {"skdist.torch", "skdist._ops.tensors", *adapter}
+    adapter = {name for name in MODULES if name.startswith("skdist._ops.pytorch.")}
+    assert users == {"skdist.torch", *adapter}
 
 
 def test_no_loop_knows_a_sink_but_through_its_interface():

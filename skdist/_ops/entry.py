@@ -9,7 +9,7 @@ from skdist._core.requests import Request
 from skdist._metrics import find_spec
 from skdist._metrics.spec import Params
 from skdist._ops.operation import Operation
-from skdist._ops.tensors import as_constant, is_tensor, untraced
+from skdist._ops.pytorch.tensors import as_constant, is_tensor, untraced
 from skdist._utils.options import check_options
 
 
@@ -31,7 +31,7 @@ def compute(call: Call, request: Request, *inputs: Any, out: Any = None) -> Any:
     """Run a request. On tensors the result is differentiable."""
     if not any(map(is_tensor, (*inputs, out))):
         return Operation(call, request).forward(*inputs, out=out)
-    from skdist._ops import torch_autograd
+    from skdist._ops.pytorch import autograd as torch_autograd
 
     return untraced(torch_autograd.forward, Operation(call, request), inputs, out)
 
@@ -41,6 +41,6 @@ def compute_gradients(call: Call, request: Request, grad: Any, result: Any, *inp
     operation = Operation(call, request)
     if not any(map(is_tensor, (grad, result, *inputs))):
         return operation.vjp("xy"[: len(inputs)], grad, result, *inputs)
-    from skdist._ops import torch_autograd
+    from skdist._ops.pytorch import autograd as torch_autograd
 
     return untraced(torch_autograd.gradients, operation, grad, result, inputs)

@@ -13,7 +13,7 @@ import skdist.torch
 from gradient_cases import SMOOTH_PLAIN_CASES
 from helpers import rejected, run_python
 from registry import PLAIN_CASES, for_each
-from skdist._ops.torch_operators import describe
+from skdist._ops.pytorch.operators import describe
 from torch_cases import assert_agree, leaves, leaves_for, plain_cdist
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")

@@ -16,7 +16,8 @@ from gradient_cases import SMOOTH_PLAIN_CASES, interior
 from helpers import assert_same_bits, rejected, run_python
 from registry import for_each
 from samples import Case, normal
-from skdist._ops import operation, torch_threads
+from skdist._ops import operation
+from skdist._ops.pytorch import threads as torch_threads
 from skdist._utils import threads
 from skdist_kernels.cpu.gradients import backward_loop
 from torch_cases import (

@@ -195,7 +195,7 @@ def on_arrays(function: Callable[..., Any], /, **inputs: Any) -> Any:
     """Call a function of arrays, and return tensors if an input is one. Autograd sees nothing."""
     if not any(map(is_tensor, inputs.values())):
         return function(*inputs.values())
-    from skdist._ops.torch_nodes import run_detached
+    from skdist._ops.pytorch.nodes import run_detached
 
     def call(*values: Any) -> Any:
         return on_plain_tensors(function, dict(zip(inputs, values)))

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from skdist._ops.torch_autograd import Distances, Neighbors
-from skdist._ops.torch_operators import Registered, describe
+from skdist._ops.pytorch.autograd import Distances, Neighbors
+from skdist._ops.pytorch.operators import Registered, describe
 
 
 def _specialised(number: Any) -> Any:

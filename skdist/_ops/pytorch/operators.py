@@ -16,8 +16,8 @@ from skdist._core.problem import Style
 from skdist._core.requests import Condensed, KNearest, Matrix, Paired, Request
 from skdist._ops.entry import make_call
 from skdist._ops.operation import Operation
-from skdist._ops.torch_autograd import Distances, Neighbors, OnTensors, Vjp
-from skdist._ops.torch_nodes import Node
+from skdist._ops.pytorch.autograd import Distances, Neighbors, OnTensors, Vjp
+from skdist._ops.pytorch.nodes import Node
 
 _SCIPY, _SKLEARN = Style(("x1", "x2"), False, True), Style(("x1", "x2"), True, True)
 _STYLES = {"cdist": _SCIPY, "pdist": Style(("input",), False, True)}

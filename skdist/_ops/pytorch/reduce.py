@@ -13,10 +13,10 @@ from torch.autograd import forward_ad
 
 from skdist._core.results import map_arrays
 from skdist._metrics import find_spec
+from skdist._ops.pytorch.dense_reduce import reduced
+from skdist._ops.pytorch.nodes import Node, detached, save, saved
+from skdist._ops.pytorch.tensors import check_partners, is_tensor, on_plain_tensors, untraced
 from skdist._ops.reduce import Reduce
-from skdist._ops.tensors import check_partners, is_tensor, on_plain_tensors, untraced
-from skdist._ops.torch_dense_reduce import reduced
-from skdist._ops.torch_nodes import Node, detached, save, saved
 from skdist._utils.memory import snapshot
 
 

@@ -17,7 +17,8 @@ from torch.autograd import Function
 
 from skdist._core.requests import Paired
 from skdist._ops.operation import Operation
-from skdist._ops.tensors import (
+from skdist._ops.pytorch.nodes import Node, detached, save, saved
+from skdist._ops.pytorch.tensors import (
     as_guest,
     check_partners,
     is_tensor,
@@ -25,8 +26,7 @@ from skdist._ops.tensors import (
     to_arrays,
     untraced,
 )
-from skdist._ops.torch_nodes import Node, detached, save, saved
-from skdist._ops.torch_threads import run_on_team
+from skdist._ops.pytorch.threads import run_on_team
 from skdist._utils.memory import snapshot
 from skdist._utils.threads import borrowed_team
 

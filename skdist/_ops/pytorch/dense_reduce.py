@@ -13,9 +13,9 @@ import torch
 
 from skdist._core.requests import Matrix
 from skdist._ops.operation import Operation
+from skdist._ops.pytorch.autograd import Distances, OnTensors
+from skdist._ops.pytorch.tensors import is_tensor
 from skdist._ops.reduce import Reduce
-from skdist._ops.tensors import is_tensor
-from skdist._ops.torch_autograd import Distances, OnTensors
 from skdist_kernels.backward import DISTANCE
 from skdist_kernels.derivative import slope
 from skdist_kernels.expression import Expr, walk
