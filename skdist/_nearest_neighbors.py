@@ -15,8 +15,8 @@ from sklearn.utils.validation import check_is_fitted
 from skdist._backends.cpu.search.index import update_indexes
 from skdist._backends.dispatch import select_engine
 from skdist._core.problem import Problem
-from skdist._core.requests import InRadius, KNearest
 from skdist._core.results import as_graph
+from skdist._core.searches import InRadius, KNearest
 from skdist._fitted import FittedRows, lists_as_graph
 from skdist._inputs.sparse import SparseOperand
 from skdist._metrics import PRECOMPUTED, find_spec

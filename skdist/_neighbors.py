@@ -11,8 +11,8 @@ from numpy.typing import DTypeLike
 
 from skdist._backends.cpu import fast_path
 from skdist._core.problem import BATCHED_PAIRWISE, Problem
-from skdist._core.requests import InRadius, KNearest
 from skdist._core.results import as_graph
+from skdist._core.searches import InRadius, KNearest
 from skdist._core.validation import make_problem
 from skdist._inputs.arrays import as_array, as_real
 from skdist._inputs.mixed import indexable_data

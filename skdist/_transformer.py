@@ -17,7 +17,8 @@ from sklearn.utils.validation import check_is_fitted
 from skdist._backends.common.elementwise import decay
 from skdist._backends.cpu import fast_path
 from skdist._core.problem import PAIRWISE, Problem
-from skdist._core.requests import Condensed, KNearest, Matrix
+from skdist._core.requests import Condensed, Matrix
+from skdist._core.searches import KNearest
 from skdist._fitted import FittedRows, lists_as_graph
 from skdist._inputs.devices import gpu_index, on_host
 from skdist._inputs.mixed import indexable_data

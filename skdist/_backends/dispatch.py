@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from skdist._backends.cpu.engine import CpuEngine
 from skdist._core.problem import Problem
-from skdist._core.requests import Engine, InRadius, Request
+from skdist._core.requests import Engine, Request
 from skdist._core.results import check_out, map_arrays
+from skdist._core.searches import InRadius
 from skdist._inputs.devices import gpu_of, on_host, require_gpu
 from skdist._metrics import PRECOMPUTED
 

@@ -13,7 +13,8 @@ from skdist._backends.cpu.search.outside import OutsideSearcher, tree_in
 from skdist._backends.cpu.search.searchers import NearestSearcher
 from skdist._backends.dispatch import select_engine
 from skdist._core.problem import Problem
-from skdist._core.requests import KNearest, Matrix
+from skdist._core.requests import Matrix
+from skdist._core.searches import KNearest
 from skdist._core.subproblems import for_rows
 from skdist._inputs.devices import on_host
 from skdist._utils.chunking import gen_slices

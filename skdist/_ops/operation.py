@@ -15,8 +15,9 @@ from skdist._backends.dispatch import select_engine
 from skdist._backends.stored import write_in_strips
 from skdist._core.binding import Binding
 from skdist._core.problem import CDIST, PAIRWISE, PDIST, Call, Problem
-from skdist._core.requests import Condensed, Engine, KNearest, Matrix, Paired, Request
+from skdist._core.requests import Condensed, Engine, Matrix, Paired, Request
 from skdist._core.results import warn_of_nan
+from skdist._core.searches import KNearest
 from skdist._core.validation import as_operand_for, make_problem
 from skdist._inputs.convert import as_numbers, as_operand
 from skdist._inputs.dask_array import refuse_dask

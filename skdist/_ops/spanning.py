@@ -10,7 +10,8 @@ from skdist._backends.common.boruvka import Edges, Forest, Lists
 from skdist._backends.dispatch import select_engine
 from skdist._backends.spanning import SpanningSearch
 from skdist._core.problem import Problem
-from skdist._core.requests import KNearest, Paired
+from skdist._core.requests import Paired
+from skdist._core.searches import KNearest
 from skdist._core.subproblems import for_pairs
 from skdist._inputs.devices import on_host
 from skdist._inputs.picking import equal_rows, read_at

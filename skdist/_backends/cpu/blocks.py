@@ -1,19 +1,16 @@
-"""What a source of blocks offers the engine, and how a matrix is cut to fit time and memory."""
+"""How a matrix is cut into blocks that fit the time and the memory."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from skdist._utils.chunking import UNBATCHED, Block, gen_slices, item_groups, length
+from skdist._utils.chunking import Block, gen_slices, item_groups, length
 from skdist._utils.options import MIB, Options
 from skdist._utils.threads import count_threads
-from skdist_kernels.cpu.block_loops import feed_loop
-from skdist_kernels.cpu.sinks.base import STORE, Sink, StoreArguments
-from skdist_kernels.layout import Layout
 
 MIN_THREADED_NS = 500_000
 """Below this, waking another thread takes longer than it saves."""
@@ -21,9 +18,6 @@ MAX_BLOCK_NS = 30_000_000  # Ctrl-C is noticed between blocks.
 _BLOCKS_PER_THREAD = 4
 CACHED_BYTES = 4 * MIB
 _TILE_SIDE = 16
-
-Search = Callable[[slice, Any], Iterator[None] | None]
-"""Offers some columns to the sink with these arguments: at once, or in the steps of an iterator."""
 
 
 class Costs:
@@ -40,40 +34,6 @@ class Costs:
     pair_ns = row_ns = 1.0
     pair_bytes = row_bytes = 0
     holds_gil = holds_columns = False
-
-
-class BlockSource(Costs):
-    """Computes blocks of a matrix. A subclass gives ``values``, or overrides all that use it."""
-
-    def __init__(self, dtype: np.dtype) -> None:
-        self.dtype, self.pair_bytes = dtype, dtype.itemsize
-
-    def values(self, block: Block, above_diagonal: bool) -> np.ndarray:
-        """An array (items, rows, columns) with contiguous rows.
-
-        With ``above_diagonal``, only the entries whose column is past their row are read.
-        """
-        raise NotImplementedError
-
-    def paired(self, rows: slice) -> np.ndarray:
-        """The distances from row i to row i."""
-        raise NotImplementedError
-
-    def prepare_to_store(self) -> None:
-        """Make once, before the threads start, the choices that all blocks must share."""
-
-    def store(self, block: Block, arguments: StoreArguments) -> None:
-        values = self.values(block, above_diagonal=arguments.layout == Layout.CONDENSED)
-        feed_loop(STORE, self.dtype)((values, *arguments))
-
-    def search(self, rows: slice, sink: Sink, n_wanted: int) -> Search:
-        """Get ready to search for ``rows``, each of which will keep about ``n_wanted`` columns."""
-
-        def offer(columns: slice, arguments: Any) -> None:
-            values = self.values(Block(UNBATCHED, rows, columns), above_diagonal=False)
-            feed_loop(sink, self.dtype)((values, *arguments))
-
-        return offer
 
 
 def even_step(count: int, limit: float, multiple: int = 1) -> int:

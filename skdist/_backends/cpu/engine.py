@@ -10,18 +10,20 @@ import numpy as np
 
 from skdist._backends.common.engine import LocalEngine
 from skdist._backends.cpu.backward import CpuBackwardPass, CpuPairPass
-from skdist._backends.cpu.blocks import BlockSource, Limits, cut_matrix
+from skdist._backends.cpu.blocks import Limits, cut_matrix
 from skdist._backends.cpu.histogram import count_pairs
 from skdist._backends.cpu.reductions import fold_rows, silhouette
 from skdist._backends.cpu.routes.direct import ITEM_NS
 from skdist._backends.cpu.search.searchers import NearestSearcher, RadiusSearcher, nearest_in_batch
+from skdist._backends.cpu.sources.base import BlockSource
 from skdist._backends.cpu.sources.dense import DenseBlocks
 from skdist._backends.cpu.sources.functions import FunctionBlocks, PrecomputedBlocks
 from skdist._backends.cpu.sources.sparse import sparse_blocks
 from skdist._core.folds import RowFold
 from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
-from skdist._core.requests import InRadius, KNearest, Request
+from skdist._core.requests import Request
+from skdist._core.searches import InRadius, KNearest
 from skdist._core.silhouette import Silhouette
 from skdist._metrics.spec import BoundFunction, BoundMetric
 from skdist._utils.chunking import Block, gen_slices, length

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from skdist._backends.cpu.blocks import BlockSource
 from skdist._backends.cpu.reductions import Feeder
 from skdist._backends.cpu.search.searchers import RadiusSearcher, Strip
+from skdist._backends.cpu.sources.base import BlockSource
 from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
-from skdist._core.requests import InRadius
+from skdist._core.searches import InRadius
 from skdist._utils.chunking import Block, length
 from skdist_kernels.cpu.block_loops import feed_loop
 from skdist_kernels.cpu.sinks.histogram import COUNT, CountArguments

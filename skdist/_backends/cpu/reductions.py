@@ -15,7 +15,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from skdist._backends.cpu.blocks import MAX_BLOCK_NS, BlockSource, Limits, cut_matrix
+from skdist._backends.cpu.blocks import MAX_BLOCK_NS, Limits, cut_matrix
+from skdist._backends.cpu.sources.base import BlockSource
 from skdist._backends.cpu.sources.dense import DenseBlocks
 from skdist._core.folds import RowFold
 from skdist._core.problem import Problem

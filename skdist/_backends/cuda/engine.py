@@ -24,8 +24,9 @@ from skdist._backends.cuda.streaming import (
 from skdist._core.folds import RowFold
 from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
-from skdist._core.requests import InRadius, KNearest, Request
+from skdist._core.requests import Request
 from skdist._core.results import allocate_on
+from skdist._core.searches import InRadius, KNearest
 from skdist._core.silhouette import Silhouette
 from skdist._utils.chunking import UNBATCHED, gen_slices, length
 from skdist._utils.memory import GRAPH_ADVICE

@@ -6,8 +6,8 @@ import numpy as np
 
 from skdist._backends.cuda.blocks import MAX_STRIP_ROWS
 from skdist._backends.cuda.route import Pairs, Route
-from skdist._core.requests import InRadius
 from skdist._core.results import graph_index_dtype
+from skdist._core.searches import InRadius
 from skdist._utils.chunking import UNBATCHED, gen_slices, length
 from skdist._utils.memory import GRAPH_ADVICE, check_fits, grow
 from skdist._utils.reporting import progress_bar

@@ -17,8 +17,9 @@ from skdist._backends.dask.graph import Graph, Key, check_task_count
 from skdist._backends.dask.layout import Sizes
 from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
-from skdist._core.requests import Condensed, Engine, InRadius, Matrix, Paired, Reduction, Request
+from skdist._core.requests import Condensed, Engine, Matrix, Paired, Reduction, Request
 from skdist._core.results import graph_index_dtype
+from skdist._core.searches import InRadius
 from skdist._inputs.dask_array import DaskOperand, no_dask_form
 from skdist._inputs.operand import Operand
 from skdist._metrics import PRECOMPUTED

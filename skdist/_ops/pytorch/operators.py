@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from skdist._core.problem import Style
-from skdist._core.requests import Condensed, KNearest, Matrix, Paired, Request
+from skdist._core.requests import Condensed, Matrix, Paired, Request
+from skdist._core.searches import KNearest
 from skdist._ops.entry import make_call
 from skdist._ops.operation import Operation
 from skdist._ops.pytorch.autograd import Distances, Neighbors, OnTensors, Vjp

@@ -14,7 +14,7 @@ from skdist_kernels.cpu.dense.along_rows import AlongRows
 from skdist_kernels.cpu.dense.packing import Features, Packer, Rows, outline
 from skdist_kernels.cpu.llvm.ir import I16, I32, Code, Pointer, Value
 from skdist_kernels.cpu.llvm.render import Reducer, Scope
-from skdist_kernels.cpu.search.codes import CodeType
+from skdist_kernels.cpu.llvm.small_integers import CodeType
 from skdist_kernels.expression import Expr, total
 
 MAX_NORMS = 2**30

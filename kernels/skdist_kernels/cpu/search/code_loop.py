@@ -26,9 +26,10 @@ from skdist_kernels.cpu.dense.along_rows import AlongRows, pair_value, scalar_sc
 from skdist_kernels.cpu.llvm.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.llvm.compile import Kernel, build_kernel
 from skdist_kernels.cpu.llvm.ir import CACHE_LINE, F64, I32, I64, Code, Pointer, Value
+from skdist_kernels.cpu.llvm.small_integers import CodeType, byte_dot
 from skdist_kernels.cpu.llvm.stored import Number, convert_row
 from skdist_kernels.cpu.llvm.target import current_target
-from skdist_kernels.cpu.search.codes import CodeType, byte_dot, panel_lanes
+from skdist_kernels.cpu.search.codes import panel_lanes
 from skdist_kernels.cpu.sinks.selections import ZOOM, Selection
 from skdist_kernels.expression import Expr, scalar
 from skdist_kernels.formula import BOUND, Formula, Parameters

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from skdist._backends.cpu.blocks import BlockSource, Search, keeps_many, threads_for
+from skdist._backends.cpu.blocks import keeps_many, threads_for
 from skdist._backends.cpu.search.kd_tree import Tree, building_ns, may_have_tree, tree_of
 from skdist._backends.cpu.search.prefilter import Coder, Codes, code_types, refine_ns
 from skdist._backends.cpu.search.projection import Projection
 from skdist._backends.cpu.search.segments import Searched, Segment, Wanted
+from skdist._backends.cpu.sources.base import BlockSource, Search
 from skdist._backends.cpu.sources.dense import DenseBlocks
 from skdist._core.binding import Binding
 from skdist._core.references import PreparedReferences

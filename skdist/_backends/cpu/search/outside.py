@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from skdist._backends.cpu.blocks import BlockSource
 from skdist._backends.cpu.search.index import SegmentBlocks
 from skdist._backends.cpu.search.kd_tree import Tree
 from skdist._backends.cpu.search.searchers import NearestSearcher
 from skdist._backends.cpu.search.segments import Wanted
+from skdist._backends.cpu.sources.base import BlockSource
 from skdist._backends.cpu.sources.dense import DenseBlocks
 from skdist._core.problem import Problem
-from skdist._core.requests import KNearest
+from skdist._core.searches import KNearest
 from skdist_kernels.cpu.sinks.selections import NEAREST_OUTSIDE, OutsideArguments
 
 

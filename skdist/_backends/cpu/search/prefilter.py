@@ -27,9 +27,10 @@ from skdist._metrics.steps import RowMap
 from skdist._utils.chunking import round_up
 from skdist._utils.threads import run_tasks
 from skdist_kernels.cpu.llvm.ir import CACHE_LINE
+from skdist_kernels.cpu.llvm.small_integers import CodeType, byte_dot
 from skdist_kernels.cpu.llvm.stored import Number
 from skdist_kernels.cpu.search.code_loop import Scan, code_loop, tile_height
-from skdist_kernels.cpu.search.codes import CodeType, byte_dot, encode_loop, panel_lanes
+from skdist_kernels.cpu.search.codes import encode_loop, panel_lanes
 from skdist_kernels.cpu.sinks.selections import WITHIN, Selection
 from skdist_kernels.formula import BOUND
 

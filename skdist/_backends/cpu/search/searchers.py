@@ -10,20 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from skdist._backends.cpu.blocks import (
-    BlockSource,
-    Limits,
-    Search,
-    even_step,
-    fed_pairs,
-    keeps_many,
-)
+from skdist._backends.cpu.blocks import Limits, even_step, fed_pairs, keeps_many
 from skdist._backends.cpu.search.index import indexed_blocks
 from skdist._backends.cpu.search.segments import Wanted
+from skdist._backends.cpu.sources.base import BlockSource, Search
 from skdist._backends.cpu.sources.dense import DenseBlocks
 from skdist._core.problem import Problem
-from skdist._core.requests import InRadius, KNearest
 from skdist._core.results import graph_index_dtype
+from skdist._core.searches import InRadius, KNearest
 from skdist._utils.chunking import Items, gen_slices, item_groups, length, sample_rows
 from skdist._utils.memory import GRAPH_ADVICE, allocate, check_fits, machine_memory
 from skdist._utils.options import MIB

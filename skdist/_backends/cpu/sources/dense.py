@@ -9,17 +9,18 @@ from typing import Any
 import numpy as np
 
 from skdist._backends.common.expanded import candidate_formula, trial_rows
-from skdist._backends.cpu.blocks import BlockSource, Search, keeps_many
+from skdist._backends.cpu.blocks import keeps_many
 from skdist._backends.cpu.routes.direct import DirectRoute, GuardedRoute
 from skdist._backends.cpu.routes.guarded import fastest_guarded
 from skdist._backends.cpu.search.prefilter import Coder, Codes, code_types, refine_ns
 from skdist._backends.cpu.search.segments import Searched, Segment, moved
+from skdist._backends.cpu.sources.base import BlockSource, Search
 from skdist._core.problem import Problem
 from skdist._core.references import PreparedReferences
 from skdist._inputs.operand import Operand
 from skdist._metrics.spec import BoundMetric
 from skdist._utils.chunking import UNBATCHED, Block, Items, item_groups, length
-from skdist_kernels.cpu.search.codes import CodeType
+from skdist_kernels.cpu.llvm.small_integers import CodeType
 from skdist_kernels.cpu.sinks.base import Sink, StoreArguments
 from skdist_kernels.cpu.sinks.selections import NEAREST, Selection
 from skdist_kernels.lazy import cached_property

@@ -10,7 +10,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from skdist._backends.cpu.blocks import BlockSource
+from skdist._backends.cpu.sources.base import BlockSource
 from skdist._core.problem import Problem
 from skdist._inputs.operand import Operand, as_contiguous
 from skdist._inputs.sparse import SparseOperand

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from skdist._backends.cpu.blocks import BlockSource, Search, even_step
+from skdist._backends.cpu.blocks import even_step
+from skdist._backends.cpu.sources.base import BlockSource, Search
 from skdist._core.binding import Binding
 from skdist._core.problem import Problem
 from skdist._inputs.operand import Entries, Operand, as_contiguous
