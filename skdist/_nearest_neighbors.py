@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdist._backends.cpu.search.index import update_indexes
 from skdist._backends.dispatch import select_engine
+from skdist._core.filters import Filter
 from skdist._core.problem import Problem
 from skdist._core.results import as_graph
 from skdist._core.searches import InRadius, KNearest
@@ -406,7 +407,7 @@ class NearestNeighbors(FittedRows):
         problem = self._search_problem(X, options)
         if reader := self._graph_reader(problem, mask):
             return reader.kneighbors(X, k)
-        return solve(problem, KNearest(k, X is None, mask))
+        return solve(problem, KNearest(k, Filter(X is None, mask)))
 
     def _within(self, X: Any, radius: Any, mask: Any) -> Any:
         """The values, the indices and the row starts of the graph."""
@@ -418,7 +419,7 @@ class NearestNeighbors(FittedRows):
                 raise ValueError("A sparse precomputed graph takes one radius for all queries.")
             graph = reader.radius_neighbors_graph(X, radius, "distance", sort_results=True)
             return graph.data, graph.indices, graph.indptr
-        values, indices, starts = solve(problem, InRadius(radius, X is None))
+        values, indices, starts = solve(problem, InRadius(radius, Filter(X is None)))
         if mask is None:
             return values, indices, starts
         kept = np.flatnonzero(mask[indices])

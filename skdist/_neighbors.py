@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from skdist._backends.cpu import fast_path
+from skdist._core.filters import Filter
 from skdist._core.problem import BATCHED_PAIRWISE, Problem
 from skdist._core.results import as_graph
 from skdist._core.searches import InRadius, KNearest
@@ -35,7 +36,7 @@ def check_radii(radius: Any, signed: bool) -> Any:
 
 
 def radius_graph(problem: Problem, radius: Any, skip_self: bool) -> Any:
-    request = InRadius(check_radii(radius, problem.spec.signed), skip_self)
+    request = InRadius(check_radii(radius, problem.spec.signed), Filter(skip_self))
     values, indices, starts = solve(problem, request)
     return as_graph(values, indices, starts, problem.n_columns)
 
@@ -99,7 +100,7 @@ def kneighbors(
         return found
     _hint_at_n_neighbors(Y, metric, params)
     call = make_call(metric, params, options, BATCHED_PAIRWISE)
-    request = KNearest(check_count("n_neighbors", n_neighbors), skip_self)
+    request = KNearest(check_count("n_neighbors", n_neighbors), Filter(skip_self))
     return on_arrays(Operation(call, request).forward, X=X, Y=Y)
 
 

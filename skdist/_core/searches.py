@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from skdist._core.filters import ALL_PAIRS, Filter
 from skdist._core.problem import Problem
 from skdist._core.requests import Reduction, Run
 from skdist._inputs.sparse import SparseOperand
@@ -31,13 +32,12 @@ class KNearest(Reduction):
     """
 
     k: int
-    skip_self: bool = False
-    allowed: np.ndarray | None = None
+    filter: Filter = ALL_PAIRS
 
     def check(self, problem: Problem) -> None:
         _refuse_graph(problem)
-        if self.k > (available := problem.n_columns - self.skip_self):
-            others = " other than itself" if self.skip_self else ""
+        if self.k > (available := problem.n_columns - self.filter.skip_self):
+            others = " other than itself" if self.filter.skip_self else ""
             raise ValueError(
                 f"n_neighbors={self.k} is too large: each query has only {available} "
                 f"references{others}."
@@ -53,10 +53,10 @@ class KNearest(Reduction):
         return result[0].reshape(-1, self.k) if result[0].size else None
 
     def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Any:
-        skip_self = self.skip_self and is_diagonal
+        skip_self = self.filter.skip_self and is_diagonal
         k = min(self.k, length(columns) - skip_self)
         # A lone row that leaves itself out finds nothing, but a search needs a k of 1 or more.
-        distances, indices = run(KNearest(max(k, 1), skip_self and k > 0))
+        distances, indices = run(KNearest(max(k, 1), Filter(skip_self and k > 0)))
         return distances[:, :k], indices[:, :k] + columns.start
 
     def merge(self, *parts: Any) -> Any:
@@ -73,7 +73,7 @@ class InRadius(Reduction):
     """
 
     radius: Any
-    skip_self: bool = False
+    filter: Filter = ALL_PAIRS
 
     def check(self, problem: Problem) -> None:
         _refuse_graph(problem)
@@ -91,7 +91,9 @@ class InRadius(Reduction):
         return replace(self, radius=self.radius[rows]) if np.ndim(self.radius) else self
 
     def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Any:
-        values, indices, starts = run(replace(self, skip_self=self.skip_self and is_diagonal))
+        values, indices, starts = run(
+            replace(self, filter=Filter(self.filter.skip_self and is_diagonal))
+        )
         return values, indices.astype(np.int64) + columns.start, starts.astype(np.int64)
 
     def merge(self, *parts: Any) -> Any:

@@ -150,7 +150,7 @@ class Operation:
         if isinstance(request, Paired):
             found = fast_path.paired(x, y, *how)
         elif isinstance(request, KNearest):
-            found = fast_path.nearest(x, y, request.k, request.skip_self, *how)
+            found = fast_path.nearest(x, y, request.k, request.filter.skip_self, *how)
         elif isinstance(request, Matrix | Condensed):
             style = PDIST if isinstance(request, Condensed) else CDIST
             found = fast_path.matrix(x, y, *how, None, PAIRWISE if self.call.sklearn else style)

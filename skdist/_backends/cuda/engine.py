@@ -62,7 +62,9 @@ class CudaEngine(LocalEngine):
             return self.reduce_by_item(request)
         shape, dtypes = request.shape(self.problem), request.dtypes(self.problem)
         found = tuple(allocate_on(self.result_gpu, shape, dtype, GRAPH_ADVICE) for dtype in dtypes)
-        self._run(lambda route, budget: find_nearest(route, budget, request.skip_self, *found))
+        self._run(
+            lambda route, budget: find_nearest(route, budget, request.filter.skip_self, *found)
+        )
         return found
 
     def _in_radius(self, request: InRadius) -> Any:

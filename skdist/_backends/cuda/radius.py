@@ -23,7 +23,7 @@ class RadiusSearch:
     def __init__(self, route: Route, budget: int, request: InRadius) -> None:
         self._route = route
         self._radii = np.broadcast_to(request.bound(route.dtype), route.x.n_rows)
-        self._skip_self = request.skip_self
+        self._skip_self = request.filter.skip_self
         self._limits = route.limits(budget)
         # One row always fits.
         self._capacity = max(min(budget // 2 // _HIT_BYTES, _MAX_HITS), route.y.n_rows)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from skdist._core.filters import Filter
 from skdist._core.problem import Style
 from skdist._core.requests import Condensed, Matrix, Paired, Request
 from skdist._core.searches import KNearest
@@ -31,7 +32,7 @@ def make_operation(
     options = None, method, "auto", None, None, False
     call = make_call(metric, params, options, _STYLES.get(kind, _SKLEARN))
     requests: dict[str, Request] = {"cdist": Matrix(), "pdist": Condensed(), "paired": Paired()}
-    request = requests.get(kind) or KNearest(k, is_alone)
+    request = requests.get(kind) or KNearest(k, Filter(is_alone))
     return Operation(call, request, fits_on_x=is_alone)
 
 

@@ -108,8 +108,8 @@ class NearestSearcher(Searcher):
     sink = NEAREST
 
     def __init__(self, problem: Problem, source: BlockSource, request: KNearest) -> None:
-        k, self._skip_self = request.k, int(request.skip_self)
-        self._allowed = ALL_COLUMNS if request.allowed is None else request.allowed
+        k, self._skip_self = request.k, int(request.filter.skip_self)
+        self._allowed = ALL_COLUMNS if request.filter.allowed is None else request.filter.allowed
         n_bytes = problem.n_rows * k * (problem.dtype.itemsize + 8)
         check_fits(n_bytes, f"A result of shape {problem.n_rows, k}", GRAPH_ADVICE)
         super().__init__(problem, source, Wanted.nearest(k, problem.n_columns, problem.dtype))
@@ -171,9 +171,9 @@ def nearest_in_batch(problem: Problem, source: BlockSource, request: KNearest) -
         x, y = (source.prepare(each, items, slice(None)) for each in (source.x, source.y))
         lists = distances[items], indices[items]
         values = source.route.values(x, y)
-        if k > 1 or request.skip_self or not _found_minima(values, *lists):
+        if k > 1 or request.filter.skip_self or not _found_minima(values, *lists):
             lists[0][:], lists[1][:] = np.nan, Nearest.NO_INDEX
-            arguments = NearestArguments(0, 0, *lists, 0, request.skip_self)
+            arguments = NearestArguments(0, 0, *lists, 0, request.filter.skip_self)
             feed_loop(NEAREST, dtype)((values, *arguments))
         yield values.size
 
@@ -191,7 +191,11 @@ class RadiusSearcher(Searcher):
 
     def __init__(self, problem: Problem, source: BlockSource, request: InRadius) -> None:
         self._radii = np.broadcast_to(request.bound(problem.dtype), problem.n_rows)
-        self._skip_self, self._plain, self._lock = int(request.skip_self), source, threading.Lock()
+        self._skip_self, self._plain, self._lock = (
+            int(request.filter.skip_self),
+            source,
+            threading.Lock(),
+        )
         typical = np.sort(self._radii[sample_rows(problem.n_rows, 16)])
         typical = typical[len(typical) // 2 :][:1]
         super().__init__(problem, source, Wanted(WITHIN, lambda n: WITHIN.counting(typical), 0, 0))
