@@ -12,7 +12,7 @@ import numpy as np
 from skdist._utils.chunking import UNBATCHED, Items, gen_slices, item_groups
 from skdist._utils.compare import all_finite, are_equal, widened
 from skdist._utils.options import FLOAT32, MIB
-from skdist._utils.threads import count_threads, run_tasks
+from skdist._utils.threads import count_threads, run_yielding_tasks
 from skdist_kernels.cpu.block_loops import transpose_loop
 from skdist_kernels.cpu.llvm.stored import Number, convert_loop
 
@@ -160,7 +160,9 @@ class Operand:
             yield 0
 
         is_large = math.prod(self.shape) > MIB
-        run_tasks(scan, self.blocks(4 * _SCAN_BYTES), count_threads(n_jobs) if is_large else 1)
+        run_yielding_tasks(
+            scan, self.blocks(4 * _SCAN_BYTES), count_threads(n_jobs) if is_large else 1
+        )
         lows, highs = zip(*found or [[0, 0]])
         return reduce(lowest, lows), reduce(highest, highs)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from skdist._utils.options import BFLOAT16_BITS, MIB
-from skdist._utils.threads import count_threads, run_tasks
+from skdist._utils.threads import count_threads, run_yielding_tasks
 from skdist_kernels.cpu.dense.row_loop import finite_loop
 from skdist_kernels.cpu.equality import Comparison, first_look_loop, strided_loop
 from skdist_kernels.cpu.llvm.stored import Number
@@ -39,7 +39,7 @@ def _is_found(
 
     n_threads = size * n_bytes // _BYTES_PER_THREAD + 1
     starts = itertools.takewhile(lambda _: not finds, range(step, size, step))
-    run_tasks(work, starts, min(count_threads(n_jobs), n_threads) if n_threads > 1 else 1)
+    run_yielding_tasks(work, starts, min(count_threads(n_jobs), n_threads) if n_threads > 1 else 1)
     return bool(finds)
 
 

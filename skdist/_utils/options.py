@@ -19,6 +19,17 @@ MIB = 2**20
 _DEVICE = re.compile(r"auto|cpu|cuda(:[0-9]+)?")
 
 
+class RawOptions(NamedTuple):
+    """The options as the caller gave them. ``check_options`` turns them into ``Options``."""
+
+    dtype: Any = None
+    method: str = "auto"
+    device: str = "auto"
+    n_jobs: int | None = None
+    working_memory: float | None = None
+    progress: bool = False
+
+
 class Options(NamedTuple):
     """The options, once checked."""
 

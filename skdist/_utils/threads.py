@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import itertools
 import os
 import sys
 import threading
@@ -101,38 +100,60 @@ def count_threads(n_jobs: int | None) -> int:
     return min([cores, *filter(None, limits)])
 
 
+class _Stopped(BaseException):
+    """Unwinds a task after another thread of its run has failed or was interrupted."""
+
+
+class Progress:
+    """What a task calls every few milliseconds, to report its work and to let itself be stopped."""
+
+    def __init__(self, report: Callable[[int], object] | None = None) -> None:
+        self._report = report
+        self._lock = threading.Lock()
+        self.is_stopped = False
+
+    def step(self, amount: int = 0) -> None:
+        """Report an amount of finished work, and raise if the run has been stopped."""
+        if amount and self._report is not None:
+            with self._lock:
+                self._report(amount)
+        if self.is_stopped:
+            raise _Stopped
+
+
+NO_PROGRESS = Progress()
+"""For work that runs outside ``run_tasks``. It reports nothing and is never stopped."""
+
+
 class _Run(Generic[Task]):
     """Tasks that several threads take in turn."""
 
     def __init__(
-        self,
-        work: Callable[[Task], Iterable[int]],
-        tasks: Iterable[Task],
-        report: Callable[[int], object] | None,
+        self, work: Callable[[Task, Progress], object], tasks: Iterable[Task], progress: Progress
     ) -> None:
-        self.work, self.tasks, self.report = work, iter(tasks), report
-        self.lock, self.is_stopped = threading.Lock(), False
+        self.work = work
+        self.tasks = iter(tasks)
+        self.progress = progress
         self.errors: list[BaseException] = []
+        self._lock = threading.Lock()
 
     def drain(self) -> None:
-        while not self.is_stopped:
-            with self.lock:
-                task = next(self.tasks, None)
-            if task is None:
-                return
-            for amount in self.work(task):
-                if self.report is not None:
-                    with self.lock:
-                        self.report(amount)
-                if self.is_stopped:
+        """Work on one task after another, until none is left or the run is stopped."""
+        with contextlib.suppress(_Stopped):
+            while not self.progress.is_stopped:
+                with self._lock:
+                    task = next(self.tasks, None)
+                if task is None:
                     return
+                self.work(task, self.progress)
 
     def assist(self, busy: threading.Lock) -> None:
+        """Drain the tasks on a helper thread, which holds ``busy`` for as long as it works."""
         with busy:
             try:
                 self.drain()
             except BaseException as error:
-                self.is_stopped = True
+                self.progress.is_stopped = True
                 self.errors.append(error)
 
 
@@ -143,23 +164,25 @@ def _wait_for(locks: list[threading.Lock]) -> None:
 
 
 def run_tasks(
-    work: Callable[[Task], Iterable[int]],
+    work: Callable[[Task, Progress], object],
     tasks: Iterable[Task],
     n_threads: int,
     report: Callable[[int], object] | None = None,
 ) -> None:
-    """Run ``work`` on every task, on this thread and ``n_threads - 1`` others.
+    """Call ``work(task, progress)`` for every task, on this thread and ``n_threads - 1`` others.
 
-    ``work`` yields the amount that it has done every few milliseconds. There it is stopped if
-    another thread has failed or was interrupted. No thread is still at work when this returns.
+    A long task calls ``progress.step`` every few milliseconds. That passes the amount on to
+    ``report``, and stops the task if another thread has failed or was interrupted. No thread is
+    still at work when this function returns.
     """
+    progress = Progress(report)
     if n_threads == 1:
-        for amount in itertools.chain.from_iterable(map(work, tasks)):
-            if report is not None:
-                report(amount)
+        for task in tasks:
+            work(task, progress)
         return
     # A helper that has yet to wake holds no lock, so it is not waited for, and finds no task.
-    run, locks = _Run(work, tasks, report), [threading.Lock() for _ in range(n_threads - 1)]
+    run = _Run(work, tasks, progress)
+    locks = [threading.Lock() for _ in range(n_threads - 1)]
     try:
         # OpenMP's threads do not survive a fork.
         team = borrowed_team.get() if os.getpid() == _first_pid else None
@@ -168,9 +191,22 @@ def run_tasks(
         run.drain()
         _wait_for(locks)
     finally:
-        run.is_stopped = True
+        progress.is_stopped = True
         _pool.end(run)
         _wait_for(locks)
         del run.work, run.tasks  # A queued helper must not keep the caller's arrays alive.
     if run.errors:
         raise run.errors.pop(0)
+
+
+def run_yielding_tasks(  # TRANSITIONAL: call run_tasks.
+    work: Callable[[Task], Iterable[int]],
+    tasks: Iterable[Task],
+    n_threads: int,
+    report: Callable[[int], object] | None = None,
+) -> None:
+    def stepped(task: Task, progress: Progress) -> None:
+        for amount in work(task):
+            progress.step(amount)
+
+    run_tasks(stepped, tasks, n_threads, report)

@@ -24,7 +24,7 @@ from skdist._inputs.operand import as_contiguous
 from skdist._utils.chunking import Block, length, round_up
 from skdist._utils.options import FLOAT32, FLOAT64
 from skdist._utils.reporting import progress_bar
-from skdist._utils.threads import run_tasks
+from skdist._utils.threads import run_yielding_tasks
 from skdist_kernels.backward import DISTANCE, backward, pair_gradient
 from skdist_kernels.cpu.block_loops import unfold_loop
 from skdist_kernels.cpu.gradients.backward_loop import GROUP, RUN, STRIP, backward_loop
@@ -124,7 +124,7 @@ class CpuBackwardPass(BackwardPass):
                 yield from self.work(task, width, partial(new_accumulators, zeros=zeros))
 
         with progress_bar(problem.options.progress, n_pairs) as report:
-            run_tasks(work, tasks, limits.n_threads, report)
+            run_yielding_tasks(work, tasks, limits.n_threads, report)
 
     def _cut(self, limits: Limits, side: str, gradient: np.ndarray) -> Iterator[Task]:
         n, m = (self.problem.n_rows, self.problem.n_columns)[:: 1 if side == "x" else -1]
@@ -178,4 +178,4 @@ class CpuPairPass(PairPass, CpuBackwardPass):
         limits = Limits.of(costs, problem.options, n_pairs, n_rows)
         with progress_bar(problem.options.progress, n_pairs) as report:
             jobs = self.jobs(gradients, limits.side, limits.pairs)
-            run_tasks(iter, jobs, limits.n_threads, report)
+            run_yielding_tasks(iter, jobs, limits.n_threads, report)

@@ -28,7 +28,7 @@ from skdist._core.silhouette import Silhouette
 from skdist._metrics.spec import BoundFunction, BoundMetric
 from skdist._utils.chunking import Block, gen_slices, length
 from skdist._utils.reporting import progress_bar
-from skdist._utils.threads import run_tasks
+from skdist._utils.threads import run_yielding_tasks
 from skdist_kernels.cpu.block_loops import mirror_loop
 from skdist_kernels.cpu.sinks.base import StoreArguments
 from skdist_kernels.layout import Layout
@@ -84,7 +84,7 @@ class CpuEngine(LocalEngine):
 
         with progress_bar(options.progress, n) as report:
             tasks = gen_slices(0, n, min(limits.side, limits.pairs))
-            run_tasks(work, tasks, limits.n_threads, report)
+            run_yielding_tasks(work, tasks, limits.n_threads, report)
 
     def _fill(self, out: np.ndarray, rows: slice, layout: Layout) -> None:
         problem, source, m, out = self.problem, self.source, self.problem.n_columns, np.asarray(out)
@@ -106,4 +106,4 @@ class CpuEngine(LocalEngine):
 
         with progress_bar(problem.options.progress, n_pairs) as report:
             blocks = cut_matrix(source, limits, problem.batch, rows, m, upper)
-            run_tasks(work, blocks, limits.n_threads, report)
+            run_yielding_tasks(work, blocks, limits.n_threads, report)

@@ -31,7 +31,7 @@ from skdist._inputs.dask_array import is_dask
 from skdist._inputs.operand import DenseOperand, as_contiguous
 from skdist._metrics.spec import Params
 from skdist._utils.options import FLOAT32, FLOAT64
-from skdist._utils.threads import run_tasks
+from skdist._utils.threads import run_yielding_tasks
 from skdist_kernels.cpu.search.sort_loop import sort_loop
 from skdist_kernels.cpu.sinks.base import StoreArguments
 from skdist_kernels.cpu.sinks.selections import ALL_COLUMNS, NEAREST, NearestArguments
@@ -81,7 +81,7 @@ def _store(route: Any, x: ndarray, y: ndarray, whole: StoreArguments, n_threads:
     if n_threads == 1:
         route.store(x, y, whole)
     else:
-        run_tasks(work, _even_blocks(x, y, whole, n_threads), n_threads)
+        run_yielding_tasks(work, _even_blocks(x, y, whole, n_threads), n_threads)
 
 
 def _batch(
@@ -335,5 +335,5 @@ def gradients(
         yield 0
 
     n_threads = min(threads_for(duration, path.binding.options.n_jobs), len(wanted))
-    run_tasks(work, wanted, n_threads)
+    run_yielding_tasks(work, wanted, n_threads)
     return tuple(results.values())

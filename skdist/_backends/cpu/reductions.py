@@ -24,7 +24,7 @@ from skdist._core.silhouette import Silhouette
 from skdist._utils.chunking import UNBATCHED, Block, gen_slices, item_groups, length, round_up
 from skdist._utils.options import MIB
 from skdist._utils.reporting import progress_bar
-from skdist._utils.threads import run_tasks
+from skdist._utils.threads import run_yielding_tasks
 from skdist_kernels.cpu.block_loops import feed_loop, transpose_loop
 from skdist_kernels.cpu.dense.tile_loop import tile_loop
 from skdist_kernels.cpu.sinks.base import Sink, StoreArguments
@@ -109,7 +109,7 @@ class Feeder:
         """Each round of tasks ends before the next begins."""
         with progress_bar(self.problem.options.progress, self.n_pairs) as report:
             for tasks in rounds:
-                run_tasks(work, tasks, self.limits.n_threads, report)
+                run_yielding_tasks(work, tasks, self.limits.n_threads, report)
 
     def blocks(self, upper: bool) -> Iterator[Block]:
         """Cover the matrix or its upper triangle, for a sink that takes pairs in any order."""

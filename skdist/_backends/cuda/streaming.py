@@ -15,7 +15,7 @@ from skdist._backends.cuda.route import Pairs, Route
 from skdist._utils.chunking import Block, Items, length
 from skdist._utils.options import MIB, Options
 from skdist._utils.reporting import progress_bar
-from skdist._utils.threads import count_threads, run_tasks
+from skdist._utils.threads import count_threads, run_yielding_tasks
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 
 _COPIERS, _COPIER_BYTES = 16, 2 * MIB
@@ -34,7 +34,7 @@ def _copy(n_jobs: int | None, target: np.ndarray, values: np.ndarray) -> None:
         return ()
 
     pieces = (np.array_split(each, n_threads, axis) for each in (target, values))
-    run_tasks(copy, zip(*pieces), n_threads)
+    run_yielding_tasks(copy, zip(*pieces), n_threads)
 
 
 class ResultQueue:

@@ -16,7 +16,7 @@ from skdist._backends.cpu.search.projection import robust_box
 from skdist._backends.cpu.search.segments import Searched, Segment, Wanted, moved
 from skdist._utils.chunking import gen_slices, sample_rows
 from skdist._utils.compare import all_finite
-from skdist._utils.threads import run_tasks
+from skdist._utils.threads import run_yielding_tasks
 from skdist_kernels.cpu.search.tree_loop import FAN, MAX_FEATURES, MIXED, KDTree, tree_loop
 from skdist_kernels.cpu.search.tree_order import ordering_loop
 from skdist_kernels.cpu.sinks.selections import Nearest, Selection
@@ -43,7 +43,7 @@ def _ordered(rows: np.ndarray, n_threads: int) -> np.ndarray:
     while size > FAN:
         is_last = size <= _MAX_TASK and (n_threads == 1 or size * n_threads <= m)
         smallest = FAN if is_last else size // 2
-        run_tasks(work, gen_slices(0, m, size), min(n_threads, math.ceil(m / size)))
+        run_yielding_tasks(work, gen_slices(0, m, size), min(n_threads, math.ceil(m / size)))
         size = smallest
     return order
 

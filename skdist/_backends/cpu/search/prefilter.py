@@ -25,7 +25,7 @@ from skdist._inputs.operand import BFloat16Operand, DenseOperand
 from skdist._metrics.spec import BoundMetric
 from skdist._metrics.steps import RowMap
 from skdist._utils.chunking import round_up
-from skdist._utils.threads import run_tasks
+from skdist._utils.threads import run_yielding_tasks
 from skdist_kernels.cpu.llvm.ir import CACHE_LINE
 from skdist_kernels.cpu.llvm.small_integers import CodeType, byte_dot
 from skdist_kernels.cpu.llvm.stored import Number
@@ -170,7 +170,7 @@ class Codes(Segment):
             errors.append(self.coder.encode_pieces(rows, _ONLY_ZERO, 1, self._order, panels))
             yield 0
 
-        run_tasks(work, range(step), n_threads)
+        run_yielding_tasks(work, range(step), n_threads)
         return max(errors)
 
     def _kernel(self, sink: Selection, height: int) -> tuple[Any, np.ndarray]:

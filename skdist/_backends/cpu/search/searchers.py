@@ -22,7 +22,7 @@ from skdist._utils.chunking import Items, gen_slices, item_groups, length, sampl
 from skdist._utils.memory import GRAPH_ADVICE, allocate, check_fits, machine_memory
 from skdist._utils.options import MIB
 from skdist._utils.reporting import progress_bar
-from skdist._utils.threads import run_tasks
+from skdist._utils.threads import run_yielding_tasks
 from skdist_kernels.cpu.block_loops import feed_loop, scatter_loop
 from skdist_kernels.cpu.search.sort_loop import sort_loop
 from skdist_kernels.cpu.sinks.selections import (
@@ -91,7 +91,7 @@ class Searcher:
     def _run(self, work: Callable[[Strip], Iterator[int]], strips: list[Strip]) -> None:
         n_pairs = sum(length(rows) * length(columns) for rows, columns in strips)
         with progress_bar(self.options.progress, n_pairs) as report:
-            run_tasks(work, strips, min(self.limits.n_threads, len(strips)), report)
+            run_yielding_tasks(work, strips, min(self.limits.n_threads, len(strips)), report)
 
     def _sort_rows(self, values: np.ndarray, indices: np.ndarray, starts: np.ndarray) -> None:
         sort = sort_loop(self.dtype, indices.dtype)
@@ -101,7 +101,7 @@ class Searcher:
         def work(rows: tuple[int, int]) -> Iterator[int]:
             yield sort(values, indices, starts[rows[0] : rows[1] + 1])
 
-        run_tasks(work, itertools.pairwise(edges), n_threads)
+        run_yielding_tasks(work, itertools.pairwise(edges), n_threads)
 
 
 class NearestSearcher(Searcher):
@@ -179,7 +179,7 @@ def nearest_in_batch(problem: Problem, source: BlockSource, request: KNearest) -
 
     with progress_bar(problem.options.progress, n_items * n * m) as report:
         groups = item_groups(problem.batch, max(size, 1)) if n_items else ()
-        run_tasks(work, groups, limits.n_threads, report)
+        run_yielding_tasks(work, groups, limits.n_threads, report)
     return distances, indices
 
 
