@@ -39,6 +39,7 @@ def imported_by(prefix):
 
 
 LAYERS = [
+    ["_costs"],
     ["_utils"],
     ["_inputs"],
     ["_metrics"],

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
 
+from skdist._costs import CostTable, pop_costs, push_costs
 from skdist._inputs.operand import is_narrow
 from skdist._metrics import find_spec
 from skdist._metrics.spec import AnyBoundMetric, Context, Params
@@ -64,3 +66,18 @@ class Binding:
 
 cached_binding = lru_cache(maxsize=256)(Binding)
 """It compares options by value alone, so their types must have been checked."""
+
+
+@contextmanager
+def using_costs(table: CostTable) -> Iterator[None]:
+    """Plan all calls with another table of costs, which is how tests reach a route with few rows.
+
+    Bindings keep what they have derived from the table, so their cache is emptied both ways.
+    """
+    push_costs(table)
+    cached_binding.cache_clear()
+    try:
+        yield
+    finally:
+        pop_costs()
+        cached_binding.cache_clear()

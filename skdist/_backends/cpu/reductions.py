@@ -24,6 +24,7 @@ from skdist._core.silhouette import Silhouette
 from skdist._utils.chunking import UNBATCHED, Block, gen_slices, item_groups, length, round_up
 from skdist._utils.options import MIB
 from skdist._utils.reporting import progress_bar
+from skdist._utils.routes import RouteName, note_route
 from skdist._utils.threads import run_yielding_tasks
 from skdist_kernels.cpu.block_loops import feed_loop, transpose_loop
 from skdist_kernels.cpu.dense.tile_loop import tile_loop
@@ -84,6 +85,7 @@ class Feeder:
         return out
 
     def values(self, block: Block) -> Generator[int, None, np.ndarray]:
+        note_route(RouteName.CACHED_BLOCKS)
         items, rows, columns = block
         shape = block.n_items, length(rows), length(columns)
         out, limits = padded_block(shape, self.problem.dtype, self._for_values.empty), self.limits
@@ -98,6 +100,7 @@ class Feeder:
     def feed(self, block: Block, sink: Sink, arguments: Any, is_fused: bool) -> Iterator[int]:
         source, dtype = self.source, self.problem.dtype
         if is_fused:
+            note_route(RouteName.FUSED_TILE)
             assert isinstance(source, DenseBlocks)
             x, y = map(source.prepare, (source.x, source.y), [UNBATCHED] * 2, block[1:])
             tile_loop(source.route.formula, dtype, sink)(x, y, source.route.param_buffer, arguments)
@@ -178,6 +181,7 @@ class _RowWalk:
 
     def _run_symmetric(self) -> None:
         """The blocks (i, j) with one sum i + j share no row, and come in each row's own order."""
+        note_route(RouteName.SYMMETRIC_BLOCKS)
         strips = list(gen_slices(0, self.n, RUN))
         states = [self.start(Block(UNBATCHED, rows, slice(0, self.n))) for rows in strips]
 

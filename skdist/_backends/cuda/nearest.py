@@ -12,6 +12,7 @@ from skdist._backends.cuda.preparation import upload_params
 from skdist._backends.cuda.route import Route
 from skdist._backends.cuda.streaming import ResultQueue, queued_results
 from skdist._utils.chunking import UNBATCHED, gen_slices, length
+from skdist._utils.routes import RouteName, note_route
 from skdist_kernels.cuda.gpu import DeviceArray
 from skdist_kernels.cuda.launch import ceil_div
 from skdist_kernels.cuda.neighbours import Neighbours, mergeable
@@ -103,6 +104,7 @@ class _PrefilteredSearch:
         self.limits = route.limits(budget, row_bytes=(query_bytes, packed + packed // 8))
 
     def run(self, queue: ResultQueue, rows: DeviceArray, selves: DeviceArray) -> Neighbours:
+        note_route(RouteName.CUDA_PREFILTER)
         route, gpu, k, n = self._route, self._route.gpu, self._k, rows.shape[1]
         queries = self._kernels.start(gpu, rows, self._param_buffers, selves, k)
         width = min(self.limits.columns, _PREFILTER_SPEEDUP * self.limits.pairs // n + 1)

@@ -23,6 +23,7 @@ from skdist._inputs.operand import Operand
 from skdist._metrics.spec import SQUARES, BoundMetric, Params
 from skdist._utils.chunking import Items, item_groups
 from skdist._utils.options import FLOAT32, MIB
+from skdist._utils.routes import RouteName, note_route
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.launch import ceil_div
 from skdist_kernels.cuda.panels import MAX_PACKED_FEATURES, packed_row_bytes
@@ -126,6 +127,7 @@ class Route:
         return expanded_formula(metric.formula, euclidean, share), values
 
     def direct(self, items: Items, limits: GpuLimits) -> Pairs:
+        note_route(RouteName.CUDA_TILES)
         return Pairs(self, self.loop(self.metric.formula), self.param_buffers, items, limits)
 
     def fastest(self, items: Items, limits: GpuLimits) -> Pairs:
@@ -135,6 +137,7 @@ class Route:
         if self.y.batch:
             _, values = self.references(items)
         width = self.prepare.width
+        note_route(RouteName.CUDA_SPLIT_PRODUCT if self._splits else RouteName.CUDA_EXPANDED)
         loop = split_product_loop(formula, width) if self._splits else self.loop(formula)
         return Pairs(self, loop, self._param_buffers(formula, values), items, limits)
 

@@ -11,6 +11,7 @@ from skdist._backends.cpu.preparation import CpuPreparation
 from skdist._core.binding import Binding
 from skdist._metrics.spec import BoundMetric, Params
 from skdist._utils.chunking import gen_slices, length
+from skdist._utils.routes import RouteName, note_route
 from skdist_kernels.cpu.block_loops import feed_loop, transpose_loop
 from skdist_kernels.cpu.dense.order import MIN_INTERLEAVED_FEATURES
 from skdist_kernels.cpu.dense.pair_loop import pair_loop
@@ -80,14 +81,19 @@ class DirectRoute:
         if is_thin:
             is_batch = x.ndim == 3 and _MANY_ITEMS * n <= len(x) == len(y)
             if is_batch and is_full and n * m <= self._few_pairs:
+                note_route(RouteName.ACROSS_ITEMS)
                 self._store_across_items(x, y, arguments)
             else:
+                note_route(RouteName.PAIR_LOOP)
                 self.pair_loop((x, y, self.param_buffer, 0) + arguments)
         elif n < _LONG_SIDE > m:
+            note_route(RouteName.TILES)
             self.tile_loop(x, y, self.param_buffer, arguments)
         elif is_full and self._is_tall(n, m):
+            note_route(RouteName.TRANSPOSED_TILES)
             self._store_transposed(x, y, arguments)
         else:
+            note_route(RouteName.TILES)
             self._tiles(self.formula, n, m)(x, y, self.param_buffer, arguments)
 
     def values(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -98,10 +104,12 @@ class DirectRoute:
 
     def paired(self, x: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
         """Store the distance from row i to row i in ``out``, of shape (items, rows, 1)."""
+        note_route(RouteName.PAIR_LOOP)
         self.pair_loop((x, y, self.param_buffer, 1, *StoreArguments(0, 0, out)))
 
     def feed(self, x: np.ndarray, y: np.ndarray, sink: Sink, arguments: Any) -> None:
         """Compute every pair of one item, and hand them all to a sink."""
+        note_route(RouteName.EVERY_PAIR)
         values = np.empty((x.shape[-2], y.shape[-2]), self.dtype)
         self.store(x, y, StoreArguments(0, 0, values))
         sink.prime(values, arguments)
@@ -134,20 +142,27 @@ class GuardedRoute:
     """Runs a guarded form, whose ``values`` suit each item of a ``sample`` of the references."""
 
     def __init__(
-        self, formula: Formula, values: Callable[[np.ndarray], Params], sample: np.ndarray
+        self,
+        formula: Formula,
+        values: Callable[[np.ndarray], Params],
+        sample: np.ndarray,
+        name: RouteName = RouteName.GUARDED,
     ) -> None:
+        self._name = name
         self._formula, self._values, self._sample = formula, values, sample
         self._loop = tile_loop(formula, sample.dtype)
         self._param_buffer = formula.parameters.to_buffer(values(sample), sample.dtype)
 
     def centred_on(self, sample: np.ndarray) -> GuardedRoute:
         """The same form for other batch items."""
-        return GuardedRoute(self._formula, self._values, sample)
+        return GuardedRoute(self._formula, self._values, sample, self._name)
 
     def is_faster_for(self, x: np.ndarray) -> bool:
         """Whether few pairs between these rows and the sample fail the guard."""
         out = np.empty((x.shape[-2], self._sample.shape[-2]), x.dtype)
-        return self.store(x, self._sample, StoreArguments(0, 0, out)) <= _MAX_RECOMPUTED * out.size
+        n_recomputed = self._loop(x, self._sample, self._param_buffer, StoreArguments(0, 0, out))
+        return n_recomputed <= _MAX_RECOMPUTED * out.size
 
     def store(self, x: np.ndarray, y: np.ndarray, arguments: StoreArguments) -> int:
+        note_route(self._name)
         return self._loop(x, y, self._param_buffer, arguments)

@@ -18,6 +18,7 @@ from skdist._backends.common.expanded import centre_of
 from skdist._backends.cpu.routes.direct import GuardedRoute
 from skdist._metrics.angular import unit_rows
 from skdist._metrics.spec import SQUARES, BoundMetric, Euclidean, Params
+from skdist._utils.routes import RouteName
 from skdist_kernels.cpu.dense.shorts import MAX_NORMS, short_dot, shorts_are_faster
 from skdist_kernels.expression import (
     Expr,
@@ -154,4 +155,4 @@ def lattice_route(metric: BoundMetric, direct: Formula, sample: np.ndarray) -> G
     if not _pays(sample, is_cosine) or (denominator := _denominator_of(sample)) is None:
         return None
     formula = (_cosine_formula if is_cosine else _distance_formula)(direct, metric.euclidean)
-    return GuardedRoute(formula, partial(_values, metric, denominator), sample)
+    return GuardedRoute(formula, partial(_values, metric, denominator), sample, RouteName.LATTICE)

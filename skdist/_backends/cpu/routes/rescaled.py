@@ -14,6 +14,7 @@ import numpy as np
 from skdist._backends.cpu.routes.direct import GuardedRoute
 from skdist._metrics.minkowski import HIGH, LOW
 from skdist._metrics.spec import SQUARES, BoundMetric
+from skdist._utils.routes import RouteName
 from skdist_kernels.expression import X, Y, scalar, sqrt, square, total
 from skdist_kernels.formula import Formula
 from skdist_kernels.lazy import bounded_cache
@@ -46,4 +47,4 @@ def rescaled_route(
         return None
     zoom = math.ldexp(1, 1 - math.frexp(size)[1])
     values = {**metric.values, "zoom": zoom, "per_zoom": 1 / zoom}
-    return GuardedRoute(_formula(metric.formula), lambda _: values, sample)
+    return GuardedRoute(_formula(metric.formula), lambda _: values, sample, RouteName.RESCALED)

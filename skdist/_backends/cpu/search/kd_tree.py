@@ -16,6 +16,7 @@ from skdist._backends.cpu.search.projection import robust_box
 from skdist._backends.cpu.search.segments import Searched, Segment, Wanted, moved
 from skdist._utils.chunking import gen_slices, sample_rows
 from skdist._utils.compare import all_finite
+from skdist._utils.routes import RouteName, note_route
 from skdist._utils.threads import run_yielding_tasks
 from skdist_kernels.cpu.search.tree_loop import FAN, MAX_FEATURES, MIXED, KDTree, tree_loop
 from skdist_kernels.cpu.search.tree_order import ordering_loop
@@ -143,6 +144,7 @@ class Tree(Segment):
         return self._loops[sink]
 
     def scan(self, x: np.ndarray, sink: Selection, arguments: Any, n_wanted: int) -> Iterator[None]:
+        note_route(RouteName.KD_TREE)
         search, own, done = self._search(sink), moved(arguments, self.span.start), 0
         while done < len(x):
             _, done = search(x, done, own, _MAX_STEPS)

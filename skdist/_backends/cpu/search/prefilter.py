@@ -25,6 +25,7 @@ from skdist._inputs.operand import BFloat16Operand, DenseOperand
 from skdist._metrics.spec import BoundMetric
 from skdist._metrics.steps import RowMap
 from skdist._utils.chunking import round_up
+from skdist._utils.routes import RouteName, note_route
 from skdist._utils.threads import run_yielding_tasks
 from skdist_kernels.cpu.llvm.ir import CACHE_LINE
 from skdist_kernels.cpu.llvm.small_integers import CodeType, byte_dot
@@ -195,6 +196,11 @@ class Codes(Segment):
         )
 
     def scan(self, x: np.ndarray, sink: Selection, arguments: Any, n_wanted: int) -> Iterator[None]:
+        note_route(
+            RouteName.PROJECTED_CODES
+            if self.coder.projection
+            else RouteName[f"CODES_{self.coder.kind.bits}"]
+        )
         # Even perfect codes let about this many pairs pass while the bounds are still loose.
         allowance = len(x) * (3 * n_wanted * math.log(self.n_rows) + 64)
         budget = np.array([allowance, self.max_refined, 0])

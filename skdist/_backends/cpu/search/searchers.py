@@ -22,6 +22,7 @@ from skdist._utils.chunking import Items, gen_slices, item_groups, length, sampl
 from skdist._utils.memory import GRAPH_ADVICE, allocate, check_fits, machine_memory
 from skdist._utils.options import MIB
 from skdist._utils.reporting import progress_bar
+from skdist._utils.routes import RouteName, note_route
 from skdist._utils.threads import run_yielding_tasks
 from skdist_kernels.cpu.block_loops import feed_loop, scatter_loop
 from skdist_kernels.cpu.search.sort_loop import sort_loop
@@ -161,6 +162,7 @@ def nearest_in_batch(problem: Problem, source: BlockSource, request: KNearest) -
     n, m, k, dtype = problem.n_rows, problem.n_columns, request.k, problem.dtype
     if not isinstance(source, DenseBlocks) or n * m > _MAX_ITEM_PAIRS or k > Nearest.MAX_SORTED:
         return None
+    note_route(RouteName.BATCHED_SEARCH)
     n_items, shape = math.prod(problem.batch), request.shape(problem)
     distances, indices = (allocate(shape, each, GRAPH_ADVICE) for each in (dtype, _INT64))
     selection_ns = n_items * n * Wanted.nearest(k, m, dtype).selection_ns

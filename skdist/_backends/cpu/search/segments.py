@@ -20,6 +20,7 @@ from skdist._core.binding import Binding
 from skdist._core.references import PreparedReferences
 from skdist._metrics.spec import BoundMetric
 from skdist._utils.chunking import UNBATCHED, gen_slices, length, sample_rows
+from skdist._utils.routes import RouteName, note_route
 from skdist_kernels.cpu.dense.tile_loop import tile_loop
 from skdist_kernels.cpu.sinks.base import Sink
 from skdist_kernels.cpu.sinks.selections import (
@@ -87,6 +88,7 @@ class Searched:
         # A tile only filters, and each pair that passes is computed again. All the near pairs
         # within a group would pass.
         if len(x) >= _FILTERED_ROWS and not (keeps_many(m, n_wanted) or sink is NEAREST_OUTSIDE):
+            note_route(RouteName.FILTERING_TILE)
             tile_loop(route.formula, self.dtype, sink)(x, y, route.param_buffer, arguments)
             return
         for part in gen_slices(0, len(y), max(fed_pairs(self.options, self.dtype) // len(x), 64)):

@@ -17,6 +17,7 @@ from skdist._inputs.sparse import SparseOperand
 from skdist._metrics.spec import BoundFunction
 from skdist._utils.chunking import UNBATCHED, Block, Items, length
 from skdist._utils.options import FLOAT64
+from skdist._utils.routes import RouteName, note_route
 
 _INT64 = np.dtype(np.int64)
 
@@ -29,6 +30,7 @@ class PrecomputedBlocks(BlockSource):
             self.row_bytes = problem.x.n_features * problem.x.dtype.itemsize
 
     def values(self, block: Block, above_diagonal: bool) -> np.ndarray:
+        note_route(RouteName.PRECOMPUTED)
         return as_contiguous(
             self.matrix.read(UNBATCHED, block.rows)[..., block.columns], self.dtype
         )
@@ -143,6 +145,7 @@ class FunctionBlocks(BlockSource):
                 )
 
     def _run(self, x: Any, y: Any, out: np.ndarray, lead: int, paired: bool) -> None:
+        note_route(RouteName.FUNCTION)
         rest = (out, lead, paired, self._exchanged, self._extra)
         if self.holds_gil:
             try:

@@ -17,6 +17,7 @@ from skdist._inputs.sparse import SparseOperand
 from skdist._metrics.spec import BoundMetric
 from skdist._metrics.steps import Binarize, RowMap
 from skdist._utils.chunking import Block, entry_slices, gen_slices, length
+from skdist._utils.routes import RouteName, note_route
 from skdist._utils.threads import count_threads
 from skdist_kernels.cpu.dense.pair_loop import row_dtype
 from skdist_kernels.cpu.sinks.base import STORE, Sink, StoreArguments
@@ -119,6 +120,7 @@ class SparseBlocks(BlockSource):
         entries = (self.x if side == "x" else self.y).entries(rows)
         if self.binarize is not None:
             entries = _true_entries(entries, self.binarize.n_bits)
+        note_route(RouteName.SPARSE)
         values = as_contiguous(entries.values, row_dtype(self.sparse.formula, self.dtype))
         starts, columns, _ = entries
         return self.sparse.prepare(side, starts, columns, values, self.param_buffer, self.width)

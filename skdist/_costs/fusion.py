@@ -1,0 +1,8 @@
+"""The sizes at which a reduction sits in the tile loop."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class FusionChoices:
+    """These numbers change the last bits of a result, so they must never be calibrated at run time."""
