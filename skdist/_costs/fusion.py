@@ -5,4 +5,4 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class FusionChoices:
-    """These numbers change the last bits of a result, so they must never be calibrated at run time."""
+    """These numbers change the last bits of a result, so they are never calibrated at run time."""
