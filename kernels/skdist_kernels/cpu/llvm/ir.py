@@ -180,7 +180,7 @@ class Value:
         if self.is_float:
             name = ("fpext" if wider else "fptrunc") if to_float else "fptosi"
         elif to_float:
-            name = "sitofp"
+            name = "sitofp" if signed and self.element != BOOL else "uitofp"
         else:
             name = ("sext" if signed and self.element != BOOL else "zext") if wider else "trunc"
         convert = getattr(self.code.builder, name)
