@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import difflib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from skdist._metrics import (
     angular,
@@ -60,7 +61,11 @@ _BY_NAME = {
 class Exchanged:
     """``metric`` with its two rows the other way round."""
 
-    metric: Any
+    metric: MetricArgument
+
+
+MetricArgument: TypeAlias = str | Metric | Callable[..., Any] | Similarity | Exchanged
+"""What may be passed as ``metric``. Only skdist itself passes the last two kinds."""
 
 
 def _exchanged_spec(spec: MetricSpec) -> MetricSpec:
