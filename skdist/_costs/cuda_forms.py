@@ -1,4 +1,8 @@
-"""The sizes at which a GPU takes a guarded form."""
+"""The sizes at which a GPU takes a guarded form.
+
+Every number here is an estimate, and was not measured on a GPU. The euclidean and cosine matrices
+of the benchmark group ``gpu`` depend on them.
+"""
 
 from dataclasses import dataclass
 
@@ -6,3 +10,27 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class CudaFormChoices:
     """These numbers change the last bits of a result, so they are never calibrated at run time."""
+
+    min_expanded_terms: int = 2**32
+    """The fewest terms (pairs times features) of a call for which the expanded form is tried.
+
+    The trial, the norms and the packing take the host a fixed time.
+    """
+
+    min_expanded_features: int = 24
+    """The fewest features for the expanded form, below which its guard costs what it saves."""
+
+    min_expanded_rows: int = 128
+    """The fewest rows of each side for the expanded form, below which its norms cost too much."""
+
+    max_recomputed_share: float = 0.005
+    """The largest share of the sampled pairs that may fail the expanded form's guard.
+
+    It is far smaller than on a CPU, because a thread that recomputes a pair holds up its warp.
+    """
+
+    min_split_product_features: int = 0
+    """The fewest features for which a float32 expanded form runs on tensor cores, if there are any.
+
+    Shorter rows take it on the ordinary cores. No width is known at which those are faster.
+    """

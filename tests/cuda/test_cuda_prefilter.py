@@ -4,21 +4,25 @@ import numpy as np
 import pytest
 
 import skdist
-from gpus import CUDA, TINY
+from costs import changed_costs
+from gpus import ANY_PREFILTER, CUDA, TINY
 from helpers import assert_same_bits, sorted_neighbors
 from samples import GEOMETRIES, awkward, normal
-from skdist._backends.cuda import nearest
+from skdist._inputs.devices import require_gpu
+from skdist._utils.routes import RouteName, recorded_routes
 
 
 @pytest.fixture
-def any_size(monkeypatch):
-    for name in ("_MIN_PREFILTERED_FOR_A_ROW", "_MIN_PREFILTERED", "_MIN_REFERENCES_PER_K"):
-        monkeypatch.setattr(nearest, name, 0)
+def any_size():
+    with changed_costs(**ANY_PREFILTER):
+        yield
 
 
 def check(X, Y, k, metric="euclidean", options=CUDA):
     values, order = sorted_neighbors(X, Y, metric, **CUDA)
-    found = skdist.kneighbors(X, Y, k, metric=metric, **options)
+    with recorded_routes() as routes:
+        found = skdist.kneighbors(X, Y, k, metric=metric, **options)
+    assert (RouteName.CUDA_PREFILTER in routes) == require_gpu(0).has_tensor_cores
     assert_same_bits(found, (values[:, :k], order[:, :k]))
 
 

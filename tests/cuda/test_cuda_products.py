@@ -5,28 +5,46 @@ import pytest
 from scipy.spatial.distance import squareform
 
 import skdist
+from costs import changed_costs
 from emulator import EmulatedGpu
-from gpus import CUDA, TINY, get, put
+from gpus import ANY_PRODUCTS, ANY_PRODUCTS_ON_ORDINARY_CORES, CUDA, SMALL_PRODUCTS, TINY, get, put
 from helpers import assert_same_bits
 from reference import assert_accurate
 from samples import GEOMETRIES, awkward, normal
-from skdist._backends.common import expanded
-from skdist._backends.cuda import route
+from skdist._utils.routes import RouteName, recorded_routes
 from skdist_kernels.cuda.tensor_check import tensor_cores_are_accurate
 
 
 @pytest.fixture
-def small_products(monkeypatch):
+def small_products():
     """Let the expanded form run at sizes that the emulator can afford."""
-    monkeypatch.setattr(expanded, "_MIN_TERMS", 0)
-    monkeypatch.setattr(route, "_MIN_EXPANDED_TERMS", 0)
+    with changed_costs(**SMALL_PRODUCTS):
+        yield
 
 
 @pytest.fixture
-def any_products(small_products, monkeypatch):
-    """Take the expanded form however many pairs it leaves in doubt."""
-    monkeypatch.setattr(expanded, "MIN_ROWS", 0)
-    monkeypatch.setattr(route, "_MAX_RECOMPUTED", 1)
+def any_products():
+    """Take the expanded form however many pairs it leaves in doubt, and check that it ran."""
+    with changed_costs(**ANY_PRODUCTS), recorded_routes() as routes:
+        yield
+    assert routes & {RouteName.CUDA_EXPANDED, RouteName.CUDA_SPLIT_PRODUCT}
+
+
+@pytest.mark.parametrize(
+    ("sections", "dtype", "route"),
+    [
+        ({}, np.float32, RouteName.CUDA_TILES),
+        (ANY_PRODUCTS, np.float32, RouteName.CUDA_SPLIT_PRODUCT),
+        (ANY_PRODUCTS, np.float64, RouteName.CUDA_EXPANDED),
+        (ANY_PRODUCTS_ON_ORDINARY_CORES, np.float32, RouteName.CUDA_EXPANDED),
+    ],
+)
+def test_the_table_of_costs_chooses_the_form(emulated, sections, dtype, route):
+    XA, XB = normal(5, 3, dtype=dtype), normal(7, 3, dtype=dtype, seed=1)
+    with changed_costs(**sections), recorded_routes() as routes:
+        result = skdist.cdist(XA, XB, **CUDA)
+    assert routes == {route}
+    assert_accurate(result, XA, XB)
 
 
 @pytest.mark.usefixtures("any_products")

@@ -8,6 +8,28 @@ from skdist._inputs import devices
 
 CUDA = {"device": "cuda"}
 TINY = {"device": "cuda", "working_memory": 1e-3}  # Blocks of one tile.
+
+# Sections for ``changed_costs``, which open a route at sizes that the emulator can afford.
+SMALL_PRODUCTS = {"cuda_forms": {"min_expanded_terms": 0}}
+ANY_PRODUCTS = {
+    "cuda_forms": {
+        "min_expanded_terms": 0,
+        "min_expanded_features": 0,
+        "min_expanded_rows": 0,
+        "max_recomputed_share": 1,
+    }
+}
+ANY_PRODUCTS_ON_ORDINARY_CORES = {
+    "cuda_forms": ANY_PRODUCTS["cuda_forms"] | {"min_split_product_features": 2**62}
+}
+ANY_PREFILTER = {
+    "cuda": {
+        "prefilter_min_references_per_neighbor": 0,
+        "prefilter_min_query_instructions": 0,
+        "prefilter_min_call_instructions": 0,
+    }
+}
+
 _REAL = pytest.param("real", marks=pytest.mark.gpu)
 
 

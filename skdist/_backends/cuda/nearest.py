@@ -11,6 +11,7 @@ from skdist._backends.cuda.blocks import MAX_STRIP_ROWS
 from skdist._backends.cuda.preparation import upload_params
 from skdist._backends.cuda.route import Route
 from skdist._backends.cuda.streaming import ResultQueue, queued_results
+from skdist._costs import costs
 from skdist._utils.chunking import UNBATCHED, gen_slices, length
 from skdist._utils.routes import RouteName, note_route
 from skdist_kernels.cuda.gpu import DeviceArray
@@ -22,8 +23,6 @@ from skdist_kernels.cuda.tiles import MAX_TILE
 
 _BLOCKS_PER_PROCESSOR = 4
 _TILES_PER_LIST = 2  # Every pair of a list's first tile passes its bound.
-# The prefilter must save more than its rounds cost, both for a query and for the whole call.
-_MIN_PREFILTERED_FOR_A_ROW, _MIN_PREFILTERED, _MIN_REFERENCES_PER_K = 2**21, 2**33, 32
 _PREFILTER_SPEEDUP = 8
 
 
@@ -48,9 +47,10 @@ def find_nearest(route: Route, budget: int, skip_self: bool, distances: Any, ind
 def _prefilter_is_faster(route: Route, k: int) -> bool:
     row_cost = route.y.n_rows * route.pair_instructions
     return (
-        route.y.n_rows >= _MIN_REFERENCES_PER_K * k
-        and row_cost >= _MIN_PREFILTERED_FOR_A_ROW
-        and row_cost * max(route.x.n_rows, MAX_TILE // 2) >= _MIN_PREFILTERED
+        route.y.n_rows >= costs().cuda.prefilter_min_references_per_neighbor * k
+        and row_cost >= costs().cuda.prefilter_min_query_instructions
+        and row_cost * max(route.x.n_rows, MAX_TILE // 2)
+        >= costs().cuda.prefilter_min_call_instructions
         and route.metric.pruning_radius is not None
         and route.fits_tensor_cores
     )

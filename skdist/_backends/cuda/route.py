@@ -9,7 +9,6 @@ from typing import TypeVar
 import numpy as np
 
 from skdist._backends.common.expanded import (
-    candidate_formula,
     expanded_formula,
     expanded_is_accurate,
     guard_values,
@@ -19,6 +18,7 @@ from skdist._backends.common.expanded import (
 from skdist._backends.cuda.blocks import GpuLimits
 from skdist._backends.cuda.preparation import CudaPreparation, upload_params
 from skdist._core.problem import Problem
+from skdist._costs import costs
 from skdist._inputs.operand import Operand
 from skdist._metrics.spec import SQUARES, BoundMetric, Params
 from skdist._utils.chunking import Items, item_groups
@@ -32,9 +32,6 @@ from skdist_kernels.formula import Formula
 from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
-# This is far less than on a CPU, as a thread that recomputes a pair holds up its whole warp.
-_MAX_RECOMPUTED = 0.005
-_MIN_EXPANDED_TERMS = 2**32  # Its trial, norms and packing take the host a fixed time.
 # A split product leaves out low × low, which is not 0 if two whole numbers both exceed 2¹¹. With
 # this share they are then too far apart for their squared distance to be promised exact.
 _EXACT_SHARE = 1 / 2
@@ -53,8 +50,10 @@ class Route:
         self.x, self.y = problem.encoded
         prepare = CudaPreparation(gpu, metric, self.dtype, self.x.n_features)
         self.prepare = prepare.centred_on(problem.references or problem.y)
-        costs = metric.formula.contraction
-        self.pair_instructions = self.prepare.width * costs.term_cost + costs.epilogue_cost
+        contraction = metric.formula.contraction
+        self.pair_instructions = (
+            self.prepare.width * contraction.term_cost + contraction.epilogue_cost
+        )
 
     @property
     def fits_tensor_cores(self) -> bool:
@@ -65,7 +64,8 @@ class Route:
 
     @property
     def _splits(self) -> bool:
-        return self.dtype == FLOAT32 and self.fits_tensor_cores
+        is_wide = self.prepare.width >= costs().cuda_forms.min_split_product_features
+        return self.dtype == FLOAT32 and is_wide and self.fits_tensor_cores
 
     @cached_property
     def param_buffers(self) -> DeviceArray:
@@ -112,17 +112,20 @@ class Route:
         metric, euclidean = self.metric, self.metric.euclidean
         problem, width = self.problem, self.prepare.width
         n_terms = math.prod(problem.batch) * problem.n_rows * problem.n_columns * width
-        if n_terms < _MIN_EXPANDED_TERMS:
+        choices = costs().cuda_forms
+        if n_terms < choices.min_expanded_terms or width < choices.min_expanded_features:
+            return None
+        if min(problem.n_rows, problem.n_columns) < choices.min_expanded_rows:
             return None
         # Here an absolute value is free, so cityblock's form would save nothing.
-        if euclidean is None or not candidate_formula(problem, metric, width):
+        if euclidean is None or problem.options.method == "direct":
             return None
         is_promised_exact = self._splits and euclidean.epilogue == SQUARES
         share = _EXACT_SHARE if is_promised_exact else safe_share(euclidean)
         first = next(item_groups(problem.batch, 1))
         wait_for_x = self.gpu.download(self.prepare(self.x, first, self._trial_rows[0]))
         y, values = self.references(first)
-        if _share_to_recompute(wait_for_x()[0], y[0], values, share) > _MAX_RECOMPUTED:
+        if _share_to_recompute(wait_for_x()[0], y[0], values, share) > choices.max_recomputed_share:
             return None
         return expanded_formula(metric.formula, euclidean, share), values
 
