@@ -45,12 +45,13 @@ class RouteName(Enum):
     CUDA_PREFILTER = "a search on a GPU behind a prefilter on its tensor cores"
 
 
-_records: list[set[RouteName]] = []
+open_records: list[set[RouteName]] = []
+"""The sets that are collecting routes. Code that cannot afford a call tests this list first."""
 
 
 def note_route(route: RouteName) -> None:
     """Say that a route is computing part of a result. A trial on a sample does not count."""
-    for record in _records:
+    for record in open_records:
         record.add(route)
 
 
@@ -58,8 +59,8 @@ def note_route(route: RouteName) -> None:
 def recorded_routes() -> Iterator[set[RouteName]]:
     """Give a set that collects the routes which any thread takes within the context."""
     record: set[RouteName] = set()
-    _records.append(record)
+    open_records.append(record)
     try:
         yield record
     finally:
-        _records.pop()
+        open_records.pop()

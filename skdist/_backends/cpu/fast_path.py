@@ -12,7 +12,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy import arange, empty, errstate, may_share_memory, ndarray
 
@@ -23,14 +23,17 @@ from skdist._backends.cpu.routes.direct import ITEM_NS
 from skdist._backends.cpu.search.index import Index
 from skdist._backends.cpu.shortcut import MAX_SCRATCH, Shortcut, find_shortcut
 from skdist._core.binding import result_dtype
-from skdist._core.problem import PAIRWISE, PDIST, Style
+from skdist._core.problem import CDIST, PAIRWISE, PDIST, Style
 from skdist._core.references import PreparedReferences
+from skdist._core.requests import Condensed, Matrix, Paired, Request
 from skdist._core.results import warn_of_nan, zero_diagonal
+from skdist._core.searches import KNearest
 from skdist._inputs.arrays import as_array
 from skdist._inputs.dask_array import is_dask
 from skdist._inputs.operand import DenseOperand, as_contiguous
 from skdist._metrics.spec import Params
 from skdist._utils.options import FLOAT32, FLOAT64
+from skdist._utils.routes import RouteName, note_route, open_records
 from skdist._utils.threads import run_yielding_tasks
 from skdist_kernels.cpu.search.sort_loop import sort_loop
 from skdist_kernels.cpu.sinks.base import StoreArguments
@@ -107,6 +110,7 @@ def _batch(
     out = empty((n_items, n_pairs) if style is PDIST else (n_items, n, m), path.dtype)
     target, layout = (out[:, None], _CONDENSED) if style is PDIST else (out, _FULL)
     _store(path.route, rows[0], rows[1], StoreArguments(0, 0, target, layout, n), n_threads)
+    note_route(RouteName.FAST_PATH)
     return out
 
 
@@ -154,6 +158,10 @@ def matrix(
     else:
         n_threads = threads_for(duration, path.binding.options.n_jobs)
         _store(*path.fastest(x, y), StoreArguments(0, 0, out, layout, n), n_threads)
+    if open_records:
+        note_route(RouteName.FAST_PATH)
+        if is_tiny:
+            note_route(RouteName.PAIR_LOOP)
     if style is PAIRWISE:
         if Y is X and path.spec.zero_diagonal:
             zero_diagonal(out)
@@ -190,6 +198,7 @@ def _finished(path: Shortcut, distances: ndarray, indices: ndarray) -> tuple[nda
         sort_loop(path.dtype, indices.dtype)(distances.ravel(), indices.ravel(), starts)
     if path.spec.nan_cause:
         warn_of_nan(path.spec, False, distances)
+    note_route(RouteName.FAST_PATH)
     return distances, indices
 
 
@@ -255,6 +264,7 @@ def paired(X: Any, Y: Any, metric: Any, params: Params, options: Any) -> ndarray
     out = empty(X.shape[:-1], path.dtype)
     path.route.paired(rows[0], rows[1], out.reshape(-1, 1))
     warn_of_nan(path.spec, False, out.reshape(-1))
+    note_route(RouteName.FAST_PATH)
     return out
 
 
@@ -285,6 +295,7 @@ def paired_gradients(
             with errstate(all="ignore"):
                 gradient = as_contiguous(prepare.vjp(stages[side == "y"], gradient), dtype)
         results.append(gradient.reshape(shape))
+    note_route(RouteName.FAST_PATH)
     return tuple(results)
 
 
@@ -336,4 +347,41 @@ def gradients(
 
     n_threads = min(threads_for(duration, path.binding.options.n_jobs), len(wanted))
     run_yielding_tasks(work, wanted, n_threads)
+    note_route(RouteName.FAST_PATH)
     return tuple(results.values())
+
+
+class Vjp(NamedTuple):
+    """Asks for the gradients of the result of ``request`` for the inputs in ``wrt``."""
+
+    request: Request
+    wrt: str
+    grad: Any
+    result: Any
+
+
+def run(
+    request: Request | Vjp,
+    inputs: tuple[Any, ...],
+    metric: Any,
+    params: Params,
+    options: tuple[Any, ...],
+    sklearn: bool,
+) -> Any:
+    """Return the result of a request, or None if the general path must compute it."""
+    x, y = inputs[0], inputs[-1]
+    if isinstance(request, Vjp):
+        forward, wrt, grad, result = request
+        if type(forward) is Paired:
+            return paired_gradients(wrt, grad, result, inputs, metric, params, options)
+        if type(forward) is (Condensed if len(inputs) == 1 else Matrix):
+            return gradients(grad, result, inputs, metric, params, options, wrt, sklearn)
+    elif type(request) is Paired:
+        return paired(x, y, metric, params, options)
+    elif type(request) is KNearest and request.filter.allowed is None:
+        return nearest(x, y, request.k, request.filter.skip_self, metric, params, options)
+    elif type(request) is Condensed:
+        return matrix(x, x, metric, params, options, None, PDIST)
+    elif type(request) is Matrix:
+        return matrix(x, y, metric, params, options, None, PAIRWISE if sklearn else CDIST)
+    return None

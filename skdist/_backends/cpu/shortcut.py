@@ -13,6 +13,7 @@ from skdist._backends.cpu.routes.guarded import fastest_guarded
 from skdist._backends.cpu.routes.rescaled import MIN_PAIRS
 from skdist._core.binding import Binding, cached_binding
 from skdist._core.problem import PDIST, Style
+from skdist._costs import costs
 from skdist._inputs.operand import DenseOperand
 from skdist._metrics import PRECOMPUTED
 from skdist._metrics.exact_values import is_exact_in
@@ -22,8 +23,8 @@ from skdist._utils.options import FLOAT32, FLOAT64, MIB
 from skdist_kernels.cpu.dense.row_loop import finite_loop
 from skdist_kernels.formula import Formula
 
-ENABLED = True
-"""The tests turn this off to reach the general path with small input."""
+ENABLED = True  # TRANSITIONAL: use changed_costs(fast_path={"is_enabled": False}).
+_MIN_WORKING_MEMORY = 64
 MAX_SCRATCH = 4 * MIB  # This is well within the margin of any working_memory.
 _MAX_NS = 8_000_000  # Beyond this, the general path's finer blocks balance the threads better.
 _MAX_TINY_PAIRS, _MIN_PAIRS_A_ROW = 200, 100
@@ -36,6 +37,8 @@ class Shortcut:
         spec, options, dtypes = binding.spec, binding.options, binding.input_dtypes
         self.binding, self.spec, self.dtype, self.is_usable = binding, spec, binding.dtype, False
         if options.device not in ("auto", "cpu") or spec is PRECOMPUTED:
+            return
+        if not costs().fast_path.is_enabled:
             return
         if not all(each in (FLOAT32, FLOAT64) or each.kind in "biu" for each in dtypes):
             return
@@ -131,7 +134,11 @@ def find_shortcut(
     X: ndarray, Y: ndarray, width: int, metric: Any, sklearn: bool, params: Params, options: Any
 ) -> Shortcut | None:
     _, _, _, n_jobs, working_memory, progress = options
-    if working_memory is not None or progress is not False or type(metric) is not str:
+    if progress is not False or type(metric) is not str:
+        return None
+    if working_memory is not None and not (
+        type(working_memory) in (int, float) and working_memory >= _MIN_WORKING_MEMORY
+    ):
         return None
     key = to_cache_key(params) if params else ()
     if key is None or not (n_jobs is None or type(n_jobs) is int) or not ENABLED:
