@@ -1,26 +1,157 @@
-"""The one record that says which pairs a search may find."""
+"""The one record that says which pairs a search may find.
+
+To add a filter, give ``Filter`` a field for each of its arrays, write a ``Rule`` for the sink in
+``skdist_kernels.cpu.sinks.rules``, and list that in ``Filter.rules``. The structures of a search,
+batches and Dask need no edit: they cut and pass on the arrays that the rules name.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
+
+from skdist._utils.options import FLOAT64
+from skdist_kernels.cpu.sinks.rules import FLOORS, OTHER_GROUPS, SAME_GROUP, Rule
+
+_GROUP_RULES = {"same": SAME_GROUP, "other": OTHER_GROUPS}
+
+
+class _NamedArray(NamedTuple):
+    """One of a filter's arrays, whose last axis runs over the queries or over the references."""
+
+    name: str
+    values: np.ndarray
+    is_for_queries: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Filter:
     """The pairs of a query and a reference that a search is allowed to find.
 
+    The arrays are on the host. Each may have leading axes, which broadcast against the batch.
+
     Attributes
     ----------
     skip_self : bool
         Whether query i may not find reference i.
-    allowed : ndarray of shape (n_references,) or None
+    allowed : bool array of shape (..., n_references) or None
         Whether each reference may be found. None allows them all.
+    among : {"same", "other"} or None
+        Whether a query finds only the references of its own group, or only the rest.
+    query_groups, groups : integer arrays of shape (..., n_queries) and (..., n_references)
+        The group of each query and of each reference, counted from 0. ``among`` needs both.
+    query_floors, floors : float arrays of shape (..., n_queries) and (..., n_references)
+        If given, a pair counts with the largest of its distance and its two floors.
     """
 
     skip_self: bool = False
     allowed: np.ndarray | None = None
+    among: Literal["same", "other"] | None = None
+    query_groups: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    query_floors: np.ndarray | None = None
+    floors: np.ndarray | None = None
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        """The rules to compile into the sink. Every sink applies ``skip_self`` and ``allowed``."""
+        rules: tuple[Rule, ...] = ()
+        if self.among is not None:
+            rules += (_GROUP_RULES[self.among],)
+        if self.floors is not None:
+            rules += (FLOORS,)
+        return rules
+
+    @property
+    def excludes_any(self) -> bool:
+        """Whether the filter does more than ``skip_self``, so that near rows may not be found."""
+        return self.allowed is not None or bool(self.rules)
+
+    @property
+    def needs_cpu(self) -> bool:
+        """Whether the CUDA kernels, which know only ``skip_self``, cannot apply the filter."""
+        return self.excludes_any
+
+    @property
+    def varies_by_item(self) -> bool:
+        """Whether the items of a batch have arrays of their own."""
+        return any(array.values.ndim > 1 for array in self._arrays())
+
+    def _arrays(self) -> Iterator[_NamedArray]:
+        if self.allowed is not None:
+            yield _NamedArray("allowed", self.allowed, is_for_queries=False)
+        for rule in self.rules:
+            # Only the names matter here, so any dtype will do.
+            for name in rule.query_arrays(FLOAT64):
+                yield _NamedArray(name, getattr(self, name), is_for_queries=True)
+            for name in rule.reference_arrays(FLOAT64):
+                yield _NamedArray(name, getattr(self, name), is_for_queries=False)
+
+    def check_shapes(self, n_queries: int, n_references: int) -> None:
+        """Raise ValueError if an array has the wrong length, which no kernel would notice."""
+        for array in self._arrays():
+            size = n_queries if array.is_for_queries else n_references
+            shape = np.shape(array.values)
+            if shape[-1:] != (size,):
+                rows = "queries" if array.is_for_queries else "references"
+                raise ValueError(
+                    f"{array.name} must have one value for each of the {size} {rows}, got shape "
+                    f"{shape}."
+                )
+
+    def for_block(self, rows: slice, columns: slice) -> Self:
+        """The filter for a problem that has only these queries and references.
+
+        Under ``skip_self`` the two slices must be equal or disjoint, as they are when the rows and
+        the columns of a square matrix are cut alike.
+        """
+        changes = {
+            array.name: array.values[..., rows if array.is_for_queries else columns]
+            for array in self._arrays()
+        }
+        skip_self = self.skip_self and rows == columns
+        return replace(self, skip_self=skip_self, **changes)  # type: ignore[arg-type]
+
+    def for_item(self, index: tuple[int, ...]) -> Self:
+        """The filter for one item of the batch."""
+        changes = {array.name: _of_item(array.values, index) for array in self._arrays()}
+        return replace(self, **changes) if changes else self  # type: ignore[arg-type]
+
+    def fewest_allowed(self, batch: tuple[int, ...], n_references: int) -> int:
+        """The number of references that are left to the query which may find the fewest."""
+        if self.varies_by_item:
+            items = (self.for_item(index) for index in np.ndindex(batch))
+            return min(
+                (item.fewest_allowed((), n_references) for item in items), default=n_references
+            )
+        if not self.excludes_any:
+            return n_references - 1 if self.skip_self else n_references
+
+        allowed = np.ones(n_references, bool) if self.allowed is None else self.allowed
+        counts = np.count_nonzero(allowed)
+        finds_itself = allowed
+        if self.among is not None:
+            assert self.groups is not None and self.query_groups is not None
+            n_groups = int(self.query_groups.max(initial=0)) + 1
+            in_own_group = np.bincount(self.groups[allowed], minlength=n_groups)[self.query_groups]
+            counts = in_own_group if self.among == "same" else counts - in_own_group
+            if self.skip_self:
+                is_in_own_group = self.query_groups == self.groups
+                finds_itself = allowed & (is_in_own_group == (self.among == "same"))
+        if self.skip_self:
+            counts = counts - finds_itself.astype(np.int64)
+        return int(np.min(counts, initial=n_references))
+
+
+def _of_item(values: np.ndarray, index: tuple[int, ...]) -> np.ndarray:
+    """Index the batch axes of an array, which line up with the last of ``index`` and broadcast."""
+    batch = values.shape[:-1]
+    own_index = index[len(index) - len(batch) :]
+    return values[tuple(0 if size == 1 else place for size, place in zip(batch, own_index))]
 
 
 ALL_PAIRS = Filter()
+SKIP_SELF = Filter(skip_self=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 from functools import partial
 
 import numpy as np
@@ -15,12 +17,30 @@ from skdist._core.searches import KNearest
 from skdist._core.subproblems import for_pairs
 from skdist._inputs.devices import on_host
 from skdist._inputs.picking import equal_rows, read_at
-from skdist._metrics import METRICS, PRECOMPUTED
+from skdist._metrics import METRICS, PRECOMPUTED, MetricArgument, find_spec
 from skdist._utils.chunking import sample_rows
 from skdist._utils.reporting import progress_bar
 
 _SPARE_NEIGHBORS = 5  # With fewer, more rows are searched again. More slow the first pass.
 _NEEDS_SYMMETRY = "A spanning tree needs a symmetric metric"
+
+
+def refuse_condensed(X: object, metric: MetricArgument) -> None:
+    """Raise ValueError for a 1D array of numbers whose length is that of a condensed matrix."""
+    if isinstance(X, list | tuple) and X and isinstance(X[0], numbers.Real):
+        size = len(X)
+    elif isinstance(X, np.ndarray) and X.ndim == 1 and X.dtype.kind in "iuf":
+        size = X.size
+    else:
+        return
+    n = (1 + math.isqrt(1 + 8 * size)) // 2
+    # A function of two rows may take single numbers as its rows.
+    if size and n * (n - 1) // 2 == size and not find_spec(metric).is_function:
+        raise ValueError(
+            f"X must be a 2D array, got a 1D one of shape ({size},). If it is the condensed matrix "
+            f"of {n} rows, pass scipy.spatial.distance.squareform(X) with metric='precomputed'. If "
+            "it is one feature, pass np.reshape(X, (-1, 1))."
+        )
 
 
 def distances_of(problem: Problem, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
