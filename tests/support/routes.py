@@ -1,20 +1,22 @@
 """Switches that choose the path of a call on the CPU, and fixtures that show which one it took."""
 
 import functools
+import math
 from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
 import pytest
 
+from costs import changed_costs
 from samples import normal
 from skdist._backends.common import expanded
 from skdist._backends.cpu import shortcut
-from skdist._backends.cpu.routes import direct, guarded, lattice
 from skdist._backends.cpu.search.prefilter import Codes
 from skdist._inputs.operand import DenseOperand
 from skdist._metrics.registry import find_spec
 from skdist._metrics.spec import Context
+from skdist._utils.routes import RouteName, recorded_routes
 from skdist_kernels.cpu.dense.shorts import ShortPacker
 from skdist_kernels.cpu.dense.tile_loop import TileLoop
 
@@ -31,10 +33,11 @@ def on_general_path(function, *args, **keywords):
 
 
 def on_fast_path(function, *args, **keywords):
-    """Call a function, and fail if that validates its input as the general path does."""
-    failure = AssertionError("The call took the general path.")
-    with mock.patch("skdist._core.validation._check_shapes", side_effect=failure):
-        return function(*args, **keywords)
+    """Call a function, and fail unless the fast path serves it."""
+    with recorded_routes() as taken:
+        result = function(*args, **keywords)
+    assert RouteName.FAST_PATH in taken, "The call took the general path."
+    return result
 
 
 @contextmanager
@@ -54,30 +57,67 @@ def recorded_tile_runs():
         yield runs
 
 
+_HUGE = 10**9
+_ALWAYS_THIN = {"thin_pairs_per_row": _HUGE, "max_thin_pairs": _HUGE}
+_NEVER_THIN = {"thin_pairs_per_row": 0, "max_thin_pairs": 0, "max_thin_columns": 0}
+_NO_FORM = {"min_rows": _HUGE, "min_rescaled_pairs": _HUGE**2}
+_ANY_SIZE = {"min_features": 0, "min_rows": 0, "min_terms": 0, "max_recomputed_share": 1}
+
+ROUTE_COSTS = {
+    RouteName.PAIR_LOOP: {
+        "routes": {**_ALWAYS_THIN, "min_across_items_per_row": _HUGE},
+        "forms": _NO_FORM,
+    },
+    RouteName.ACROSS_ITEMS: {
+        "routes": {**_ALWAYS_THIN, "min_across_items_per_row": 0, "max_across_terms": _HUGE},
+        "forms": _NO_FORM,
+    },
+    RouteName.TILES: {"routes": {**_NEVER_THIN, "max_transposed_vectors": 0}, "forms": _NO_FORM},
+    RouteName.TRANSPOSED_TILES: {
+        "routes": {**_NEVER_THIN, "long_side_rows": 1, "max_transposed_vectors": _HUGE},
+        "forms": _NO_FORM,
+    },
+    RouteName.GUARDED: {"forms": {**_ANY_SIZE, "max_lattice_denominator": 0}},
+    RouteName.LATTICE: {
+        "forms": {
+            **_ANY_SIZE,
+            "assumed_lattice_denominator": 1,
+            "min_lattice_cosine_row_bytes": 0,
+            "lattice_needs_fast_shorts": False,
+        }
+    },
+    RouteName.RESCALED: {
+        "forms": {
+            "min_rescaled_pairs": 1,
+            "rescaled_underflow_ratio": math.inf,
+            "max_recomputed_share": 1,
+        }
+    },
+}
+"""For each dense route, the changes of costs under which any call that can take it does."""
+
+
 @contextmanager
-def _forced(wanted):
-    with (
-        general_path(),
-        mock.patch.multiple(expanded, _MIN_FEATURES=0, MIN_ROWS=0, _MIN_TERMS=0),
-        mock.patch.object(direct, "_MAX_RECOMPUTED", 1),
-        recorded_tile_runs() as runs,
-    ):
-        yield runs
-    assert wanted in {kind for kind, _, _ in runs}
+def forced_route(route, **forms):
+    """Take a dense route at any size, and check that it ran. Keywords change ``costs().forms``."""
+    sections = {**ROUTE_COSTS[route], "forms": {**ROUTE_COSTS[route]["forms"], **forms}}
+    with general_path(), changed_costs(**sections), recorded_routes() as taken:
+        yield
+    assert route in taken
 
 
 @contextmanager
 def guarded_form():
-    """Take a metric's guarded form at any size and on any data, and check that one ran."""
-    with _forced("guarded") as runs, mock.patch.object(guarded, "lattice_route", lambda *_: None):
+    """Take a metric's guarded form at any size and on any data, and give the tile runs."""
+    with forced_route(RouteName.GUARDED), recorded_tile_runs() as runs:
         yield runs
 
 
 @contextmanager
 def lattice_form(denominator):
     """The same for the form that rounds rows to multiples of 1 / ``denominator``."""
-    forced = {"_denominator_of": lambda _: denominator, "_pays": lambda *_: True}
-    with _forced("lattice") as runs, mock.patch.multiple(lattice, **forced):
+    forced = forced_route(RouteName.LATTICE, assumed_lattice_denominator=denominator)
+    with forced, recorded_tile_runs() as runs:
         yield runs
 
 

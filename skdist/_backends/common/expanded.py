@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from skdist._core.problem import Problem
+from skdist._costs import costs
 from skdist._metrics.minkowski import HIGH, LOW
 from skdist._metrics.spec import SQUARES, BoundMetric, Euclidean, Params
 from skdist._utils.chunking import sample_rows
@@ -25,7 +26,8 @@ from skdist_kernels.expression import Expr, X, Y, scalar, square, substitute, to
 from skdist_kernels.formula import Formula
 
 # Below these sizes, the norms and the trial on a sample take longer than a guarded form saves.
-_MIN_FEATURES, MIN_ROWS, _MIN_TERMS = 24, 128, 2**25
+MIN_ROWS = costs().forms.min_rows  # TRANSITIONAL
+_MIN_TERMS = costs().forms.min_terms  # TRANSITIONAL: tests/cuda patches both.
 _SAMPLE_VALUES, _MIN_SAMPLED, _MAX_SAMPLED = 2**15, 4, 32
 
 
@@ -96,9 +98,10 @@ def guarded_formula(
     metric: BoundMetric, method: str, n_items: int, n: int, m: int, width: int
 ) -> Formula | None:
     """The guarded form, if there is one and it is worth a trial on prepared rows of that width."""
-    if width < _MIN_FEATURES or n_items * n * m * width < _MIN_TERMS:
+    forms = costs().forms
+    if width < forms.min_features or n_items * n * m * width < min(forms.min_terms, _MIN_TERMS):
         return None
-    if method == "direct" or min(n, m) < MIN_ROWS:
+    if method == "direct" or min(n, m) < min(forms.min_rows, MIN_ROWS):
         return None
     if metric.euclidean is not None:
         return _guarded_by_row(metric.formula, metric.euclidean)

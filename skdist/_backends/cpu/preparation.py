@@ -20,6 +20,8 @@ from skdist_kernels.cpu.gradients import derivative_loop
 from skdist_kernels.expression import Expr, cost
 from skdist_kernels.formula import Formula
 
+Kernel = Callable[[tuple], int]
+
 
 class CpuPreparation(Preparation):
     """``row_ns`` and ``row_bytes`` are the rough time, and the most scratch, for one row.

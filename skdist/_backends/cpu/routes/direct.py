@@ -1,14 +1,18 @@
-"""The routes that store dense blocks: the direct form, and a guarded form."""
+"""The routes that store dense blocks: the direct form, and a guarded form.
+
+Blocks of rows have the shape (items, rows, features), whose first axis may be left out. ``n`` is
+the number of rows of ``x``, and ``m`` that of ``y``.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from skdist._backends.cpu.preparation import CpuPreparation
+from skdist._backends.cpu.preparation import CpuPreparation, Kernel
 from skdist._core.binding import Binding
+from skdist._costs import costs
 from skdist._metrics.spec import BoundMetric, Params
 from skdist._utils.chunking import gen_slices, length
 from skdist._utils.routes import RouteName, note_route
@@ -22,71 +26,105 @@ from skdist_kernels.formula import Formula
 from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
-_NS_PER_INSTRUCTION_BYTE = 0.003
-ITEM_NS = 80
-"""The time to set up the loops of one batch item."""
-_MAX_RECOMPUTED = 0.03
-_MIN_TILED_PAIRS, _PAIRS_A_PACKED_ROW = 24, 5  # Up to these, packing costs more than it saves.
-_FEW_TERMS, _MANY_ITEMS = 64, 100
-_LONG_SIDE, _TRANSPOSED_ROWS = 512, 4096
-_FULL = int(Layout.FULL)
+ITEM_NS = costs().blocks.item_ns  # TRANSITIONAL
+
+_FULL = int(Layout.FULL)  # A plain integer is quicker to look up and to compare.
+
+# The pair loop's fourth argument says which pairs it computes.
+_ALL_PAIRS = 0
+_PAIRED_ROWS = 1
 
 
 class DirectRoute:
-    """Runs a metric's own formula by whichever loop is faster. All give the same bits."""
+    """The direct form of a metric, run by whichever loop is fastest. All give the same bits.
+
+    Another ``formula`` may stand in for the metric's own, on the same prepared rows.
+
+    Attributes
+    ----------
+    prepare : CpuPreparation
+        Turns rows into the blocks that the methods take.
+    pair_ns, row_ns : float
+        The rough time for one pair, and for preparing and packing one row.
+    row_bytes, packed_bytes : int
+        The size of a prepared row, and of its packed copy.
+    """
 
     def __init__(self, binding: Binding, formula: Formula | None = None) -> None:
-        """Another ``formula`` may stand in for the metric's, on the same prepared rows."""
-        metric, dtype = binding.metric, binding.dtype
+        metric = binding.metric
         assert isinstance(metric, BoundMetric)
-        self.formula, self.dtype = formula or metric.formula, dtype
-        self.param_buffer = self.formula.parameters.to_buffer(metric.values, dtype)
-        self.prepare = CpuPreparation(metric, dtype, binding.n_features)
+        self.formula = formula or metric.formula
+        self.dtype = binding.dtype
+        self.param_buffer = self.formula.parameters.to_buffer(metric.values, self.dtype)
+        self.prepare = CpuPreparation(metric, self.dtype, binding.n_features)
+
         parts = self.formula.contraction
-        self.row_bytes = self.prepare.width * self.prepare.dtype.itemsize
-        self.packed_bytes = self.row_bytes * max(1, *map(len, parts.channels.values()))
-        instructions = self.row_bytes * parts.term_cost + dtype.itemsize * parts.epilogue_cost
-        self.pair_ns = _NS_PER_INSTRUCTION_BYTE * instructions + dtype.itemsize / 10
-        self.row_ns = self.prepare.row_ns + 2 + self.row_bytes / 16
+        width = self.prepare.width
+        n_channels = max(len(channels) for channels in parts.channels.values())
+        self.row_bytes = width * self.prepare.dtype.itemsize
+        self.packed_bytes = self.row_bytes * max(n_channels, 1)
+
+        table = costs().routes
+        itemsize = self.dtype.itemsize
+        instruction_bytes = self.row_bytes * parts.term_cost + itemsize * parts.epilogue_cost
+        arithmetic_ns = instruction_bytes * table.instruction_byte_ns
+        self.pair_ns = arithmetic_ns + itemsize * table.stored_byte_ns
+        packing_ns = table.packed_row_ns + self.row_bytes * table.packed_byte_ns
+        self.row_ns = self.prepare.row_ns + packing_ns
+
+        self._table = table
         # The pair loop is quick only on rows that are long enough to fill its vectors.
-        self._is_interleaved = self.prepare.width >= MIN_INTERLEAVED_FEATURES
-        self._few_pairs = max(_FEW_TERMS // max(self.prepare.width, 4), 1)
-        self._few_columns = 2 * current_target().vector_bytes // dtype.itemsize * 5 // 8
+        self._has_wide_rows = width >= MIN_INTERLEAVED_FEATURES
+        counted_width = max(width, table.min_counted_features)
+        self._max_across_pairs = max(table.max_across_terms // counted_width, 1)
+        n_lanes = current_target().vector_bytes // itemsize
+        self._max_transposed_columns = int(table.max_transposed_vectors * n_lanes)
 
     @cached_property
-    def pair_loop(self) -> Any:
+    def pair_loop(self) -> Kernel:
+        """The kernel that computes a few pairs at a time, from rows that are not packed."""
         return pair_loop(self.formula, self.dtype)
 
     @cached_property
-    def tile_loop(self) -> Any:
+    def tile_loop(self) -> TileLoop:
+        """The kernel that packs the rows and computes them in register tiles."""
         return tile_loop(self.formula, self.dtype)
 
     def scratch_bytes(self, n: int, m: int) -> int:
-        """About the most that :meth:`store` takes, beyond a block that fits the cache."""
-        if self._is_interleaved and min(n, m) <= _PAIRS_A_PACKED_ROW:
+        """Return about the most that :meth:`store` takes, beyond a block that fits the cache."""
+        if self._has_wide_rows and min(n, m) <= self._table.thin_pairs_per_row:
             return 0
-        return (m if self._is_tall(n, m) else n) * self.packed_bytes
-
-    def _is_tall(self, n: int, m: int) -> bool:
-        return n >= _LONG_SIDE and m <= self._few_columns
+        n_packed = m if self._is_tall(n, m) else n
+        return n_packed * self.packed_bytes
 
     def store(self, x: np.ndarray, y: np.ndarray, arguments: StoreArguments) -> None:
-        """Run blocks of shape (items, rows, features), whose first axis may be left out."""
-        n, m, is_full = x.shape[-2], y.shape[-2], arguments.layout == _FULL
-        if self._is_interleaved:
-            # A square on the diagonal has half the pairs, and tiles there are half wasted.
-            is_thin = n * m <= (n + m) * _PAIRS_A_PACKED_ROW * (1 if is_full or n != m else 4)
+        """Store the distances between two blocks, by the loop that suits their shape.
+
+        The common choices are written out here, because a small call has no time for more calls.
+        """
+        n, m = x.shape[-2], y.shape[-2]
+        table = self._table
+        long_side = table.long_side_rows
+        is_full = arguments.layout == _FULL
+
+        # A block is thin if packing it would cost more than tiles save.
+        if self._has_wide_rows:
+            max_thin_pairs = (n + m) * table.thin_pairs_per_row
+            if n == m and not is_full:
+                max_thin_pairs *= table.thin_diagonal_ratio
+            is_thin = n * m <= max_thin_pairs
         else:
-            is_thin = n * m <= _MIN_TILED_PAIRS or (m <= 3 and n < _LONG_SIDE)
+            has_few_columns = m <= table.max_thin_columns and n < long_side
+            is_thin = has_few_columns or n * m <= table.max_thin_pairs
+
         if is_thin:
-            is_batch = x.ndim == 3 and _MANY_ITEMS * n <= len(x) == len(y)
-            if is_batch and is_full and n * m <= self._few_pairs:
+            if x.ndim == 3 and is_full and self._are_many_tiny_items(x, y):
                 note_route(RouteName.ACROSS_ITEMS)
                 self._store_across_items(x, y, arguments)
             else:
                 note_route(RouteName.PAIR_LOOP)
-                self.pair_loop((x, y, self.param_buffer, 0) + arguments)
-        elif n < _LONG_SIDE > m:
+                self.pair_loop((x, y, self.param_buffer, _ALL_PAIRS) + arguments)
+        elif n < long_side and m < long_side:
             note_route(RouteName.TILES)
             self.tile_loop(x, y, self.param_buffer, arguments)
         elif is_full and self._is_tall(n, m):
@@ -94,10 +132,10 @@ class DirectRoute:
             self._store_transposed(x, y, arguments)
         else:
             note_route(RouteName.TILES)
-            self._tiles(self.formula, n, m)(x, y, self.param_buffer, arguments)
+            self._tile_loop_for(self.formula, n, m)(x, y, self.param_buffer, arguments)
 
     def values(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """The distances between two blocks of shape (items, rows, features)."""
+        """Return the distances between two blocks of shape (items, rows, features)."""
         out = np.empty((max(len(x), len(y)), x.shape[1], y.shape[1]), self.dtype)
         self.store(x, y, StoreArguments(0, 0, out))
         return out
@@ -105,64 +143,93 @@ class DirectRoute:
     def paired(self, x: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
         """Store the distance from row i to row i in ``out``, of shape (items, rows, 1)."""
         note_route(RouteName.PAIR_LOOP)
-        self.pair_loop((x, y, self.param_buffer, 1, *StoreArguments(0, 0, out)))
+        self.pair_loop((x, y, self.param_buffer, _PAIRED_ROWS) + StoreArguments(0, 0, out))
 
-    def feed(self, x: np.ndarray, y: np.ndarray, sink: Sink, arguments: Any) -> None:
-        """Compute every pair of one item, and hand them all to a sink."""
+    def feed(self, x: np.ndarray, y: np.ndarray, sink: Sink, arguments: tuple) -> None:
+        """Compute every pair of one item, and hand them all to a sink with these arguments."""
         note_route(RouteName.EVERY_PAIR)
         values = np.empty((x.shape[-2], y.shape[-2]), self.dtype)
         self.store(x, y, StoreArguments(0, 0, values))
         sink.prime(values, arguments)
-        feed_loop(sink, self.dtype)((values, *arguments))
+        feed_loop(sink, self.dtype)((values,) + arguments)
 
-    def _tiles(self, formula: Formula, n: int, m: int) -> TileLoop:
-        if n == 1 and m >= _LONG_SIDE:
+    def _is_tall(self, n: int, m: int) -> bool:
+        return n >= self._table.long_side_rows and m <= self._max_transposed_columns
+
+    def _are_many_tiny_items(self, x: np.ndarray, y: np.ndarray) -> bool:
+        """Say whether setting up each batch item would take longer than its pairs."""
+        n, m = x.shape[-2], y.shape[-2]
+        has_many = len(x) == len(y) and len(x) >= n * self._table.min_across_items_per_row
+        return has_many and n * m <= self._max_across_pairs
+
+    def _tile_loop_for(self, formula: Formula, n: int, m: int) -> TileLoop:
+        if n == 1 and m >= self._table.long_side_rows:
             return tile_loop(formula, self.dtype, single_row=True)
-        return self.tile_loop if formula is self.formula else tile_loop(formula, self.dtype)
+        if formula is self.formula:
+            return self.tile_loop
+        return tile_loop(formula, self.dtype)
 
     def _store_across_items(self, x: np.ndarray, y: np.ndarray, arguments: StoreArguments) -> None:
-        """Setting up an item would take longer than its pairs, so the items become paired rows."""
-        top, left, out, *_ = arguments
-        for i in range(x.shape[1]):
-            target = out[:, top + i, left : left + y.shape[1]].T[..., None]
-            self.paired(x[:, i], y.swapaxes(0, 1), target)
+        """Store a batch with its items as paired rows, and the rows of ``y`` as the batch."""
+        top, left, out = arguments[:3]
+        columns = slice(left, left + y.shape[1])
+        y_by_row = y.swapaxes(0, 1)
+        for row in range(x.shape[1]):
+            target = out[:, top + row, columns].T
+            self.paired(x[:, row], y_by_row, target[..., None])
 
     def _store_transposed(self, x: np.ndarray, y: np.ndarray, arguments: StoreArguments) -> None:
-        """So few columns would leave most lanes of a tile idle, while the rows can fill them."""
-        (top, left, out, *_), n, m = arguments, x.shape[-2], y.shape[-2]
+        """Store a tall block by way of its transpose, which fills the lanes of a tile."""
+        n, m = x.shape[-2], y.shape[-2]
+        top, left, out = arguments[:3]
         target = out[..., top : top + n, left : left + m]
-        loop = self._tiles(self.formula.exchanged, m, n)
-        for rows in gen_slices(0, n, _TRANSPOSED_ROWS):
+        loop = self._tile_loop_for(self.formula.exchanged, m, n)
+        for rows in gen_slices(0, n, self._table.transposed_strip_rows):
             values = np.empty((*out.shape[:-2], m, length(rows)), self.dtype)
             loop(y, x[..., rows, :], self.param_buffer, StoreArguments(0, 0, values))
             transpose_loop(self.dtype)((values, target[..., rows, :]))
 
 
 class GuardedRoute:
-    """Runs a guarded form, whose ``values`` suit each item of a ``sample`` of the references."""
+    """A guarded form, whose parameters are fitted to a sample of the references.
+
+    Parameters
+    ----------
+    formula : Formula
+        The form, with its guard and with the direct form as its fallback.
+    values_for : callable
+        Gives the formula's parameters, such as the centre, for each item of a sample.
+    sample : ndarray of shape (..., rows, features)
+        Some of the references.
+    name : RouteName
+        The name under which the route is recorded.
+    """
 
     def __init__(
         self,
         formula: Formula,
-        values: Callable[[np.ndarray], Params],
+        values_for: Callable[[np.ndarray], Params],
         sample: np.ndarray,
         name: RouteName = RouteName.GUARDED,
     ) -> None:
+        self._formula = formula
+        self._values_for = values_for
+        self._sample = sample
         self._name = name
-        self._formula, self._values, self._sample = formula, values, sample
         self._loop = tile_loop(formula, sample.dtype)
-        self._param_buffer = formula.parameters.to_buffer(values(sample), sample.dtype)
+        self._param_buffer = formula.parameters.to_buffer(values_for(sample), sample.dtype)
 
     def centred_on(self, sample: np.ndarray) -> GuardedRoute:
-        """The same form for other batch items."""
-        return GuardedRoute(self._formula, self._values, sample, self._name)
+        """Return the same form for the batch items of another sample."""
+        return GuardedRoute(self._formula, self._values_for, sample, self._name)
 
     def is_faster_for(self, x: np.ndarray) -> bool:
-        """Whether few pairs between these rows and the sample fail the guard."""
+        """Say whether few pairs between these rows and the sample fail the guard."""
         out = np.empty((x.shape[-2], self._sample.shape[-2]), x.dtype)
         n_recomputed = self._loop(x, self._sample, self._param_buffer, StoreArguments(0, 0, out))
-        return n_recomputed <= _MAX_RECOMPUTED * out.size
+        return n_recomputed <= costs().forms.max_recomputed_share * out.size
 
     def store(self, x: np.ndarray, y: np.ndarray, arguments: StoreArguments) -> int:
+        """Store the distances between two blocks, and return how many failed the guard."""
         note_route(self._name)
         return self._loop(x, y, self._param_buffer, arguments)

@@ -16,6 +16,7 @@ import numpy as np
 
 from skdist._backends.common.expanded import centre_of
 from skdist._backends.cpu.routes.direct import GuardedRoute
+from skdist._costs import costs
 from skdist._metrics.angular import unit_rows
 from skdist._metrics.spec import SQUARES, BoundMetric, Euclidean, Params
 from skdist._utils.routes import RouteName
@@ -111,11 +112,13 @@ def _cosine_formula(direct: Formula, euclidean: Euclidean) -> Formula:
 
 def _denominator_of(sample: np.ndarray) -> int | None:
     """The number that makes some of the sample's values whole, going by their smallest gap."""
+    if costs().forms.assumed_lattice_denominator:
+        return costs().forms.assumed_lattice_denominator
     values = np.sort(sample.flat[:: sample.size // _INSPECTED_VALUES | 1])
     with np.errstate(all="ignore"):
         gaps = values[1:] - values[:-1]
         gap = float(gaps.min(initial=1, where=gaps > 0))
-        if gap * _MAX_DENOMINATOR < 1:
+        if gap * costs().forms.max_lattice_denominator < 1:
             return None
         scaled = values * round(1 / gap)
         is_whole = abs(scaled - np.rint(scaled)) <= 4 * np.finfo(sample.dtype).eps * abs(scaled)
@@ -144,7 +147,9 @@ def _values(metric: BoundMetric, denominator: int, sample: np.ndarray) -> Params
 
 def _pays(sample: np.ndarray, is_cosine: bool) -> bool:
     row_bytes = sample.shape[-1] * sample.itemsize
-    return shorts_are_faster(sample.dtype) and not (is_cosine and row_bytes < _MIN_COSINE_BYTES)
+    return (
+        shorts_are_faster(sample.dtype) or not costs().forms.lattice_needs_fast_shorts
+    ) and not (is_cosine and row_bytes < costs().forms.min_lattice_cosine_row_bytes)
 
 
 def lattice_route(metric: BoundMetric, direct: Formula, sample: np.ndarray) -> GuardedRoute | None:
