@@ -11,10 +11,21 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from threadpoolctl import LibController
 
 Task = TypeVar("Task")
+Job = Callable[[], None]
+Team = Callable[[list[Job]], bool]
+"""Another library's threads, as a function that runs jobs on them and says whether it did.
+
+The first job runs on the calling thread, and is the only one that may raise.
+"""
+
 _MAX_THREADS = 1024
+"""A larger ``n_jobs`` is lowered to this, so that a mistaken one cannot exhaust the system."""
 
 
 class _Pool:
@@ -28,16 +39,22 @@ class _Pool:
         self.reset()
 
     def reset(self) -> None:
-        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._lock, self._n_threads = threading.Lock(), 0
-        self._wanted: dict[object, int] = {}
+        """Forget all threads and jobs, as a child process must after a fork."""
+        self._jobs: SimpleQueue[Job] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._n_threads = 0
+        self._wanted: dict[object, int] = {}  # This has the number of jobs of each active run.
 
-    def start(self, run: object, jobs: list[Callable[[], None]]) -> None:
-        """Queue jobs that may never run: the process may be ending, or be out of threads."""
+    def start(self, run: object, jobs: list[Job]) -> None:
+        """Queue the jobs of a run, and start the threads that all active runs need together.
+
+        A job may never run, since the process may be ending, or be out of threads.
+        """
         with self._lock:
             self._wanted[run] = len(jobs)
+            n_needed = min(sum(self._wanted.values()), _MAX_THREADS)
             with contextlib.suppress(RuntimeError):
-                while self._n_threads < min(sum(self._wanted.values()), _MAX_THREADS):
+                while self._n_threads < n_needed:
                     # Without the GIL, a thread would inherit this caller's np.errstate for good.
                     serve = partial(contextvars.Context().run, self._serve)
                     threading.Thread(target=serve, name="skdist", daemon=True).start()
@@ -46,6 +63,7 @@ class _Pool:
                 self._jobs.put(job)
 
     def end(self, run: object) -> None:
+        """Note that a run needs its threads no more."""
         with self._lock:
             self._wanted.pop(run, None)
 
@@ -54,17 +72,21 @@ class _Pool:
             self._jobs.get()()
 
 
-_pool, _first_pid = _Pool(), os.getpid()
+_pool = _Pool()
+_first_pid = os.getpid()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)
 
-borrowed_team: ContextVar[Callable[[list[Any]], bool] | None] = ContextVar("team", default=None)
-"""Another library's threads, as a function that runs jobs on them and says whether it did."""
+borrowed_team: ContextVar[Team | None] = ContextVar("team", default=None)
+"""The threads that the current call should use in place of the pool."""
 
 
 @lru_cache(maxsize=1)
 def _count_cores(affinity: frozenset[int]) -> int:
-    """joblib reads several files for this, so ask again only when the affinity changes."""
+    """Count the cores that this process may use.
+
+    joblib reads several files for this, so the answer is kept until the affinity changes.
+    """
     try:
         import joblib
     except RuntimeError:  # It cannot be imported once the interpreter has begun to shut down.
@@ -73,31 +95,42 @@ def _count_cores(affinity: frozenset[int]) -> int:
 
 
 @lru_cache(maxsize=1)
-def _native_pools(n_modules: int) -> list[Any]:
-    """Finding them takes milliseconds, so look again only after an import."""
+def _native_pools(n_modules: int) -> list[LibController]:
+    """Find the thread pools of the BLAS and OpenMP libraries that are loaded.
+
+    That takes milliseconds, so the answer is kept until the number of imported modules changes.
+    """
     import threadpoolctl
 
     return threadpoolctl.ThreadpoolController().lib_controllers
 
 
+def _thread_limits() -> list[int]:
+    """Return the limits that the user has set in the environment, or through threadpoolctl."""
+    limits = []
+    for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"):
+        # OpenMP takes a list, with a number for each level of nesting.
+        outermost = os.environ.get(name, "").partition(",")[0].strip()
+        if outermost.isdecimal():
+            limits.append(int(outermost))
+    for pool in _native_pools(len(sys.modules)):
+        # A BLAS that was built without threads reports 1, which is no limit set by the user.
+        if getattr(pool, "threading_layer", None) not in ("disabled", "sequential"):
+            limits.append(pool.num_threads)
+    # 0 and None both stand for no limit.
+    return [limit for limit in limits if limit]
+
+
 def count_threads(n_jobs: int | None) -> int:
-    """The number of threads that ``n_jobs`` stands for just now."""
+    """Return the number of threads that ``n_jobs`` stands for just now."""
     if n_jobs is not None and n_jobs > 0:
         return min(n_jobs, _MAX_THREADS)
     affinity = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    cores = _count_cores(frozenset(affinity))
-    if n_jobs is not None:
-        return max(cores + 1 + n_jobs, 1)
-    settings = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"))
-    outermost = (setting.partition(",")[0].strip() for setting in settings)
-    limits = [int(setting) for setting in outermost if setting.isdecimal()]
-    # A BLAS that was built without threads reports 1, which is no limit set by the user.
-    limits += [
-        pool.num_threads
-        for pool in _native_pools(len(sys.modules))
-        if getattr(pool, "threading_layer", None) not in ("disabled", "sequential")
-    ]
-    return min([cores, *filter(None, limits)])
+    n_cores = _count_cores(frozenset(affinity))
+    if n_jobs is None:
+        return min([n_cores, *_thread_limits()])
+    # As in joblib, -1 means all cores, and -2 all but one.
+    return max(n_cores + 1 + n_jobs, 1)
 
 
 class _Stopped(BaseException):
@@ -147,6 +180,17 @@ class _Run(Generic[Task]):
                     return
                 self.work(task, self.progress)
 
+    def lead(self, helper_locks: list[threading.Lock]) -> None:
+        """Drain the tasks on the calling thread, and wait for the helpers.
+
+        The wait is here, where Ctrl-C gets through, because OpenMP's own barrier ignores signals.
+        """
+        try:
+            self.drain()
+            _wait_for(helper_locks)
+        finally:
+            self.progress.is_stopped = True
+
     def assist(self, busy: threading.Lock) -> None:
         """Drain the tasks on a helper thread, which holds ``busy`` for as long as it works."""
         with busy:
@@ -186,10 +230,11 @@ def run_tasks(
     try:
         # OpenMP's threads do not survive a fork.
         team = borrowed_team.get() if os.getpid() == _first_pid else None
-        if not (team and team([partial(run.assist, threading.Lock()) for _ in range(n_threads)])):
-            _pool.start(run, [partial(run.assist, busy) for busy in locks])
-        run.drain()
-        _wait_for(locks)
+        helpers: list[Job] = [partial(run.assist, busy) for busy in locks]
+        has_run_on_team = team is not None and team([partial(run.lead, locks), *helpers])
+        if not has_run_on_team:
+            _pool.start(run, helpers)
+            run.lead(locks)
     finally:
         progress.is_stopped = True
         _pool.end(run)

@@ -4,19 +4,20 @@ import numpy as np
 import pytest
 
 import skdist
+from costs import changed_costs
 from helpers import assert_same_bits
 from reference import assert_accurate
 from routes import lattice_form, on_fast_path, on_general_path
 from samples import GEOMETRIES, awkward
-from skdist._backends.cpu.routes import lattice
 
 METRICS = ["euclidean", "sqeuclidean", "cosine"]
 every_metric = pytest.mark.parametrize("metric", METRICS)
 
 
 @pytest.fixture(autouse=True)
-def on_any_cpu(monkeypatch):
-    monkeypatch.setattr(lattice, "shorts_are_faster", lambda dtype: True)
+def on_any_cpu():
+    with changed_costs(forms={"lattice_needs_fast_shorts": False}):
+        yield
 
 
 def pixels(n, d, seed=0):

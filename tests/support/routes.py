@@ -11,7 +11,6 @@ import pytest
 from costs import changed_costs
 from samples import normal
 from skdist._backends.common import expanded
-from skdist._backends.cpu import shortcut
 from skdist._backends.cpu.search.prefilter import Codes
 from skdist._inputs.operand import DenseOperand
 from skdist._metrics.registry import find_spec
@@ -24,7 +23,7 @@ GUARDED = ["euclidean", "sqeuclidean", "cityblock", "cosine"]
 
 
 def general_path():
-    return mock.patch.object(shortcut, "ENABLED", False)
+    return changed_costs(fast_path={"is_enabled": False})
 
 
 def on_general_path(function, *args, **keywords):
@@ -172,5 +171,6 @@ def always_guarded():
 
 
 @pytest.fixture(params=["fast", "general"])
-def path(request, monkeypatch):
-    monkeypatch.setattr(shortcut, "ENABLED", request.param == "fast")
+def path(request):
+    with changed_costs(fast_path={"is_enabled": request.param == "fast"}):
+        yield

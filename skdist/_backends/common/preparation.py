@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self
+from types import ModuleType
+from typing import Self
 
 import numpy as np
 
 from skdist._inputs.devices import on_host
 from skdist._inputs.operand import Operand, as_contiguous
+from skdist._inputs.types import Array
 from skdist._metrics.spec import BoundMetric
 from skdist._metrics.steps import Binarize, Rank, RowMap, Step, ToSphere, Whiten
 from skdist._utils.chunking import UNBATCHED, Items, sample_rows
@@ -20,102 +23,168 @@ from skdist_kernels.derivative import row_vjp
 from skdist_kernels.expression import Expr
 from skdist_kernels.formula import Formula
 
-BlockMap = Callable[[Any], Any]
+BlockMap = Callable[[Array], Array]
+"""Maps a block of shape (items, rows, features) to another, row by row."""
+DerivativeLoop = Callable[..., object]
+"""Takes x, its tangent, y and its tangent, and then arguments that depend on the loop."""
+
 _WORD = np.dtype(np.int32)
+_WORD_BYTES = 4
+_WORD_BITS = 32
+_SPHERE_WIDTH = 3
 
 
 def binarize(step: Binarize, block: np.ndarray) -> np.ndarray:
-    """Run the step on a host block."""
+    """Run a ``Binarize`` step on a host block."""
+    if step.n_bits is not None:
+        if step.to_words:
+            return _bytes_as_words(block, step.n_bits)
+        return np.unpackbits(block, axis=-1, count=step.n_bits)
     if not step.to_words:
-        return block != 0 if step.n_bits is None else np.unpackbits(block, -1, step.n_bits)
+        return block != 0
+
+    # The kernel reads contiguous rows of bool or uint8.
+    if block.strides[-1] != 1 or block.dtype.char not in "?B":
+        block = np.not_equal(block, 0, order="C")
     shape = block.shape
-    if step.n_bits is None:
-        if block.strides[-1] != 1 or block.dtype.char not in "?B":
-            block = np.not_equal(block, 0, order="C")
-        words = np.empty(shape[:-1] + ((shape[-1] + 31) // 32,), _WORD)
-        bits_loop()((block, words))
-        return words
-    *rows, width = shape
-    spare_bits = -step.n_bits % 8
-    if spare_bits or width % 4 or not (block.flags.c_contiguous and block.ctypes.data % 4 == 0):
-        block, packed = np.zeros((*rows, width + -width % 4), np.uint8), block
-        block[..., :width] = packed
-        if spare_bits:
-            block[..., width - 1] &= 0xFF << spare_bits & 0xFF
-    return block.view(_WORD)
+    n_words = (shape[-1] + _WORD_BITS - 1) // _WORD_BITS
+    words = np.empty(shape[:-1] + (n_words,), _WORD)
+    bits_loop()((block, words))
+    return words
+
+
+def _bytes_as_words(packed: np.ndarray, n_bits: int) -> np.ndarray:
+    """Return rows from ``np.packbits`` as words, in which all bits past ``n_bits`` are 0."""
+    n_bytes = packed.shape[-1]
+    n_spare_bits = -n_bits % 8
+    n_missing_bytes = -n_bytes % _WORD_BYTES
+    fills_words = n_spare_bits == 0 and n_missing_bytes == 0
+    if fills_words and packed.flags.c_contiguous and packed.ctypes.data % _WORD_BYTES == 0:
+        return packed.view(_WORD)
+
+    padded = np.zeros(packed.shape[:-1] + (n_bytes + n_missing_bytes,), np.uint8)
+    padded[..., :n_bytes] = packed
+    if n_spare_bits:  # They are the low bits of the last byte.
+        padded[..., n_bytes - 1] &= (0xFF << n_spare_bits) & 0xFF
+    return padded.view(_WORD)
 
 
 def _median_row(references: Operand) -> np.ndarray:
-    """The median of each column of a sample, with 0 for what is not finite."""
+    """Return the median of each column of a sample, with 0 in place of what is not finite."""
     # NumPy's own median would take most of a small call.
     sample = references.read(UNBATCHED, sample_rows(references.n_rows))[0].astype(np.float64)
     sample[~np.isfinite(sample)] = 0
     sample.sort(axis=0)
-    return sample[(len(sample) - 1) // 2] / 2 + sample[len(sample) // 2] / 2
+    lower = sample[(len(sample) - 1) // 2]
+    upper = sample[len(sample) // 2]
+    return lower / 2 + upper / 2  # Their sum could overflow.
 
 
 class Preparation:
-    """Turns an operand's rows into the blocks that the formula reads.
+    """The steps that turn an operand's rows into the blocks that a metric's formula reads.
 
-    A device's subclass gives ``xp``, its module of ``derivative_loops``, and the methods that
-    are not implemented here.
+    Rows are first *loaded*: read, binarized if the metric asks for that, and converted to
+    ``dtype``. The other steps then follow in turn, and they alone are differentiated.
+
+    A device's subclass sets ``xp`` and ``derivative_loops``, and implements the first methods.
 
     Attributes
     ----------
-    dtype, width : the dtype of a prepared row, and its number of features or words.
-    binarize, steps : the first step if it is a ``Binarize``, and the other steps.
+    dtype : np.dtype
+        The dtype of a prepared row.
+    n_features, width : int
+        The length of an operand's row, and that of a prepared row in features or words.
+    binarize : Binarize or None
+        The step that is part of loading.
+    steps : list
+        The other steps.
     """
 
-    xp: Any = np
-    derivative_loops: Any
+    xp: ModuleType = np
+    """NumPy or CuPy."""
+    derivative_loops: ModuleType
+    """The device's module with ``paired_rows_loop``, ``summed_rows_loop``, ``pair_values_loop``."""
 
     def __init__(self, metric: BoundMetric, dtype: np.dtype, n_features: int) -> None:
-        self.metric, self.dtype, self.width = metric, row_dtype(metric.formula, dtype), n_features
+        self.metric = metric
+        self.dtype = row_dtype(metric.formula, dtype)
+        self.n_features = n_features
         self.steps = [step for step in metric.steps if not isinstance(step, Binarize)]
         self.binarize = next((step for step in metric.steps if isinstance(step, Binarize)), None)
-        if self.binarize is not None:
-            n_truths = n_features if self.binarize.n_bits is None else self.binarize.n_bits
-            self.width = (n_truths + 31) // 32 if self.binarize.to_words else n_truths
-        elif ToSphere() in self.steps:
-            self.width = 3
-        self._maps = [self._block_map(step, 0.0) for step in self.steps]
-        self._row_vjps: dict[Expr, Callable[..., Any]] = {}
+        self.width = self._prepared_width()
+        self._maps = [self._block_map(step, centre=0.0) for step in self.steps]
+        self._row_vjps: dict[Expr, Callable[..., Array]] = {}
 
-    def load(self, operand: Operand, items: Items, rows: slice) -> Any:
-        """A block (items, rows, features) on the device, binarized and in ``dtype``."""
+    # What a device implements.
+
+    def load(self, operand: Operand, items: Items, rows: slice) -> Array:
+        """Return a loaded block of shape (items, rows, features), on the device."""
         raise NotImplementedError
 
-    def load_on_host(self, block: np.ndarray) -> np.ndarray:
-        return as_contiguous(binarize(self.binarize, block) if self.binarize else block, self.dtype)
-
-    def convert(self, block: Any, dtype: np.dtype) -> Any:
-        """The block in a form that the device's kernels read as ``dtype``."""
+    def convert(self, block: Array, dtype: np.dtype) -> Array:
+        """Return the block in a form that the device's kernels read as ``dtype``."""
         raise NotImplementedError
 
-    def _upload(self, array: np.ndarray) -> Any:
-        return array
+    def bind(self, build: Callable[..., Callable], formula: Formula, *how: str) -> DerivativeLoop:
+        """Build one of the ``derivative_loops``, and bind the metric's parameters to it.
 
-    def _row_map(self, expression: Expr) -> Callable[..., Any]:
-        """A function of one block, or of two, that evaluates the expression along their rows."""
-        raise NotImplementedError
-
-    def bind(self, build: Callable[..., Any], formula: Formula, *how: str) -> Callable[..., Any]:
-        """One of the ``derivative_loops``, as a function of its arguments but the parameters."""
+        ``how`` holds the arguments that ``build`` takes after the formula and the dtype.
+        """
         raise NotImplementedError
 
     def product_with(self, matrix: np.ndarray) -> BlockMap:
-        """A function that maps each float64 row to ``matrix @ row``."""
+        """Return a function that maps each row to ``matrix @ row``, in float64."""
         raise NotImplementedError
 
-    def _in_float64(self, function: BlockMap) -> BlockMap:
-        def mapped(block: Any) -> Any:
-            with np.errstate(all="ignore"):
-                wide = function(self.convert(block, FLOAT64))
-            return self.convert(wide, self.dtype)
+    def _row_map(self, expression: Expr) -> Callable[..., Array]:
+        """Return a function that evaluates the expression along the rows of one block, or two."""
+        raise NotImplementedError
 
-        return mapped
+    def _upload(self, array: np.ndarray) -> Array:
+        """Move a host array to the device."""
+        return array
 
-    def _block_map(self, step: RowMap | Whiten | ToSphere | Rank, centre: Any) -> BlockMap:
+    # The forward pass.
+
+    def __call__(self, operand: Operand, items: Items, rows: slice) -> Array:
+        """Return a prepared block of an operand."""
+        return self.stages(self.load(operand, items, rows))[-1]
+
+    def load_on_host(self, block: np.ndarray) -> np.ndarray:
+        """Binarize and convert rows that have been read."""
+        if self.binarize is not None:
+            block = binarize(self.binarize, block)
+        return as_contiguous(block, self.dtype)
+
+    def stages(self, block: Array) -> list[Array]:
+        """Return a loaded block, and what each step makes of it."""
+        blocks = [block]
+        for apply in self._maps:
+            blocks.append(apply(blocks[-1]))
+        return blocks
+
+    def centred_on(self, references: Operand) -> Self:
+        """Return a preparation that whitens about these rows, so that no offset costs accuracy."""
+        whitens = any(isinstance(step, Whiten) for step in self.steps)
+        if not (whitens and references.n_rows):
+            return self
+        centre = self._upload(_median_row(references))
+        centred = copy.copy(self)
+        centred._maps = [self._block_map(step, centre) for step in self.steps]
+        return centred
+
+    def _prepared_width(self) -> int:
+        if self.binarize is None:
+            return _SPHERE_WIDTH if ToSphere() in self.steps else self.n_features
+        n_bits = self.n_features if self.binarize.n_bits is None else self.binarize.n_bits
+        if self.binarize.to_words:
+            return (n_bits + _WORD_BITS - 1) // _WORD_BITS
+        return n_bits
+
+    def _block_map(
+        self, step: RowMap | Whiten | ToSphere | Rank, centre: Array | float
+    ) -> BlockMap:
+        """Return the function that runs a step. Only ``Whiten`` uses the ``centre``."""
         if isinstance(step, RowMap):
             return self._row_map(step.expression)
         if isinstance(step, ToSphere):
@@ -125,38 +194,37 @@ class Preparation:
         multiply = self.product_with(step.matrix)
         return self._in_float64(lambda block: multiply(block - centre))
 
-    def centred_on(self, references: Operand) -> Self:
-        """The preparation that whitens around these rows, so that an offset costs no accuracy."""
-        if not (references.n_rows and any(isinstance(step, Whiten) for step in self.steps)):
-            return self
-        centred, centre = object.__new__(type(self)), self._upload(_median_row(references))
-        vars(centred).update(vars(self), _maps=[self._block_map(s, centre) for s in self.steps])
-        return centred
+    def _in_float64(self, function: BlockMap) -> BlockMap:
+        """Wrap a function of float64 blocks, so that it takes and gives blocks of ``dtype``."""
 
-    def stages(self, block: Any) -> list[Any]:
-        """A loaded block, and what each step makes of it."""
-        blocks = [block]
-        for apply in self._maps:
-            blocks.append(apply(blocks[-1]))
-        return blocks
+        def mapped(block: Array) -> Array:
+            with np.errstate(all="ignore"):
+                wide = function(self.convert(block, FLOAT64))
+            return self.convert(wide, self.dtype)
 
-    def __call__(self, operand: Operand, items: Items, rows: slice) -> Any:
-        return self.stages(self.load(operand, items, rows))[-1]
+        return mapped
 
-    def vjp(self, stages: list[Any], gradient: Any) -> Any:
+    # The backward pass.
+
+    def vjp(self, stages: list[Array], gradient: Array) -> Array:
         """Pass the gradient with respect to the last of ``stages`` back to the first."""
         for step, rows in reversed(list(zip(self.steps, stages))):
             gradient = self.step_vjp(step, rows, gradient)
         return gradient
 
-    def step_vjp(self, step: Step, rows: Any, gradient: Any) -> Any:
-        """A row that the loss does not read gets 0, even if it holds NaN."""
+    def step_vjp(self, step: Step, rows: Array, gradient: Array) -> Array:
+        """Pass a gradient back through one step, whose input was ``rows``.
+
+        A row that the loss does not read gets 0, even if it holds NaN.
+        """
         if isinstance(step, RowMap):
             if step.expression not in self._row_vjps:
                 self._row_vjps[step.expression] = self._row_map(row_vjp(step.expression))
             return self._row_vjps[step.expression](rows, self.convert(gradient, self.dtype))
         if isinstance(step, Whiten):
             return self.product_with(step.matrix.T)(gradient)
-        angles, gradient = (self.convert(each, FLOAT64) for each in (rows, gradient))
+        # ToSphere is the only other step that has a gradient.
+        angles = self.convert(rows, FLOAT64)
+        gradient = self.convert(gradient, FLOAT64)
         is_read = (gradient != 0).max(axis=-1, keepdims=True)
         return self.xp.where(is_read, ToSphere.vjp(self.xp, angles, gradient), 0.0)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from skdist._backends.common.preparation import BlockMap, Preparation, binarize
+from skdist._backends.common.preparation import BlockMap, DerivativeLoop, Preparation, binarize
+from skdist._costs import costs
 from skdist._inputs.operand import Operand, as_contiguous
 from skdist._metrics.spec import BoundMetric
-from skdist._metrics.steps import Binarize, Rank, RowMap, ToSphere, Whiten
+from skdist._metrics.steps import Binarize, Rank, RowMap, Step, ToSphere, Whiten
 from skdist._utils.chunking import Items
 from skdist._utils.linalg import inner_products
 from skdist._utils.options import FLOAT64
@@ -20,40 +20,73 @@ from skdist_kernels.cpu.gradients import derivative_loop
 from skdist_kernels.expression import Expr, cost
 from skdist_kernels.formula import Formula
 
-Kernel = Callable[[tuple], int]
+# The most arrays of 8-byte numbers that a step holds at once, each as long as a row.
+_WHITEN_COPIES = 4  # The row is widened, centred, packed and multiplied.
+_RANK_COPIES = 10  # SciPy's rankdata sorts, and keeps several arrays of indices.
+_SPHERE_ROW_BYTES = 16 * FLOAT64.itemsize  # These are the angles, their sines, and the point.
 
 
 class CpuPreparation(Preparation):
-    """``row_ns`` and ``row_bytes`` are the rough time, and the most scratch, for one row.
+    """A metric's row preparations, run by the CPU's kernels.
 
-    ``deferred`` is an angular metric's one step, which its guarded forms run as they pack rows.
+    Attributes
+    ----------
+    row_ns : float
+        The rough time to prepare one row.
+    row_bytes : int
+        The most scratch for one row.
+    deferred : RowMap or None
+        The only step of an angular metric, which its guarded forms run as they pack the rows.
     """
+
+    derivative_loops = derivative_loop
+    convert = staticmethod(as_contiguous)
 
     def __init__(self, metric: BoundMetric, dtype: np.dtype, n_features: int) -> None:
         super().__init__(metric, dtype, n_features)
+        self.row_ns = sum(self._step_ns(step, dtype) for step in metric.steps)
+        self.row_bytes = sum(self._step_bytes(step, dtype) for step in metric.steps)
         self.deferred: RowMap | None = None
-        match metric.steps:
-            case [RowMap() as only] if metric.euclidean and metric.euclidean.angular:
-                self.deferred = only
-        self.row_ns, self.row_bytes, size = 0.0, 0, self.width * dtype.itemsize
-        for step in metric.steps:
-            match step:
-                case RowMap(expression):
-                    row_ns, row_bytes = 10 + size * cost([expression]) / 400, size
-                case Whiten():
-                    row_ns, row_bytes = n_features * (2 + n_features / 16), 32 * n_features
-                case ToSphere():
-                    row_ns, row_bytes = 100, 128
-                case Rank():
-                    row_ns, row_bytes = 60 * n_features, 80 * n_features
-                case Binarize(int(), to_words=True):
-                    row_ns, row_bytes = 1, 4 * self.width
-                case Binarize(n_bits):
-                    row_ns, row_bytes = n_features / 4, (n_bits or n_features) + size
-            self.row_ns, self.row_bytes = self.row_ns + row_ns, self.row_bytes + row_bytes
+        is_angular = metric.euclidean is not None and metric.euclidean.angular
+        if is_angular and len(metric.steps) == 1 and isinstance(metric.steps[0], RowMap):
+            self.deferred = metric.steps[0]
 
-    convert = staticmethod(as_contiguous)
-    derivative_loops = derivative_loop
+    def _step_ns(self, step: Step, dtype: np.dtype) -> float:
+        """Return the rough time that a step takes for one row."""
+        table = costs().routes
+        n_features = self.n_features
+        match step:
+            case RowMap():
+                instruction_bytes = self.width * dtype.itemsize * cost([step.expression])
+                return table.map_row_ns + instruction_bytes * table.map_instruction_byte_ns
+            case Whiten():
+                return n_features * (table.whiten_feature_ns + n_features * table.whiten_product_ns)
+            case ToSphere():
+                return table.sphere_row_ns
+            case Rank():
+                return n_features * table.rank_feature_ns
+            case Binarize(n_bits=int(), to_words=True):
+                return table.packed_bits_row_ns
+            case _:
+                return n_features * table.binarize_feature_ns
+
+    def _step_bytes(self, step: Step, dtype: np.dtype) -> int:
+        """Return the most scratch that a step takes for one row."""
+        result_bytes = self.width * dtype.itemsize
+        match step:
+            case Whiten():
+                return _WHITEN_COPIES * self.n_features * FLOAT64.itemsize
+            case ToSphere():
+                return _SPHERE_ROW_BYTES
+            case Rank():
+                return _RANK_COPIES * self.n_features * FLOAT64.itemsize
+            case Binarize(n_bits=int(), to_words=True):
+                return self.width * self.dtype.itemsize
+            case Binarize():
+                truth_bytes = step.n_bits or self.n_features
+                return truth_bytes + result_bytes
+            case _:
+                return result_bytes
 
     def load(self, operand: Operand, items: Items, rows: slice) -> np.ndarray:
         return self.load_on_host(operand.read(items, rows))
@@ -63,25 +96,41 @@ class CpuPreparation(Preparation):
         return self.stages(self.load_on_host(block))[-1]
 
     def for_c_order(self, given: np.dtype) -> BlockMap | None:
-        """The quickest way to prepare aligned C-contiguous rows, or None if they are ready."""
+        """Return the quickest way to prepare aligned C-contiguous rows of the ``given`` dtype.
+
+        None means that such rows are ready as they are.
+        """
         match self.metric.steps:
+            case [] if given == self.dtype:
+                return None
             case [] if np.can_cast(given, self.dtype):
-                return None if given == self.dtype else lambda rows: rows.astype(self.dtype)
+                return lambda rows: rows.astype(self.dtype)
             case [Binarize(to_words=True) as step]:
                 return partial(binarize, step)
             case [RowMap()] if given == self.dtype:
                 return self._maps[0]
         return self.of_array
 
-    def _row_map(self, expression: Expr) -> Callable[..., np.ndarray]:
-        loop = row_loop(expression, self.dtype)
-        return loop.mapping(loop.parameters.to_buffer(self.metric.values, self.dtype))
-
-    def bind(self, build: Callable[..., Any], formula: Formula, *how: str) -> Callable[..., Any]:
+    def bind(self, build: Callable[..., Callable], formula: Formula, *how: str) -> DerivativeLoop:
         loop = build(formula, self.dtype, *how)
         param_buffer = formula.parameters.to_buffer(self.metric.values, self.dtype)
-        return lambda *arguments: loop((*arguments[:4], param_buffer, *arguments[4:]))
+
+        def bound(
+            x: np.ndarray,
+            x_tangent: np.ndarray,
+            y: np.ndarray,
+            y_tangent: np.ndarray,
+            *others: np.ndarray | int,
+        ) -> None:
+            loop((x, x_tangent, y, y_tangent, param_buffer) + others)
+
+        return bound
 
     def product_with(self, matrix: np.ndarray) -> BlockMap:
         matrix = np.ascontiguousarray(matrix)
         return lambda block: inner_products(as_contiguous(block, FLOAT64), matrix)
+
+    def _row_map(self, expression: Expr) -> Callable[..., np.ndarray]:
+        loop = row_loop(expression, self.dtype)
+        param_buffer = loop.parameters.to_buffer(self.metric.values, self.dtype)
+        return loop.mapping(param_buffer)

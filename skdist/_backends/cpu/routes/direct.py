@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from skdist._backends.cpu.preparation import CpuPreparation, Kernel
+from skdist._backends.cpu.preparation import CpuPreparation
 from skdist._core.binding import Binding
 from skdist._costs import costs
 from skdist._metrics.spec import BoundMetric, Params
@@ -20,6 +20,7 @@ from skdist_kernels.cpu.block_loops import feed_loop, transpose_loop
 from skdist_kernels.cpu.dense.order import MIN_INTERLEAVED_FEATURES
 from skdist_kernels.cpu.dense.pair_loop import pair_loop
 from skdist_kernels.cpu.dense.tile_loop import TileLoop, tile_loop
+from skdist_kernels.cpu.llvm.compile import Kernel
 from skdist_kernels.cpu.llvm.target import current_target
 from skdist_kernels.cpu.sinks.base import Sink, StoreArguments
 from skdist_kernels.formula import Formula
@@ -171,21 +172,21 @@ class DirectRoute:
 
     def _store_across_items(self, x: np.ndarray, y: np.ndarray, arguments: StoreArguments) -> None:
         """Store a batch with its items as paired rows, and the rows of ``y`` as the batch."""
-        top, left, out = arguments[:3]
+        top, left = arguments.row0, arguments.column0
         columns = slice(left, left + y.shape[1])
         y_by_row = y.swapaxes(0, 1)
         for row in range(x.shape[1]):
-            target = out[:, top + row, columns].T
+            target = arguments.out[:, top + row, columns].T
             self.paired(x[:, row], y_by_row, target[..., None])
 
     def _store_transposed(self, x: np.ndarray, y: np.ndarray, arguments: StoreArguments) -> None:
         """Store a tall block by way of its transpose, which fills the lanes of a tile."""
         n, m = x.shape[-2], y.shape[-2]
-        top, left, out = arguments[:3]
-        target = out[..., top : top + n, left : left + m]
+        top, left = arguments.row0, arguments.column0
+        target = arguments.out[..., top : top + n, left : left + m]
         loop = self._tile_loop_for(self.formula.exchanged, m, n)
         for rows in gen_slices(0, n, self._table.transposed_strip_rows):
-            values = np.empty((*out.shape[:-2], m, length(rows)), self.dtype)
+            values = np.empty((*target.shape[:-2], m, length(rows)), self.dtype)
             loop(y, x[..., rows, :], self.param_buffer, StoreArguments(0, 0, values))
             transpose_loop(self.dtype)((values, target[..., rows, :]))
 
