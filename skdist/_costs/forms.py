@@ -56,3 +56,9 @@ class FormChoices:
 
     min_expanded_gradient_features: int = 16
     """The backward pass takes its matrix-product form from this width (group ``gradients``)."""
+
+    # Sparse rows (group ``metrics``).
+    densified_min_share: float = 1 / 50
+    """Sparse rows run in dense tiles if two rows share this part of their columns, on average."""
+    densified_max_features: int = 2**14
+    """Wider sparse rows never run in dense tiles. It is an estimate."""
