@@ -59,7 +59,7 @@ class TileLoop:
         self.formula, self.dtype, self.sink = formula, dtype, sink
         self.recomputed = formula if sink.filters else formula.fallback
         self.parameters, rows = formula.parameters, ArrayType(row_dtype(formula, dtype), 3)
-        itemsize = rows.element.itemsize
+        itemsize = rows.dtype.itemsize
         self.tile = MicroKernel(
             formula, self.parameters, type_of(dtype), itemsize, current_target(), single_row
         )

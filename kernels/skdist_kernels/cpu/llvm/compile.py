@@ -1,34 +1,37 @@
-"""Compile generated kernels with numba, through a disk cache that checks itself."""
+"""Turn the code that writes a kernel into a compiled numba function, through the disk cache."""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
 
+import llvmlite
 import numba
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+from llvmlite import binding, ir
 
 import skdist_kernels
-from skdist_kernels.cpu.llvm.arguments import INTEGER, checked, received
+from skdist_kernels.cpu.llvm.arguments import ArgumentTuple, ArgumentType, checked, received
+from skdist_kernels.cpu.llvm.disk_cache import read_kernel, write_kernel
 from skdist_kernels.cpu.llvm.ir import Code, Value
-from skdist_kernels.cpu.llvm.target import current_target, platform
+from skdist_kernels.cpu.llvm.numba_internals import MachineCode, compile_function, load_function
+from skdist_kernels.cpu.llvm.target import current_cpu, current_target
 from skdist_kernels.expression import digest_of
 from skdist_kernels.lazy import bounded_cache
 
 Kernel = Callable[..., int]
+"""A compiled kernel. It takes its arguments as one tuple, and returns an integer."""
 Body = Callable[..., Value | None]
+"""Writes a kernel, given a ``Code`` and the kernel's arguments, and gives its result or None."""
 
 _CHECKS_ARGUMENTS = os.environ.get("SKDIST_CHECK_KERNELS") == "1"
 
 _bodies: dict[str, Body] = {}
+"""The body of each kernel that is being built, by its name."""
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     # A child that was forked in mid-compilation would wait for numba's own lock for ever.
@@ -37,102 +40,76 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-@intrinsic(prefer_literal=True)
-def _emit(typing_context: Any, key: Any, arguments: Any) -> Any:
-    """Emit the body that ``key`` names. An intrinsic for each body would never hit the cache."""
+def _compile(name: str, kinds: Sequence[ArgumentType], holds_gil: bool) -> MachineCode:
+    """Compile a numba function that consists of the body with this name."""
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def write(builder: ir.IRBuilder, slots: ir.Value) -> ir.Value:
         code = Code(builder)
         # Inlined into numba's wrapper, a small kernel would be compiled twice.
         builder.function.attributes.add("noinline")
-        given = zip(arguments, cgutils.unpack_tuple(builder, values[1]), strict=True)
-        result = _bodies[key.literal_value](code, *(received(code, *each) for each in given))
-        return (code.constant(0) if result is None else result).raw
+        result = _bodies[name](code, *received(code, kinds, slots))
+        if result is None:
+            result = code.constant(0)
+        return result.raw
 
-    return INTEGER(key, arguments), generate
+    # numba's symbols hold the name of the argument's type, so those of two kernels differ.
+    argument_tuple = ArgumentTuple(name, kinds)
+    return compile_function(write, argument_tuple, current_cpu().machine, holds_gil)
 
 
 @cache
-def _generator_digest() -> str:
-    """numba notices edits to this file alone, but any file of the package may shape the code."""
-    sources = sorted(Path(skdist_kernels.__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+def _toolchain_digest() -> str:
+    """Return a digest of all that shapes a kernel, apart from the kernel's own name and the CPU."""
+    package = Path(skdist_kernels.__file__).parent
+    sources = hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        sources.update(path.read_bytes())
+    python = sys.implementation.cache_tag, getattr(sys, "abiflags", "")
+    versions = python, numba.__version__, llvmlite.__version__
+    return digest_of(sources.hexdigest(), versions, binding.get_process_triple())
 
 
-class _CacheEntry:
-    """numba's files for one function, and a checksum: damaged machine code would crash."""
-
-    def __init__(self, folder: str, name: str) -> None:
-        self._folder, self._name = Path(folder), name
-        self._seal = self._folder / f"{name}.sha256"
-
-    def _files(self) -> list[Path]:
-        names = sorted(name for name in os.listdir(self._folder) if self._name in name)
-        return [self._folder / name for name in names if name.endswith((".nbi", ".nbc"))]
-
-    def _checksum(self) -> bytes:
-        return hashlib.sha256(b"".join(path.read_bytes() for path in self._files())).digest()
-
-    def discard_if_damaged(self) -> None:
-        if not self._seal.exists() or self._seal.read_bytes() != self._checksum():
-            for path in self._files():
-                path.unlink(missing_ok=True)
-
-    def seal(self) -> None:
-        self._seal.write_bytes(self._checksum())
-
-
-def _jit(function: Callable[..., Any], signature: Any, holds_gil: bool, *identity: object) -> Any:
-    """Compile a numba function for one signature, and cache it if possible.
-
-    ``identity`` must hold all that the function's closure adds to its source.
-    """
+@bounded_cache
+def _loaded(name: str, kinds: tuple[ArgumentType, ...], holds_gil: bool) -> Kernel:
+    """Load a kernel from the disk cache, and compile it first if it is not there."""
     if numba.config.DISABLE_JIT:
         raise RuntimeError(
             "NUMBA_DISABLE_JIT is set, but skdist's kernels exist only as compiled code. Unset it."
         )
-    # Functions with one name would share a cache slot, and a process could load the wrong one.
-    name = digest_of(identity, str(signature), _generator_digest(), platform(), current_target())
-    function.__qualname__ = f"{function.__name__}_{name}"
-    options = {"nogil": not holds_gil, "error_model": "numpy", "no_cfunc_wrapper": True}
-    with _lock:
-        # There may be no writable folder, a full disk, or a half-written entry.
-        with contextlib.suppress(Exception):
-            cached = numba.njit(cache=True, **options)(function)
-            entry = _CacheEntry(cached.stats.cache_path, name)
-            entry.discard_if_damaged()
-            cached.compile(signature)
-            if cached.stats.cache_misses:
-                entry.seal()
-            cached.disable_compile()
-            return cached
-        return numba.njit(signature, **options)(function)
-
-
-@bounded_cache
-def _compiled(key: str, kinds: tuple[types.Type, ...], holds_gil: bool) -> Kernel:
-    def kernel(arguments: Any) -> Any:
-        return _emit(key, arguments)
-
-    signature = (types.Tuple(kinds),)
-    return _jit(kernel, signature, holds_gil, key).get_overload(signature)
+    file_name = f"{_toolchain_digest()}-{name}.kernel"
+    machine_code = read_kernel(file_name)
+    if machine_code is None:
+        machine_code = _compile(name, kinds, holds_gil)
+        write_kernel(file_name, machine_code)
+    return load_function(machine_code, current_cpu().machine)
 
 
 def build_kernel(
-    body: Body, arguments: Sequence[types.Type], *identity: object, holds_gil: bool = False
+    body: Body, arguments: Sequence[ArgumentType], *identity: object, holds_gil: bool = False
 ) -> Kernel:
-    """Compile the code that ``body(code, *arguments)`` writes; ``identity`` tells bodies apart.
+    """Compile the code that ``body(code, *arguments)`` writes.
 
-    The kernel takes its arguments as one tuple and returns an integer. For speed they are checked
-    only if the environment has ``SKDIST_CHECK_KERNELS=1``, as it does in the tests. It runs
-    without the GIL, unless it ``holds_gil`` and leaves that to ``Code.without_gil``.
+    Parameters
+    ----------
+    body : callable
+        The function that writes the kernel. It is called only if the kernel is in no cache.
+    arguments : sequence of ArrayType or INTEGER
+        The types of the kernel's arguments. For speed, a call is checked against them only if the
+        environment has ``SKDIST_CHECK_KERNELS=1``, as it does in the tests.
+    *identity
+        Values that tell this body from all others, and have the same ``repr`` in every process.
+    holds_gil : bool, default=False
+        Whether the kernel starts with the GIL, and leaves releasing it to ``Code.without_gil``.
     """
-    key = digest_of(identity)
+    kinds = tuple(arguments)
+    name = digest_of(identity, kinds, holds_gil, current_cpu(), current_target())
     # A cache lets several threads in at once, and each would compile the kernel.
     with _lock:
-        _bodies[key] = body
+        _bodies[name] = body
         try:
-            compiled = _compiled(key, tuple(arguments), holds_gil)
+            kernel = _loaded(name, kinds, holds_gil)
         finally:
-            del _bodies[key]
-    return checked(compiled, arguments) if _CHECKS_ARGUMENTS else compiled
+            del _bodies[name]
+    if _CHECKS_ARGUMENTS:
+        return checked(kernel, kinds)
+    return kernel

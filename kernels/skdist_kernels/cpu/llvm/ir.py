@@ -1,60 +1,93 @@
 """A thin layer over llvmlite, so that the code that writes a kernel reads like the kernel.
 
+A ``Value`` is a scalar or a vector that is known when the kernel runs, and its operators write
+instructions. A ``Code`` is the function that is being written, and has its loops and branches.
 Nothing here sets a fast-math flag: the only fused operation is the explicit :meth:`Value.fma`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
+from numpy.typing import DTypeLike
 
-from skdist_kernels.cpu.llvm.target import current_target
+from skdist_kernels.cpu.llvm.target import current_target, tuned_cpu_name
 
-BOOL, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F32, F64 = ir.FloatType(), ir.DoubleType()
+BOOL = ir.IntType(1)
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
+ADDRESS = I8.as_pointer()
+
 CACHE_LINE = 64
+"""The bytes in a cache line."""
 GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
-"""A product with it mixes all the bits of an integer into the high ones."""
+"""2⁶⁴ over the golden ratio. A product with it mixes all of an integer's bits into the high ones."""
 
 
-def type_of(dtype: Any) -> ir.Type:
+def type_of(dtype: DTypeLike) -> ir.Type:
+    """Return LLVM's type for a dtype. LLVM's integers have no sign: see :meth:`Value.cast`."""
     dtype = np.dtype(dtype)
-    if dtype.kind == "f":
-        return F32 if dtype.itemsize == 4 else F64
-    return ir.IntType(8 * dtype.itemsize)
+    if dtype.kind != "f":
+        return ir.IntType(8 * dtype.itemsize)
+    return {4: F32, 8: F64}[dtype.itemsize]
+
+
+def _bits_in(element: ir.Type) -> int:
+    if isinstance(element, ir.IntType):
+        return element.width
+    return 32 if element == F32 else 64
 
 
 def size_of(element: ir.Type) -> int:
-    if isinstance(element, ir.IntType):
-        return element.width // 8
-    return 4 if element == F32 else 8
+    """Return the bytes in a number of this type."""
+    return _bits_in(element) // 8
 
 
 def _shaped(element: ir.Type, width: int) -> ir.Type:
+    """Return the type of ``width`` lanes. One lane is a scalar."""
     return element if width == 1 else ir.VectorType(element, width)
 
 
-def _arithmetic(on_floats: str, on_integers: str, swap: bool = False) -> Any:
+_Operator = Callable[["Value", "Operand"], "Value"]
+
+
+def _arithmetic(on_floats: str | None, on_integers: str | None, swap: bool = False) -> _Operator:
+    """Make an operator from the names of its instructions. ``swap`` gives the reflected one."""
+
     def operation(self: Value, other: Operand) -> Value:
-        a, b = self.code.align(self, other)
-        emit = getattr(self.code.builder, on_floats if self.is_float else on_integers)
-        return Value(self.code, emit(b.raw, a.raw) if swap else emit(a.raw, b.raw))
+        instruction = on_floats if self.is_float else on_integers
+        if instruction is None:
+            raise TypeError(f"{on_floats or on_integers} does not apply to {self.element}.")
+        left, right = self.code.align(self, other)
+        if swap:
+            left, right = right, left
+        emit = getattr(self.code.builder, instruction)
+        return Value(self.code, emit(left.raw, right.raw))
 
     return operation
 
 
-def _comparison(symbol: str) -> Any:
+def _comparison(symbol: str) -> _Operator:
+    """Make a comparison. As in NumPy, only ``!=`` holds for NaN."""
+
     def operation(self: Value, other: Operand) -> Value:
-        a, b = self.code.align(self, other)
+        left, right = self.code.align(self, other)
         builder = self.code.builder
-        on_floats = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
-        compare = on_floats if self.is_float else builder.icmp_signed
-        return Value(self.code, compare(symbol, a.raw, b.raw))
+        if not self.is_float:
+            compare = builder.icmp_signed
+        elif symbol == "!=":
+            compare = builder.fcmp_unordered
+        else:
+            compare = builder.fcmp_ordered
+        return Value(self.code, compare(symbol, left.raw, right.raw))
 
     return operation
 
@@ -62,11 +95,21 @@ def _comparison(symbol: str) -> Any:
 class Value:
     """A scalar or a vector. Python numbers and scalars are broadcast to meet a vector.
 
-    Integers are signed, but for ``>>``, and ``//`` and ``%``, which take them as non-negative.
+    Integers are signed, except that ``>>``, ``//`` and ``%`` take them as unsigned.
+
+    Attributes
+    ----------
+    raw : llvmlite.ir.Value
+        The value as llvmlite has it.
+    width : int
+        The number of lanes, which is 1 for a scalar.
+    element : llvmlite.ir.Type
+        The type of a lane.
     """
 
     def __init__(self, code: Code, raw: ir.Value) -> None:
-        self.code, self.raw = code, raw
+        self.code = code
+        self.raw = raw
         is_vector = isinstance(raw.type, ir.VectorType)
         self.width: int = raw.type.count if is_vector else 1
         self.element: ir.Type = raw.type.element if is_vector else raw.type
@@ -74,20 +117,32 @@ class Value:
 
     __add__ = __radd__ = _arithmetic("fadd", "add")
     __mul__ = __rmul__ = _arithmetic("fmul", "mul")
-    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", swap=True)
-    __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", swap=True)
-    __floordiv__, __mod__ = _arithmetic("", "udiv"), _arithmetic("frem", "urem")
-    __and__, __or__, __xor__ = (_arithmetic("", name) for name in ("and_", "or_", "xor"))
-    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
-    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
-    eq, ne = _comparison("=="), _comparison("!=")
-    signed_shift = _arithmetic("", "ashr")
+    __sub__ = _arithmetic("fsub", "sub")
+    __rsub__ = _arithmetic("fsub", "sub", swap=True)
+    __truediv__ = _arithmetic("fdiv", None)
+    __rtruediv__ = _arithmetic("fdiv", None, swap=True)
+    __floordiv__ = _arithmetic(None, "udiv")
+    __mod__ = _arithmetic("frem", "urem")
+    __and__ = _arithmetic(None, "and_")
+    __or__ = _arithmetic(None, "or_")
+    __xor__ = _arithmetic(None, "xor")
+    __lshift__ = _arithmetic(None, "shl")
+    __rshift__ = _arithmetic(None, "lshr")
+    signed_shift = _arithmetic(None, "ashr")
+    __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    eq = _comparison("==")
+    ne = _comparison("!=")
 
     def __bool__(self) -> bool:
         raise TypeError("A value is known only when the kernel runs; use Code.when.")
 
     def __neg__(self) -> Value:
-        return Value(self.code, self.code.builder.fneg(self.raw)) if self.is_float else 0 - self
+        if self.is_float:
+            return Value(self.code, self.code.builder.fneg(self.raw))
+        return 0 - self
 
     def __invert__(self) -> Value:
         return self ^ -1
@@ -96,50 +151,57 @@ class Value:
         return self.intrinsic("fabs")
 
     def like(self, number: float) -> Value:
+        """Return a constant of this value's type and width."""
         return self.code.constant(number, self.element, self.width)
 
     def intrinsic(self, name: str, *others: Operand, flags: Sequence[bool] = ()) -> Value:
         """Call an LLVM intrinsic whose operands and result have one type."""
         operands = self.code.align(self, *others)
-        result = operands[0]
-        lanes = f"v{result.width}" if result.width > 1 else ""
-        suffix = f"{lanes}{'f' if self.is_float else 'i'}{8 * size_of(self.element)}"
-        args = [value.raw for value in operands] + [BOOL(flag) for flag in flags]
-        return Value(self.code, self.code.external(f"llvm.{name}.{suffix}", result.raw.type, args))
+        first = operands[0]
+        lanes = f"v{first.width}" if first.width > 1 else ""
+        letter = "f" if self.is_float else "i"
+        full_name = f"llvm.{name}.{lanes}{letter}{_bits_in(self.element)}"
+        arguments = [operand.raw for operand in operands] + [BOOL(flag) for flag in flags]
+        return Value(self.code, self.code.external(full_name, first.raw.type, arguments))
 
     def fma(self, factor: Operand, addend: Operand) -> Value:
-        """``self * factor + addend``, rounded once where the CPU can."""
+        """Return ``self * factor + addend``, rounded once where the CPU can."""
         return self.intrinsic("fmuladd", factor, addend)
 
     def select(self, if_true: Operand, if_false: Operand) -> Value:
         """Choose by this condition. Two Python numbers give a 64-bit integer."""
-        a, b = self.code.align(if_true, if_false)
-        a, b = a.spread(max(a.width, self.width)), b.spread(max(a.width, self.width))
-        return Value(self.code, self.code.builder.select(self.raw, a.raw, b.raw))
+        first, second = self.code.align(if_true, if_false)
+        width = max(first.width, self.width)
+        chosen = self.code.builder.select(
+            self.raw, first.spread(width).raw, second.spread(width).raw
+        )
+        return Value(self.code, chosen)
 
     def as_flags(self) -> Value:
-        """This condition as an integer with a bit for each lane."""
+        """Return this condition as an integer with a bit for each lane."""
         return self.view(ir.IntType(self.width))
 
     def any(self) -> Value:
-        """Whether this condition holds in some lane."""
+        """Return whether this condition holds in some lane."""
         return self.as_flags().ne(0)
 
     def at_most(self, ceiling: Operand) -> Value:
+        """Return the smaller of the two. If either is NaN, this value is kept."""
         return (self > ceiling).select(ceiling, self)
 
     def at_least(self, floor: Operand) -> Value:
+        """Return the larger of the two. If either is NaN, this value is kept."""
         return (self < floor).select(floor, self)
 
     def spread(self, width: int) -> Value:
-        """Broadcast a scalar; a vector of that width stays as it is."""
+        """Broadcast a scalar. A vector of that width stays as it is."""
         if self.width == width:
             return self
         empty = Value(self.code, ir.Constant(ir.VectorType(self.element, width), ir.Undefined))
         return empty.with_lane(0, self).shuffle([0] * width)
 
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
-        """Pick lanes; those of ``other`` are numbered after this vector's."""
+        """Pick lanes. Those of ``other`` are numbered after this vector's."""
         builder = self.code.builder
         if self.width == 1:
             return self
@@ -150,6 +212,7 @@ class Value:
         return Value(self.code, builder.shuffle_vector(self.raw, second.raw, mask))
 
     def halves(self) -> tuple[Value, Value]:
+        """Return the lower and the upper half of the lanes."""
         half = self.width // 2
         return self.shuffle(range(half)), self.shuffle(range(half, self.width))
 
@@ -161,62 +224,85 @@ class Value:
         return lanes
 
     def with_lane(self, lane: int, value: Value) -> Value:
+        """Return this vector with one lane replaced."""
         return Value(self.code, self.code.builder.insert_element(self.raw, value.raw, I32(lane)))
 
     def view(self, element: ir.Type) -> Value:
-        """The same bits as lanes of another type."""
-        bits = self.width * (1 if self.element == BOOL else 8 * size_of(self.element))
-        width = bits // (element.width if isinstance(element, ir.IntType) else 8 * size_of(element))
+        """Return the same bits as lanes of another type."""
+        width = self.width * _bits_in(self.element) // _bits_in(element)
         return Value(self.code, self.code.builder.bitcast(self.raw, _shaped(element, width)))
 
     def bits(self) -> Value:
-        return self.view(ir.IntType(8 * size_of(self.element)))
+        """Return the bits of each lane as an integer."""
+        return self.view(ir.IntType(_bits_in(self.element)))
 
     def cast(self, element: ir.Type, signed: bool = True) -> Value:
-        """Convert each lane's value."""
+        """Convert each lane to another type, as NumPy's ``astype`` does.
+
+        ``signed`` is about the integer side of the conversion, or the source if both are integers.
+        A condition converts to 0 or 1. A float that the integer cannot hold has no defined result.
+        """
         if element == self.element:
             return self
-        wider, to_float = size_of(element) > size_of(self.element), element in (F32, F64)
-        if self.is_float:
-            name = ("fpext" if wider else "fptrunc") if to_float else "fptosi"
-        elif to_float:
-            name = "sitofp" if signed and self.element != BOOL else "uitofp"
+        is_signed = signed and self.element != BOOL
+        is_to_float = element in (F32, F64)
+        is_widening = _bits_in(element) > _bits_in(self.element)
+        builder = self.code.builder
+        if self.is_float and is_to_float:
+            convert = builder.fpext if is_widening else builder.fptrunc
+        elif self.is_float:
+            convert = builder.fptosi if is_signed else builder.fptoui
+        elif is_to_float:
+            convert = builder.sitofp if is_signed else builder.uitofp
+        elif is_widening:
+            convert = builder.sext if is_signed else builder.zext
         else:
-            name = ("sext" if signed and self.element != BOOL else "zext") if wider else "trunc"
-        convert = getattr(self.code.builder, name)
+            convert = builder.trunc
         return Value(self.code, convert(self.raw, _shaped(element, self.width)))
+
+    def as_address(self, element: ir.Type) -> Pointer:
+        """Take this integer as the address of numbers of a type."""
+        return Pointer(self.code, self.code.builder.inttoptr(self.raw, ADDRESS), element)
 
 
 Operand = Value | float
 
 
 class Pointer:
-    """An address and the type stored there. Offsets count elements."""
+    """An address and the type that is stored there. Offsets count elements."""
 
     def __init__(self, code: Code, raw: ir.Value, element: ir.Type) -> None:
-        self.code, self.element = code, element
-        self.raw = code.builder.bitcast(raw, I8.as_pointer())
+        self.code = code
+        self.element = element
+        self.raw = code.builder.bitcast(raw, ADDRESS)
 
     def __add__(self, offset: Operand) -> Pointer:
         return self.advance(offset * size_of(self.element))
 
     def advance(self, n_bytes: Operand) -> Pointer:
+        """Return the address so many bytes further on."""
         [step] = self.code.align(n_bytes)
         return Pointer(self.code, self.code.builder.gep(self.raw, [step.raw]), self.element)
 
     def view(self, element: ir.Type) -> Pointer:
+        """Return the same address, for numbers of another type."""
         return Pointer(self.code, self.raw, element)
 
+    def address(self) -> Value:
+        """Return the address as an integer."""
+        return Value(self.code, self.code.builder.ptrtoint(self.raw, I64))
+
     def aligned(self) -> Pointer:
-        """The next address that starts a cache line."""
-        address = Value(self.code, self.code.builder.ptrtoint(self.raw, I64))
-        return self.advance(-address & (CACHE_LINE - 1))
+        """Return the next address that starts a cache line."""
+        return self.advance(-self.address() & (CACHE_LINE - 1))
 
     def _typed(self, offset: Operand, width: int) -> ir.Value:
+        """Return LLVM's pointer to ``width`` lanes at an offset."""
         pointer_type = _shaped(self.element, width).as_pointer()
         return self.code.builder.bitcast((self + offset).raw, pointer_type)
 
     def load(self, offset: Operand, width: int) -> Value:
+        """Load ``width`` adjacent numbers."""
         address = self._typed(offset, width)
         return Value(self.code, self.code.builder.load(address, align=size_of(self.element)))
 
@@ -227,10 +313,10 @@ class Pointer:
             return self._load_masked(offset, width, count)
         # NEON and SSE2 have no masked load, so LLVM would branch on every lane of every vector.
         lanes = code.variable(code.constant(0, self.element, width))
-        with code.branch(count >= width) as (whole, last):
-            with whole:
+        with code.branch(count >= width) as (is_whole, is_last):
+            with is_whole:
                 lanes.value = self.load(offset, width)
-            with last:
+            with is_last:
                 lanes.value = self._load_masked(offset, width, count)
         return lanes.value
 
@@ -238,9 +324,11 @@ class Pointer:
         code = self.code
         mask = code.first_lanes(width, count)
         zeros = code.constant(0, self.element, width)
-        args = [self._typed(offset, width), I32(size_of(self.element)), mask.raw, zeros.raw]
-        name = f"llvm.masked.load.v{width}f{8 * size_of(self.element)}.p0"
-        return Value(code, code.external(name, zeros.raw.type, args))
+        alignment = I32(size_of(self.element))
+        arguments = [self._typed(offset, width), alignment, mask.raw, zeros.raw]
+        letter = "f" if zeros.is_float else "i"
+        name = f"llvm.masked.load.v{width}{letter}{_bits_in(self.element)}.p0"
+        return Value(code, code.external(name, zeros.raw.type, arguments))
 
     def __getitem__(self, offset: Operand) -> Value:
         return self.load(offset, 1)
@@ -253,20 +341,28 @@ class Pointer:
         self.code.builder.store(value.raw, address, align=size_of(self.element))
 
     def copy_from(self, source: Pointer, count: Value) -> None:
-        size = size_of(self.element)
-        cgutils.raw_memcpy(self.code.builder, self.raw, source.raw, count.raw, size)
+        """Copy ``count`` numbers from memory that does not overlap this."""
+        n_bytes = count * size_of(self.element)
+        is_volatile = BOOL(False)
+        arguments = [self.raw, source.raw, n_bytes.raw, is_volatile]
+        self.code.external("llvm.memcpy.p0.p0.i64", ir.VoidType(), arguments)
 
     def prefetch(self) -> None:
-        """Ask for this cache line; a bad address is harmless."""
-        args = [self.raw, I32(0), I32(3), I32(1)]
-        self.code.external("llvm.prefetch.p0", ir.VoidType(), args)
+        """Ask for this cache line. A bad address is harmless."""
+        for_reading = I32(0)
+        into_every_cache = I32(3)
+        as_data = I32(1)
+        arguments = [self.raw, for_reading, into_every_cache, as_data]
+        self.code.external("llvm.prefetch.p0", ir.VoidType(), arguments)
 
 
 class Array:
-    """A NumPy array argument, whose last axis must be contiguous."""
+    """A NumPy array as a kernel sees it. Its strides count bytes."""
 
     def __init__(self, data: Pointer, shape: list[Value], strides: list[Value]) -> None:
-        self.data, self.shape, self.strides = data, shape, strides
+        self.data = data
+        self.shape = shape
+        self.strides = strides
 
     def item(self, index: Value) -> Array:
         """Index the first axis, which is broadcast if its length is 1."""
@@ -274,6 +370,7 @@ class Array:
         return Array(self.data.advance(index * step), self.shape[1:], self.strides[1:])
 
     def row(self, index: Operand) -> Pointer:
+        """Return the start of an entry along the first axis, which is never broadcast."""
         return self.data.advance(self.strides[0] * index)
 
 
@@ -282,7 +379,9 @@ class Variable:
 
     def __init__(self, initial: Value) -> None:
         self.code = initial.code
-        self._slot = cgutils.alloca_once(self.code.builder, initial.raw.type)
+        builder = self.code.builder
+        with builder.goto_entry_block():
+            self._slot = builder.alloca(initial.raw.type)
         self.value = initial
 
     @property
@@ -294,30 +393,54 @@ class Variable:
         self.code.builder.store(value.raw, self._slot)
 
 
+Branches = tuple[AbstractContextManager[object], AbstractContextManager[object]]
+"""The two blocks of an ``if`` with an ``else``."""
+
+
 class Code:
-    """The body of one function, being written."""
+    """The body of one function, while it is being written."""
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder = builder
+        # llvmlite's own `add` refuses the attributes that it does not know.
+        attributes = builder.function.attributes
+        set.add(attributes, f'"tune-cpu"="{tuned_cpu_name()}"')
         # Without this, LLVM splits 512-bit vectors on the CPUs that prefer narrower ones.
-        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+        set.add(attributes, '"prefer-vector-width"="512"')
 
     def constant(self, number: float, element: ir.Type = I64, width: int = 1) -> Value:
+        """Return a scalar, or a vector with this number in every lane."""
         if element == F32:
             with np.errstate(over="ignore"):
-                number = float(np.float32(number))
-        lane = ir.Constant(element, float(number) if element in (F32, F64) else int(number))
-        vector_type = _shaped(element, width)
-        return Value(self, lane if width == 1 else ir.Constant(vector_type, [lane] * width))
+                lane = ir.Constant(element, float(np.float32(number)))
+        elif element == F64:
+            lane = ir.Constant(element, float(number))
+        else:
+            lane = ir.Constant(element, int(number))
+        if width == 1:
+            return Value(self, lane)
+        return Value(self, ir.Constant(ir.VectorType(element, width), [lane] * width))
+
+    def table(self, element: ir.Type, numbers: Sequence[int]) -> Pointer:
+        """Return the address of constant integers."""
+        module = self.builder.module
+        content = ir.Constant(ir.ArrayType(element, len(numbers)), list(numbers))
+        table = ir.GlobalVariable(module, content.type, module.get_unique_name("table"))
+        table.initializer = content
+        table.global_constant = True
+        table.linkage = "internal"
+        return Pointer(self, table, element)
 
     def lane_numbers(self, width: int) -> Value:
+        """Return the vector 0, 1, 2, ... of 32-bit integers."""
         return Value(self, ir.Constant(ir.VectorType(I32, width), list(range(width))))
 
     def first_lanes(self, width: int, count: Value) -> Value:
+        """Return the condition that holds in the first ``count`` lanes."""
         return self.lane_numbers(width) < count.at_most(width).cast(I32)
 
     def align(self, *operands: Operand) -> list[Value]:
-        """Give the operands one type and width."""
+        """Give the operands one width, and Python numbers the type of the first ``Value``."""
         values = [operand for operand in operands if isinstance(operand, Value)]
         element = values[0].element if values else I64
         width = max((value.width for value in values), default=1)
@@ -327,42 +450,56 @@ class Code:
         ]
 
     def variable(self, initial: Operand) -> Variable:
-        return Variable(self.align(initial)[0])
+        """Return a new variable. A Python number makes it a 64-bit integer."""
+        [value] = self.align(initial)
+        return Variable(value)
 
     def stack(self, element: ir.Type, count: int) -> Pointer:
+        """Return room for ``count`` numbers on the stack, at the start of a cache line."""
         with self.builder.goto_entry_block():
             slot = self.builder.alloca(ir.ArrayType(element, max(count, 1)))
             slot.align = CACHE_LINE
             return Pointer(self, slot, element)
 
     def external(self, name: str, result: ir.Type, args: Sequence[ir.Value]) -> ir.Value:
-        signature = ir.FunctionType(result, [arg.type for arg in args])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        """Call an LLVM intrinsic, or a function of the C library or of Python, by its name."""
+        module = self.builder.module
+        function = module.globals.get(name)
+        if function is None:
+            signature = ir.FunctionType(result, [arg.type for arg in args])
+            function = ir.Function(module, signature, name)
         return self.builder.call(function, args)
 
     @contextmanager
     def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
+        """Write an ``if``. ``likely`` tells LLVM which way it mostly goes."""
         with self.builder.if_then(condition.raw, likely):
             yield
 
-    def branch(self, condition: Value, likely: bool | None = None) -> Any:
-        """Use as ``with code.branch(c) as (then, otherwise):``, with a block for each."""
+    def branch(
+        self, condition: Value, likely: bool | None = None
+    ) -> AbstractContextManager[Branches]:
+        """Write an ``if`` with an ``else``: ``with code.branch(c) as (then, otherwise):``."""
         return self.builder.if_else(condition.raw, likely)
 
     @contextmanager
     def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """Write a ``while`` loop. ``condition`` writes the test at its head."""
         builder = self.builder
-        head, body, end = (builder.append_basic_block() for _ in range(3))
+        head = builder.append_basic_block()
+        body = builder.append_basic_block()
+        end = builder.append_basic_block()
         builder.branch(head)
         builder.position_at_end(head)
         builder.cbranch(condition().raw, body, end)
         builder.position_at_end(body)
         yield
-        builder.branch(head).set_metadata("llvm.loop", self._as_written())
+        builder.branch(head).set_metadata("llvm.loop", self._keep_loop_as_written())
         builder.position_at_end(end)
 
     @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        """Write a loop over ``range(start, stop, step)``, for a positive step."""
         counter = self.variable(start)
         with self.repeat_while(lambda: counter.value < stop):
             index = counter.value
@@ -371,9 +508,10 @@ class Code:
 
     @contextmanager
     def each_bit(self, flags: Value) -> Iterator[Value]:
-        """Loop over the places of the bits that are set, lowest first."""
+        """Write a loop over the places of the bits that are set, lowest first."""
         pending = self.variable(flags.cast(I64, signed=False))
         with self.repeat_while(lambda: pending.value.ne(0)):
+            # The flag promises that the operand is not 0.
             place = pending.value.intrinsic("cttz", flags=[True])
             pending.value = pending.value & (pending.value - 1)
             yield place
@@ -381,64 +519,76 @@ class Code:
     @contextmanager
     def without_gil(self, condition: Value) -> Iterator[None]:
         """In a kernel that holds the GIL, release it for a block if the condition holds."""
-        state = self.variable(0)
+        thread_state = self.variable(0)
         with self.when(condition):
-            thread = self.external("PyEval_SaveThread", cgutils.voidptr_t, [])
-            state.value = Value(self, self.builder.ptrtoint(thread, I64))
+            saved = self.external("PyEval_SaveThread", ADDRESS, [])
+            thread_state.value = Pointer(self, saved, I8).address()
         yield
         with self.when(condition):
-            thread = self.builder.inttoptr(state.value.raw, cgutils.voidptr_t)
-            self.external("PyEval_RestoreThread", ir.VoidType(), [thread])
+            saved = thread_state.value.as_address(I8).raw
+            self.external("PyEval_RestoreThread", ir.VoidType(), [saved])
 
     def forget_memory(self) -> None:
-        """Make LLVM load again what it has stored before. It costs no instruction."""
+        """Make LLVM load again what it has stored before. This costs no instruction."""
         self.builder.fence("acquire", "singlethread")
 
-    def _as_written(self) -> ir.MDValue:
-        """Loop metadata against unrolling and vectorising, which would only slow compilation."""
+    def _keep_loop_as_written(self) -> ir.MDValue:
+        """Return loop metadata against unrolling and vectorising, which would slow compilation."""
         module = self.builder.module
         hints = [
             module.add_metadata(["llvm.loop.unroll.disable"]),
             module.add_metadata(["llvm.loop.isvectorized", I32(1)]),
         ]
         node = ir.MDValue(module, hints, name=str(len(module.metadata)))
+        # LLVM requires that a loop's metadata begins with a reference to itself.
         node.operands = (node, *hints)
         return node
 
     def function(self, body: Callable[..., Value | None]) -> Callable[..., Any]:
-        """Give a way to call ``body(code, *args)``, which the first call writes as a function.
+        """Return a way to call ``body(code, *arguments)`` as a function of its own.
 
-        That keeps rare or bulky work from competing for the caller's registers.
+        That keeps rare or bulky work from competing for the caller's registers. The first call
+        writes the function. Each call gives a ``Value`` if the body does, and otherwise None.
         """
-        written: list[tuple[ir.Function, Any]] = []
+        outlined: _Outlined | None = None
 
-        def call(*args: Value | Pointer) -> Any:
+        def call(*arguments: Value | Pointer) -> Value | None:
+            nonlocal outlined
             # The result's type is known only once the body is written, so it returns in memory.
-            slot = self.stack(I64, 1)
-            if not written:
-                written.append(_write_function(self.builder.module, body, [slot, *args]))
-            function, element = written[0]
-            self.builder.call(function, [arg.raw for arg in (slot, *args)])
-            return None if element is None else slot.view(element)[0]
+            result = self.stack(I64, 1)
+            passed = [result, *arguments]
+            if outlined is None:
+                outlined = _write_function(self.builder.module, body, passed)
+            self.builder.call(outlined.function, [each.raw for each in passed])
+            if outlined.result_type is None:
+                return None
+            return result.view(outlined.result_type)[0]
 
         return call
 
 
+class _Outlined(NamedTuple):
+    """A function, and the type of the result that it stores through its first argument, if any."""
+
+    function: ir.Function
+    result_type: ir.Type | None
+
+
 def _write_function(
     module: ir.Module, body: Callable[..., Value | None], passed: list[Value | Pointer]
-) -> tuple[ir.Function, Any]:
-    """The function, and the type of the result that it stores through its first argument."""
-    signature = ir.FunctionType(ir.VoidType(), [arg.raw.type for arg in passed])
+) -> _Outlined:
+    """Write ``body`` as a function that takes a place for its result, and then its arguments."""
+    signature = ir.FunctionType(ir.VoidType(), [each.raw.type for each in passed])
     function = ir.Function(module, signature, module.get_unique_name("outlined"))
     function.linkage = "internal"
     function.attributes.add("noinline")
     code = Code(ir.IRBuilder(function.append_basic_block()))
     received = [
-        Pointer(code, raw, arg.element) if isinstance(arg, Pointer) else Value(code, raw)
-        for raw, arg in zip(function.args[1:], passed[1:], strict=True)
+        Pointer(code, raw, given.element) if isinstance(given, Pointer) else Value(code, raw)
+        for raw, given in zip(function.args[1:], passed[1:], strict=True)
     ]
     result = body(code, *received)
     if result is not None:
         Pointer(code, function.args[0], result.element)[0] = result
     code.builder.ret_void()
-    return function, None if result is None else result.element
+    return _Outlined(function, None if result is None else result.element)

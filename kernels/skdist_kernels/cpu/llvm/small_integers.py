@@ -13,7 +13,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from skdist_kernels.cpu.llvm.ir import I8, I16, I32, Value
-from skdist_kernels.cpu.llvm.target import platform
+from skdist_kernels.cpu.llvm.target import current_cpu
 from skdist_kernels.cpu.llvm.transpose import joined
 
 
@@ -41,8 +41,8 @@ _BYTE_DOTS = (
 
 @cache
 def byte_dot() -> _ByteDot | None:
-    features = platform()[2].split(",")
-    return next((each for each in _BYTE_DOTS if f"+{each.feature}" in features), None)
+    features = current_cpu().features
+    return next((each for each in _BYTE_DOTS if each.feature in features), None)
 
 
 def add_adjacent_lanes(lanes: Value) -> Value:
@@ -83,7 +83,7 @@ class CodeType:
     @property
     def keeps_pairs(self) -> bool:
         """x86 adds neighbouring products for free. Elsewhere that is left until the end."""
-        return not platform()[0].startswith(("x86", "i686")) and not self._has_byte_dot
+        return not current_cpu().is_x86 and not self._has_byte_dot
 
     @property
     def _has_byte_dot(self) -> bool:

@@ -8,7 +8,7 @@ In float32 the divider keeps up.
 from __future__ import annotations
 
 from skdist_kernels.cpu.llvm.ir import F64, I8, Value
-from skdist_kernels.cpu.llvm.target import platform
+from skdist_kernels.cpu.llvm.target import current_cpu
 from skdist_kernels.cpu.llvm.transpose import joined
 
 _LANES, _FRACTION_BITS = 8, 52
@@ -16,7 +16,7 @@ _LANES, _FRACTION_BITS = 8, 52
 
 def square_root(value: Value) -> Value:
     is_two_registers = value.element == F64 and value.width == 2 * _LANES
-    if not (is_two_registers and "+avx512f" in platform()[2].split(",")):
+    if not (is_two_registers and "avx512f" in current_cpu().features):
         return value.intrinsic("sqrt")
     low, high = value.halves()
     divided, iterated = low.intrinsic("sqrt"), value.code.variable(_iterated_root(high))
