@@ -42,8 +42,8 @@ def _naming_the_version() -> Iterator[None]:
 with _naming_the_version():
     from numba import _dynfunc
     from numba.core import codegen, compiler, cpu, externals, imputils, typing
-    from numba.core.typing import templates
     from numba.core.compiler_lock import global_compiler_lock
+    from numba.core.typing import templates
     from numba.misc.appdirs import AppDirs
 
 _OPTIMISATION_LEVEL = 3
