@@ -1,35 +1,45 @@
-"""Which GPU holds an array, and whether a GPU works. That is probed once."""
+"""Which GPU holds an array, and whether a GPU works. Each GPU is probed once, on first use."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+from skdist._inputs.types import Array, DeviceArray
 
 if TYPE_CHECKING:
     from skdist_kernels.cuda.gpu import Gpu
 
-_DLPACK_CUDA, _DLPACK_MANAGED = 2, 13
-_NO_DEVICE = 100  # cudaErrorNoDevice
+# DLPack's device types kDLCUDA and kDLCUDAManaged.
+_DLPACK_CUDA = 2
+_DLPACK_CUDA_MANAGED = 13
+
+_CUDA_ERROR_NO_DEVICE = 100
 
 _lock = threading.Lock()
 _found: dict[int, Gpu | str] = {}
-_was_started = _is_forked = False
+"""For each index that has been probed, the GPU, or the reason why it cannot be used."""
+_was_started = False
+"""Whether this process has started CUDA, which a forked child can then not use."""
+_is_forked = False
+"""Whether this process is such a child."""
 
 
 class _UnusableError(Exception):
-    """Its message gives the reason and the remedy."""
+    """A GPU cannot be used. The message gives the reason and the remedy."""
 
 
 def _after_fork() -> None:
-    global _lock, _is_forked
-    # The GPUs stay referenced, as even freeing them would call the driver.
-    _lock, _is_forked = threading.Lock(), _was_started
+    global _lock, _is_forked  # noqa: PLW0603
+    # The GPUs stay in _found, as even freeing them would call the driver.
+    _lock = threading.Lock()
+    _is_forked = _was_started
 
 
 if hasattr(os, "register_at_fork"):
@@ -37,14 +47,15 @@ if hasattr(os, "register_at_fork"):
 
 
 def _count_gpus() -> int:
+    """Import CuPy, start CUDA, and return the number of GPUs that the driver shows."""
     global _was_started  # noqa: PLW0603
     try:
         import cupy
     except ImportError as error:
-        missing = getattr(error, "name", None) == "cupy"
+        is_missing = error.name == "cupy"
+        reason = "CuPy is not installed." if is_missing else f"CuPy cannot be imported ({error})."
         raise _UnusableError(
-            ("CuPy is not installed." if missing else f"CuPy cannot be imported ({error}).")
-            + " Install the one for your driver: pip install 'cupy-cuda13x[ctk]' or "
+            f"{reason} Install the one for your driver: pip install 'cupy-cuda13x[ctk]' or "
             "'cupy-cuda12x[ctk]'."
         ) from None
     # With no driver at all, every other call would blame an old one.
@@ -56,7 +67,7 @@ def _count_gpus() -> int:
     try:
         return cupy.cuda.runtime.getDeviceCount()
     except cupy.cuda.runtime.CUDARuntimeError as error:
-        if error.status == _NO_DEVICE:
+        if error.status == _CUDA_ERROR_NO_DEVICE:
             return 0
         raise
 
@@ -74,7 +85,7 @@ def _open(index: int) -> Gpu:
 
 
 def _probe(index: int) -> Gpu | str:
-    """A GPU that has compiled and run a kernel, or what stands in the way."""
+    """Return a GPU that has compiled and run a kernel, or a message on what stands in the way."""
     try:
         gpu = _open(index)
         gpu.self_test()
@@ -90,7 +101,7 @@ def _probe(index: int) -> Gpu | str:
 
 
 def find_gpu(index: int = 0) -> Gpu | str:
-    """The GPU, or the reason why it cannot be used and the remedy."""
+    """Return a GPU, or a message with the reason why it cannot be used and the remedy."""
     if _is_forked:
         return (
             "This process was forked from one that had used CUDA, which does not survive a fork. "
@@ -103,24 +114,30 @@ def find_gpu(index: int = 0) -> Gpu | str:
 
 
 def require_gpu(index: int) -> Gpu:
+    """Return a GPU, or raise RuntimeError with the reason why it cannot be used."""
     found = find_gpu(index)
     if isinstance(found, str):
         raise RuntimeError(f"No GPU can be used. {found} Or pass device='cpu' with host arrays.")
     return found
 
 
-def gpu_index(value: Any) -> int | None:
-    """The GPU that an array is on, or None for anything else."""
+def gpu_index(value: object) -> int | None:
+    """Return the index of the GPU that holds an array, or None for anything else."""
     if value is None or isinstance(value, np.ndarray):
         return None
     if hasattr(type(value), "__dlpack_device__"):
-        kind, index = value.__dlpack_device__()
-        return index if kind in (_DLPACK_CUDA, _DLPACK_MANAGED) else None
+        device_type, index = value.__dlpack_device__()  # type: ignore[attr-defined]
+        return index if device_type in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED) else None
+
     interface = getattr(value, "__cuda_array_interface__", None)
-    return None if interface is None else require_gpu(0).index_of(interface["data"][0])
+    if interface is None:
+        return None
+    # This older protocol names no device, so the driver is asked where the address lies.
+    address, _ = interface["data"]
+    return require_gpu(0).index_of(address)
 
 
-def as_cupy(value: Any) -> Any:
+def as_cupy(value: object) -> DeviceArray:
     """View any library's GPU array as CuPy's, in stream order. Other values pass unchanged."""
     index = gpu_index(value)
     if index is None:
@@ -129,30 +146,38 @@ def as_cupy(value: Any) -> Any:
     with gpu.selected():
         if gpu.holds(value):
             return value
-        return gpu.xp.from_dlpack(value) if hasattr(value, "__dlpack__") else gpu.xp.asarray(value)
+        if hasattr(value, "__dlpack__"):
+            return gpu.xp.from_dlpack(value)
+        return gpu.xp.asarray(value)
 
 
-def gpu_of(arrays: Mapping[str, Any]) -> Gpu | None:
-    """The one GPU that holds any of the named arrays."""
-    names = {gpu_index(array): name for name, array in arrays.items()}
-    indices = [index for index in names if index is not None]
-    if len(indices) > 1:
-        raise ValueError(
-            f"{' and '.join(names[index] for index in indices)} are on different GPUs. "
-            "Move them to one."
-        )
-    return require_gpu(indices[0]) if indices else None
+def gpu_of(arrays: Mapping[str, object]) -> Gpu | None:
+    """Return the GPU that holds any of the named arrays, and raise if there are several."""
+    name_on_gpu = {}
+    for name, array in arrays.items():
+        index = gpu_index(array)
+        if index is not None:
+            name_on_gpu[index] = name
+    if not name_on_gpu:
+        return None
+    if len(name_on_gpu) > 1:
+        names = " and ".join(name_on_gpu.values())
+        raise ValueError(f"{names} are on different GPUs. Move them to one.")
+    (index,) = name_on_gpu
+    return require_gpu(index)
 
 
 def describe_gpu() -> str:
+    """Return the name of the first GPU, or the reason why there is none, for ``show_versions``."""
     found = find_gpu()
     return f"none. {found}" if isinstance(found, str) else found.name
 
 
-def device_context(result: Any) -> contextlib.AbstractContextManager[Any]:
-    """CuPy works on an array only while the array's GPU is the current one."""
-    return contextlib.nullcontext() if isinstance(result, np.ndarray) else result.device
+def device_context(array: Array) -> AbstractContextManager[object]:
+    """Return a context that selects an array's GPU, if any. CuPy can work on it only there."""
+    return nullcontext() if isinstance(array, np.ndarray) else array.device
 
 
-def on_host(result: Any) -> np.ndarray:
-    return result if isinstance(result, np.ndarray) else result.get()
+def on_host(array: Array) -> np.ndarray:
+    """Return a NumPy array as it is, and a copy of a CuPy array."""
+    return array if isinstance(array, np.ndarray) else array.get()

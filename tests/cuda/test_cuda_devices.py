@@ -201,7 +201,7 @@ def test_an_interrupt_leaves_little_queued_and_the_next_call_works(emulated):
         queued.append(sum(kernel.name == "nearest" for kernel, _ in emulated.launches))
         raise KeyboardInterrupt
 
-    emulated.mark = lambda: interrupt
+    emulated.record_event = lambda: SimpleNamespace(synchronize=interrupt)
     with pytest.raises(KeyboardInterrupt):
         skdist.kneighbors(rows, None, 1, working_memory=1e-3)
     assert queued == [2]

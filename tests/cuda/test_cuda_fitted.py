@@ -8,13 +8,13 @@ import skdist
 from gpus import get, put
 from helpers import assert_same_bits
 from samples import normal
-from skdist._inputs.gpu_array import GpuOperand
+from skdist._backends.cuda.resident import ResidentRows
 
 X, Y = (normal(n, 5, seed=n, dtype=np.float32).round() for n in (9, 70))
 
 
 def resident(model):
-    return [each for each in model._prepared.derived.values() if isinstance(each, GpuOperand)]
+    return [each for each in model._prepared.derived.values() if isinstance(each, ResidentRows)]
 
 
 def test_the_references_stay_on_the_gpu_and_out_of_the_pickle(gpu):

@@ -40,7 +40,7 @@ def test_a_missing_barrier_is_caught(order):
     ("old", "new", "report"),
     [
         ("if (depth + f < count) ", "", "heap-buffer-overflow(.|\n)*READ"),
-        ("wanted = columns & ", "wanted = ", "heap-buffer-overflow(.|\n)*WRITE"),
+        ("wanted = real_columns & ", "wanted = ", "heap-buffer-overflow(.|\n)*WRITE"),
         ("start / DEPTH & 1", "start / DEPTH", "Sanitizer.* in Page.*put"),
         (
             "__syncthreads();  // The pages are free",
@@ -84,7 +84,7 @@ def test_a_stream_that_does_not_wait_is_caught():
 def test_memory_that_is_freed_under_another_stream_is_caught():
     gpu = EmulatedGpu()
     values = put(gpu, np.ones(3))
-    gpu.mark()()
+    gpu.record_event().synchronize()
     with gpu.selected(), gpu.cuda.Stream():
         values += 1
     del values
@@ -100,7 +100,7 @@ def test_pinned_memory_is_read_and_written_late():
         values.get()
     values.get(out=pinned, blocking=False)
     assert np.isnan(pinned[0])
-    gpu.mark()()
+    gpu.record_event().synchronize()
     assert pinned[0] == 0
 
 

@@ -1,45 +1,75 @@
-"""Blocks of shape (items, rows, features) on the GPU, from any real dtype to a kernel's."""
+"""Conversions of blocks (items, rows, features) on the GPU, from any real dtype to a kernel's."""
 
 from __future__ import annotations
+
+from enum import IntEnum
 
 import numpy as np
 
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.launch import THREADS, as_stored, ceil_div, typed_kernel
 
-_NUMBERS, _TRUTHS, _WORDS = range(3)
+_WORD_BITS = 32
 
 
-def _fill(
-    gpu: Gpu, name: str, source: DeviceArray, shape: tuple[int, ...], dtype: np.dtype, *how: int
-) -> DeviceArray:
-    out, stored = gpu.xp.empty(shape, dtype), as_stored(source, source.dtype.name)
-    kernel = typed_kernel(name, Source=source.dtype.name, Result=dtype.name)
-    kernel(gpu, ceil_div(out.size, THREADS), stored, *how, out)
-    return out
+class _Conversion(IntEnum):
+    """What each element of the result holds, as in src/convert.cu."""
+
+    NUMBERS = 0
+    TRUTHS = 1
+    WORDS = 2
+
+
+def _convert(
+    gpu: Gpu,
+    block: DeviceArray,
+    out: DeviceArray,
+    conversion: _Conversion,
+    is_packed: bool = False,
+    n_truths: int = 0,
+) -> None:
+    kernel = typed_kernel("convert", Source=block.dtype.name, Result=out.dtype.name)
+    stored = as_stored(block, block.dtype.name)
+    kernel(gpu, ceil_div(out.size, THREADS), stored, conversion, is_packed, n_truths, out)
 
 
 def as_numbers(gpu: Gpu, block: DeviceArray, dtype: np.dtype) -> DeviceArray:
-    """``block`` itself if it has that dtype."""
+    """Return the values of ``block`` in ``dtype``. That is the block itself if it has the dtype."""
     if block.dtype == dtype:
         return block
-    return _fill(gpu, "convert", block, block.shape, dtype, _NUMBERS, 0, 0)
+    out = gpu.xp.empty(block.shape, dtype)
+    _convert(gpu, block, out, _Conversion.NUMBERS)
+    return out
 
 
 def as_truths(gpu: Gpu, block: DeviceArray, n_bits: int | None, dtype: np.dtype) -> DeviceArray:
-    """Words of 32 truths if ``dtype`` is int32, and else one 0 or 1 for each.
+    """Return whether each value is not 0: 32 to a word if ``dtype`` is int32, or else as 0 or 1.
 
-    With ``n_bits``, the rows are bytes from ``np.packbits``.
+    With ``n_bits``, each row holds that many truths already, as bytes from ``np.packbits``.
     """
-    count = block.shape[2] if n_bits is None else n_bits
-    form, width = (_WORDS, ceil_div(count, 32)) if dtype == np.int32 else (_TRUTHS, count)
-    shape = (*block.shape[:2], width)
-    return _fill(gpu, "convert", block, shape, dtype, form, n_bits is not None, count)
+    n_items, n_rows, n_features = block.shape
+    n_truths = n_features if n_bits is None else n_bits
+    if dtype == np.int32:
+        conversion = _Conversion.WORDS
+        width = ceil_div(n_truths, _WORD_BITS)
+    else:
+        conversion = _Conversion.TRUTHS
+        width = n_truths
+    out = gpu.xp.empty((n_items, n_rows, width), dtype)
+    _convert(gpu, block, out, conversion, is_packed=n_bits is not None, n_truths=n_truths)
+    return out
 
 
 def unfolded(
     gpu: Gpu, condensed: DeviceArray, n: int, rows: slice, columns: slice, dtype: np.dtype
 ) -> DeviceArray:
-    """A block of the upper triangle, from the condensed form (items, pairs) for ``n`` rows."""
+    """Return a block of an n by n upper triangle, from its condensed form (items, pairs).
+
+    The block holds zeros on and below the diagonal.
+    """
     shape = (len(condensed), rows.stop - rows.start, columns.stop - columns.start)
-    return _fill(gpu, "unfold", condensed[:, None], shape, dtype, n, rows.start, columns.start)
+    out = gpu.xp.empty(shape, dtype)
+    kernel = typed_kernel("unfold", Source=condensed.dtype.name, Result=dtype.name)
+    stored = as_stored(condensed[:, None], condensed.dtype.name)
+    kernel(gpu, ceil_div(out.size, THREADS), stored, n, rows.start, columns.start, out)
+    return out

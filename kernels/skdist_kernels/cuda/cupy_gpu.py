@@ -1,4 +1,4 @@
-"""A GPU through CuPy, which is passed in, so that the tests can pass an emulator of it."""
+"""A GPU through CuPy. The module is passed in, so that the tests can pass an emulator of it."""
 
 from __future__ import annotations
 
@@ -8,20 +8,27 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from skdist_kernels.cuda import whole_arrays
 from skdist_kernels.cuda.compile import OPTIONS, cached_binary
-from skdist_kernels.cuda.gpu import Argument, DeviceArray, Lender, Program, View
+from skdist_kernels.cuda.gpu import Argument, DeviceArray, Event, Lender, Program, View
 from skdist_kernels.cuda.launch import THREADS
 from skdist_kernels.cuda.tensor_check import tensor_cores_are_accurate
 from skdist_kernels.lazy import bounded_cache, cached_property
 
+if TYPE_CHECKING:
+    from cupy.cuda import Function, MemoryPointer, Stream
+
+_MIN_TENSOR_CORE_CAPABILITY = (8, 0)
+"""The first compute capability with the instruction mma.m16n8k16, which src/panels.cuh uses."""
+
 
 class CupyGpu:
-    """See :class:`skdist_kernels.cuda.gpu.Gpu`."""
+    """The implementation of :class:`skdist_kernels.cuda.gpu.Gpu`, which documents the methods."""
 
     are_equal = whole_arrays.are_equal
     min_max = whole_arrays.min_max
@@ -30,104 +37,132 @@ class CupyGpu:
     astype = whole_arrays.astype
     self_test = whole_arrays.self_test
 
-    def __init__(self, cupy: Any, index: int) -> None:
-        self.xp, self._cuda, self.index = cupy, cupy.cuda, index
+    def __init__(self, cupy: ModuleType, index: int) -> None:
+        self.xp = cupy
+        self.index = index
         self.out_of_memory = cupy.cuda.memory.OutOfMemoryError
+        self._cuda = cupy.cuda
+
         properties = cupy.cuda.runtime.getDeviceProperties(index)
         self.name: str = properties["name"].decode()
         self.n_processors: int = properties["multiProcessorCount"]
-        self.capability = properties["major"], properties["minor"]
-        self._target = (*self.capability, cupy.cuda.nvrtc.getVersion())
-        self._loaded = bounded_cache(self._load)
-        self._lock = threading.Lock()
+        self.capability = (properties["major"], properties["minor"])
+
+        self._compile_target = (*self.capability, cupy.cuda.nvrtc.getVersion())
+        self._cached_function = bounded_cache(self._load_function)
+        self._load_lock = threading.Lock()
         self._lender: ContextVar[Lender | None] = ContextVar("lender", default=None)
         with self.selected():
-            self._copies = cupy.cuda.Stream(non_blocking=True)
+            self._download_stream = cupy.cuda.Stream(non_blocking=True)
 
     @cached_property
     def has_tensor_cores(self) -> bool:
-        return self.capability >= (8, 0) and tensor_cores_are_accurate(self)
+        return self.capability >= _MIN_TENSOR_CORE_CAPABILITY and tensor_cores_are_accurate(self)
 
-    def selected(self) -> AbstractContextManager[Any]:
+    def selected(self) -> AbstractContextManager[object]:
         return self._cuda.Device(self.index)
 
-    def borrowing(self, lender: Lender) -> AbstractContextManager[Any]:
+    def borrowing(self, lender: Lender) -> AbstractContextManager[object]:
         with self.selected():
-            return self._working_on(self._cuda.Stream.from_external(lender), lender)
+            stream = self._cuda.Stream.from_external(lender)
+        return self._working_on(stream, lender)
 
-    def capture(self) -> Callable[[], AbstractContextManager[Any]]:
+    def current_context(self) -> Callable[[], AbstractContextManager[object]]:
         with self.selected():
-            return partial(self._working_on, self._cuda.get_current_stream(), self._lender.get())
+            stream = self._cuda.get_current_stream()
+        return partial(self._working_on, stream, self._lender.get())
 
     @contextmanager
-    def _working_on(self, stream: Any, lender: Lender | None) -> Iterator[None]:
-        with self.selected(), stream, ExitStack() as stack:
+    def _working_on(self, stream: Stream, lender: Lender | None) -> Iterator[None]:
+        """Select this GPU, a stream and any lender's allocator, and then restore all three."""
+        with self.selected(), ExitStack() as restorations:
+            # At its end, ``with stream`` would go back to the stream of the enclosing ``with``, and
+            # so lose one that the caller has chosen with ``use``.
+            callers_stream = self._cuda.get_current_stream()
+            restorations.callback(callers_stream.use)
+            stream.use()
             if lender is not None:
-                stack.callback(self._lender.reset, self._lender.set(lender))
-                stack.enter_context(self._cuda.using_allocator(partial(self._borrow, lender)))
+                token = self._lender.set(lender)
+                restorations.callback(self._lender.reset, token)
+                allocator = partial(self._allocate_from, lender)
+                restorations.enter_context(self._cuda.using_allocator(allocator))
             yield
 
-    def _borrow(self, lender: Lender, n_bytes: int) -> Any:
+    def _allocate_from(self, lender: Lender, n_bytes: int) -> MemoryPointer:
         try:
             address, owner = lender.allocate(n_bytes)
         except MemoryError:
             raise self.out_of_memory(n_bytes, 0) from None
-        return self._pointer(address, n_bytes, owner)
+        return self._foreign_pointer(address, n_bytes, owner)
 
-    def _pointer(self, address: int, size: int, owner: object) -> Any:
+    def _foreign_pointer(self, address: int, size: int, owner: object) -> MemoryPointer:
         memory = self._cuda.UnownedMemory(address, size, owner, self.index)
         return self._cuda.MemoryPointer(memory, 0)
 
-    def wrap(self, address: int, size: int, owner: object, *layout: Any) -> DeviceArray:
-        shape, dtype, strides = layout
-        return self.xp.ndarray(shape, dtype, self._pointer(address, size, owner), strides)
+    def wrap(
+        self,
+        address: int,
+        size: int,
+        owner: object,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        strides: tuple[int, ...] | None,
+    ) -> DeviceArray:
+        return self.xp.ndarray(shape, dtype, self._foreign_pointer(address, size, owner), strides)
 
     def index_of(self, address: int) -> int:
-        return self._cuda.runtime.pointerGetAttributes(address).device if address else self.index
+        if not address:  # The array is empty.
+            return self.index
+        return self._cuda.runtime.pointerGetAttributes(address).device
 
-    def holds(self, array: Any) -> bool:
+    def holds(self, array: object) -> bool:
+        if not isinstance(array, self.xp.ndarray):
+            return False
         # An empty array has no memory, so its device says nothing.
-        is_cupys = isinstance(array, self.xp.ndarray)
-        return is_cupys and (not array.size or array.device.id == self.index)
+        return not array.size or array.device.id == self.index
 
     def free_bytes(self) -> int:
-        free, lender = self._cuda.runtime.memGetInfo()[0], self._lender.get()
+        unallocated, _ = self._cuda.runtime.memGetInfo()
+        lender = self._lender.get()
         if lender is not None:
-            return free + lender.cached_bytes()
+            return unallocated + lender.cached_bytes()
+
         pool = self.xp.get_default_memory_pool()
-        free, limit = free + pool.free_bytes(), pool.get_limit()
-        return min(free, limit - pool.used_bytes()) if limit else free
+        free = unallocated + pool.free_bytes()
+        limit = pool.get_limit()
+        if limit:
+            return min(free, limit - pool.used_bytes())
+        return free
 
     def launch(self, kernel: Program, n_blocks: int, arguments: Sequence[Argument]) -> None:
-        # CuPy passes a NumPy array of one element by value.
+        # CuPy passes a NumPy array of one element by value, which is how a struct is passed.
         values = [
             argument.packed(argument.array.data.ptr) if isinstance(argument, View) else argument
             for argument in arguments
         ]
-        self._function(kernel)((n_blocks,), (THREADS,), tuple(values))
+        with self._load_lock:
+            function = self._cached_function(kernel.source, kernel.name)
+        function((n_blocks,), (THREADS,), tuple(values))
 
-    def _function(self, kernel: Program) -> Any:
-        with self._lock:
-            return self._loaded(kernel.source, kernel.name)
-
-    def _load(self, source: str, name: str) -> Any:
-        """The function keeps its module loaded."""
+    def _load_function(self, source: str, name: str) -> Function:
+        """Compile a kernel, or read it from the disk. The function keeps its module loaded."""
         module = self._cuda.Module()
-        module.load(cached_binary(source, self._target, self._build))
+        module.load(cached_binary(source, self._compile_target, self._compile))
         return module.get_function(name)
 
-    def _build(self, source: str) -> bytes:
+    def _compile(self, source: str) -> bytes:
         # RawModule would add -ftz=true, which overrides any other setting.
-        return self._cuda.compiler.compile_using_nvrtc(source, OPTIONS)[0]
+        binary, _ = self._cuda.compiler.compile_using_nvrtc(source, OPTIONS)
+        return binary
 
-    def _pinned_like(self, block: Any) -> np.ndarray:
+    def _pinned_like(self, block: np.ndarray | DeviceArray) -> np.ndarray:
         memory = self._cuda.alloc_pinned_memory(block.nbytes)
         return np.frombuffer(memory, block.dtype, block.size).reshape(block.shape)
 
     def upload(self, block: np.ndarray) -> DeviceArray:
         if not block.size:
             return self.xp.empty(block.shape, block.dtype)
-        # CuPy sends pinned memory as it is, and the caller's might change before that is done.
+        # CuPy would send pinned input without a copy, and the caller might change it in mid-send.
         staged = self._pinned_like(block)
         staged[...] = block
         return self.xp.array(staged)
@@ -135,19 +170,26 @@ class CupyGpu:
     def download(self, block: DeviceArray) -> Callable[[], np.ndarray]:
         if not block.size:
             return block.get
-        block, pinned = self.xp.ascontiguousarray(block), self._pinned_like(block)
+        source = self.xp.ascontiguousarray(block)
+        pinned = self._pinned_like(block)
         # On a stream of its own, the copy overlaps the kernels that are queued next.
-        self._copies.wait_event(self._cuda.get_current_stream().record())
-        block.get(stream=self._copies, out=pinned, blocking=False)
-        done = self._copies.record()
+        self._download_stream.wait_event(self._cuda.get_current_stream().record())
+        source.get(stream=self._download_stream, out=pinned, blocking=False)
+        copied = self._download_stream.record()
 
-        def wait() -> np.ndarray:
-            done.synchronize()
+        def wait_for_copy() -> np.ndarray:
+            copied.synchronize()
             return pinned
 
         # Even if the caller is interrupted, neither buffer may return to its pool in mid-copy.
-        weakref.finalize(wait, lambda *_: done.synchronize(), block, pinned).atexit = False
-        return wait
+        finalizer = weakref.finalize(wait_for_copy, _keep_until, copied, source, pinned)
+        finalizer.atexit = False
+        return wait_for_copy
 
-    def mark(self) -> Callable[[], None]:
-        return self._cuda.get_current_stream().record().synchronize
+    def record_event(self) -> Event:
+        return self._cuda.get_current_stream().record()
+
+
+def _keep_until(event: Event, *buffers: object) -> None:
+    """Wait for an event. The buffers are arguments only so that they live until then."""
+    event.synchronize()

@@ -1,11 +1,10 @@
 """Kernels that evaluate a derivative one pair at a time, with a team of threads on the features.
 
-Each takes the GPU, and then the arguments of its namesake in ``cpu/derivative_loop.py``.
+Each takes the GPU, and then the arguments of its namesake in cpu/gradients/derivative_loop.py.
+Rows and their tangents are blocks of shape (items, rows, features).
 """
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 
@@ -13,55 +12,116 @@ from skdist_kernels.backward import GRAD
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.launch import Kernel
 from skdist_kernels.cuda.render import PAIR, Scope
-from skdist_kernels.cuda.rows import row_teams, write_row
+from skdist_kernels.cuda.rows import row_grid, write_row
 from skdist_kernels.derivative import X_TANGENT, Y_TANGENT
 from skdist_kernels.formula import Formula
 from skdist_kernels.lazy import bounded_cache
 
-_PAIR = f"{PAIR}, Row<const Element> x_tangent, Row<const Element> y_tangent, Team team"
-_GIVEN = {GRAD: "grad", X_TANGENT: "x_tangent[feature]", Y_TANGENT: "y_tangent[feature]"}
-_N_ROW_ARGUMENTS = 6  # Four blocks, the parameters and grad.
+_PAIR_WITH_TANGENTS = (
+    f"{PAIR}, Row<const Element> x_tangent, Row<const Element> y_tangent, Team team"
+)
+_LEAVES = {GRAD: "grad", X_TANGENT: "x_tangent[feature]", Y_TANGENT: "y_tangent[feature]"}
 
 
-class _PairRows:
-    def __init__(self, formula: Formula, dtype: np.dtype, side: str, is_paired: bool) -> None:
-        scope = Scope(dtype, formula.parameters)
-        scope.write(f"constexpr bool IS_PAIRED = {is_paired:d}, IS_X = {side == 'x':d};")
-        with scope.block(f"void pair_row({_PAIR}, Real grad, Row<Result> out)", _GIVEN):
-            # The teams of a warp shuffle together, so they cannot branch on a guard.
-            write_row(scope, (formula.fallback or formula).value, "=" if is_paired else "+=")
-        types = {"Real": dtype, "Element": dtype, "Result": dtype if is_paired else np.float64}
-        self.kernel = Kernel("pair_rows", types, scope.text)
-
-    def __call__(self, gpu: Gpu, *arrays: DeviceArray) -> None:
-        n_items, n_rows, n_features = arrays[-1].shape
-        n_blocks, team_size = row_teams(n_items * n_rows, n_features)
-        self.kernel(gpu, n_blocks, *arrays[:_N_ROW_ARGUMENTS], team_size, arrays[-1])
+def _pair_rows_kernel(formula: Formula, dtype: np.dtype, side: str, is_paired: bool) -> Kernel:
+    """Render src/pair_rows.cu, which stores a pair's row if ``is_paired``, or else sums them."""
+    scope = Scope(dtype, formula.parameters)
+    scope.define_constant("IS_PAIRED", is_paired)
+    scope.define_constant("OWNS_X", side == "x")
+    # The teams of a warp shuffle together, so they cannot branch on a guard. They all take the
+    # fallback, which holds for every pair.
+    safe_formula = formula.fallback or formula
+    with scope.block(f"void pair_row({_PAIR_WITH_TANGENTS}, Real grad, Row<Result> out)", _LEAVES):
+        write_row(scope, safe_formula.value, assignment="=" if is_paired else "+=")
+    result = dtype if is_paired else np.dtype(np.float64)
+    return Kernel("pair_rows", {"Real": dtype, "Element": dtype, "Result": result}, scope.text)
 
 
-class _PairValues:
+class PairRowsLoop:
+    """A derivative that has a value for each feature of a pair."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    def __call__(
+        self,
+        gpu: Gpu,
+        x: DeviceArray,
+        x_tangent: DeviceArray,
+        y: DeviceArray,
+        y_tangent: DeviceArray,
+        param_buffers: DeviceArray,
+        grad: DeviceArray,
+        *distances_and_out: DeviceArray,
+    ) -> None:
+        """Fill the last argument, or add to it.
+
+        Paired rows also pass their distances before it, which only the CPU's guard reads.
+        """
+        out = distances_and_out[-1]
+        n_items, n_rows, n_features = out.shape
+        n_blocks, team_size = row_grid(n_items * n_rows, n_features)
+        self.kernel(gpu, n_blocks, x, x_tangent, y, y_tangent, param_buffers, grad, team_size, out)
+
+
+class PairValuesLoop:
+    """A derivative that has one value for each pair."""
+
     def __init__(self, formula: Formula, dtype: np.dtype) -> None:
         scope = Scope(dtype, formula.parameters)
-        with scope.block(f"Real pair_value({_PAIR})", _GIVEN):
+        with scope.block(f"Real pair_value({_PAIR_WITH_TANGENTS})", _LEAVES):
             scope.reduce([formula.value], "team")
             scope.write(f"return {scope.evaluate(formula.value)};")
         self.kernel = Kernel("pair_values", {"Real": dtype, "Element": dtype}, scope.text)
 
-    def __call__(self, gpu: Gpu, *arguments: Any) -> None:
-        x, _, y, _, _, paired, *_, out = arguments
-        n_pairs = len(out) * x.shape[1] * (1 if paired else y.shape[1])
-        n_blocks, team_size = row_teams(n_pairs, x.shape[2])
-        self.kernel(gpu, n_blocks, *arguments[:-1], team_size, out)
+    def __call__(
+        self,
+        gpu: Gpu,
+        x: DeviceArray,
+        x_tangent: DeviceArray,
+        y: DeviceArray,
+        y_tangent: DeviceArray,
+        param_buffers: DeviceArray,
+        is_paired: bool,
+        top: int,
+        left: int,
+        condensed_side: int,
+        out: DeviceArray,
+    ) -> None:
+        """Fill ``out``. The other arguments are described in src/pair_values.cu."""
+        _, n_rows, n_features = x.shape
+        n_columns = 1 if is_paired else y.shape[1]
+        grid = row_grid(len(out) * n_rows * n_columns, n_features)
+        self.kernel(
+            gpu,
+            grid.n_blocks,
+            x,
+            x_tangent,
+            y,
+            y_tangent,
+            param_buffers,
+            is_paired,
+            top,
+            left,
+            condensed_side,
+            grid.team_size,
+            out,
+        )
 
 
 @bounded_cache
-def paired_rows_loop(formula: Formula, dtype: np.dtype) -> _PairRows:
-    return _PairRows(formula, dtype, "x", is_paired=True)
+def paired_rows_loop(formula: Formula, dtype: np.dtype) -> PairRowsLoop:
+    """Return the loop that stores a row for row i of x with row i of y."""
+    return PairRowsLoop(_pair_rows_kernel(formula, dtype, "x", is_paired=True))
 
 
 @bounded_cache
-def summed_rows_loop(formula: Formula, dtype: np.dtype, side: str) -> _PairRows:
-    return _PairRows(formula, dtype, side, is_paired=False)
+def summed_rows_loop(formula: Formula, dtype: np.dtype, side: str) -> PairRowsLoop:
+    """Return the loop that adds each pair's row to the float64 row of its ``side``."""
+    return PairRowsLoop(_pair_rows_kernel(formula, dtype, side, is_paired=False))
 
 
-pair_values_loop = bounded_cache(_PairValues)
+@bounded_cache
+def pair_values_loop(formula: Formula, dtype: np.dtype) -> PairValuesLoop:
+    """Return the loop that stores a number for each pair."""
+    return PairValuesLoop(formula, dtype)

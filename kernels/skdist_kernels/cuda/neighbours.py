@@ -3,51 +3,69 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import ceil_div, plain_kernel, teams
+from skdist_kernels.cuda.launch import ceil_div, plain_kernel, team_grid
 
-_NO_INDEX = np.iinfo(np.int64).max
-_FAN_IN = 16
+_INDEX = np.dtype(np.int64)
+_NO_INDEX = np.iinfo(_INDEX).max
+
+# One thread block sorts all the lists that are merged into one. So more than _MAX_MERGED_AT_ONCE
+# lists are first merged in groups.
+_MAX_MERGED_AT_ONCE = 32
+_GROUP_SIZE = 16
 
 
-def mergeable(n_lists: int) -> int:
-    """The most partial lists, up to ``n_lists``, that :meth:`Neighbours.merged` takes."""
-    return n_lists if n_lists <= 2 * _FAN_IN else n_lists // _FAN_IN * _FAN_IN
+def entry_bytes(dtype: np.dtype) -> int:
+    """Return the size of one neighbour: a distance of that dtype, and an index."""
+    return dtype.itemsize + _INDEX.itemsize
+
+
+def mergeable_count(n_lists: int) -> int:
+    """Return the most partial lists, up to ``n_lists``, that :meth:`Neighbours.merged` takes."""
+    if n_lists <= _MAX_MERGED_AT_ONCE:
+        return n_lists
+    return n_lists // _GROUP_SIZE * _GROUP_SIZE
 
 
 @dataclass(frozen=True)
 class Neighbours:
-    """Two arrays of one shape, whose last axis runs along a list."""
+    """Distances and their indices, in two arrays of one shape whose last axis runs along a list."""
 
     distances: DeviceArray
     indices: DeviceArray
 
     @classmethod
     def empty(cls, gpu: Gpu, shape: tuple[int, ...], dtype: np.dtype) -> Neighbours:
-        return cls(gpu.xp.full(shape, np.nan, dtype), gpu.xp.full(shape, _NO_INDEX, np.int64))
+        """Return lists whose entries all sort after any real neighbour."""
+        return cls(gpu.xp.full(shape, np.nan, dtype), gpu.xp.full(shape, _NO_INDEX, _INDEX))
 
-    def __getitem__(self, key: Any) -> Neighbours:
+    def __getitem__(self, key: tuple[int | slice, ...]) -> Neighbours:
         return Neighbours(self.distances[key], self.indices[key])
 
-    def __setitem__(self, key: Any, other: Neighbours) -> None:
-        self.distances[key], self.indices[key] = other.distances, other.indices
+    def __setitem__(self, rows: DeviceArray, other: Neighbours) -> None:
+        self.distances[rows] = other.distances
+        self.indices[rows] = other.indices
 
     def merged(self, gpu: Gpu) -> Neighbours:
-        """From (rows, lists, k) to the sorted first k of each row. This uses the lists up."""
-        n_rows, n_lists, k = self.distances.shape
-        if n_lists <= 2 * _FAN_IN:
-            return self._first(gpu, k, n_rows)
-        # One block sorts a row, so many lists go by groups first.
-        return self._first(gpu, k, n_rows * n_lists // _FAN_IN)._first(gpu, k, n_rows)
+        """Merge partial lists (rows, lists, k) into each row's sorted k nearest (rows, k).
 
-    def _first(self, gpu: Gpu, k: int, n_lists: int) -> Neighbours:
-        joined = map(gpu.xp.ascontiguousarray, (self.distances, self.indices))
-        lists = Neighbours(*(each.reshape(1, n_lists, -1) for each in joined))
-        n_blocks, team_size = teams(n_lists, ceil_div(lists.distances.shape[2], 2))
-        kernel = plain_kernel("sort", lists.distances.dtype)
-        kernel(gpu, n_blocks, team_size, lists.distances, lists.indices)
-        return lists[0, :, :k]
+        The partial lists are overwritten.
+        """
+        n_rows, n_lists, k = self.distances.shape
+        lists = self
+        if n_lists > _MAX_MERGED_AT_ONCE:
+            lists = lists._nearest_in_groups(gpu, k, n_groups=n_rows * n_lists // _GROUP_SIZE)
+        return lists._nearest_in_groups(gpu, k, n_groups=n_rows)
+
+    def _nearest_in_groups(self, gpu: Gpu, k: int, n_groups: int) -> Neighbours:
+        """Cut all the entries into equal groups, sort each, and return the first k of each."""
+        distances = gpu.xp.ascontiguousarray(self.distances).reshape(1, n_groups, -1)
+        indices = gpu.xp.ascontiguousarray(self.indices).reshape(1, n_groups, -1)
+        # A step of the sorting network has one comparison for every two entries.
+        grid = team_grid(n_groups, ceil_div(distances.shape[2], 2))
+        sort = plain_kernel("sort", distances.dtype)
+        sort(gpu, grid.n_blocks, grid.team_size, distances, indices)
+        return Neighbours(distances, indices)[0, :, :k]

@@ -11,40 +11,61 @@ from skdist_kernels.expression import Expr, X, Y
 from skdist_kernels.formula import Parameters
 
 PANEL = 128
+"""The rows in a panel."""
+
 MAX_PACKED_FEATURES = 2**16
-"""The most features: beyond this one panel is too large, and a prefilter too coarse."""
-_BAND, _STEP = 16, 16
+"""The most features of a packed row. Beyond it a panel is too large, and a prefilter too coarse."""
+
+_BAND = 16
+"""The rows that one thread block packs."""
+
+_STEP = 16
+"""The features that one instruction of a tensor core sums."""
+
+_WORD = np.dtype(np.int32)
+_HALVES_PER_WORD = 2
+_HEADER_WORDS_PER_ROW = 2
+"""A row's scale and its squared norm."""
 
 
-def _panel_words(n_features: int, n_parts: int) -> int:
-    return PANEL * (2 + ceil_div(n_features, _STEP) * n_parts * _STEP // 2)
+def _row_words(n_features: int, n_parts: int) -> int:
+    padded_features = ceil_div(n_features, _STEP) * _STEP
+    return _HEADER_WORDS_PER_ROW + n_parts * padded_features // _HALVES_PER_WORD
 
 
 def packed_row_bytes(n_features: int, n_parts: int) -> int:
-    return 4 * _panel_words(n_features, n_parts) // PANEL
+    """Return the bytes that one row takes in a panel, with one float16 part a value or two."""
+    return _WORD.itemsize * _row_words(n_features, n_parts)
 
 
 class Packer:
-    """Packs ``value``, an expression of one row's feature, in one float16 part or in two."""
+    """The kernel that packs ``value``, an expression of one feature of a row, into panels.
+
+    With one part, each value is rounded to float16. With two, a second float16 holds what the
+    rounding lost.
+    """
 
     def __init__(self, value: Expr, parameters: Parameters, dtype: np.dtype, n_parts: int) -> None:
         self._n_parts = n_parts
         scope = Scope(dtype, parameters)
-        scope.write(f"constexpr int N_PARTS = {n_parts};")
-        head = "inline Real packed(ParamBuffer<Real> param_buffer, Index feature, Element value)"
-        with scope.block(head, {X: "value", Y: "value"}):
+        scope.define_constant("N_PARTS", n_parts)
+        head = (
+            "inline Real value_to_pack(ParamBuffer<Real> param_buffer, Index feature, "
+            "Element element)"
+        )
+        with scope.block(head, {X: "element", Y: "element"}):
             scope.write(f"return {scope.evaluate(value)};")
         self.kernel = Kernel("pack", {"Real": dtype, "Element": dtype}, scope.text)
 
     def __call__(
         self, gpu: Gpu, side: str, rows: DeviceArray, param_buffers: DeviceArray
     ) -> DeviceArray:
-        """From (items, rows, features) to (items, panels, words)."""
-        n_items, (_, n_rows, n_features) = max(len(rows), len(param_buffers)), rows.shape
+        """Pack the rows (items, rows, features) of side "x" or "y" as (items, panels, words)."""
+        _, n_rows, n_features = rows.shape
+        n_items = max(len(rows), len(param_buffers))
         n_panels = ceil_div(n_rows, PANEL)
-        shape = n_items, n_panels, _panel_words(n_features, self._n_parts)
-        panels = gpu.xp.empty(shape, np.int32)
-        self.kernel(
-            gpu, n_items * n_panels * PANEL // _BAND, rows, param_buffers, side == "y", panels
-        )
+        panel_words = PANEL * _row_words(n_features, self._n_parts)
+        panels = gpu.xp.empty((n_items, n_panels, panel_words), _WORD)
+        n_bands = n_items * n_panels * PANEL // _BAND
+        self.kernel(gpu, n_bands, rows, param_buffers, side == "y", panels)
         return panels

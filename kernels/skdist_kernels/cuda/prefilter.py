@@ -1,4 +1,10 @@
-"""A search that rules pairs out on tensor cores, and computes the others directly."""
+"""A search that rules pairs out on tensor cores, and computes the others directly.
+
+It works in rounds, on successively larger subsamples of the references. In each round
+src/prefilter.cu lists the pairs that may be within a query's k-th distance so far, and
+src/refine.cu computes those and sorts them in. Each subsample thus bounds the next, so few pairs
+pass whatever the order of the references.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import Kernel, ceil_div, teams
+from skdist_kernels.cuda.launch import Kernel, ceil_div, team_grid
 from skdist_kernels.cuda.neighbours import Neighbours
 from skdist_kernels.cuda.panels import PANEL, Packer
 from skdist_kernels.cuda.render import Scope
@@ -15,91 +21,179 @@ from skdist_kernels.expression import Expr, X, vector
 from skdist_kernels.formula import BOUND, Formula, Parameters
 from skdist_kernels.lazy import bounded_cache
 
-# Each round looks at this many times the references of the last, so about this many times k pass.
-# It is a prime, as rows often come in a cycle of classes.
 _GROWTH = 11
+"""Each round looks at this many times the references of the last, so about that times k pass.
+
+It is a prime, because rows often come in a cycle of classes.
+"""
+
+# A thread block takes several tiles in a row, which spreads the cost of its start. It takes no more
+# than _MAX_TILES_PER_BLOCK, and few enough to leave each multiprocessor this many blocks.
+_BLOCKS_PER_PROCESSOR = 16
+_MAX_TILES_PER_BLOCK = 16
+
 _CENTRED = X - vector("centre")
-_BLOCKS_PER_PROCESSOR, _MAX_WALK = 16, 16
 
 
-def capacity_for(k: int) -> int:
-    """Room for a row's k nearest and for what passes a round, several times over."""
+def list_capacity(k: int) -> int:
+    """Return the room for a query's k nearest and the pairs that pass one round.
+
+    That is three times the number expected to pass, and more for a small k, where it varies most.
+    """
     return _GROWTH * (3 * k + 32)
 
 
 @dataclass(frozen=True)
-class Queries:
-    """Rows (1, rows, features) in the middle of a search.
+class SearchState:
+    """A block of queries in the middle of a search.
 
     Attributes
     ----------
-    selves : (1, 1, rows), the index that each row leaves out; or empty.
-    found : (1, rows, capacity), with the k nearest so far at the front.
-    counts : (1, 1, rows). A row with any count but k overflowed, and needs a direct search.
+    rows : array of shape (1, queries, features)
+        The prepared queries.
+    panels : array
+        The same, centred and packed.
+    skipped : array of shape (1, 1, queries), or empty
+        The reference that each query may not find.
+    k : int
+        The number of neighbours wanted.
+    found : Neighbours of shape (1, queries, capacity)
+        The k nearest so far are at the front of each list, in order.
+    counts : array of shape (1, 1, queries)
+        The entries in use in each list. Between rounds that is k, unless the list has overflowed.
     """
 
     rows: DeviceArray
-    selves: DeviceArray
-    k: int
     panels: DeviceArray
+    skipped: DeviceArray
+    k: int
     found: Neighbours
     counts: DeviceArray
 
+    def overflowed_queries(self, gpu: Gpu) -> np.ndarray:
+        """Wait for the search, and return the queries that must be searched again directly."""
+        wait_for_counts = gpu.download(self.counts)
+        return np.flatnonzero(wait_for_counts() != self.k)
+
 
 class PrefilterKernels:
-    """For a ``formula`` that exceeds ``BOUND`` wherever the squared distance exceeds ``limit``.
+    """The kernels of a prefiltered search under one formula.
 
-    Its parameter buffers hold the vector ``centre``, which should lie among the references.
+    ``limit`` is an expression of ``BOUND``. The formula must exceed the bound wherever the squared
+    euclidean distance exceeds the limit. The parameter buffers also hold the vector ``centre``,
+    which should lie among the references.
     """
 
     def __init__(self, formula: Formula, limit: Expr, dtype: np.dtype) -> None:
-        self.parameters, self._dtype = Parameters([*formula.roots, limit, _CENTRED]), dtype
+        self.parameters = Parameters([*formula.roots, limit, _CENTRED])
+        self._dtype = dtype
         self.pack = Packer(_CENTRED, self.parameters, dtype, n_parts=1)
         types = {"Real": dtype, "Element": dtype}
+
         scope = Scope(dtype, self.parameters)
-        with scope.block(
-            "inline Real limit(ParamBuffer<Real> param_buffer, Real bound)", {BOUND: "bound"}
-        ):
+        head = "inline Real squared_limit(ParamBuffer<Real> param_buffer, Real bound)"
+        with scope.block(head, {BOUND: "bound"}):
             scope.write(f"return {scope.evaluate(limit)};")
         self.prefilter = Kernel("prefilter", types, scope.text)
+
         scope = Scope(dtype, self.parameters)
         scope.define_pair_value("pair_value", formula)
         self.refine = Kernel("refine", types, scope.text)
 
     def start(
-        self, gpu: Gpu, rows: DeviceArray, param_buffers: DeviceArray, selves: DeviceArray, k: int
-    ) -> Queries:
-        n_rows = rows.shape[1]
-        found = Neighbours.empty(gpu, (1, n_rows, capacity_for(k)), self._dtype)
-        counts = gpu.xp.full((1, 1, n_rows), k, np.int32)
-        return Queries(rows, selves, k, self.pack(gpu, "x", rows, param_buffers), found, counts)
+        self, gpu: Gpu, rows: DeviceArray, param_buffers: DeviceArray, skipped: DeviceArray, k: int
+    ) -> SearchState:
+        """Return the state of some queries that have found nothing yet."""
+        n_queries = rows.shape[1]
+        return SearchState(
+            rows=rows,
+            skipped=skipped,
+            k=k,
+            found=Neighbours.empty(gpu, (1, n_queries, list_capacity(k)), self._dtype),
+            counts=gpu.xp.full((1, 1, n_queries), k, np.int32),
+            panels=self.pack(gpu, "x", rows, param_buffers),
+        )
 
     def offer(
-        self, gpu: Gpu, queries: Queries, y: DeviceArray, param_buffers: DeviceArray, column0: int
+        self,
+        gpu: Gpu,
+        state: SearchState,
+        y: DeviceArray,
+        param_buffers: DeviceArray,
+        first_index: int,
     ) -> None:
-        """Search the rows of ``y``, numbered from ``column0``, in successively larger subsamples.
-
-        Each sample bounds the next, so few pairs pass whatever the order of the references.
-        """
-        k, found, spacings = queries.k, queries.found, [1]
-        while y.shape[1] > spacings[-1] * _GROWTH * (k + 1):
+        """Search a block of references, whose indices start at ``first_index``."""
+        # The first round takes every spacing-th reference. Nothing bounds it, so it must be small.
+        spacings = [1]
+        while y.shape[1] > spacings[-1] * _GROWTH * (state.k + 1):
             spacings.append(spacings[-1] * _GROWTH)
-        n_rows = queries.rows.shape[1]
-        down, (n_blocks, team_size) = ceil_div(n_rows, PANEL), teams(n_rows, _GROWTH * k)
+
         for spacing in reversed(spacings):
-            sample, seen = y[:, ::spacing], 0 if spacing == spacings[-1] else _GROWTH
-            across = ceil_div(sample.shape[1], PANEL)
-            walk = min(ceil_div(down * across, _BLOCKS_PER_PROCESSOR * gpu.n_processors), _MAX_WALK)
-            state = k, found.distances, found.indices, queries.counts
-            panels = queries.panels, self.pack(gpu, "y", sample, param_buffers)
-            columns = sample.shape[1], walk, seen
-            self.prefilter(
-                gpu, down * ceil_div(across, walk), *panels, param_buffers, *columns, *state
-            )
-            numbering = column0, spacing, queries.selves
-            self.refine(
-                gpu, n_blocks, queries.rows, sample, param_buffers, *numbering, team_size, *state
-            )
+            sample = y[:, ::spacing]
+            is_first_round = spacing == spacings[-1]
+            seen_spacing = 0 if is_first_round else _GROWTH
+            self._list_candidates(gpu, state, sample, param_buffers, seen_spacing)
+            self._refine_candidates(gpu, state, sample, param_buffers, first_index, spacing)
+
+    def _list_candidates(
+        self,
+        gpu: Gpu,
+        state: SearchState,
+        sample: DeviceArray,
+        param_buffers: DeviceArray,
+        seen_spacing: int,
+    ) -> None:
+        """Append the rows of ``sample`` that pass the prefilter to each query's list.
+
+        Every ``seen_spacing``-th row was in an earlier round, and is left out. 0 leaves out none.
+        """
+        n_columns = sample.shape[1]
+        tiles_down = ceil_div(state.rows.shape[1], PANEL)
+        tiles_across = ceil_div(n_columns, PANEL)
+        wanted_blocks = _BLOCKS_PER_PROCESSOR * gpu.n_processors
+        tiles_per_block = ceil_div(tiles_down * tiles_across, wanted_blocks)
+        tiles_per_block = min(tiles_per_block, _MAX_TILES_PER_BLOCK)
+        self.prefilter(
+            gpu,
+            tiles_down * ceil_div(tiles_across, tiles_per_block),
+            state.panels,
+            self.pack(gpu, "y", sample, param_buffers),
+            param_buffers,
+            n_columns,
+            tiles_per_block,
+            seen_spacing,
+            state.k,
+            state.found.distances,
+            state.found.indices,
+            state.counts,
+        )
+
+    def _refine_candidates(
+        self,
+        gpu: Gpu,
+        state: SearchState,
+        sample: DeviceArray,
+        param_buffers: DeviceArray,
+        first_index: int,
+        spacing: int,
+    ) -> None:
+        """Compute the listed pairs directly, and keep each query's k nearest."""
+        grid = team_grid(state.rows.shape[1], wanted_size=_GROWTH * state.k)
+        self.refine(
+            gpu,
+            grid.n_blocks,
+            state.rows,
+            sample,
+            param_buffers,
+            first_index,
+            spacing,
+            state.skipped,
+            grid.team_size,
+            state.k,
+            state.found.distances,
+            state.found.indices,
+            state.counts,
+        )
 
 
 prefilter_kernels = bounded_cache(PrefilterKernels)

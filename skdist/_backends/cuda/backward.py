@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -19,7 +18,9 @@ from skdist._core.folds import RowFold
 from skdist._core.problem import Problem
 from skdist._core.requests import Request
 from skdist._inputs.operand import as_contiguous
+from skdist._inputs.types import Array
 from skdist._utils.chunking import Block, length
+from skdist._utils.threads import Progress
 from skdist_kernels.backward import DISTANCE, backward
 from skdist_kernels.cuda.convert import as_numbers, unfolded
 from skdist_kernels.cuda.folds import fold_kernels
@@ -27,104 +28,153 @@ from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.gradients import gradient_kernel
 from skdist_kernels.cuda.launch import RUN, ceil_div
 from skdist_kernels.cuda.tiles import MAX_TILE
-from skdist_kernels.formula import Formula
+from skdist_kernels.formula import Formula, Parameters
+
+_FEATURE_BYTES = 6 * 8
+"""The scratch for one feature of a row: up to six float64 numbers.
+
+They are its accumulator, and the stages of its preparation and of that preparation's VJP.
+"""
+
+_FIXED_PLANES = 4
+"""The numbers for each pair that any formula may need: ``grad``, its ties, and a copy of each."""
+
+_PAIR_PASS_PLANES = 2
+"""The numbers for each pair in a pair pass: ``grad`` and the distance."""
 
 
 class CudaBackwardPass(BackwardPass):
+    """The gradient of a matrix or of a fold, from the kernels of src/gradient.cu."""
+
     run_length = RUN
 
     def __init__(
-        self, gpu: Gpu, problem: Problem, request: Request, grad: Any, result: Any
+        self, gpu: Gpu, problem: Problem, request: Request, grad: Array, result: Array | None
     ) -> None:
         super().__init__(problem, request, grad, result)
         self.gpu = gpu
 
-    def run(self, gradients: dict[str, Any]) -> None:
+    def run(self, gradients: dict[str, Array]) -> None:
         within_memory(self.gpu, self.problem, partial(self._run, gradients))
 
-    def _run(self, gradients: dict[str, Any], route: Route, budget: int) -> None:
-        problem, width, values = self.problem, route.prepare.width, route.metric.values
-        self._route, self.prepare = route, route.prepare
-        self._params = cache(
-            lambda each: upload_params(self.gpu, each.parameters, values, self.dtype)
-        )
-        derived = {side: backward(route.metric.formula, side, self.dtype) for side in "xy"}
-        self._kernels = {side: gradient_kernel(derived[side], self.dtype, width) for side in "xy"}
-        # The last term counts the partial sums of each run.
-        n_planes = 4 + max(len(each.inputs) for each in derived.values()) + ceil_div(width, RUN)
-        row_bytes = 48 * max(width, route.x.n_features)
-        limits = route.limits(budget, n_planes * self.dtype.itemsize, (row_bytes, row_bytes))
-        n, m, max_side = problem.n_rows, problem.n_columns, min(limits.rows, limits.columns)
-        # Strips are tall, because the other side is prepared again for each.
-        height = min(max_side, whole_tiles(limits.pairs / MAX_TILE))
-        zeros = partial(self.gpu.xp.zeros, dtype=np.float64)
-        n_pairs = len(gradients) * math.prod(problem.batch) * n * m
-        with queued_results(self.gpu, problem.options, n_pairs) as self._queue:
-            for side, gradient in gradients.items():
-                for task in self.tasks(side, gradient, limits.items(n, m), height):
-                    n_others = min(max_side, limits.pairs // length(task.rows))
-                    for count in self.work(task, n_others, zeros):
-                        self._queue.end_block(count)
-            self._queue.end_block(0)
+    def _run(self, gradients: dict[str, Array], route: Route, budget: int) -> None:
+        """Fill the gradients, with blocks that fit ``budget`` bytes."""
+        problem = self.problem
+        width = route.prepare.width
+        self._route = route
+        self.prepare = route.prepare
+        self._uploaded_params: dict[Parameters, DeviceArray] = {}
+        self._kernels = {
+            side: gradient_kernel(
+                backward(route.metric.formula, side, self.dtype), self.dtype, width
+            )
+            for side in "xy"
+        }
 
-    def _accumulate(self, role: str, x: Any, y: Any, block: Block, accumulators: Any) -> int:
-        kernel, grad = self._kernels[role], self.read_grad(block, x, y)
-        sources = kernel.backward.inputs
-        if list(sources) == [DISTANCE] and self.distances is not None:
+        n_input_planes = max(len(kernel.backward.inputs) for kernel in self._kernels.values())
+        # Each run of pairs has a partial sum for every feature.
+        n_partial_sums = ceil_div(width, RUN)
+        pair_bytes = (_FIXED_PLANES + n_input_planes + n_partial_sums) * self.dtype.itemsize
+        row_bytes = _FEATURE_BYTES * max(width, route.x.n_features)
+        limits = route.limits(budget, pair_bytes, (row_bytes, row_bytes))
+        max_rows = min(limits.rows, limits.columns)
+        # Strips are tall, because the other side is prepared again for each.
+        height = min(max_rows, whole_tiles(limits.pairs / MAX_TILE))
+        n_items = limits.items(problem.n_rows, problem.n_columns)
+
+        new_accumulators = partial(self.gpu.xp.zeros, dtype=np.float64)
+        pairs_per_side = math.prod(problem.batch) * problem.n_rows * problem.n_columns
+        with queued_results(self.gpu, problem.options, len(gradients) * pairs_per_side) as queue:
+            self._queue = queue
+            progress = Progress(queue.end_block)
+            for side, gradient in gradients.items():
+                for task in self.tasks(side, gradient, n_items, height):
+                    n_others = min(max_rows, limits.pairs // length(task.rows))
+                    self.run_task(task, n_others, new_accumulators, progress)
+            # The last task's delivery follows its last block.
+            queue.end_block(0)
+
+    def _param_buffers(self, parameters: Parameters) -> DeviceArray:
+        """Return the metric's values in that layout. They are uploaded once."""
+        if parameters not in self._uploaded_params:
+            values = self._route.metric.values
+            buffers = upload_params(self.gpu, parameters, values, self.dtype)
+            self._uploaded_params[parameters] = buffers
+        return self._uploaded_params[parameters]
+
+    def _accumulate(
+        self, role: str, x: DeviceArray, y: DeviceArray, block: Block, accumulators: DeviceArray
+    ) -> int:
+        kernel = self._kernels[role]
+        grad = self.read_grad(block, x, y)
+        input_formulas = kernel.backward.inputs
+        needs_only_distances = list(input_formulas) == [DISTANCE]
+        if needs_only_distances and self.distances is not None:
             inputs = self.read_distances(block)
         else:
-            inputs = self._values(list(sources.values()), x, y)
-        kernel(self.gpu, x, y, self._params(kernel.backward), grad, inputs, accumulators)
+            inputs = self._compute_planes(list(input_formulas.values()), x, y)
+        param_buffers = self._param_buffers(kernel.backward.parameters)
+        kernel(self.gpu, x, y, param_buffers, grad, inputs, accumulators)
         return grad.size
 
-    def _values(self, formulas: list[Formula], x: DeviceArray, y: DeviceArray) -> DeviceArray:
-        """For each item in turn, a plane of pairs for each formula."""
-        gpu, n_planes = self.gpu, max(len(x), len(y)) * len(formulas)
-        out = gpu.xp.empty((n_planes, x.shape[1], y.shape[1]), self.dtype)
+    def _compute_planes(
+        self, formulas: list[Formula], x: DeviceArray, y: DeviceArray
+    ) -> DeviceArray:
+        """Return, for each item in turn, the matrix of each formula between two prepared blocks."""
+        gpu = self.gpu
+        n_items = max(len(x), len(y))
+        planes = gpu.xp.empty((n_items * len(formulas), x.shape[1], y.shape[1]), self.dtype)
         for index, formula in enumerate(formulas):
-            loop, params = self._route.loop(formula), self._params(formula)
-            blocks = loop.block(gpu, "x", x, params), loop.block(gpu, "y", y, params)
-            loop.store(gpu, *blocks, params, out[index :: len(formulas)])
-        return out
+            loop = self._route.loop(formula)
+            param_buffers = self._param_buffers(formula.parameters)
+            x_block = loop.block(gpu, "x", x, param_buffers)
+            y_block = loop.block(gpu, "y", y, param_buffers)
+            loop.store(gpu, x_block, y_block, param_buffers, planes[index :: len(formulas)])
+        return planes
 
-    def _forward(self, x: DeviceArray, y: DeviceArray) -> DeviceArray:
-        values = self._values([self._route.metric.formula], x, y)
-        return values if self.gpu.holds(self.grad) else self.gpu.download(values)()
-
-    def _fold_gradient(self, request: RowFold, block: Block, x: Any, y: Any) -> DeviceArray:
-        values = self._values([self._route.metric.formula], x, y)
+    def _fold_gradient(
+        self, request: RowFold, block: Block, x: DeviceArray, y: DeviceArray
+    ) -> DeviceArray:
+        values = self._compute_planes([self._route.metric.formula], x, y)
         grad = self._load(self.grad[(*block.items, block.rows)])
         marked, is_only = request.marked_columns(self.problem, block)
         arrays = upload_3d(self.gpu, *request.arrays(self.problem, block), marked)
         fold_kernels(request.fold, self.dtype).gradient(self.gpu, values, grad, *arrays, is_only)
         return values
 
-    def _load(self, values: Any) -> DeviceArray:
+    def _load(self, values: Array) -> DeviceArray:
         if self.gpu.holds(values):
             return as_numbers(self.gpu, values, self.dtype)
         return self.gpu.upload(as_contiguous(values, self.dtype))
 
-    def _unfold(self, condensed: Any, block: Block) -> DeviceArray:
-        n, (_, rows, columns) = self.problem.n_rows, block
+    def _unfold(self, condensed: Array, block: Block) -> DeviceArray:
+        n = self.problem.n_rows
         if self.gpu.holds(condensed):
-            return unfolded(self.gpu, condensed, n, rows, columns, self.dtype)
-        square = np.zeros((len(condensed), length(rows), length(columns)), self.dtype)
-        for in_block, in_condensed in condensed_rows(n, rows, columns):
-            square[in_block] = as_contiguous(condensed[in_condensed], self.dtype)
-        return self.gpu.upload(square)
+            return unfolded(self.gpu, condensed, n, block.rows, block.columns, self.dtype)
+        on_host = np.zeros((len(condensed), length(block.rows), length(block.columns)), self.dtype)
+        for row in condensed_rows(n, block.rows, block.columns):
+            on_host[row.in_block] = as_contiguous(condensed[row.in_condensed], self.dtype)
+        return self.gpu.upload(on_host)
 
-    def _deliver(self, gradient: DeviceArray, target: Any) -> None:
+    def _deliver(self, gradient: DeviceArray, target: Array) -> None:
         self._queue.send(as_numbers(self.gpu, gradient, self.dtype), target)
 
 
 class CudaPairPass(PairPass, CudaBackwardPass):
-    def _run(self, gradients: dict[str, Any], route: Route, budget: int) -> None:
+    """Gradients of paired rows, and derivatives along a tangent, on a GPU."""
+
+    def _run(self, gradients: dict[str, Array], route: Route, budget: int) -> None:
         self.start(route.prepare)
-        row_bytes = 96 * max(route.prepare.width, route.x.n_features)
-        limits = route.limits(budget, 2 * self.dtype.itemsize, (row_bytes, row_bytes))
-        max_rows, n_pairs = min(limits.rows, limits.columns), len(gradients) * self.n_pairs
-        with queued_results(self.gpu, self.problem.options, n_pairs) as self._queue:
-            for job in self.jobs(gradients, max_rows, limits.pairs):
-                for count in job:
-                    self._queue.end_block(count)
-            self._queue.end_block(0)
+        # Each row may have a tangent, which doubles its scratch.
+        row_bytes = 2 * _FEATURE_BYTES * max(route.prepare.width, route.x.n_features)
+        pair_bytes = _PAIR_PASS_PLANES * self.dtype.itemsize
+        limits = route.limits(budget, pair_bytes, (row_bytes, row_bytes))
+        max_rows = min(limits.rows, limits.columns)
+
+        with queued_results(self.gpu, self.problem.options, len(gradients) * self.n_pairs) as queue:
+            self._queue = queue
+            progress = Progress(queue.end_block)
+            for job in self.cut_jobs(gradients, max_rows, limits.pairs):
+                job(progress)
+            # The last job's delivery follows its last block.
+            queue.end_block(0)

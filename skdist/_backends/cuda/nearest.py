@@ -1,122 +1,185 @@
-"""The k nearest on a GPU: strips of queries, each walked across the references."""
+"""The k nearest on a GPU. Each strip of queries is taken across all the references."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 
 from skdist._backends.common.bounds import UNDERFLOW, squared_limit
-from skdist._backends.cuda.blocks import MAX_STRIP_ROWS
+from skdist._backends.common.expanded import guard_values
+from skdist._backends.cuda.filters import check_filter
 from skdist._backends.cuda.preparation import upload_params
 from skdist._backends.cuda.route import Route
 from skdist._backends.cuda.streaming import ResultQueue, queued_results
+from skdist._core.filters import Filter  # TRANSITIONAL
+from skdist._core.searches import KNearest
 from skdist._costs import costs
+from skdist._inputs.types import Array
 from skdist._utils.chunking import UNBATCHED, gen_slices, length
 from skdist._utils.routes import RouteName, note_route
-from skdist_kernels.cuda.gpu import DeviceArray
-from skdist_kernels.cuda.launch import ceil_div
-from skdist_kernels.cuda.neighbours import Neighbours, mergeable
+from skdist_kernels.cuda.gpu import DeviceArray, Gpu
+from skdist_kernels.cuda.launch import ceil_div, empty_argument
+from skdist_kernels.cuda.neighbours import Neighbours, entry_bytes, mergeable_count
 from skdist_kernels.cuda.panels import packed_row_bytes
-from skdist_kernels.cuda.prefilter import capacity_for, prefilter_kernels
+from skdist_kernels.cuda.prefilter import list_capacity, prefilter_kernels
 from skdist_kernels.cuda.tiles import MAX_TILE
 
-_BLOCKS_PER_PROCESSOR = 4
-_TILES_PER_LIST = 2  # Every pair of a list's first tile passes its bound.
-_PREFILTER_SPEEDUP = 8
+_LIST_COPIES = 3
+"""The copies of a query's list that can be on the GPU at once: in the search, merged, and sent."""
 
 
-def find_nearest(route: Route, budget: int, skip_self: bool, distances: Any, indices: Any) -> None:
-    """Fill two arrays of shape (rows, k)."""
-    gpu, (n, k), m = route.gpu, distances.shape, route.y.n_rows
-    kind = _PrefilteredSearch if _prefilter_is_faster(route, k) else _DirectSearch
-    search = kind(route, budget, k)
-    with queued_results(gpu, route.problem.options, n * m) as queue:
-        for rows in gen_slices(0, n, min(search.limits.rows, MAX_STRIP_ROWS)):
-            x = route.prepare(route.x, UNBATCHED, rows)
-            selves = gpu.xp.empty((1, 1, 0), np.int64)
-            if skip_self:
-                selves = gpu.upload(np.arange(rows.start, rows.stop, dtype=np.int64)[None, None])
-            found = search.run(queue, x, selves)
+def find_nearest(
+    route: Route, budget: int, request: KNearest | bool, distances: Array, indices: Array
+) -> None:
+    """Fill ``distances`` and ``indices``, of shape (queries, k), on the GPU or on the host."""
+    if isinstance(request, bool):  # TRANSITIONAL
+        request = KNearest(distances.shape[1], Filter(request))  # TRANSITIONAL
+    check_filter(request.filter)
+    n, m = route.x.n_rows, route.y.n_rows
+    search: _DirectSearch | _PrefilteredSearch
+    if _prefilter_is_faster(route, request.k):
+        search = _PrefilteredSearch(route, budget, request.k)
+    else:
+        search = _DirectSearch(route, budget, request.k)
+
+    height = min(search.limits.rows, costs().cuda.max_strip_rows)
+    with queued_results(route.gpu, route.problem.options, n * m) as queue:
+        for rows in gen_slices(0, n, height):
+            queries = route.prepare(route.x, UNBATCHED, rows)
+            skipped = _skipped_references(route.gpu, rows, request.filter.skip_self)
+            found = search.run(queue, queries, skipped)
             queue.send(found.distances, distances[rows])
             queue.send(found.indices, indices[rows])
             queue.end_block(0)
-            del x, found
+            # These are freed before the next strip is made.
+            del queries, found
+
+
+def _skipped_references(gpu: Gpu, rows: slice, skip_self: bool) -> DeviceArray:
+    """Return the reference that each query may not find, of shape (1, 1, queries) or empty."""
+    if not skip_self:
+        return empty_argument(gpu, np.int64)
+    own_indices = np.arange(rows.start, rows.stop, dtype=np.int64)
+    return gpu.upload(own_indices[None, None])
 
 
 def _prefilter_is_faster(route: Route, k: int) -> bool:
-    row_cost = route.y.n_rows * route.pair_instructions
+    """Return whether the metric has a prefilter, and the search is large enough to repay it."""
+    table = costs().cuda
+    query_instructions = route.y.n_rows * route.pair_instructions
+    # A direct search of a few queries takes as long as one of a small tile of them.
+    call_instructions = query_instructions * max(route.x.n_rows, MAX_TILE // 2)
     return (
-        route.y.n_rows >= costs().cuda.prefilter_min_references_per_neighbor * k
-        and row_cost >= costs().cuda.prefilter_min_query_instructions
-        and row_cost * max(route.x.n_rows, MAX_TILE // 2)
-        >= costs().cuda.prefilter_min_call_instructions
+        route.y.n_rows >= table.prefilter_min_references_per_neighbor * k
+        and query_instructions >= table.prefilter_min_query_instructions
+        and call_instructions >= table.prefilter_min_call_instructions
         and route.metric.pruning_radius is not None
         and route.fits_tensor_cores
     )
 
 
 class _DirectSearch:
-    """Computes every pair."""
+    """A search that computes every pair.
+
+    Each query has several partial lists, which take different tiles of the references, so that a
+    few queries can still fill the GPU. The lists are merged at the end.
+    """
 
     def __init__(self, route: Route, budget: int, k: int) -> None:
-        self._route, self._budget, self._k = route, budget, k
-        self._list_bytes = k * (route.dtype.itemsize + 8) + MAX_TILE * route.dtype.itemsize
-        self.limits = route.limits(budget, row_bytes=(3 * self._list_bytes, 0))
+        self._route = route
+        self._budget = budget
+        self._k = k
+        # Beside each list, the kernel keeps the candidates from one row of a tile.
+        self._list_bytes = k * entry_bytes(route.dtype) + MAX_TILE * route.dtype.itemsize
+        self.limits = route.limits(budget, row_bytes=(_LIST_COPIES * self._list_bytes, 0))
         self._pairs = route.direct(UNBATCHED, self.limits)
 
     def run(
-        self, queue: ResultQueue, rows: DeviceArray, selves: DeviceArray, reports: bool = True
+        self, queue: ResultQueue, queries: DeviceArray, skipped: DeviceArray, reports: bool = True
     ) -> Neighbours:
-        """The sorted neighbours (rows, k) of prepared rows, which leave out ``selves``."""
-        gpu, pairs, limits = self._route.gpu, self._pairs, self.limits
-        n, m, tile = rows.shape[1], self._route.y.n_rows, pairs.loop.tile
-        width, n_tiles = min(limits.columns, max(limits.pairs // n, tile)), ceil_div(n, tile)
-        n_lists = min(
-            _BLOCKS_PER_PROCESSOR * gpu.n_processors // n_tiles,
-            min(width, m) // (_TILES_PER_LIST * tile),
-            self._budget // 2 // (n_tiles * tile * self._list_bytes),
-        )
-        lists = Neighbours.empty(gpu, (n, mergeable(max(n_lists, 1)), self._k), self._route.dtype)
-        x = pairs.loop.block(gpu, "x", rows, pairs.param_buffers)
+        """Return the sorted neighbours, of shape (queries, k), of a block of prepared queries.
+
+        ``skipped`` is from :func:`_skipped_references`. With ``reports``, the pairs count towards
+        the progress bar.
+        """
+        gpu = self._route.gpu
+        pairs = self._pairs
+        n, m = queries.shape[1], self._route.y.n_rows
+        width = min(self.limits.columns, max(self.limits.pairs // n, pairs.loop.tile))
+        n_lists = self._count_partial_lists(n, min(width, m))
+        lists = Neighbours.empty(gpu, (n, n_lists, self._k), self._route.dtype)
+
+        x = pairs.loop.block(gpu, "x", queries, pairs.param_buffers)
         for columns in gen_slices(0, m, width):
             pairs.loop.nearest(
-                gpu, x, pairs.y(columns), pairs.param_buffers, lists, columns.start, selves
+                gpu, x, pairs.y(columns), pairs.param_buffers, lists, columns.start, skipped
             )
             queue.end_block(n * length(columns) if reports else 0)
         return lists.merged(gpu)
 
+    def _count_partial_lists(self, n_queries: int, n_columns: int) -> int:
+        """Return how many lists each query gets, for blocks of that height and width."""
+        table = costs().cuda
+        tile = self._pairs.loop.tile
+        n_query_tiles = ceil_div(n_queries, tile)
+        wanted_blocks = table.search_blocks_per_processor * self._route.gpu.n_processors
+
+        enough_to_fill_gpu = wanted_blocks // n_query_tiles
+        most_for_columns = n_columns // (table.min_partial_list_tiles * tile)
+        most_for_memory = self._budget // 2 // (n_query_tiles * tile * self._list_bytes)
+        n_lists = min(enough_to_fill_gpu, most_for_columns, most_for_memory)
+        return mergeable_count(max(n_lists, 1))
+
 
 class _PrefilteredSearch:
-    """Computes the pairs that pass a prefilter, and every pair of a row for which too many do."""
+    """A search that computes only the pairs which pass a prefilter on the tensor cores.
+
+    A query for which more pairs pass than its list holds is searched again, directly.
+    """
 
     def __init__(self, route: Route, budget: int, k: int) -> None:
-        metric, dtype, self._route, self._k = route.metric, route.dtype, route, k
+        metric = route.metric
+        dtype = route.dtype
         assert metric.pruning_radius is not None
+        self._route = route
+        self._k = k
         limit = squared_limit(metric.pruning_radius)
         self._kernels = prefilter_kernels(metric.formula, limit, dtype)
-        values = {**route.references(UNBATCHED)[1], **UNDERFLOW[dtype]}
-        self._param_buffers = upload_params(route.gpu, self._kernels.parameters, values, dtype)
-        # The half of the budget that is for pairs goes to the rows whose lists overflow.
-        self._direct = _DirectSearch(route, budget // 2, k)
-        packed = packed_row_bytes(route.prepare.width, n_parts=1)
-        query_bytes = capacity_for(k) * (dtype.itemsize + 8) + packed
-        self.limits = route.limits(budget, row_bytes=(query_bytes, packed + packed // 8))
 
-    def run(self, queue: ResultQueue, rows: DeviceArray, selves: DeviceArray) -> Neighbours:
+        sample = route.sample_references(UNBATCHED)
+        values = {**guard_values(metric, sample), **UNDERFLOW[dtype]}
+        self._param_buffers = upload_params(route.gpu, self._kernels.parameters, values, dtype)
+
+        # The prefilter keeps nothing for a pair, so that half of the budget is free for this.
+        self._direct = _DirectSearch(route, budget // 2, k)
+
+        panel_bytes = packed_row_bytes(route.prepare.width, n_parts=1)
+        query_bytes = list_capacity(k) * entry_bytes(dtype) + panel_bytes
+        # An eighth more allows for the panels of the smaller subsamples.
+        reference_bytes = panel_bytes + panel_bytes // 8
+        self.limits = route.limits(budget, row_bytes=(query_bytes, reference_bytes))
+
+    def run(self, queue: ResultQueue, queries: DeviceArray, skipped: DeviceArray) -> Neighbours:
+        """Return the sorted neighbours, as :meth:`_DirectSearch.run` does."""
         note_route(RouteName.CUDA_PREFILTER)
-        route, gpu, k, n = self._route, self._route.gpu, self._k, rows.shape[1]
-        queries = self._kernels.start(gpu, rows, self._param_buffers, selves, k)
-        width = min(self.limits.columns, _PREFILTER_SPEEDUP * self.limits.pairs // n + 1)
+        route = self._route
+        gpu = route.gpu
+        n_queries = queries.shape[1]
+        max_pairs = costs().cuda.prefilter_speedup_factor * self.limits.pairs
+        width = min(self.limits.columns, max_pairs // n_queries + 1)
+
+        state = self._kernels.start(gpu, queries, self._param_buffers, skipped, self._k)
         for columns in gen_slices(0, route.y.n_rows, width):
-            y = route.prepare(route.y, UNBATCHED, columns)
-            self._kernels.offer(gpu, queries, y, self._param_buffers, columns.start)
-            del y
-            queue.end_block(n * length(columns))
-        found = queries.found[0, :, :k]
-        overflowed = np.flatnonzero(gpu.download(queries.counts)() != k)
+            references = route.prepare(route.y, UNBATCHED, columns)
+            self._kernels.offer(gpu, state, references, self._param_buffers, columns.start)
+            del references
+            queue.end_block(n_queries * length(columns))
+
+        found = state.found[0, :, : self._k]
+        overflowed = state.overflowed_queries(gpu)
         for part in gen_slices(0, len(overflowed), self._direct.limits.rows):
             chosen = gpu.upload(overflowed[part])
-            own = selves[:, :, chosen] if selves.size else selves
-            found[chosen] = self._direct.run(queue, rows[:, chosen], own, reports=False)
+            chosen_skipped = skipped[:, :, chosen] if skipped.size else skipped
+            found[chosen] = self._direct.run(
+                queue, queries[:, chosen], chosen_skipped, reports=False
+            )
         return found

@@ -1,77 +1,133 @@
-"""The radius graph, found on a GPU and sorted on the host."""
+"""The radius graph, whose pairs are found on a GPU and sorted on the host."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from skdist._backends.cuda.blocks import MAX_STRIP_ROWS
+from skdist._backends.cuda.filters import check_filter
 from skdist._backends.cuda.route import Pairs, Route
 from skdist._core.results import graph_index_dtype
 from skdist._core.searches import InRadius
+from skdist._costs import costs
 from skdist._utils.chunking import UNBATCHED, gen_slices, length
 from skdist._utils.memory import GRAPH_ADVICE, check_fits, grow
 from skdist._utils.reporting import progress_bar
 from skdist_kernels.cuda.launch import ceil_div
-from skdist_kernels.cuda.tiles import MAX_TILE
+from skdist_kernels.cuda.tiles import MAX_TILE, Hits
 
-_HIT_BYTES, _MAX_HITS = 96, 2**20  # A hit is copied four times on its way.
+_HIT_BYTES = 4 * 24
+"""The scratch for one hit: its row, column and distance, which are copied four times."""
+
+_OVERFLOW_DIVISOR = 4
+"""A strip with too many hits is made this many times shorter.
+
+A strip that fills less than this part of the room is made twice as tall, so it does not overflow
+at once.
+"""
 
 
 class RadiusSearch:
-    """Builds the graph on the host, from strips of queries whose hits fit the budget."""
+    """A search that builds the graph on the host, one strip of queries at a time.
+
+    A hit is a pair within the radius. Their number is not known in advance, so the height of the
+    strips adapts until the hits of a strip fit the budget.
+    """
 
     def __init__(self, route: Route, budget: int, request: InRadius) -> None:
+        check_filter(request.filter)
         self._route = route
         self._radii = np.broadcast_to(request.bound(route.dtype), route.x.n_rows)
         self._skip_self = request.filter.skip_self
         self._limits = route.limits(budget)
-        # One row always fits.
-        self._capacity = max(min(budget // 2 // _HIT_BYTES, _MAX_HITS), route.y.n_rows)
+        affordable_hits = min(budget // 2 // _HIT_BYTES, costs().cuda.max_strip_hits)
+        # The hits of one query always fit.
+        self._max_hits = max(affordable_hits, route.y.n_rows)
 
     def run(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        route, limits = self._route, self._limits
+        """Return the distances, the indices and the row starts of the graph, as CSR has them."""
+        route = self._route
+        limits = self._limits
         n, m = route.x.n_rows, route.y.n_rows
-        pairs, counts = route.direct(UNBATCHED, limits), np.zeros(n + 1, np.int64)
-        values = np.empty(0, route.dtype)
-        indices: np.ndarray = np.empty(0, graph_index_dtype(0, (n, m)))
-        height = max_height = min(n, limits.rows, MAX_STRIP_ROWS, limits.pairs // MAX_TILE)
-        first = 0
+        pairs = route.direct(UNBATCHED, limits)
+        graph = _GrowingGraph(n, m, route.dtype)
+
+        max_height = min(n, limits.rows, costs().cuda.max_strip_rows, limits.pairs // MAX_TILE)
+        height = max_height
+        first_row = 0
         with progress_bar(route.problem.options.progress, n * m) as report:
-            while first < n:
-                rows = slice(first, min(first + height, n))
-                hits = self._strip(pairs, rows)
+            while first_row < n:
+                rows = slice(first_row, min(first_row + height, n))
+                hits = self._search_strip(pairs, rows)
                 if hits is None:
-                    height = ceil_div(length(rows), 4)
+                    height = ceil_div(length(rows), _OVERFLOW_DIVISOR)
                     continue
-                i, j, found = hits
-                order, start = np.lexsort((j, found, i)), len(values)
-                size = start + len(found)
-                what = f"A radius graph of at least {size:,} entries"
-                check_fits(size * (values.itemsize + indices.itemsize), what, GRAPH_ADVICE)
-                for whole, part in ((values, found), (indices, j)):
-                    grow(whole, size, what, GRAPH_ADVICE)
-                    whole[start:] = part[order]
-                counts[1:][rows] = np.bincount(i, minlength=length(rows))
-                if 4 * len(found) < self._capacity:
+                graph.append(rows, hits)
+                if _OVERFLOW_DIVISOR * len(hits.distances) < self._max_hits:
                     height = min(2 * height, max_height)
                 report(length(rows) * m)
-                first = rows.stop
-        return values, indices, np.cumsum(counts, out=counts)
+                first_row = rows.stop
+        return graph.finish()
 
-    def _strip(self, pairs: Pairs, rows: slice) -> list[np.ndarray] | None:
-        """The rows within the strip, the columns and the values, or None if there are too many."""
-        route, room, hits, radii = self._route, self._capacity, [], self._radii[rows]
+    def _search_strip(self, pairs: Pairs, rows: slice) -> Hits | None:
+        """Return a strip's hits, whose rows count from its first, or None if there are too many."""
+        route = self._route
+        radii = self._radii[rows]
         width = min(self._limits.columns, self._limits.pairs // length(rows))
+        room = self._max_hits
+        parts = []
         for columns in gen_slices(0, route.y.n_rows, width):
-            own = radii.max(), rows.start - columns.start if self._skip_self else None
-            capacity = min(room, length(rows) * length(columns))
-            found = pairs.loop.within(
-                route.gpu, pairs.x(rows), pairs.y(columns), pairs.param_buffers, *own, capacity
+            # The kernel takes one radius, so each query's own is applied afterwards.
+            hits = pairs.loop.within(
+                route.gpu,
+                pairs.x(rows),
+                pairs.y(columns),
+                pairs.param_buffers,
+                radius=radii.max(),
+                skipped_diagonal=rows.start - columns.start if self._skip_self else None,
+                capacity=min(room, length(rows) * length(columns)),
             )
-            if found is None:
+            if hits is None:
                 return None
-            (i, j), values = found
-            kept = values <= radii[i]
-            hits.append((i[kept], j[kept] + columns.start, values[kept]))
-            room -= len(values)
-        return [np.concatenate(each) for each in zip(*hits, strict=True)]
+            room -= len(hits.distances)
+            is_kept = hits.distances <= radii[hits.rows]
+            kept = Hits(
+                rows=hits.rows[is_kept],
+                columns=hits.columns[is_kept] + columns.start,
+                distances=hits.distances[is_kept],
+            )
+            parts.append(kept)
+        return Hits(
+            rows=np.concatenate([part.rows for part in parts]),
+            columns=np.concatenate([part.columns for part in parts]),
+            distances=np.concatenate([part.distances for part in parts]),
+        )
+
+
+class _GrowingGraph:
+    """The three arrays of an n by m CSR graph, to which strips of rows are appended in order."""
+
+    def __init__(self, n: int, m: int, dtype: np.dtype) -> None:
+        self._distances = np.empty(0, dtype)
+        self._indices: np.ndarray = np.empty(0, graph_index_dtype(0, (n, m)))
+        # The length of row i is at i + 1, so that a cumulative sum gives the row starts.
+        self._row_lengths = np.zeros(n + 1, np.int64)
+
+    def append(self, rows: slice, hits: Hits) -> None:
+        """Add the hits of a strip. Each row is sorted by distance, and then by index."""
+        order = np.lexsort((hits.columns, hits.distances, hits.rows))
+        old_size = len(self._distances)
+        new_size = old_size + len(order)
+        description = f"A radius graph of at least {new_size:,} entries"
+        entry_bytes = self._distances.itemsize + self._indices.itemsize
+        check_fits(new_size * entry_bytes, description, GRAPH_ADVICE)
+
+        grow(self._distances, new_size, description, GRAPH_ADVICE)
+        self._distances[old_size:] = hits.distances[order]
+        grow(self._indices, new_size, description, GRAPH_ADVICE)
+        self._indices[old_size:] = hits.columns[order]
+        row_lengths = np.bincount(hits.rows, minlength=length(rows))
+        self._row_lengths[rows.start + 1 : rows.stop + 1] = row_lengths
+
+    def finish(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        row_starts = np.cumsum(self._row_lengths, out=self._row_lengths)
+        return self._distances, self._indices, row_starts

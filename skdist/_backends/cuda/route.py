@@ -1,10 +1,10 @@
-"""A problem's metric on a GPU: the formula to run, and the blocks to run it on."""
+"""A problem's metric on a GPU: the form in which it is computed, and the rows that it runs on."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,12 +17,13 @@ from skdist._backends.common.expanded import (
 )
 from skdist._backends.cuda.blocks import GpuLimits
 from skdist._backends.cuda.preparation import CudaPreparation, upload_params
+from skdist._backends.cuda.resident import ResidentOperand
 from skdist._core.problem import Problem
 from skdist._costs import costs
 from skdist._inputs.operand import Operand
 from skdist._metrics.spec import SQUARES, BoundMetric, Params
 from skdist._utils.chunking import Items, item_groups
-from skdist._utils.options import FLOAT32, MIB
+from skdist._utils.options import FLOAT32
 from skdist._utils.routes import RouteName, note_route
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.launch import ceil_div
@@ -32,142 +33,226 @@ from skdist_kernels.formula import Formula
 from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
-# A split product leaves out low × low, which is not 0 if two whole numbers both exceed 2¹¹. With
-# this share they are then too far apart for their squared distance to be promised exact.
 _EXACT_SHARE = 1 / 2
-_MIN_BUDGET = MIB // 16
+"""The guard's share of the norms that keeps sqeuclidean exact on whole numbers, on tensor cores.
 
-T = TypeVar("T")
+A split product leaves out low × low. That is not 0 if two whole numbers both exceed 2¹¹, the limit
+of float16's integers. Their squared norms then sum to more than 2²³, so a pair that passes the
+guard has a squared distance above 2²², where exactness is no longer promised.
+"""
+
+_ROW_TOTALS_BYTES = 32
+"""Room for a row's own reductions, such as its norm: four float64 numbers."""
+
+_MIN_BUDGET_BYTES = 2**16
+"""A budget below this gives blocks of one tile, so a smaller one would free no more memory."""
+
+_BUDGET_DIVISOR = 4
+"""How many times smaller the budget is made after the GPU has run out of memory."""
+
+Result = TypeVar("Result")
+
+
+class _ExpandedForm(NamedTuple):
+    """The guarded expanded form of a metric, and the values that it reads for the first item."""
+
+    formula: Formula
+    values: Params
 
 
 class Route:
-    """It must be made and used with the GPU selected, on one stream."""
+    """The ways to compute one problem's pairs on a GPU, and the memory that each needs.
+
+    A route must be made and used with the GPU selected, and on one stream.
+
+    Attributes
+    ----------
+    x, y : Operand
+        The operands as the metric reads them.
+    prepare : CudaPreparation
+        Brings a block of an operand to the GPU, and runs the metric's row preparations on it.
+    pair_instructions : int
+        The instructions that the direct form takes for one pair.
+    """
 
     def __init__(self, gpu: Gpu, problem: Problem) -> None:
         metric = problem.binding.metric
         assert isinstance(metric, BoundMetric)
-        self.gpu, self.problem, self.metric, self.dtype = gpu, problem, metric, problem.dtype
+        self.gpu = gpu
+        self.problem = problem
+        self.metric = metric
+        self.dtype = problem.dtype
         self.x, self.y = problem.encoded
-        prepare = CudaPreparation(gpu, metric, self.dtype, self.x.n_features)
-        self.prepare = prepare.centred_on(problem.references or problem.y)
+
+        preparation = CudaPreparation(gpu, metric, self.dtype, self.x.n_features)
+        self.prepare = preparation.centred_on(problem.references or problem.y)
+
         contraction = metric.formula.contraction
-        self.pair_instructions = (
-            self.prepare.width * contraction.term_cost + contraction.epilogue_cost
-        )
+        term_instructions = self.prepare.width * contraction.term_cost
+        self.pair_instructions = term_instructions + contraction.epilogue_cost
 
     @property
     def fits_tensor_cores(self) -> bool:
-        is_suitable = (
-            self.metric.euclidean is not None and self.prepare.width <= MAX_PACKED_FEATURES
-        )
-        return is_suitable and self.gpu.has_tensor_cores
+        """Whether the metric is a function of a dot product that this GPU's tensor cores take."""
+        if self.metric.euclidean is None or self.prepare.width > MAX_PACKED_FEATURES:
+            return False
+        return self.gpu.has_tensor_cores
 
     @property
-    def _splits(self) -> bool:
+    def _uses_split_product(self) -> bool:
+        """Whether the expanded form, if it is taken, runs on tensor cores."""
         is_wide = self.prepare.width >= costs().cuda_forms.min_split_product_features
         return self.dtype == FLOAT32 and is_wide and self.fits_tensor_cores
 
     @cached_property
     def param_buffers(self) -> DeviceArray:
-        return self._param_buffers(self.metric.formula, self.metric.values)
-
-    def _param_buffers(self, formula: Formula, values: Params) -> DeviceArray:
-        return upload_params(self.gpu, formula.parameters, values, self.dtype)
+        """The parameters of the direct form, on the GPU."""
+        parameters = self.metric.formula.parameters
+        return upload_params(self.gpu, parameters, self.metric.values, self.dtype)
 
     def loop(self, formula: Formula) -> TileLoop:
-        lengths = self.problem.n_rows, self.problem.n_columns
-        n_tiles = math.prod([*self.problem.batch, *(ceil_div(side, MAX_TILE) for side in lengths)])
-        is_small = min(lengths) <= MAX_TILE // 2 or n_tiles < self.gpu.n_processors
+        """Return the tile loop of a formula, with a tile that suits the size of the problem."""
+        n, m = self.problem.n_rows, self.problem.n_columns
+        n_tiles = math.prod(self.problem.batch) * ceil_div(n, MAX_TILE) * ceil_div(m, MAX_TILE)
+        is_small = min(n, m) <= MAX_TILE // 2 or n_tiles < self.gpu.n_processors
         return tile_loop(formula, self.dtype, self.prepare.width, is_small)
 
     def limits(
         self, budget: int, pair_bytes: int = 0, row_bytes: tuple[int, int] = (0, 0)
     ) -> GpuLimits:
-        """For a job with that much scratch of its own for each pair, and for a row of each side."""
-        x_bytes, y_bytes = (self.prepare.row_bytes(each) + 32 for each in (self.x, self.y))
-        cost = self.dtype.itemsize * self.pair_instructions
-        return GpuLimits.of(
-            budget, (x_bytes + row_bytes[0], y_bytes + row_bytes[1]), pair_bytes, cost
+        """Return the size of the blocks that fit ``budget`` bytes.
+
+        ``pair_bytes`` is the job's own scratch for a pair, and ``row_bytes`` is its own scratch for
+        a row of x and for a row of y. What the preparations need is added here.
+        """
+        own_x_bytes, own_y_bytes = row_bytes
+        return GpuLimits.within(
+            budget,
+            row_bytes=self.prepare.row_bytes(self.x) + _ROW_TOTALS_BYTES + own_x_bytes,
+            column_bytes=self.prepare.row_bytes(self.y) + _ROW_TOTALS_BYTES + own_y_bytes,
+            pair_bytes=pair_bytes,
+            pair_work=self.dtype.itemsize * self.pair_instructions,
         )
 
     def matrix_limits(self, budget: int, pair_bytes: int) -> GpuLimits:
-        """For :meth:`fastest`."""
-        is_packed = self._expanded is not None and self._splits
-        # Batch items are padded to whole tiles, which may double them.
-        packed = 2 * packed_row_bytes(self.prepare.width, n_parts=2) if is_packed else 0
-        return self.limits(budget, pair_bytes, (packed, packed))
-
-    @cached_property
-    def _trial_rows(self) -> tuple[slice, slice]:
-        return trial_rows(self.x.n_rows, self.y.n_rows, self.x.n_features)
-
-    def references(self, items: Items) -> tuple[np.ndarray, Params]:
-        """A sample of them on the host, and the metric's values with a centre among them."""
-        sample = self.gpu.download(self.prepare(self.y, items, self._trial_rows[1]))()
-        return sample, guard_values(self.metric, sample)
-
-    @cached_property
-    def _expanded(self) -> tuple[Formula, Params] | None:
-        """The expanded form and the first item's values, if few sampled pairs fail its guard."""
-        metric, euclidean = self.metric, self.metric.euclidean
-        problem, width = self.problem, self.prepare.width
-        n_terms = math.prod(problem.batch) * problem.n_rows * problem.n_columns * width
-        choices = costs().cuda_forms
-        if n_terms < choices.min_expanded_terms or width < choices.min_expanded_features:
-            return None
-        if min(problem.n_rows, problem.n_columns) < choices.min_expanded_rows:
-            return None
-        # Here an absolute value is free, so cityblock's form would save nothing.
-        if euclidean is None or problem.options.method == "direct":
-            return None
-        is_promised_exact = self._splits and euclidean.epilogue == SQUARES
-        share = _EXACT_SHARE if is_promised_exact else safe_share(euclidean)
-        first = next(item_groups(problem.batch, 1))
-        wait_for_x = self.gpu.download(self.prepare(self.x, first, self._trial_rows[0]))
-        y, values = self.references(first)
-        if _share_to_recompute(wait_for_x()[0], y[0], values, share) > choices.max_recomputed_share:
-            return None
-        return expanded_formula(metric.formula, euclidean, share), values
+        """Return the size of the blocks for :meth:`fastest`, which may pack rows into panels."""
+        panel_bytes = 0
+        if self._expanded_form is not None and self._uses_split_product:
+            # Each batch item is padded to whole tiles, which may double its rows.
+            panel_bytes = 2 * packed_row_bytes(self.prepare.width, n_parts=2)
+        return self.limits(budget, pair_bytes, row_bytes=(panel_bytes, panel_bytes))
 
     def direct(self, items: Items, limits: GpuLimits) -> Pairs:
+        """Return the pairs of some batch items in the direct form."""
         note_route(RouteName.CUDA_TILES)
         return Pairs(self, self.loop(self.metric.formula), self.param_buffers, items, limits)
 
     def fastest(self, items: Items, limits: GpuLimits) -> Pairs:
-        if self._expanded is None:
+        """Return the pairs of some batch items in the expanded form if that pays, or directly."""
+        if self._expanded_form is None:
             return self.direct(items, limits)
-        formula, values = self._expanded
+
+        formula, values = self._expanded_form
         if self.y.batch:
-            _, values = self.references(items)
-        width = self.prepare.width
-        note_route(RouteName.CUDA_SPLIT_PRODUCT if self._splits else RouteName.CUDA_EXPANDED)
-        loop = split_product_loop(formula, width) if self._splits else self.loop(formula)
-        return Pairs(self, loop, self._param_buffers(formula, values), items, limits)
+            # Each item has a centre of its own.
+            values = guard_values(self.metric, self.sample_references(items))
+        if self._uses_split_product:
+            note_route(RouteName.CUDA_SPLIT_PRODUCT)
+            loop: TileLoop = split_product_loop(formula, self.prepare.width)
+        else:
+            note_route(RouteName.CUDA_EXPANDED)
+            loop = self.loop(formula)
+        param_buffers = upload_params(self.gpu, formula.parameters, values, self.dtype)
+        return Pairs(self, loop, param_buffers, items, limits)
+
+    def sample_references(self, items: Items) -> np.ndarray:
+        """Return a few prepared rows of y on the host, of shape (items, rows, features)."""
+        _, y_rows = trial_rows(self.x.n_rows, self.y.n_rows, self.x.n_features)
+        wait_for_sample = self.gpu.download(self.prepare(self.y, items, y_rows))
+        return wait_for_sample()
+
+    def _is_large_enough_to_expand(self) -> bool:
+        choices = costs().cuda_forms
+        n, m = self.problem.n_rows, self.problem.n_columns
+        n_terms = math.prod(self.problem.batch) * n * m * self.prepare.width
+        return (
+            n_terms >= choices.min_expanded_terms
+            and self.prepare.width >= choices.min_expanded_features
+            and min(n, m) >= choices.min_expanded_rows
+        )
+
+    @cached_property
+    def _expanded_form(self) -> _ExpandedForm | None:
+        """The expanded form, if it is allowed and few pairs of a sample fail its guard.
+
+        Cityblock's guarded form is not tried, because a GPU takes an absolute value for free.
+        """
+        euclidean = self.metric.euclidean
+        if euclidean is None or self.problem.options.method == "direct":
+            return None
+        if not self._is_large_enough_to_expand():
+            return None
+
+        is_promised_exact = self._uses_split_product and euclidean.epilogue == SQUARES
+        share = _EXACT_SHARE if is_promised_exact else safe_share(euclidean)
+
+        first_item = next(item_groups(self.problem.batch, 1))
+        x_rows, _ = trial_rows(self.x.n_rows, self.y.n_rows, self.x.n_features)
+        wait_for_x_sample = self.gpu.download(self.prepare(self.x, first_item, x_rows))
+        y_sample = self.sample_references(first_item)
+        x_sample = wait_for_x_sample()
+
+        values = guard_values(self.metric, y_sample)
+        recomputed_share = _share_failing_guard(x_sample[0], y_sample[0], values, share)
+        if recomputed_share > costs().cuda_forms.max_recomputed_share:
+            return None
+        return _ExpandedForm(expanded_formula(self.metric.formula, euclidean, share), values)
 
 
-def within_memory(gpu: Gpu, problem: Problem, job: Callable[[Route, int], T]) -> T:
-    """Run ``job(route, bytes)``. No bit depends on the bytes, so it can restart with fewer."""
-    with gpu.selected():
-        route, budget = Route(gpu, problem), min(problem.options.budget, gpu.free_bytes() * 4 // 5)
-        while budget > _MIN_BUDGET:
-            try:
-                return job(route, budget)
-            except gpu.out_of_memory:  # The memory is fragmented, or another user has taken it.
-                budget //= 4
-        return job(route, budget)
-
-
-def _share_to_recompute(x: np.ndarray, y: np.ndarray, values: Params, share: float) -> float:
+def _share_failing_guard(x: np.ndarray, y: np.ndarray, values: Params, share: float) -> float:
+    """Return the share of the pairs of two samples that fail the expanded form's guard."""
     with np.errstate(all="ignore"):
-        x, y = x - values["centre"], y - values["centre"]
-        # Not BLAS, whose bits might depend on its threads.
-        norms = np.einsum("ik,ik->i", x, x)[:, None] + np.einsum("jk,jk->j", y, y)
+        x = x - values["centre"]
+        y = y - values["centre"]
+        # einsum is used in place of BLAS, whose bits might depend on its number of threads.
+        x_norms = np.einsum("ik,ik->i", x, x)
+        y_norms = np.einsum("jk,jk->j", y, y)
+        norms = x_norms[:, None] + y_norms
         squares = norms - 2 * np.einsum("ik,jk->ij", x, y)
-        return 1 - expanded_is_accurate(squares, norms, share, values["low"], values["high"]).mean()
+        is_accurate = expanded_is_accurate(squares, norms, share, values["low"], values["high"])
+    return 1 - is_accurate.mean()
+
+
+def within_memory(gpu: Gpu, problem: Problem, job: Callable[[Route, int], Result]) -> Result:
+    """Run ``job(route, budget)`` with the GPU selected. All work on a problem starts here.
+
+    The budget is in bytes. No bit of a result depends on it, so a job that runs out of memory is
+    started again with less.
+    """
+    with gpu.selected():
+        try:
+            route = Route(gpu, problem)
+            usable_bytes = int(gpu.free_bytes() * costs().cuda.usable_free_memory_share)
+            budget = min(problem.options.budget, usable_bytes)
+            while budget > _MIN_BUDGET_BYTES:
+                try:
+                    return job(route, budget)
+                except gpu.out_of_memory:
+                    # The memory is fragmented, or another user has taken it.
+                    budget //= _BUDGET_DIVISOR
+            return job(route, budget)
+        finally:
+            # A job that failed or was interrupted may have queued kernels too.
+            if isinstance(problem.y, ResidentOperand):
+                problem.y.record_read()
 
 
 class Pairs:
-    """Gives the blocks of some batch items. The references are sent once if they all fit."""
+    """The pairs of some batch items under one formula: its tile loop, and the rows that it reads.
+
+    The latest block of each side stays on the GPU, so a strip of rows is sent only once. So are the
+    references, if they all fit.
+    """
 
     def __init__(
         self,
@@ -177,28 +262,45 @@ class Pairs:
         items: Items,
         limits: GpuLimits,
     ) -> None:
-        self.loop, self.param_buffers, self.items = loop, param_buffers, items
-        self._route, self._keeps_y = route, route.y.n_rows <= limits.columns
-        self._last: dict[str, tuple[slice, TileRows]] = {}
-
-    def _block(self, side: str, operand: Operand, rows: slice) -> TileRows:
-        if side not in self._last or self._last[side][0] != rows:
-            self._last.pop(side, None)  # This frees it before the next one is made.
-            prepared = self._route.prepare(operand, self.items, rows)
-            block = self.loop.block(self._route.gpu, side, prepared, self.param_buffers)
-            self._last[side] = rows, block
-        return self._last[side][1]
+        self.loop = loop
+        self.param_buffers = param_buffers
+        self.items = items
+        self._route = route
+        self._keeps_all_of_y = route.y.n_rows <= limits.columns
+        self._latest_rows: dict[str, slice] = {}
+        self._latest_block: dict[str, TileRows] = {}
 
     def x(self, rows: slice) -> TileRows:
+        """Return some rows of x, ready for the tile loop."""
         return self._block("x", self._route.x, rows)
 
     def y(self, columns: slice) -> TileRows:
+        """Return some rows of y, ready for the tile loop."""
         operand = self._route.y
-        if self._keeps_y:
+        if self._keeps_all_of_y:
             return self._block("y", operand, slice(0, operand.n_rows))[columns]
         return self._block("y", operand, columns)
 
+    def _block(self, side: str, operand: Operand, rows: slice) -> TileRows:
+        if self._latest_rows.get(side) != rows:
+            # The old block is freed before the next one is made.
+            self._latest_rows.pop(side, None)
+            self._latest_block.pop(side, None)
+            prepared = self._route.prepare(operand, self.items, rows)
+            gpu = self._route.gpu
+            self._latest_block[side] = self.loop.block(gpu, side, prepared, self.param_buffers)
+            self._latest_rows[side] = rows
+        return self._latest_block[side]
+
     def store(self, rows: slice, columns: slice, out: DeviceArray, layout: Layout) -> None:
-        route, corner = self._route, (rows.start, columns.start)
-        blocks = self.x(rows), self.y(columns)
-        self.loop.store(route.gpu, *blocks, self.param_buffers, out, layout, corner, route.x.n_rows)
+        """Queue the kernel that writes one block of the matrix. See :meth:`TileLoop.store`."""
+        self.loop.store(
+            self._route.gpu,
+            self.x(rows),
+            self.y(columns),
+            self.param_buffers,
+            out,
+            layout,
+            corner=(rows.start, columns.start),
+            n=self._route.x.n_rows,
+        )

@@ -1,88 +1,121 @@
-"""Get blocks of a result to their place, on the GPU or on the host, while the next one runs."""
+"""Blocks of a result go to their place, on the GPU or on the host, while the next block runs."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from skdist._backends.cuda.blocks import GpuLimits, cut_for_gpu
 from skdist._backends.cuda.route import Pairs, Route
+from skdist._costs import costs
+from skdist._inputs.types import Array
 from skdist._utils.chunking import Block, Items, length
-from skdist._utils.options import MIB, Options
+from skdist._utils.options import Options
 from skdist._utils.reporting import progress_bar
-from skdist._utils.threads import count_threads, run_yielding_tasks
-from skdist_kernels.cuda.gpu import DeviceArray, Gpu
+from skdist._utils.threads import Progress, count_threads, run_tasks
+from skdist_kernels.cuda.gpu import DeviceArray, Event, Gpu
 
-_COPIERS, _COPIER_BYTES = 16, 2 * MIB
 STREAMED_COPIES = 4
-"""A block for the host takes two buffers in turn, each perhaps with a transpose."""
+"""The copies of a block for the host that can be on the GPU at once.
+
+Two blocks are under way at a time, and each may also have a transpose.
+"""
 
 
-def _copy(n_jobs: int | None, target: np.ndarray, values: np.ndarray) -> None:
-    """Copy on several threads, since one is slower than the bus, above all into new pages."""
-    axis = max(range(target.ndim), key=lambda at: min(target.shape[at], _COPIERS))
-    n_threads = min(target.nbytes // _COPIER_BYTES, _COPIERS)
+def _copy_on_threads(n_jobs: int | None, target: np.ndarray, values: np.ndarray) -> None:
+    """Copy on several threads, because one is slower than the bus, above all into new pages."""
+    table = costs().cuda
+    n_threads = min(target.nbytes // table.min_copy_thread_bytes, table.max_copy_threads)
     n_threads = min(n_threads, count_threads(n_jobs)) if n_threads > 1 else 1
 
-    def copy(pair: tuple[np.ndarray, np.ndarray]) -> tuple[()]:
-        np.copyto(*pair)
-        return ()
+    # The copy is cut along the outermost of the axes that can be shared among the most threads.
+    shareable_lengths = [min(size, table.max_copy_threads) for size in target.shape]
+    axis = shareable_lengths.index(max(shareable_lengths))
+    target_parts = np.array_split(target, n_threads, axis)
+    value_parts = np.array_split(values, n_threads, axis)
 
-    pieces = (np.array_split(each, n_threads, axis) for each in (target, values))
-    run_yielding_tasks(copy, zip(*pieces), n_threads)
+    def copy_part(part: int, progress: Progress) -> None:
+        np.copyto(target_parts[part], value_parts[part])
+
+    run_tasks(copy_part, range(n_threads), n_threads)
+
+
+@dataclass(frozen=True)
+class _BlockInFlight:
+    """A block whose kernels are queued, and what the host has yet to do for it."""
+
+    end: Event
+    deliveries: list[Callable[[], object]]
+    n_pairs: int
 
 
 class ResultQueue:
-    """Double buffering: the host stays just one block ahead, so Ctrl-C leaves little queued."""
+    """A double buffer for results: the host delivers one block while the GPU computes the next.
+
+    The host stays only one block ahead of the GPU, so Ctrl-C leaves little work queued.
+    """
 
     def __init__(self, gpu: Gpu, options: Options, report: Callable[[int], object]) -> None:
-        self._gpu, self._options, self._report = gpu, options, report
-        self._due: list[Callable[[], object]] = []
-        self._queued: list[Callable[[], object]] = []
-        self._wait: Callable[[], None] | None = None
-        self._n_pairs = 0
+        self._gpu = gpu
+        self._options = options
+        self._report = report
+        self._deliveries: list[Callable[[], object]] = []
+        self._previous: _BlockInFlight | None = None
 
-    def room(self, target: Any) -> DeviceArray:
-        """Where a kernel is to write what belongs in ``target``."""
-        return target if self._gpu.holds(target) else self._gpu.xp.empty(target.shape, target.dtype)
+    def room(self, target: Array) -> DeviceArray:
+        """Return the array on the GPU to which a kernel is to write what belongs in ``target``."""
+        if self._gpu.holds(target):
+            return target
+        return self._gpu.xp.empty(target.shape, target.dtype)
 
-    def send(self, block: DeviceArray, target: Any) -> None:
+    def send(self, block: DeviceArray, target: Array) -> None:
+        """Queue a copy of ``block`` to ``target``, which may be on the GPU or on the host."""
         if not self._gpu.holds(target):
-            self.hand_over(block, partial(_copy, self._options.n_jobs, target))
+            self.hand_over(block, partial(_copy_on_threads, self._options.n_jobs, target))
         elif block is not target:
             target[...] = block
 
     def hand_over(self, block: DeviceArray, take: Callable[[np.ndarray], object]) -> None:
         """Call ``take`` with a host copy of ``block``, once that has arrived."""
-        wait = self._gpu.download(block)
-        self._queued.append(lambda: take(wait()))
+        wait_for_copy = self._gpu.download(block)
+        self._deliveries.append(lambda: take(wait_for_copy()))
 
     def end_block(self, n_pairs: int) -> None:
-        """Say that a block is queued, and finish the one before it."""
-        wait = self._gpu.mark()
-        self.flush()
-        self._due, self._queued, self._wait, self._n_pairs = self._queued, [], wait, n_pairs
+        """Say that all the work for a block is queued, and finish the block before it."""
+        end = self._gpu.record_event()
+        self._finish_previous(waits=True)
+        self._previous = _BlockInFlight(end=end, deliveries=self._deliveries, n_pairs=n_pairs)
+        self._deliveries = []
 
-    def flush(self, waits: bool = True) -> None:
-        if self._wait is not None and (waits or self._options.progress):
-            self._wait()
-        for finish in self._due:
-            finish()
-        self._report(self._n_pairs)
+    def close(self) -> None:
+        """Deliver the last block. Only a copy to the host or a progress bar waits for it."""
+        self._finish_previous(waits=self._options.progress)
+
+    def _finish_previous(self, waits: bool) -> None:
+        if self._previous is None:
+            return
+        if waits:
+            self._previous.end.synchronize()
+        for deliver in self._previous.deliveries:
+            deliver()
+        self._report(self._previous.n_pairs)
 
 
 @contextmanager
 def queued_results(gpu: Gpu, options: Options, n_pairs: int) -> Iterator[ResultQueue]:
-    """A result on the GPU may still be in the making after this, in stream order."""
+    """Give a queue for the results of ``n_pairs`` pairs, under a progress bar if one is wanted.
+
+    After the context, results on the host are complete. Those on the GPU are so in stream order.
+    """
     with progress_bar(options.progress, n_pairs) as report:
         queue = ResultQueue(gpu, options, report)
         yield queue
-        queue.flush(waits=False)
+        queue.close()
 
 
 def queued_blocks(
@@ -92,15 +125,24 @@ def queued_blocks(
     rows: slice,
     upper: bool,
 ) -> Iterator[tuple[Block, Pairs, ResultQueue]]:
-    """Each block of these rows, with its source and the queue that takes its result."""
-    problem, pairs = route.problem, None
-    batch, m = problem.batch, problem.n_columns
-    n_pairs = math.prod(batch) * length(rows) * m // (2 if upper else 1)
-    with queued_results(route.gpu, problem.options, n_pairs) as queue:
-        for items, strip, columns in cut_for_gpu(limits, batch, rows, m, upper):
-            if pairs is None or pairs.items != items:
-                pairs = pairs_of(items, limits)
-            block = Block(items, strip, columns)
+    """Yield each block of some rows of the matrix, with its pairs and the queue for its result.
+
+    ``pairs_of`` is :meth:`Route.direct` or :meth:`Route.fastest`. With ``upper``, the blocks cover
+    only the upper triangle.
+    """
+    problem = route.problem
+    total_pairs = math.prod(problem.batch) * length(rows) * problem.n_columns
+    if upper:
+        total_pairs //= 2
+
+    pairs = None
+    with queued_results(route.gpu, problem.options, total_pairs) as queue:
+        for block in cut_for_gpu(limits, problem.batch, rows, problem.n_columns, upper):
+            if pairs is None or pairs.items != block.items:
+                pairs = pairs_of(block.items, limits)
             yield block, pairs, queue
-            share = 2 if upper and strip == columns else 1
-            queue.end_block(block.n_items * length(strip) * length(columns) // share)
+
+            n_pairs = block.n_items * length(block.rows) * length(block.columns)
+            if upper and block.rows == block.columns:
+                n_pairs //= 2
+            queue.end_block(n_pairs)

@@ -48,7 +48,10 @@ def memory_at(address):
 
 
 class _ThreadState(threading.local):
-    is_selected, streams, allocator = False, (), None
+    is_selected = False
+    stream = None
+    entered_streams = ()
+    allocator = None
 
 
 class Cuda:
@@ -84,7 +87,7 @@ class Cuda:
         return _Device(self)
 
     def get_current_stream(self):
-        return self.local.streams[-1] if self.local.streams else self._default
+        return self.local.stream or self._default
 
     @contextlib.contextmanager
     def using_allocator(self, allocator):

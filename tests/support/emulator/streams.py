@@ -21,6 +21,12 @@ class Event:
     def __init__(self, cuda, clock):
         self._cuda, self.clock = cuda, dict(clock)
 
+    @property
+    def done(self):
+        """Work ends as late as it may, which is when the host waits for it."""
+        ended = self._cuda.host_clock
+        return all(tick <= ended.get(stream, 0) for stream, tick in self.clock.items())
+
     def synchronize(self):
         with LOCK:
             _learn(self._cuda.host_clock, self.clock)
@@ -35,12 +41,20 @@ class Stream:
     def __init__(self, cuda):
         self._cuda, self.clock, self.transfers, self.ptr = cuda, {self: 0}, [], id(self)
 
+    def use(self):
+        self._cuda.local.stream = self
+
     def __enter__(self):
-        self._cuda.local.streams = [*self._cuda.local.streams, self]
+        local = self._cuda.local
+        local.entered_streams = [*local.entered_streams, self]
+        self.use()
         return self
 
     def __exit__(self, *error):
-        self._cuda.local.streams = self._cuda.local.streams[:-1]
+        # As in CuPy, this goes back to the enclosing ``with``, and forgets any ``use`` since then.
+        local = self._cuda.local
+        local.entered_streams = local.entered_streams[:-1]
+        local.stream = local.entered_streams[-1] if local.entered_streams else None
 
     def enqueue(self, reads=(), writes=(), on_end=None):
         """Check and note the memory of one piece of work. ``on_end`` runs as late as it may."""

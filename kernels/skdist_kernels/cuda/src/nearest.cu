@@ -1,26 +1,30 @@
-// Keeps the k nearest of each row. The columns are shared out among several partial lists, so
-// that a few queries still fill the GPU, and no two blocks ever touch one list.
+// Keeps the k nearest of each row. The columns are shared out among several partial lists, so that
+// a few queries still fill the GPU, and no two blocks ever touch one list.
+//
+// A block has one tile of rows and one list of each, and takes every n_lists-th tile of columns.
+// For each tile, all its threads set aside the pairs that beat their row's bound. Then one thread
+// for each row, its owner, inserts those in the row's heap.
 #include "neighbours.cuh"
 #include "tile.cuh"
 
 constexpr int FLAG_WORDS = TILE / 32;
 
-// Sets aside the pairs that beat their row's bound. After the first tiles there are few.
+// The sink that sets aside the pairs that beat their row's bound. After the first tiles few do.
 struct Candidates {
-    const Real* bounds;
-    unsigned (*flags)[FLAG_WORDS];
-    Real* values;
+    const Real* bounds;             // The k-th distance so far of each row.
+    unsigned (*flags)[FLAG_WORDS];  // A bit for each pair of the tile that is a candidate.
+    Real* values;                   // The candidates' distances, at their places in the tile.
 
     struct Line {
         Real bound;
         unsigned* flags;
         Real* values;
-        unsigned first;
+        unsigned first_column;
 
-        void take(int further, Real value) const {
+        void take(int offset, Real value) const {
             // A tie loses to the lower index, which came first. An unfilled list's bound is NaN.
             if (value >= bound) return;
-            const unsigned column = first + further;
+            const unsigned column = first_column + offset;
             values[column] = value;
             atomicOr(&flags[column / 32], 1u << column % 32);
         }
@@ -33,37 +37,44 @@ struct Candidates {
     }
 };
 
-// Moves one row's candidates to its list. Inlined, this would take registers from the tile.
-__noinline__ void check_input(
+// Moves one row's candidates to its heap, clears their flags and lowers the row's bound. If it were
+// inlined, it would take registers from the tile.
+__noinline__ void insert_candidates(
     Neighbours<Real> heap, Index k, unsigned* flags, const Real* values, Index first_index,
-    Index self, Real& bound
+    Index skipped, Real& bound
 ) {
-    for (int word = 0; word < FLAG_WORDS; ++word)
+    for (int word = 0; word < FLAG_WORDS; ++word) {
         for (unsigned& pending = flags[word]; pending; pending &= pending - 1) {
             const int column = 32 * word + __ffsll(pending) - 1;
-            if (first_index + column != self) heap.offer({values[column], first_index + column}, k);
+            const Index index = first_index + column;
+            if (index != skipped) heap.offer({values[column], index}, k);
             bound = heap.distances[0];
         }
+    }
 }
 
-// `distances` and `indices` are (rows, lists, k) heaps, which start empty and may be carried from
-// one block of columns to the next. `spare` is (1, blocks, TILE * TILE).
+// Row j of `y` is the reference with the index first_index + j. `distances` and `indices` are heaps
+// of shape (rows, lists, k), which start empty and may be carried from one block of columns to the
+// next. `candidates` is scratch of shape (1, blocks, TILE * TILE).
 KERNEL(BLOCKS_AT_ONCE) nearest(
     In<Element> x, In<Element> y, In<double> x_totals, In<double> y_totals, In<Real> param_buffers,
-    Index column0, In<Index> selves, Out<Real> distances, Out<Index> indices, Out<Real> spare
+    Index first_index, In<Index> skipped, Out<Real> distances, Out<Index> indices,
+    Out<Real> candidates
 ) {
     __shared__ Real bounds[TILE];
     __shared__ unsigned flags[TILE][FLAG_WORDS];
-    __shared__ Index own_indices[TILE];
-    const unsigned n_lists = distances.rows, list = blockIdx.x % n_lists, row = threadIdx.x;
+    __shared__ Index skipped_indices[TILE];
+    const unsigned n_lists = distances.rows;
+    const unsigned list = blockIdx.x % n_lists;
+    const unsigned row = threadIdx.x;
     // These two are volatile, so that addresses made from them do not crowd out the tile's sums.
     const volatile Index top = Index(blockIdx.x / n_lists) * TILE;
-    Real* const volatile values = spare.row(0, blockIdx.x).data;
+    Real* const volatile values = candidates.row(0, blockIdx.x).data;
     const auto owns_row = [&] { return row < TILE && top + row < x.rows; };
 
     if (owns_row()) {
         bounds[row] = distances.row(top + row, list)[0];
-        own_indices[row] = self_of(selves, top + row);
+        skipped_indices[row] = skipped_index(skipped, top + row);
         for (int word = 0; word < FLAG_WORDS; ++word) flags[row][word] = 0;
     }
     for (unsigned tile = list; tile < ceil_div(y.rows, TILE); tile += n_lists) {
@@ -75,9 +86,9 @@ KERNEL(BLOCKS_AT_ONCE) nearest(
         run_epilogue(pairs, top, left, totals, Candidates{bounds, flags, values});
         __syncthreads();  // Every candidate is flagged.
         if (!owns_row()) continue;
-        check_input(
+        insert_candidates(
             list_at(distances, indices, top + row, list), distances.columns, flags[row],
-            values + row * TILE, column0 + left, own_indices[row], bounds[row]
+            values + row * TILE, first_index + left, skipped_indices[row], bounds[row]
         );
     }
 }

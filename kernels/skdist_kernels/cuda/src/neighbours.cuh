@@ -1,20 +1,23 @@
-// Lists of neighbours. An empty place holds NaN and the largest index, and so sorts last.
+// Lists of neighbours, as a heap or in order.
 #include "reductions.cuh"
 
+// One entry of a list. By default it is empty: it holds NaN and the largest index, and sorts last.
 template <class T>
 struct Neighbour {
     T distance = not_a_number<T>();
     Index index = ~0ull >> 1;
 
-    // As a stable sort has it, with NaN last.
+    // This is the order of a stable sort by distance, with NaN last.
     bool sorts_after(const Neighbour& other) const {
-        const bool missing = distance != distance, other_missing = other.distance != other.distance;
-        if (missing != other_missing) return missing;
-        return missing || distance == other.distance ? index > other.index
-                                                     : distance > other.distance;
+        const bool is_nan = distance != distance;
+        const bool other_is_nan = other.distance != other.distance;
+        if (is_nan != other_is_nan) return is_nan;
+        const bool is_tie = is_nan || distance == other.distance;
+        return is_tie ? index > other.index : distance > other.distance;
     }
 };
 
+// One list, whose entries are spread over two arrays.
 template <class T>
 struct Neighbours {
     T* distances;
@@ -27,7 +30,8 @@ struct Neighbours {
         indices[at] = entry.index;
     }
 
-    // For a heap with the last neighbour on top, which one thread owns.
+    // Replaces the farthest neighbour by `entry`, if that is nearer. The list must be a max-heap of
+    // that size, which one thread owns.
     void offer(Neighbour<T> entry, Index size) const {
         if (!get(0).sorts_after(entry)) return;
         Index hole = 0;
@@ -40,33 +44,39 @@ struct Neighbours {
         set(hole, entry);
     }
 
-    // A bitonic network in which every exchange points the same way, so that any size will do.
-    // Every thread of the block must call it.
+    // Sorts the list with a bitonic network. Each stage merges sorted pieces of `half` entries in
+    // twos. Its first step compares one piece with the mirror image of the other, so that every
+    // exchange points the same way. Entries past the end would then never move, and any size works.
+    //
+    // Every thread of the block must call it. The block goes on until its longest list is sorted.
     void sort(Index size, Team team) const {
-        for (Index half = 1; __syncthreads_or(half < size); half *= 2)
+        for (Index half = 1; __syncthreads_or(half < size); half *= 2) {
             for (Index gap = half; gap; gap /= 2) {
-                for (Index pair = team.member; half < size; pair += team.size) {
-                    const Index low = 2 * pair - (pair & (gap - 1));
+                for (Index comparison = team.member; half < size; comparison += team.size) {
+                    const Index low = 2 * comparison - (comparison & (gap - 1));
                     const Index high = gap == half ? low ^ (2 * half - 1) : low + gap;
                     if (low >= size) break;
                     if (high >= size) continue;
-                    const Neighbour<T> first = get(low), second = get(high);
+                    const Neighbour<T> first = get(low);
+                    const Neighbour<T> second = get(high);
                     if (!first.sorts_after(second)) continue;
                     set(low, second);
                     set(high, first);
                 }
+                // After a stage's last step, the barrier is the test of the outer loop.
                 if (gap > 1) __syncthreads();
             }
+        }
     }
 };
 
-// The list at (item, row) of two arrays whose columns are next to each other.
+// Returns the list at (item, row) of two arrays whose columns are next to each other.
 template <class T>
 Neighbours<T> list_at(Out<T> distances, Out<Index> indices, Index item, Index row) {
     return {distances.row(item, row).data, indices.row(item, row).data};
 }
 
-// `selves` is (1, 1, rows) and holds the index that each row leaves out, or is empty.
-inline Index self_of(In<Index> selves, Index row) {
-    return selves.columns ? selves.row(0, 0)[row] : -1;
+// Returns the index that a row may not find, or -1. `skipped` is (1, 1, rows), or empty.
+inline Index skipped_index(In<Index> skipped, Index row) {
+    return skipped.columns ? skipped.row(0, 0)[row] : -1;
 }

@@ -1,4 +1,5 @@
-// Shows that a GPU compiles, takes its arguments and computes as the other kernels assume.
+// Multiplies a few numbers by a factor. That shows that a GPU compiles a kernel, takes its
+// arguments and computes as the other kernels assume.
 #include "views.cuh"
 #include "rendered.cuh"
 

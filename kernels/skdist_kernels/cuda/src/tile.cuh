@@ -1,34 +1,42 @@
-// From a tile's sums to its values, which go to a sink.
+// The second half of a tile: the epilogue turns each pair's sums into its value, which goes to a
+// sink. A sink is a struct with two methods, whose rows and columns count from the tile's corner:
 //
-// The rendered part supplies XTotals, YTotals, epilogue and fallback_value. It includes either
-// contraction.cuh or split_product.cuh, for contract and for the places of a thread's pairs.
+//     unwanted(row)       has a bit for each of the thread's columns that is to be left out.
+//     line(row, column)   gives an object for one row. Its take(offset, value) receives the value
+//                         of the pair (row, column + offset).
+//
+// The rendered part supplies XTotals, YTotals, epilogue, HAS_FALLBACK and fallback_value. It also
+// includes contraction.cuh or split_product.cuh, for contract and the places of a thread's pairs.
 #include "reductions.cuh"
 #include "rendered.cuh"
 
-// A bit for each of the thread's columns that lies before `stop`.
+// Returns a bit for each of the thread's columns that lies before the tile's column `stop`.
 inline unsigned columns_before(int stop) {
     const int count = (stop - first_column() + COLUMN_STEP - 1) / COLUMN_STEP;
-    return (1u << (count < 0 ? 0 : count < SPAN ? count : SPAN)) - 1;
+    const int clamped = count < 0 ? 0 : count < SPAN ? count : SPAN;
+    return (1u << clamped) - 1;
 }
 
-// Hands a sink the pairs of a tile, counting from its corner:
-// `sink.line(row, column).take(further, value)` is for the pair (row, column + further), and
-// `sink.unwanted(row)` has a bit for each of the thread's columns to leave out. Pairs whose value
-// fails its guard come last, from the fallback, so that a warp recomputes its pairs side by side.
+// Hands a sink the values of the tile at (top, left). Pairs that fail their guard come last, from
+// the fallback, so that the threads of a warp recompute their pairs side by side.
 template <class Sink>
 __forceinline__ void run_epilogue(
     const Pairs& pairs, Index top, Index left, const Cells& totals, const Sink& sink
 ) {
     const ParamBuffer<Real> param_buffer = pairs.param_buffer();
     const int height = lesser(pairs.x.rows - top, TILE);
-    const unsigned columns = columns_before(lesser(pairs.y.rows - left, TILE));
+    const unsigned real_columns = columns_before(lesser(pairs.y.rows - left, TILE));
     const double* const x_stored = pairs.x_totals.row(pairs.item, top).data;
     const double* const y_stored = pairs.y_totals.row(pairs.item, left + first_column()).data;
-    // A store might change them, for all that the compiler knows, so it would read them again.
+
+    // These are read once, here. The compiler would read them again after each store of the sink.
     YTotals y_totals[SPAN] = {};
 #pragma unroll
-    for (int j = 0; j < SPAN; ++j)
-        if (columns >> j & 1) y_totals[j].read(y_stored, COLUMN_STEP * j);
+    for (int j = 0; j < SPAN; ++j) {
+        if (real_columns >> j & 1) y_totals[j].read(y_stored, COLUMN_STEP * j);
+    }
+
+    // Bit i * SPAN + j is set if the thread's pair (i, j) must be recomputed.
     unsigned long long inaccurate = 0;
 #pragma unroll
     for (int i = 0; i < SPAN; ++i) {
@@ -36,6 +44,7 @@ __forceinline__ void run_epilogue(
         if (row >= height) continue;
         XTotals x_totals;
         x_totals.read(x_stored, row);
+
         Real values[SPAN];
         unsigned row_inaccurate = 0;
 #pragma unroll
@@ -44,14 +53,18 @@ __forceinline__ void run_epilogue(
             values[j] = pair.value;
             if (!pair.is_accurate) row_inaccurate |= 1 << j;
         }
-        const unsigned wanted = columns & ~sink.unwanted(row);
+
+        const unsigned wanted = real_columns & ~sink.unwanted(row);
         const auto line = sink.line(row, first_column());
 #pragma unroll
-        for (int j = 0; j < SPAN; ++j)
+        for (int j = 0; j < SPAN; ++j) {
             if ((wanted & ~row_inaccurate) >> j & 1) line.take(COLUMN_STEP * j, values[j]);
+        }
         inaccurate |= (unsigned long long)(wanted & row_inaccurate) << i * SPAN;
     }
+
     if constexpr (HAS_FALLBACK) {
+        // Each turn takes the lowest set bit, and then clears it.
         for (; inaccurate; inaccurate &= inaccurate - 1) {
             const unsigned cell = __ffsll(inaccurate) - 1;
             const int row = own_row(cell / SPAN);
@@ -63,19 +76,23 @@ __forceinline__ void run_epilogue(
     }
 }
 
-// Where a block stands, in a grid that has one for each tile of each batch item. The blocks go
-// down strips of tiles, so that those which run at one time find each other's rows in the cache.
+// The tile of this block, in a grid that has a block for each tile of each batch item. The blocks
+// go down the columns of a strip of tiles, so that those which run at one time find each other's
+// rows in the cache.
 struct Place {
     Index item, top, left;
 
-    static constexpr unsigned STRIP = 16;
+    static constexpr unsigned STRIP = 16;  // The height of a strip, in tiles.
 
     Place(Index n_rows, Index n_columns) {
-        const unsigned across = ceil_div(n_columns, TILE), down = ceil_div(n_rows, TILE);
-        const unsigned tile = blockIdx.x % (across * down), first = tile / across / STRIP * STRIP;
-        const unsigned in_strip = tile - first * across, height = lesser(down - first, STRIP);
-        item = blockIdx.x / (across * down);
-        top = Index(first + in_strip % height) * TILE;
-        left = Index(in_strip / height) * TILE;
+        const unsigned tiles_across = ceil_div(n_columns, TILE);
+        const unsigned tiles_down = ceil_div(n_rows, TILE);
+        const unsigned in_item = blockIdx.x % (tiles_across * tiles_down);
+        const unsigned strip_top = in_item / tiles_across / STRIP * STRIP;
+        const unsigned in_strip = in_item - strip_top * tiles_across;
+        const unsigned strip_height = lesser(tiles_down - strip_top, STRIP);
+        item = blockIdx.x / (tiles_across * tiles_down);
+        top = Index(strip_top + in_strip % strip_height) * TILE;
+        left = Index(in_strip / strip_height) * TILE;
     }
 };

@@ -3,12 +3,15 @@
 #include "rendered.cuh"
 
 // As in whole_arrays.py.
-enum Update { ADD, DECAY };
+enum Update {
+    ADD,    // Each value gets its term added.
+    DECAY,  // Each value becomes exp(-rate * value).
+};
 
-// Both arrays have shape (1, 1, size). DECAY makes each value exp(-rate * value).
-KERNEL(1) update(In<Real> terms, Index form, double rate, Out<Real> values) {
+// Both arrays have shape (1, 1, size). A thread takes one value.
+KERNEL(1) update(In<Real> terms, Index operation, double rate, Out<Real> values) {
     const Index at = thread_in_grid();
     if (at >= values.columns) return;
     Real& value = values.flat(at);
-    value = form == ADD ? value + terms.flat(at) : Real(exp(-rate * double(value)));
+    value = operation == ADD ? value + terms.flat(at) : Real(exp(-rate * double(value)));
 }

@@ -1,19 +1,20 @@
 // Lists the pairs within a radius, in no particular order.
 #include "tile.cuh"
 
+// The sink that appends each pair within the radius to one list, which all blocks share.
 struct Within {
     Real radius;
     unsigned long long* count;
-    Out<Index> places;
-    Row<Real> values;
-    Index top, left, skipped;
+    Out<Index> positions;
+    Row<Real> distances;
+    Index top, left, skipped_diagonal;
 
     struct Line {
         const Within& sink;
         Index i, j;
 
-        void take(int further, Real value) const {
-            if (value <= sink.radius) sink.append(i, j + further, value);
+        void take(int offset, Real value) const {
+            if (value <= sink.radius) sink.append(i, j + offset, value);
         }
     };
 
@@ -22,28 +23,29 @@ struct Within {
     Line line(int row, int column) const { return {*this, top + row, left + column}; }
 
     void append(Index i, Index j, Real value) const {
-        if (j - i == skipped) return;
+        if (j - i == skipped_diagonal) return;
         const Index slot = atomicAdd(count, 1ull);
-        if (slot >= values.size) return;
-        values[slot] = value;
-        places.row(0, 0)[slot] = i;
-        places.row(0, 1)[slot] = j;
+        if (slot >= distances.size) return;
+        distances[slot] = value;
+        positions.row(0, 0)[slot] = i;
+        positions.row(0, 1)[slot] = j;
     }
 };
 
-// `places` is (1, 2, capacity) and gets rows and columns of the block. `count` goes on once the
-// lists are full. The pairs with column - row == skipped are left out.
+// `positions` is (1, 2, capacity), and gets each pair's row of x and its row of y. `distances` is
+// (1, 1, capacity). `count` goes on rising once they are full, which is how the host sees that.
+// The pairs (i, i + skipped_diagonal) are left out.
 KERNEL(BLOCKS_AT_ONCE) within(
     In<Element> x, In<Element> y, In<double> x_totals, In<double> y_totals, In<Real> param_buffers,
-    Real radius, Index skipped, Out<Index> count, Out<Index> places, Out<Real> values
+    Real radius, Index skipped_diagonal, Out<Index> count, Out<Index> positions, Out<Real> distances
 ) {
     const Place place(x.rows, y.rows);
     const Pairs pairs{x, y, x_totals, y_totals, param_buffers, 0};
     Cells totals;
     contract(pairs, place.top, place.left, totals);
     const Within sink{
-        radius, reinterpret_cast<unsigned long long*>(count.data), places, values.row(0, 0),
-        place.top, place.left, skipped,
+        radius, reinterpret_cast<unsigned long long*>(count.data), positions, distances.row(0, 0),
+        place.top, place.left, skipped_diagonal,
     };
     run_epilogue(pairs, place.top, place.left, totals, sink);
 }
