@@ -155,6 +155,8 @@ def test_a_data_frame_is_made_from_a_result_on_the_gpu(gpu):
         assert_same_bits(frame.to_numpy(), expected)
 
 
-def test_digits_get_the_predictions_of_the_cpu(emulated):
-    assert gpu_digits.count_differences(n_fit=130, n_queries=40) == 0
-    assert {"store", "nearest"} <= {kernel.name for kernel, _ in emulated.launches}
+@pytest.mark.parametrize("load", [gpu_digits.digits, gpu_digits.patches])
+def test_uint8_images_get_the_neighbours_of_the_direct_matrix(emulated, load):
+    assert gpu_digits.count_faults(load, n_fit=70, n_queries=20, n_calls_between=2) == 0
+    # Only rows that stay on the GPU as uint8 are converted there.
+    assert {"store", "nearest", "convert"} <= {kernel.name for kernel, _ in emulated.launches}

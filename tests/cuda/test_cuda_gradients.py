@@ -5,6 +5,7 @@ import pytest
 from scipy.spatial.distance import squareform
 
 import skdist
+from cuda_derivatives import assert_derivatives_agree
 from gpus import CUDA, TINY, get, put
 from gradient_cases import (
     SMOOTH_PLAIN_CASES,
@@ -17,10 +18,7 @@ from helpers import assert_same_bits
 from reference import TOLERANCE
 from registry import for_each
 from samples import Case, awkward, normal
-from skdist._core.problem import BATCHED_PAIRWISE, CDIST, PDIST
 from skdist._core.requests import Condensed, Matrix, Paired
-from skdist._ops.entry import make_call
-from skdist._ops.operation import Operation
 
 
 @for_each([*SMOOTH_PLAIN_CASES, Case("euclidean", ("boxsize",)), Case("cosine", ("w",))])
@@ -149,37 +147,15 @@ def test_results_and_scratch_come_from_pytorchs_allocator():
     assert result.untyped_storage().resizable()
 
 
-def _assert_derivatives_agree(gpu, request, case, params, *inputs, working_memory=None):
-    """Compare with the CPU, whose derivatives are tested against finite differences."""
-    style = {Matrix: CDIST, Condensed: PDIST, Paired: BATCHED_PAIRWISE}[type(request)]
-    call = make_call(
-        case.metric, params, (None, "auto", "auto", None, working_memory, False), style
-    )
-    operation, wrt = Operation(call, request), "xy"[: len(inputs)]
-
-    def derivatives(grad, *arrays):
-        rows = arrays[len(inputs) :]
-        found = operation.jvp(*arrays), *operation.hvp(wrt, grad, *arrays)
-        if isinstance(request, Paired):
-            distances = operation.forward(*rows)
-            return (*found, distances, *operation.vjp(wrt, grad, distances, *rows))
-        return found
-
-    tangents = [normal(*each.shape, seed=seed) for seed, each in enumerate(inputs, 5)]
-    arguments = normal(*operation.forward(*inputs).shape), *tangents, *inputs
-    actual = get(gpu, derivatives(*(put(gpu, each) for each in arguments)))
-    assert_close(actual, derivatives(*arguments))
-
-
 @for_each([Case(name) for name in ("euclidean", "chebyshev", "cosine", "haversine")])
 def test_second_derivatives(gpu, case):
     XA, XB, params = interior(case, 5, 7, 19)
-    _assert_derivatives_agree(gpu, Matrix(), case, params, XA, XB)
+    assert_derivatives_agree(gpu, Matrix(), case, params, XA, XB)
 
 
 def test_second_derivatives_of_a_condensed_batch_in_blocks(gpu):
     X = normal(2, 135, 2)
-    _assert_derivatives_agree(
+    assert_derivatives_agree(
         gpu, Condensed(), Case("euclidean"), {}, X, working_memory=TINY["working_memory"]
     )
 
@@ -187,7 +163,7 @@ def test_second_derivatives_of_a_condensed_batch_in_blocks(gpu):
 @for_each([Case("euclidean"), Case("mahalanobis", ("VI",))])
 def test_derivatives_of_a_batch_of_paired_rows(gpu, case):
     X, Y = normal(2, 1, 5, 19), normal(3, 5, 19, seed=1)
-    _assert_derivatives_agree(gpu, Paired(), case, case.params(19), X, Y)
+    assert_derivatives_agree(gpu, Paired(), case, case.params(19), X, Y)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine", "braycurtis"])
