@@ -3,140 +3,315 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import InitVar, dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from skdist._core.fold_weights import factors_fit_float32, mean_scaling, offsets_fit_float32
 from skdist._core.problem import Problem
-from skdist._core.requests import Reduction, Run
+from skdist._core.requests import Reduction, Result, Run, arrays_of, as_result
 from skdist._metrics.spec import MetricSpec, Params
-from skdist._utils.chunking import Block, length
+from skdist._utils.chunking import Block, Items, length
+from skdist._utils.options import FLOAT32, FLOAT64
 from skdist_kernels.backward import DISTANCE
-from skdist_kernels.folds import Fold
+from skdist_kernels.expression import Expr
+from skdist_kernels.folds import COLUMN_OFFSET, Fold, FoldArrays, FoldRule
 from skdist_kernels.layout import Diagonal
 
+if TYPE_CHECKING:
+    from skdist._inputs.types import Array
 
-def _at(array: np.ndarray | None, n_axes: int, index: tuple[Any, ...]) -> Any:
-    """Index the batch axes, if an array with ``n_axes`` of its own has any."""
-    return array if array is None or array.ndim == n_axes else array[index]
+_INT64 = np.dtype(np.int64)
+
+_NO_COLUMN = -1
+"""A marked column that lies in no block."""
+
+
+class MarkedColumns(NamedTuple):
+    """Which pairs of a block have a gradient.
+
+    Attributes
+    ----------
+    columns : int64 ndarray of shape (items or 1, rows)
+        One column for each row, counted from the start of the block. It may lie outside.
+    only_marked_count : bool
+        If true, only that column has a gradient. Otherwise it alone has none.
+    """
+
+    columns: np.ndarray
+    only_marked_count: bool
+
+
+def _of_items(array: np.ndarray | None, n_own_axes: int, index: Items) -> np.ndarray | None:
+    """Index the batch axes of an array, if it has any in front of its own."""
+    if array is None or array.ndim == n_own_axes:
+        return array
+    return array[index]
+
+
+def _along_last(array: np.ndarray | None, part: slice) -> np.ndarray | None:
+    return None if array is None else array[..., part]
+
+
+def _kernel_array(
+    values: np.ndarray | None,
+    ndim: int,
+    dtype: np.dtype,
+    padding: int,
+    scales: np.ndarray | None = None,
+) -> np.ndarray:
+    """Copy values, times any ``scales``, into ``ndim`` axes, with zeros after each row."""
+    if values is None:
+        return np.zeros((1,) * (ndim - 1) + (0,), dtype)
+    if values.ndim < ndim:
+        values = values[None]
+    count = values.shape[-1]
+    padded = np.zeros((*values.shape[:-1], count + padding), dtype)
+    with np.errstate(over="ignore", under="ignore"):
+        if scales is None:
+            padded[..., :count] = values
+        else:
+            np.multiply(values, scales, out=padded[..., :count])
+    return padded
 
 
 @dataclass(frozen=True, eq=False)
 class RowFold(Reduction):
-    """The result has shape (..., rows, outputs). All arrays are on the host.
+    """A fold along each row of the matrix. The result has shape (..., rows, outputs).
+
+    Make one with :meth:`of`. All its arrays are on the host. The weights, the offsets and the
+    chosen columns may have all the batch's axes in front of the shapes given here.
 
     Attributes
     ----------
-    values : those of the fold's scalars.
-    weights, of_columns, of_rows : of shape (outputs, columns), (columns,) and (rows,). Each may
-        have all the batch's axes in front.
-    divisors : the results are divided by them. Their shape is (rows or 1, outputs).
-    wants_columns : whether a maximum comes with the column that attains it.
-    chosen : those columns, for the backward pass.
+    fold : Fold
+        The rule and the term.
+    values : dict
+        The values of the term's scalars.
+    skip_self : bool
+        Whether row i leaves out column i.
+    weights : ndarray of shape (outputs, columns) or None
+        The weights as they were given.
+    column_offsets, row_offsets : ndarrays of shape (columns,) and (rows,), or None
+        What the term reads as ``COLUMN_OFFSET`` and ``ROW_OFFSET``.
+    weight_scales : ndarray of shape (outputs, 1) or None
+        The factors by which the weights of a mean are multiplied before they are rounded.
+    divisors : ndarray of shape (rows or 1, outputs) or None
+        The numbers by which the results of a mean are divided.
+    dtype : dtype
+        The dtype of a result that is not a column.
+    needs_float64 : bool
+        Whether the weights or the offsets are beyond the range of float32 arithmetic.
+    wants_columns : bool
+        Whether the result is a pair, whose second array has the column that each row selects.
+    chosen : ndarray of shape (rows,) or None
+        Those columns, in a backward pass.
+    is_partial : bool
+        Whether the result is the float64 states, of shape (..., rows, outputs, state size).
     """
 
     fold: Fold
     values: Params
     skip_self: bool = False
     weights: np.ndarray | None = None
-    of_columns: np.ndarray | None = None
-    of_rows: np.ndarray | None = None
-    divisors: np.ndarray = field(default_factory=lambda: np.ones((1, 1)))
+    column_offsets: np.ndarray | None = None
+    row_offsets: np.ndarray | None = None
+    weight_scales: np.ndarray | None = None
+    divisors: Any = None  # TRANSITIONAL: np.ndarray | None
+    dtype: Any = None  # TRANSITIONAL: np.dtype = FLOAT64
+    needs_float64: bool = False
     wants_columns: bool = False
     chosen: np.ndarray | None = None
+    is_partial: bool = False
+    of_rows: InitVar[Any] = None  # TRANSITIONAL
+
+    def __post_init__(self, of_rows: Any) -> None:  # TRANSITIONAL
+        if self.row_offsets is None:  # TRANSITIONAL
+            object.__setattr__(self, "row_offsets", of_rows)  # TRANSITIONAL
+        object.__setattr__(self, "of_rows", self.row_offsets)  # TRANSITIONAL
+        object.__setattr__(self, "of_columns", self.column_offsets)  # TRANSITIONAL
+
+    @classmethod
+    def of(
+        cls,
+        rule: FoldRule,
+        problem: Problem,
+        *,
+        transform: Expr = DISTANCE,
+        values: Params | None = None,
+        weights: np.ndarray | None = None,
+        offsets: np.ndarray | None = None,
+        skip_self: bool = False,
+        wants_columns: bool = False,
+    ) -> RowFold:
+        """Return the request that folds ``transform``, whose scalars have these ``values``.
+
+        The caller has checked that the rule takes the ``weights``, of shape (outputs, columns), or
+        the ``offsets``, of shape (columns,), and that no weight is infinite and nothing is NaN.
+        """
+        is_float32 = problem.dtype == FLOAT32
+        weight_scales = None
+        divisors = None
+        needs_float64 = False
+        if weights is not None and rule.is_mean:
+            scaling = mean_scaling(weights, skip_self)
+            weight_scales = scaling.weight_scales
+            divisors = scaling.divisors
+            needs_float64 = is_float32 and not scaling.fits_float32
+        elif weights is not None:
+            needs_float64 = is_float32 and not factors_fit_float32(weights)
+        elif rule.is_mean:
+            n_terms = problem.n_columns - 1 if skip_self else problem.n_columns
+            divisors = np.full((1, 1), float(n_terms))
+
+        term = transform
+        if offsets is not None:
+            term = transform + COLUMN_OFFSET
+            needs_float64 |= is_float32 and not offsets_fit_float32(offsets)
+
+        return cls(
+            fold=Fold(rule, term, is_weighted=weights is not None),
+            values=values or {},
+            skip_self=skip_self,
+            weights=weights,
+            column_offsets=offsets,
+            weight_scales=weight_scales,
+            divisors=divisors,
+            dtype=problem.dtype,
+            needs_float64=needs_float64,
+            wants_columns=wants_columns,
+        )
+
+    @property
+    def rule(self) -> FoldRule:
+        return self.fold.rule
 
     @property
     def n_outputs(self) -> int:
         return 1 if self.weights is None else self.weights.shape[-2]
 
     def shape(self, problem: Problem) -> tuple[int, ...]:
-        return *problem.batch, problem.n_rows, self.n_outputs
+        shape = *problem.batch, problem.n_rows, self.n_outputs
+        return (*shape, self.rule.state_size) if self.is_partial else shape
 
     def dtypes(self, problem: Problem) -> tuple[np.dtype, ...]:
-        return (problem.dtype, np.dtype(np.int64))[: 1 + self.wants_columns]
+        if self.dtype is None:  # TRANSITIONAL
+            object.__setattr__(self, "legacy_dtype", problem.dtype)  # TRANSITIONAL
+        return self._dtypes()
 
-    def distances_in(self, result: Any) -> Any:
-        values = result[0] if self.wants_columns else result
-        return values.reshape(-1, self.n_outputs) if values.size else None
+    def _dtypes(self) -> tuple[np.dtype, ...]:
+        if self.is_partial:
+            return (FLOAT64,)
+        dtype = _INT64 if self.rule.returns_column else self.dtype
+        dtype = getattr(self, "legacy_dtype", FLOAT64) if dtype is None else dtype  # TRANSITIONAL
+        return (dtype, _INT64) if self.wants_columns else (dtype,)
+
+    def distances_in(self, result: Result) -> Array | None:
+        values = arrays_of(result)[0]
+        if self.rule.returns_column or not values.size:
+            return None
+        return values.reshape(-1, self.n_outputs)
 
     def with_nan_cause(self, spec: MetricSpec) -> MetricSpec:
-        if self.fold.term in (DISTANCE, -DISTANCE):
+        if self.fold.term == DISTANCE:
             return spec
-        causes = filter(None, [spec.nan_cause, "the transform or the offsets gave it"])
-        return replace(spec, nan_cause=" or ".join(causes))
-
-    def diagonal(self, problem: Problem) -> Diagonal:
-        if self.skip_self:
-            return Diagonal.SKIP
-        return Diagonal.ZERO if problem.has_zero_diagonal else Diagonal.KEEP
-
-    def arrays(self, problem: Problem, block: Block, padding: int = 0) -> list[np.ndarray]:
-        """A block's parameter buffer, weights, ``of_rows`` and ``of_columns``, for the kernels."""
-
-        def part(array: np.ndarray | None, n_axes: int, chunk: slice) -> np.ndarray:
-            if array is None:
-                return np.zeros((1,) * n_axes + (0,), problem.dtype)
-            given = _at(array, n_axes, block.items)[..., chunk]
-            given = given if given.ndim > n_axes else given[None]
-            padded = np.zeros((*given.shape[:-1], length(chunk) + padding), problem.dtype)
-            with np.errstate(over="ignore", under="ignore"):
-                padded[..., : length(chunk)] = given
-            return padded
-
-        return [
-            self.fold.parameters.to_buffer(self.values, problem.dtype)[0],
-            part(self.weights, 2, block.columns),
-            part(self.of_rows, 1, block.rows),
-            part(self.of_columns, 1, block.columns),
-        ]
-
-    def marked_columns(self, problem: Problem, block: Block) -> tuple[np.ndarray, bool]:
-        """A column of the block for each item and row, and whether it alone has a gradient.
-
-        Otherwise it alone has none.
-        """
-        if self.chosen is not None:
-            return self.chosen[(*block.items, block.rows)] - block.columns.start, True
-        if self.diagonal(problem) == Diagonal.KEEP:
-            return np.full((1, length(block.rows)), -1, np.int64), False
-        own = np.arange(block.rows.start, block.rows.stop, dtype=np.int64) - block.columns.start
-        return own[None], False
-
-    def deliver(self, results: list[np.ndarray], states: np.ndarray, block: Block) -> None:
-        """Turn the states (items, rows, outputs, 2) of whole rows into their results."""
-        where, divisors = (*block.items, block.rows), self._divisors_of(block.rows)
-        with np.errstate(all="ignore"):
-            results[0][where] = self.fold.results(states) / divisors
-        if self.wants_columns:
-            # If every term is -inf, none has beaten the empty state.
-            results[1][where] = np.nan_to_num(states[..., 1], posinf=0)
-
-    def _divisors_of(self, rows: slice) -> np.ndarray:
-        return self.divisors[rows] if len(self.divisors) > 1 else self.divisors
+        cause = "the transform or the offsets gave it"
+        return replace(spec, nan_cause=f"{spec.nan_cause} or {cause}" if spec.nan_cause else cause)
 
     def for_item(self, index: tuple[int, ...]) -> RowFold:
         return replace(
             self,
-            weights=_at(self.weights, 2, index),
-            of_columns=_at(self.of_columns, 1, index),
-            of_rows=_at(self.of_rows, 1, index),
-            chosen=_at(self.chosen, 1, index),
+            weights=_of_items(self.weights, 2, index),
+            column_offsets=_of_items(self.column_offsets, 1, index),
+            row_offsets=_of_items(self.row_offsets, 1, index),
+            chosen=_of_items(self.chosen, 1, index),
         )
+
+    # What the CPU and CUDA engines call.
+
+    def working_problem(self, problem: Problem) -> Problem:
+        """Return the problem in the dtype that the fold must be computed in."""
+        if self.needs_float64 and problem.dtype != FLOAT64:
+            return replace(problem, dtype=FLOAT64)
+        return problem
+
+    def diagonal(self, problem: Problem) -> Diagonal:
+        """Say what becomes of the pair of a row with itself."""
+        if self.skip_self:
+            return Diagonal.SKIP
+        return Diagonal.ZERO if problem.has_zero_diagonal else Diagonal.KEEP
+
+    def arrays(self, problem: Problem, block: Block, padding: int = 0) -> FoldArrays[np.ndarray]:
+        """Return what the kernels read for a block, with ``padding`` zeros after each row."""
+        dtype = problem.dtype
+        weights = _of_items(_along_last(self.weights, block.columns), 2, block.items)
+        row_offsets = _of_items(_along_last(self.row_offsets, block.rows), 1, block.items)
+        column_offsets = _of_items(_along_last(self.column_offsets, block.columns), 1, block.items)
+        return FoldArrays(
+            param_buffer=self.fold.parameters.to_buffer(self.values, dtype)[0],
+            weights=_kernel_array(weights, 3, dtype, padding, self.weight_scales),
+            row_offsets=_kernel_array(row_offsets, 2, dtype, padding),
+            column_offsets=_kernel_array(column_offsets, 2, dtype, padding),
+        )
+
+    def marked_columns(self, problem: Problem, block: Block) -> MarkedColumns:
+        """Say which pairs of a block have a gradient."""
+        rows = block.rows
+        if self.chosen is not None:
+            chosen = self.chosen[(*block.items, rows)]
+            return MarkedColumns(chosen - block.columns.start, only_marked_count=True)
+        if self.diagonal(problem) == Diagonal.KEEP:
+            columns = np.full(length(rows), _NO_COLUMN, np.int64)
+        else:
+            columns = np.arange(rows.start, rows.stop, dtype=np.int64) - block.columns.start
+        return MarkedColumns(columns[None], only_marked_count=False)
+
+    def deliver(self, results: list[np.ndarray], states: np.ndarray, block: Block) -> None:
+        """Store the results of whole rows, from states of shape (items, rows, outputs, size)."""
+        with np.errstate(all="ignore"):
+            for result, values in zip(results, self._finalized(states, block.rows), strict=True):
+                result[(*block.items, block.rows)] = values
+
+    def _finalized(self, states: np.ndarray, rows: slice) -> list[np.ndarray]:
+        """Return each array of the result for these rows, still in float64."""
+        if self.is_partial:
+            return [states]
+        values = self.rule.finalize_states(states)
+        if self.divisors is not None:
+            values = values / self._divisors_of(rows)
+        if not self.wants_columns:
+            return [values]
+        # If every term of a row is infinitely bad, none has replaced the empty state's column.
+        columns = np.nan_to_num(states[..., self.rule.column_slot], posinf=0)
+        return [values, columns]
+
+    def _divisors_of(self, rows: slice) -> np.ndarray | None:
+        if self.divisors is None or len(self.divisors) == 1:
+            return self.divisors
+        return self.divisors[rows]
+
+    # What the Dask engine calls.
 
     def for_block(self, rows: slice, columns: slice) -> RowFold:
-        weights, of_columns = (
-            None if each is None else each[..., columns] for each in (self.weights, self.of_columns)
+        return replace(
+            self,
+            weights=_along_last(self.weights, columns),
+            column_offsets=_along_last(self.column_offsets, columns),
+            row_offsets=_along_last(self.row_offsets, rows),
+            divisors=self._divisors_of(rows),
         )
-        divisors = self._divisors_of(rows)
-        return replace(self, weights=weights, of_columns=of_columns, divisors=divisors)
 
-    def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Any:
-        return run(replace(self, skip_self=self.skip_self and is_diagonal))
+    def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> np.ndarray:
+        states = run(replace(self, skip_self=self.skip_self and is_diagonal, is_partial=True))
+        if self.rule.column_slot is not None:
+            states[..., self.rule.column_slot] += columns.start
+        return states
 
-    def merge(self, *parts: Any) -> Any:
-        # A minimum is the maximum of the negated terms, divided by -1.
-        extreme = np.maximum if self.divisors[0, 0] > 0 else np.minimum
-        ufunc = {"sum": np.add, "max": extreme, "logsumexp": np.logaddexp}[self.fold.kind]
+    def merge(self, *parts: np.ndarray) -> np.ndarray:
+        return functools.reduce(self.rule.merge_states, parts)
+
+    def finish(self, merged: np.ndarray) -> Result:
         with np.errstate(all="ignore"):
-            return functools.reduce(ufunc, parts)
+            arrays = zip(self._finalized(merged, slice(None)), self._dtypes(), strict=True)
+            return as_result([values.astype(dtype) for values, dtype in arrays])

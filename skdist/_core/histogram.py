@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -12,38 +12,89 @@ from skdist._core.requests import Request
 from skdist._metrics.parameters import as_floats
 from skdist._utils.compare import rounded_down
 
+if TYPE_CHECKING:
+    from skdist._inputs.types import ArrayInput
 
-def check_edges(bins: Any) -> np.ndarray:
+_ROUNDING_MARGIN = 4
+"""The part of a bin that is given up for the rounding of the test itself, in units of eps.
+
+The kernel rounds once when it measures a position from its bin's middle, and ``half_width`` is
+rounded once. Each error is below eps, as both numbers are below 1. The rest is a margin.
+"""
+
+
+def check_edges(bins: ArrayInput) -> np.ndarray:
+    """Return ``bins`` as float64 edges, or raise ValueError if they do not increase."""
     edges = as_floats("bins", bins)
     if edges.ndim != 1 or len(edges) < 2:
         raise ValueError(
             f"bins must hold two or more edges, got shape {edges.shape}. For n bins of one width, "
             "pass np.linspace(low, high, n + 1)."
         )
-    if not (rises := edges[1:] > edges[:-1]).all():
-        at = rises.argmin() + 1
+    rises = edges[1:] > edges[:-1]
+    if not rises.all():
+        index = rises.argmin() + 1
         raise ValueError(
-            f"bins must increase, but the edge at index {at} is {edges[at]}, after {edges[at - 1]}."
+            f"bins must increase, but the edge at index {index} is {edges[index]}, after "
+            f"{edges[index - 1]}."
         )
     return edges
 
 
+class KernelBins(NamedTuple):
+    """The bins of a histogram as the kernels take them, in the dtype of the distances.
+
+    Attributes
+    ----------
+    edges : ndarray of shape (n_bins + 1,)
+        The lowest number of that dtype in each bin, and then the highest in the last bin.
+    scale : ndarray of shape (1,)
+        The bins in a unit of distance. The *position* of a value is ``(value - edges[0]) * scale``.
+    half_width : ndarray of shape (1,)
+        A value whose position is less than this away from k + 0.5 is sure to lie in bin k. It is
+        negative or NaN if the bins are too uneven for that ever to be sure.
+    """
+
+    edges: np.ndarray
+    scale: np.ndarray
+    half_width: np.ndarray
+
+
 @dataclass(frozen=True, eq=False)
 class Histogram(Request):
-    """The counts of all pairs of all batch items, or if it ``is_upper`` of those with i < j."""
+    """The number of pairs in each bin, over all items of the batch.
+
+    Attributes
+    ----------
+    edges : ndarray of shape (n_bins + 1,)
+        The increasing edges. A bin holds its lower edge, and the last holds its upper edge too.
+    is_upper : bool
+        Whether only the pairs i < j count.
+    """
 
     edges: np.ndarray
     is_upper: bool
 
-    def shape(self, problem: Problem) -> tuple[int, ...]:
-        return (len(self.edges) - 1,)
+    @property
+    def n_bins(self) -> int:
+        return len(self.edges) - 1
 
-    def kernel_edges(self, dtype: np.dtype) -> np.ndarray:
-        """The edges as numbers of that dtype, with the scale and reach of ``CountArguments``."""
-        lowest = -rounded_down(-self.edges[:-1], dtype)
-        edges = np.append(lowest, rounded_down(self.edges[-1], dtype))
+    def shape(self, problem: Problem) -> tuple[int, ...]:
+        return (self.n_bins,)
+
+    def kernel_bins(self, dtype: np.dtype) -> KernelBins:
+        """Return bins that sort the numbers of that dtype exactly as the float64 edges do."""
+        lower_edges = -rounded_down(-self.edges[:-1], dtype)  # These are rounded up.
+        edges = np.append(lower_edges, rounded_down(self.edges[-1], dtype))
         with np.errstate(all="ignore"):
-            scale = dtype.type(len(lowest) / (self.edges[-1] - self.edges[0]))
-            # A rounded place never falls as the value grows, so those of the edges bound it.
-            stray = abs((edges - edges[0]) * scale - np.arange(len(edges))).max()
-            return np.append(edges, dtype.type([scale, 0.5 - stray - 4 * np.finfo(dtype).eps]))
+            scale = dtype.type(self.n_bins / (self.edges[-1] - self.edges[0]))
+            # Edge k should have position k. A rounded position never falls as the value grows, so
+            # no value of another bin comes further into (k, k + 1) than the worst edge strays.
+            positions = (edges - edges[0]) * scale
+            worst_stray = abs(positions - np.arange(len(edges))).max()
+            half_width = 0.5 - worst_stray - _ROUNDING_MARGIN * np.finfo(dtype).eps
+            return KernelBins(
+                edges=edges,
+                scale=np.array([scale], dtype),
+                half_width=np.array([half_width], dtype),
+            )

@@ -1,63 +1,92 @@
-"""The kinds of result. Each is one record, which any engine runs and differentiates."""
+"""The kinds of result. Each is one record, a *request*, for which every engine has a driver.
+
+This module has the base classes and the three requests for distances themselves. The other five are
+``KNearest`` and ``InRadius`` in searches.py, and ``RowFold``, ``Histogram`` and ``Silhouette``.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeAlias
 
 import numpy as np
 
 from skdist._core.problem import Problem
+from skdist._inputs.sparse import SparseOperand
+from skdist._metrics import PRECOMPUTED
 from skdist._metrics.spec import MetricSpec
-from skdist._utils.chunking import Block, length
+from skdist._utils.chunking import length
 from skdist._utils.memory import allocate
 
-Run = Callable[["Request"], Any]
+if TYPE_CHECKING:
+    from skdist._inputs.types import Array
+
+Result: TypeAlias = Any
+"""An array, or a tuple of arrays, as the request says. The engine says whether they are NumPy's,
+CuPy's or Dask's, so no static type fits."""
+
+Run: TypeAlias = Callable[["Request"], Result]
+"""A function that runs a request on one problem."""
+
+
+def refuse_sparse_graph(problem: Problem) -> None:
+    """Raise TypeError if the distances are precomputed and sparse.
+
+    Such a matrix is nearly always a graph of neighbours, in which an absent entry means "far".
+    """
+    if problem.spec is PRECOMPUTED and isinstance(problem.x, SparseOperand):
+        raise TypeError(
+            f"{problem.x.name} is a sparse matrix of precomputed distances, whose absent entries "
+            "would all count as neighbours at distance 0. Pass a dense matrix."
+        )
 
 
 class Request:
-    """What a call wants to know of the distances. A result is an array, or a tuple of them."""
+    """What a call wants to know about the distances."""
 
-    first_row = 0
-    """The row of the whole matrix at which the result begins."""
+    refuses_sparse_graph: ClassVar[bool] = False
+    """Whether the result would mislead if absent entries of a precomputed matrix counted as 0."""
+
+    @property
+    def first_row(self) -> int:
+        """The row of the whole matrix at which the result begins."""
+        return 0
 
     def check(self, problem: Problem) -> None:
         """Raise if the problem has no such result."""
+        if self.refuses_sparse_graph:
+            refuse_sparse_graph(problem)
 
     def shape(self, problem: Problem) -> tuple[int, ...]:
+        """Return the shape of each array of the result."""
         raise NotImplementedError
 
     def for_item(self, index: tuple[int, ...]) -> Self:
-        """The request for one item of the batch."""
+        """Return the request for one item of the batch."""
         return self
 
-    def distances_in(self, result: Any) -> Any:
-        """The distances, with a row for each query, that scikit-learn's NaN warning is about."""
+    def distances_in(self, result: Result) -> Array | None:
+        """Return the values to check for scikit-learn's NaN warning, with a row for each query."""
         return None
 
     def with_nan_cause(self, spec: MetricSpec) -> MetricSpec:
-        """The metric as that warning describes it, with any cause of NaN that the request adds."""
+        """Return the metric for that warning, with any cause of NaN that the request adds."""
         return spec
-
-    def pair_gradient(self, grad: Any, block: Block, distances: Callable[[], Any]) -> Any:
-        """The gradient with respect to a block of distances, from that of the result, ``grad``.
-
-        It must broadcast to (items, rows, columns). Calling ``distances`` computes the block.
-        """
-        raise NotImplementedError
 
 
 class Engine(Protocol):
-    """A back end, bound to a problem."""
+    """A back end that is bound to a problem."""
 
-    def run(self, request: Request, out: Any = None) -> Any:
-        """Compute the result, into ``out`` if that is given."""
+    def run(self, request: Request, out: Array | None = None) -> Result:
+        """Compute the result. Only the three requests for distances take ``out``."""
 
-    def vjp(self, request: Request, wrt: str, grad: Any, result: Any) -> list[Any]:
-        """The gradient with respect to each operand in ``wrt``, "x" or "y", in its shape.
+    def vjp(self, request: Request, wrt: str, grad: Array, result: Result | None) -> list[Array]:
+        """Return a gradient for each letter of ``wrt``.
 
-        ``grad``, and ``result`` unless it is None, have the result's shape and any dtype.
+        "x" and "y" are the operands, whose gradients have their shapes. A fold also has "v", its
+        weights or offsets. ``grad`` has the shape of the result, and any dtype. ``result`` is that
+        of the forward pass, or None to have it computed again where it is needed.
         """
 
 
@@ -68,23 +97,20 @@ class Matrix(Request):
     rows: slice | None = None
 
     @property
-    def first_row(self) -> int:  # type: ignore[override]
-        return self.rows.start if self.rows else 0
+    def first_row(self) -> int:
+        return 0 if self.rows is None else self.rows.start
 
     def shape(self, problem: Problem) -> tuple[int, ...]:
-        n_rows = length(self.rows) if self.rows else problem.n_rows
+        n_rows = problem.n_rows if self.rows is None else length(self.rows)
         return *problem.batch, n_rows, problem.n_columns
 
-    def distances_in(self, result: Any) -> Any:
+    def distances_in(self, result: Array) -> Array:
         return result
-
-    def pair_gradient(self, grad: Any, block: Block, distances: Callable[[], Any]) -> Any:
-        return grad[(*block.items, block.rows, block.columns)]
 
 
 @dataclass(frozen=True)
 class Condensed(Request):
-    """The pairs i < j of one input, row after row."""
+    """The distances of the pairs i < j of one input, row after row."""
 
     def shape(self, problem: Problem) -> tuple[int, ...]:
         return *problem.batch, problem.n_rows * (problem.n_rows - 1) // 2
@@ -92,7 +118,7 @@ class Condensed(Request):
 
 @dataclass(frozen=True)
 class Paired(Request):
-    """Row i with row i."""
+    """The distance from each row of one input to the row of the other with the same index."""
 
     def check(self, problem: Problem) -> None:
         if problem.n_rows != problem.n_columns:
@@ -103,45 +129,56 @@ class Paired(Request):
     def shape(self, problem: Problem) -> tuple[int, ...]:
         return *problem.batch, problem.n_rows
 
-    def distances_in(self, result: Any) -> Any:
+    def distances_in(self, result: Array) -> Array | None:
         return result.reshape(-1) if result.size else None
 
 
 class Reduction(Request):
-    """Something of each row of the matrix, which is never held whole.
+    """A result for each row of the matrix, which is never held whole.
 
-    A new one needs ``reduce``, ``merge`` for Dask, and ``pair_gradient`` if it has a gradient.
-    An engine may have a fused loop for a reduction, and then does not call ``reduce``.
+    Dask computes one in four steps. It cuts the request with ``for_block``, gets a partial result
+    for each block from ``on_columns``, combines those of a row with ``merge``, and calls ``finish``
+    once on what that leaves.
     """
 
     def shape(self, problem: Problem) -> tuple[int, ...]:
         return *problem.batch, problem.n_rows
 
     def dtypes(self, problem: Problem) -> tuple[np.dtype, ...]:
-        """The dtype of each array of the result."""
+        """Return the dtype of each array of the result. A lone array is not put in a tuple."""
         return (problem.dtype,)
 
     def new_results(self, problem: Problem) -> list[np.ndarray]:
-        """Empty arrays for the result, on the host."""
+        """Allocate the arrays of the result on the host."""
         advice = "Pass fewer rows at a time."
         return [allocate(self.shape(problem), dtype, advice) for dtype in self.dtypes(problem)]
 
-    def reduce(self, rows: Any) -> Any:
-        """The result for whole rows of the matrix, which are a NumPy or a CuPy array."""
-        raise NotImplementedError
-
     def for_block(self, rows: slice, columns: slice) -> Reduction:
-        """The request for a problem that has only these rows and columns."""
+        """Return the request for a problem that has only these rows and columns."""
         return self
 
-    def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Any:
-        """The partial result from ``run``, which knows only some columns and gives host arrays."""
-        return run(self)
+    def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Result:
+        """Return the partial result for one block.
 
-    def finish(self, merged: Any) -> Any:
-        """The result, from the merged partial results of all columns."""
-        return merged
+        ``run`` computes on that block alone, and gives host arrays. The block has these ``columns``
+        of the whole matrix. If it ``is_diagonal``, its rows meet themselves.
+        """
+        raise NotImplementedError
 
-    def merge(self, *parts: Any) -> Any:
+    def merge(self, *parts: Result) -> Result:
         """Combine the partial results for neighbouring columns, which come in their order."""
         raise NotImplementedError
+
+    def finish(self, merged: Result) -> Result:
+        """Return the result, given the merged partial results of all columns."""
+        return merged
+
+
+def as_result(arrays: list[Array]) -> Result:
+    """Return a lone array as it is, and several as a tuple."""
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def arrays_of(result: Result) -> tuple[Array, ...]:
+    """Return the arrays of a result, be they one or several."""
+    return result if isinstance(result, tuple) else (result,)

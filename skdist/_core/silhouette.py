@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -11,82 +11,123 @@ from skdist._core.problem import Problem
 from skdist._core.requests import Reduction, Run
 from skdist._utils.options import FLOAT64
 
+if TYPE_CHECKING:
+    from skdist._inputs.types import Array
+
+
+def _number_clusters(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the cluster of each row, counted from 0, and the size of each cluster."""
+    try:
+        _, clusters, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    except TypeError:
+        kinds = ", ".join(sorted({type(label).__name__ for label in labels}))
+        raise TypeError(f"labels must be all numbers or all strings, got {kinds}.") from None
+    if not 1 < len(sizes) < len(labels):
+        raise ValueError(
+            f"Number of labels is {len(sizes)}. Valid values are 2 to n_samples - 1 (inclusive)."
+        )
+    return clusters, sizes
+
 
 @dataclass(frozen=True, eq=False)
 class Silhouette(Reduction):
-    """The result has shape (rows, labelings). The clusters of all labelings are numbered in turn.
+    """The silhouette of each row under each labeling. The result has shape (rows, labelings).
+
+    The clusters of all labelings are numbered in one sequence, so that one pass sums them all.
 
     Attributes
     ----------
-    of_rows, of_columns : the cluster of each, of shape (labelings, rows or columns).
-    sizes : the rows in each cluster.
-    starts : each labeling's first cluster.
-    is_partial : whether the result is the sums, of shape (rows, clusters).
+    row_labels, column_labels : int64 ndarrays of shape (labelings, rows or columns)
+        The cluster of each row and of each column. They differ only for a block on Dask.
+    cluster_sizes : ndarray of shape (clusters,)
+        The number of rows in each cluster.
+    first_clusters : ndarray of shape (labelings,)
+        The first cluster of each labeling.
+    dtype : dtype
+        The dtype of the scores.
+    skip_self : bool
+        Whether row i leaves out column i.
+    is_partial : bool
+        Whether the result is the float64 sums of distances, of shape (rows, clusters).
     """
 
-    of_rows: np.ndarray
-    of_columns: np.ndarray
-    sizes: np.ndarray
-    starts: np.ndarray
+    refuses_sparse_graph: ClassVar[bool] = True
+
+    row_labels: np.ndarray
+    column_labels: np.ndarray
+    cluster_sizes: np.ndarray
+    first_clusters: np.ndarray
     dtype: np.dtype
     skip_self: bool = True
     is_partial: bool = False
 
     @classmethod
     def of(cls, labelings: np.ndarray, dtype: np.dtype) -> Silhouette:
-        """``labelings`` has shape (labelings, rows), and any labels that can be sorted."""
-        clusters, sizes = np.empty(labelings.shape, np.int64), []
-        for labels, numbers in zip(labelings, clusters):
-            try:
-                _, numbers[:], counts = np.unique(labels, return_inverse=True, return_counts=True)
-            except TypeError:
-                kinds = ", ".join(sorted({type(label).__name__ for label in labels}))
-                raise TypeError(
-                    f"labels must be all numbers or all strings, got {kinds}."
-                ) from None
-            if not 1 < len(counts) < len(labels):
-                raise ValueError(
-                    f"Number of labels is {len(counts)}. Valid values are 2 to n_samples - 1 "
-                    "(inclusive)."
-                )
-            sizes.append(counts)
-        starts = np.cumsum([0, *map(len, sizes[:-1])])
-        clusters += starts[:, None]
-        return cls(clusters, clusters, np.concatenate(sizes), starts, dtype)
+        """Return the request for ``labelings`` of shape (labelings, rows), of any sortable type."""
+        clusters = np.empty(labelings.shape, np.int64)
+        first_clusters = np.empty(len(labelings), np.int64)
+        all_sizes = []
+        n_clusters = 0
+        for index, labels in enumerate(labelings):
+            own_clusters, sizes = _number_clusters(labels)
+            clusters[index] = own_clusters + n_clusters
+            first_clusters[index] = n_clusters
+            all_sizes.append(sizes)
+            n_clusters += len(sizes)
+        return cls(
+            row_labels=clusters,
+            column_labels=clusters,
+            cluster_sizes=np.concatenate(all_sizes),
+            first_clusters=first_clusters,
+            dtype=dtype,
+        )
+
+    @property
+    def n_clusters(self) -> int:
+        """The number of clusters in all labelings together."""
+        return len(self.cluster_sizes)
+
+    @property
+    def n_labelings(self) -> int:
+        return len(self.first_clusters)
 
     def shape(self, problem: Problem) -> tuple[int, ...]:
-        return problem.n_rows, len(self.sizes if self.is_partial else self.starts)
+        return problem.n_rows, self.n_clusters if self.is_partial else self.n_labelings
 
     def dtypes(self, problem: Problem) -> tuple[np.dtype, ...]:
         return (FLOAT64 if self.is_partial else self.dtype,)
 
-    def distances_in(self, result: Any) -> Any:
+    def distances_in(self, result: Array) -> Array:
         return result
 
     def from_sums(self, sums: np.ndarray, rows: slice) -> np.ndarray:
-        """The result for some rows, from their sums of shape (rows, clusters)."""
+        """Return the result for some rows, given their sums of shape (rows, clusters)."""
         if self.is_partial:
             return sums
-        own = self.of_rows[:, rows].T
+        own_clusters = self.row_labels[:, rows].T
+        own_sizes = self.cluster_sizes[own_clusters]
         with np.errstate(all="ignore"):
-            inside = np.take_along_axis(sums, own, 1) / (self.sizes[own] - 1)
-            means = sums / self.sizes
-            np.put_along_axis(means, own, np.inf, 1)
-            nearest = np.minimum.reduceat(means, self.starts, axis=1)
-            scores = (nearest - inside) / np.maximum(inside, nearest)
+            own_means = np.take_along_axis(sums, own_clusters, axis=1) / (own_sizes - 1)
+
+            other_means = sums / self.cluster_sizes
+            np.put_along_axis(other_means, own_clusters, np.inf, axis=1)
+            nearest_means = np.minimum.reduceat(other_means, self.first_clusters, axis=1)
+
+            scores = (nearest_means - own_means) / np.maximum(own_means, nearest_means)
             # By convention a row that is alone in its cluster scores 0, and so does 0 / 0.
-            return np.where((self.sizes[own] == 1) | (inside == nearest), 0, scores).astype(
-                self.dtype
-            )
+            scores_zero = (own_sizes == 1) | (own_means == nearest_means)
+            return np.where(scores_zero, 0, scores).astype(self.dtype)
 
     def for_block(self, rows: slice, columns: slice) -> Silhouette:
-        return replace(self, of_rows=self.of_rows[:, rows], of_columns=self.of_columns[:, columns])
+        return replace(
+            self, row_labels=self.row_labels[:, rows], column_labels=self.column_labels[:, columns]
+        )
 
-    def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Any:
+    def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> np.ndarray:
         return run(replace(self, skip_self=is_diagonal, is_partial=True))
 
-    def merge(self, *parts: Any) -> Any:
+    def merge(self, *parts: np.ndarray) -> np.ndarray:
         return np.sum(parts, axis=0)
 
-    def finish(self, merged: Any) -> Any:
+    def finish(self, merged: np.ndarray) -> np.ndarray:
         return self.from_sums(merged, slice(None))

@@ -5,4 +5,47 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ReductionCosts:
-    """These numbers change a call's time, and never a bit of its result."""
+    """These numbers change a call's time, and never a bit of its result.
+
+    All are estimates for 2 AMD Zen 3 cores. The benchmark group ``reductions`` depends on them,
+    unless a number names another.
+    """
+
+    min_block_bytes: int = 2**17
+    """The size of a stored block of distances under the smallest ``working_memory``."""
+
+    max_block_bytes: int = 2**21
+    """The largest stored block of distances. It must stay in the cache until it is reduced."""
+
+    min_symmetric_row_bytes: int = 192
+    """The narrowest rows for which transposing a block is faster than computing it again."""
+
+    min_symmetric_thread_rows: int = 1024
+    """The rows that each thread must exceed before a block also serves its transpose.
+
+    Such blocks run in rounds, and with fewer rows most rounds would leave a thread idle.
+    """
+
+    preferred_block_columns: int = 1024
+    """The width of a stored block that its height is chosen for."""
+
+    sink_share_of_block_time: float = 0.25
+    """The share of the longest time between two checks for Ctrl-C that a sink may take."""
+
+    min_sink_pairs: int = 8192
+    """The pairs that a sink takes at once, however slow it is."""
+
+    fold_instruction_byte_ns: float = 0.005
+    """The time of one instruction of a fold, for each byte of a distance."""
+
+    histogram_pair_ns: float = 2.0
+    """The time to count a distance in its bin."""
+
+    silhouette_pair_ns: float = 0.5
+    """The time to transpose a distance for the silhouette."""
+
+    silhouette_labeling_ns: float = 0.25
+    """The time to add a distance to its cluster's sum, for each labeling."""
+
+    mirror_byte_ns: float = 0.25
+    """The time to copy a byte of a matrix to the other triangle (benchmark group ``core``)."""

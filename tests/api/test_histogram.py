@@ -1,7 +1,5 @@
 """pairwise_histogram counts exactly what NumPy counts in the direct matrix."""
 
-from unittest import mock
-
 import dask.array as da
 import numpy as np
 import pytest
@@ -13,7 +11,7 @@ from helpers import assert_same_bits, memory_allowed, peak_memory, rejected
 from registry import PLAIN_CASES, for_each
 from samples import normal
 from skdist import pairwise_histogram
-from skdist._backends.cpu import histogram
+from skdist._utils.routes import RouteName, recorded_routes
 
 
 def matrix_of(X, Y, **keywords):
@@ -77,12 +75,14 @@ def test_on_dask(metric):
 @pytest.mark.parametrize("params", [{}, {"boxsize": 1}])
 def test_only_a_short_range_takes_the_tree(params):
     X = np.random.default_rng(0).random((5000, 3))
-    with mock.patch.object(histogram, "_count_all", wraps=histogram._count_all) as count_all:
+    of_all_pairs = {RouteName.FUSED_TILE, RouteName.CACHED_BLOCKS}
+    with recorded_routes() as routes:
         check(X, None, np.linspace(0, 0.03, 20), **params)
         check(X, X[:4000], np.linspace(0, 0.03, 20), **params)
-        assert not count_all.called
+        assert RouteName.KD_TREE in routes
+        assert not routes & of_all_pairs
         check(X, None, np.linspace(0, 2, 20), **params)
-        assert count_all.called
+        assert routes & of_all_pairs
 
 
 def test_memory_is_bounded():

@@ -12,6 +12,7 @@ import torch
 from scipy import sparse
 
 import skdist
+from costs import changed_costs
 from helpers import assert_same_bits, memory_allowed, peak_memory, rejected
 from reduced import REDUCTIONS, assert_reduced, exact_matrix, gaussian, vector_for
 from reference import TOLERANCE
@@ -19,18 +20,20 @@ from registry import PLAIN_CASES, for_each
 from samples import normal
 from skdist import pairwise_reduce
 from skdist._backends.cpu import reductions
+from skdist._utils.routes import RouteName, recorded_routes
 from skdist_kernels.cpu.llvm import compile as compiler
 
 each_reduction = pytest.mark.parametrize("reduce", REDUCTIONS)
 
 
 @pytest.fixture
-def fused(monkeypatch, tile_runs):
+def fused(tile_runs):
     """Fold inside the tile loop at any size, and check that nothing was fed from memory."""
-    monkeypatch.setattr(reductions, "_MIN_FUSED_PAIRS", 0)
-    monkeypatch.setattr(reductions, "_FUSED_SHAPE", (20, 2100))
-    monkeypatch.setattr(reductions, "feed_loop", None)
-    yield tile_runs
+    fusion = {"min_pairs": 0, "min_side_rows": 0, "block_rows": 20, "block_columns": 2100}
+    with changed_costs(fusion=fusion), recorded_routes() as routes:
+        yield tile_runs
+    assert RouteName.FUSED_TILE in routes
+    assert RouteName.CACHED_BLOCKS not in routes
     assert tile_runs
 
 
@@ -126,13 +129,12 @@ def test_neither_options_nor_symmetry_change_a_bit(reduce):
     X = normal(2100, 48, dtype=np.float32)
     how = {"exclude_self": True, "transform": gaussian, **vector_for(reduce, len(X))}
     run = partial(pairwise_reduce, X, None, reduce, **how)
-    walk = reductions._RowWalk
-    with mock.patch.object(
-        walk, "_run_symmetric", autospec=True, side_effect=walk._run_symmetric
-    ) as spy:
+    with recorded_routes() as routes:
         expected = run(n_jobs=2)
+    assert RouteName.SYMMETRIC_BLOCKS in routes
+    with recorded_routes() as routes:
         assert_same_bits([run(n_jobs=3, working_memory=0.3), run(n_jobs=5)], [expected] * 2)
-    assert spy.call_count == 1
+    assert RouteName.SYMMETRIC_BLOCKS not in routes
     assert_reduced(expected, skdist.pairwise_distances(X.astype(float)), np.float32, reduce, **how)
 
 
@@ -194,7 +196,7 @@ def test_new_numbers_compile_nothing():
         assert_reduced(found, matrix, np.float64, "sum", **how)
 
     check(0.7, 0.4)
-    with mock.patch.object(compiler, "_jit", side_effect=AssertionError("It compiled.")):
+    with mock.patch.object(compiler, "_compile", side_effect=AssertionError("It compiled.")):
         for numbers in ((0.3, 1.9), (1, 1), (0, 0.5)):
             check(*numbers)
 
@@ -220,9 +222,9 @@ def test_more_outputs_make_smaller_blocks_so_that_ctrl_c_gets_through():
     X = normal(1100, 50)
 
     def largest_block(n_outputs):
-        with mock.patch.object(reductions._FoldedRows, "add") as add:
+        with mock.patch.object(reductions._FoldStates, "add") as add:
             pairwise_reduce(X, weights=np.broadcast_to(1.0, (len(X), n_outputs)), n_jobs=1)
-        return max(call.args[1]().size for call in add.call_args_list)
+        return max(call.args[1].by_rows().size for call in add.call_args_list)
 
     assert largest_block(6000) <= largest_block(1) / 2
 

@@ -21,7 +21,7 @@ from skdist_kernels.cuda.prefilter import prefilter_kernels
 from skdist_kernels.cuda.rows import paired_kernel, row_kernel
 from skdist_kernels.cuda.tiles import split_product_loop, tile_loop
 from skdist_kernels.expression import apply, scalar
-from skdist_kernels.folds import OF_COLUMN, Fold
+from skdist_kernels.folds import COLUMN_OFFSET, LOGSUMEXP, MAX, SUM, Fold
 
 ARCHITECTURES = ("sm_80", "sm_90")
 F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -61,8 +61,8 @@ def _folded(fold, metric="euclidean", dtype=F32):
     return loop.kernel("fold", fold_kernels(fold, dtype).rendered)
 
 
-_GAUSSIAN = Fold("sum", apply("exp", DISTANCE * scalar("rate")), is_weighted=True)
-_SOFT = Fold("logsumexp", DISTANCE * scalar("rate") + OF_COLUMN)
+_GAUSSIAN = Fold(SUM, apply("exp", DISTANCE * scalar("rate")), is_weighted=True)
+_SOFT = Fold(LOGSUMEXP, DISTANCE * scalar("rate") + COLUMN_OFFSET)
 MAIN_KERNELS = {
     "Gaussian sums": _folded(_GAUSSIAN, "sqeuclidean"),
     "cityblock": _tiled("store", "cityblock"),
@@ -85,7 +85,7 @@ OTHER_KERNELS = {
     "confirm": _prefilter(F64).refine,
     "count": _tiled("count", "euclidean"),
     "logsumexp": _folded(_SOFT),
-    "maximum": _folded(Fold("max", DISTANCE), dtype=F64),
+    "maximum": _folded(Fold(MAX, DISTANCE), dtype=F64),
     "merge states": fold_kernels(_SOFT, F32).merge_states,
     "fold gradient": fold_kernels(_SOFT, F32).fold_gradient,
     "within": _tiled("within", "euclidean"),

@@ -329,13 +329,13 @@ def test_a_result_can_be_stored_or_reduced(tmp_path):
 @pytest.mark.parametrize(("n_jobs", "expected"), [(None, {1}), (2, {2})])
 def test_a_task_takes_one_thread_unless_told(monkeypatch, n_jobs, expected):
     # In this process, since a worker's environment would hold it to one thread in any case.
-    seen, run_yielding_tasks = set(), skdist._backends.cpu.engine.run_yielding_tasks
+    seen, run_tasks = set(), skdist._backends.cpu.engine.run_tasks
 
     def spy(work, blocks, n_threads, report):
         seen.add(n_threads)
-        run_yielding_tasks(work, blocks, n_threads, report)
+        run_tasks(work, blocks, n_threads, report)
 
-    monkeypatch.setattr(skdist._backends.cpu.engine, "run_yielding_tasks", spy)
+    monkeypatch.setattr(skdist._backends.cpu.engine, "run_tasks", spy)
     data = da.from_array(normal(1500, 160), -1)
     skdist.cdist(data, data + 1, n_jobs=n_jobs).compute(scheduler="sync")
     assert seen == expected

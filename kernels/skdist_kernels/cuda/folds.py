@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -12,77 +12,140 @@ from skdist_kernels.cuda.launch import THREADS, Kernel, ceil_div
 from skdist_kernels.cuda.render import Scope
 from skdist_kernels.cuda.tiles import TileLoop, TileRows
 from skdist_kernels.expression import Expr, as_expr
-from skdist_kernels.folds import COLUMN, NEW, OF_COLUMN, OF_ROW, OLD, Fold, State
+from skdist_kernels.folds import (
+    COLUMN,
+    COLUMN_OFFSET,
+    NEW,
+    OLD,
+    ROW_OFFSET,
+    Fold,
+    FoldArrays,
+    State,
+)
+from skdist_kernels.layout import Diagonal
 from skdist_kernels.lazy import bounded_cache, cached_property
 
 _FLOAT64 = np.dtype(np.float64)
-_OF_PAIR = (
-    "(ParamBuffer<Real> param_buffer, Real distance, Real number, Row<const Real> of_rows, "
-    "Index row, Row<const Real> of_columns, Index column)"
+
+_PAIR_PARAMETERS = (
+    "ParamBuffer<Real> param_buffer, Real distance, Row<const Real> row_offsets, Index row, "
+    "Row<const Real> column_offsets, Index column"
 )
-_KNOWN = {DISTANCE: "distance", OF_ROW: "of_rows[row]", OF_COLUMN: "of_columns[column]"}
-_KNOWN |= dict.fromkeys((COLUMN, GRAD), "number")
-_KNOWN |= dict(zip((*OLD, *NEW), ("a.first", "a.second", "b.first", "b.second")))
+"""The C++ parameters that every rendered function of one pair begins with."""
+
+_PAIR_LEAVES = {
+    DISTANCE: "distance",
+    ROW_OFFSET: "row_offsets[row]",
+    COLUMN_OFFSET: "column_offsets[column]",
+}
+
+_STATE_LEAVES = {
+    **{leaf: f"old_state.numbers[{slot}]" for slot, leaf in enumerate(OLD)},
+    **{leaf: f"new_state.numbers[{slot}]" for slot, leaf in enumerate(NEW)},
+}
 
 
-def _define(scope: Scope, head: str, results: Sequence[Expr]) -> None:
-    with scope.block(f"inline {head}", _KNOWN):
-        scope.write(f"return {{{', '.join(map(scope.evaluate, results))}}};")
+def _define_function(
+    scope: Scope, signature: str, leaves: Mapping[Expr, str], results: Sequence[Expr]
+) -> None:
+    """Write a function that returns ``results``. ``leaves`` gives the C++ for what they read."""
+    with scope.block(f"inline {signature}", leaves):
+        names = ", ".join(scope.evaluate(result) for result in results)
+        scope.write(f"return {{{names}}};")
 
 
 class FoldKernels:
-    """``arrays`` are a fold's parameter buffer, weights, ``of_rows`` and ``of_columns``, in 3D."""
+    """The kernels of one fold in one dtype, forward and backward."""
 
     def __init__(self, fold: Fold, dtype: np.dtype) -> None:
-        self.fold, self.dtype = fold, dtype
+        self.fold = fold
+        self.dtype = dtype
 
-    def _scope(self, dtype: np.dtype, merged: State | None = None) -> Scope:
+    def _new_scope(self, dtype: np.dtype) -> Scope:
         scope = Scope(dtype, self.fold.parameters)
-        scope.write(f"constexpr bool IS_WEIGHTED = {int(self.fold.is_weighted)};")
-        if merged:
-            scope.write("struct State { Real first, second; };")
-            _define(scope, "State merged(State a, State b)", merged)
+        scope.write(f"constexpr bool IS_WEIGHTED = {str(self.fold.is_weighted).lower()};")
         return scope
+
+    def _define_state(self, scope: Scope, merge: State) -> None:
+        """Write the type of a state, and the function that merges two."""
+        scope.write(f"constexpr int STATE_SIZE = {self.fold.rule.state_size};")
+        scope.write("struct State { Real numbers[STATE_SIZE]; };")
+        signature = "State merged(State old_state, State new_state)"
+        _define_function(scope, signature, _STATE_LEAVES, merge)
 
     @cached_property
     def rendered(self) -> str:
-        """What src/fold.cu needs beside a formula."""
-        scope = self._scope(self.dtype, self.fold.merged_in_run)
-        _define(scope, "State empty_state()", [as_expr(each) for each in self.fold.empty])
-        _define(scope, f"State state_of_pair{_OF_PAIR}", self.fold.of_pair)
+        """The text that src/fold.cu needs beside a metric's formula."""
+        scope = self._new_scope(self.dtype)
+        self._define_state(scope, self.fold.merge_in_run)
+        empty = [as_expr(number) for number in self.fold.rule.empty]
+        _define_function(scope, "State empty_state()", {}, empty)
+        signature = f"State state_of_pair({_PAIR_PARAMETERS}, Real column_in_tile)"
+        leaves = {**_PAIR_LEAVES, COLUMN: "column_in_tile"}
+        _define_function(scope, signature, leaves, self.fold.of_pair)
         return scope.text
 
     @cached_property
     def merge_states(self) -> Kernel:
-        text = self._scope(_FLOAT64, self.fold.merged).text
-        return Kernel("merge_states", {"Real": _FLOAT64, "Run": self.dtype}, text)
+        """The kernel that merges the runs of a block into the float64 states of its rows."""
+        scope = self._new_scope(_FLOAT64)
+        self._define_state(scope, self.fold.rule.merge)
+        slot = self.fold.rule.column_slot
+        scope.write(f"constexpr int COLUMN_SLOT = {-1 if slot is None else slot};")
+        return Kernel("merge_states", {"Real": _FLOAT64, "Run": self.dtype}, scope.text)
 
     @cached_property
     def fold_gradient(self) -> Kernel:
-        scope = self._scope(self.dtype)
-        _define(scope, f"Real pair_gradient{_OF_PAIR}", [self.fold.pair_gradient])
+        """The kernel that replaces each distance by the fold's gradient by it."""
+        scope = self._new_scope(self.dtype)
+        signature = f"Real pair_gradient({_PAIR_PARAMETERS}, Real grad)"
+        leaves = {**_PAIR_LEAVES, GRAD: "grad"}
+        _define_function(scope, signature, leaves, [self.fold.pair_gradient])
         return Kernel("fold_gradient", {"Real": self.dtype}, scope.text)
 
-    def add(
+    def add_block(
         self,
         gpu: Gpu,
         loop: TileLoop,
-        blocks: tuple[TileRows, TileRows, DeviceArray],
-        corner: tuple[int, int],
-        diagonal: int,
-        arrays: Sequence[DeviceArray],
+        *,
+        x: TileRows,
+        y: TileRows,
+        param_buffers: DeviceArray,
+        row0: int,
+        column0: int,
+        diagonal: Diagonal,
+        arrays: FoldArrays[DeviceArray],
         states: DeviceArray,
     ) -> None:
-        """Fold a block, which starts on a whole tile, into states (items, rows, outputs * 2)."""
-        n_runs = ceil_div(blocks[1].rows.shape[1], loop.tile)
-        runs = gpu.xp.empty((len(states) * n_runs, *states.shape[1:]), self.dtype)
-        own = corner[0] - corner[1], diagonal, *arrays, runs
-        loop.run_on_tiles(gpu, loop.kernel("fold", self.rendered), len(states), *blocks, *own)
-        columns = (corner[1], loop.tile) if self.fold.holds_column else (0, 0)
-        self.merge_states(gpu, ceil_div(states.size // 2, THREADS), runs, *columns, states)
+        """Fold the pairs of ``x`` and ``y`` into the states of their rows.
 
-    def gradient(self, gpu: Gpu, distances: DeviceArray, *rest: object) -> None:
-        self.fold_gradient(gpu, ceil_div(distances.size, THREADS), distances, *rest)
+        The block starts at (``row0``, ``column0``) in the whole matrix, on a whole tile. Each of
+        ``arrays`` has three axes, and ``states`` has shape (items, rows, outputs * state size).
+        """
+        n_items, n_rows, n_numbers = states.shape
+        n_runs = ceil_div(y.rows.shape[1], loop.tile)
+        runs = gpu.xp.empty((n_items * n_runs, n_rows, n_numbers), self.dtype)
+        loop.run_on_tiles(
+            gpu,
+            loop.kernel("fold", self.rendered),
+            n_items,
+            x,
+            y,
+            param_buffers,
+            row0 - column0,
+            diagonal,
+            arrays.param_buffer,
+            arrays.weights,
+            arrays.row_offsets,
+            arrays.column_offsets,
+            runs,
+        )
+        n_states = states.size // self.fold.rule.state_size
+        self.merge_states(gpu, ceil_div(n_states, THREADS), runs, column0, loop.tile, states)
+
+    def gradient(self, gpu: Gpu, distances: DeviceArray, *arguments: DeviceArray | bool) -> None:
+        """Launch ``fold_gradient``, whose further ``arguments`` src/fold_gradient.cu lists."""
+        self.fold_gradient(gpu, ceil_div(distances.size, THREADS), distances, *arguments)
 
 
 fold_kernels = bounded_cache(FoldKernels)

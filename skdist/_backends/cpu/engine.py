@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
-from skdist._backends.common.engine import LocalEngine
+from skdist._backends.common.engine import Drivers, LocalEngine, by_item_if_needed
 from skdist._backends.cpu.backward import CpuBackwardPass, CpuPairPass
 from skdist._backends.cpu.blocks import Limits, cut_matrix
 from skdist._backends.cpu.histogram import count_pairs
 from skdist._backends.cpu.reductions import fold_rows, silhouette
-from skdist._backends.cpu.routes.direct import ITEM_NS
 from skdist._backends.cpu.search.searchers import NearestSearcher, RadiusSearcher, nearest_in_batch
 from skdist._backends.cpu.sources.base import BlockSource
 from skdist._backends.cpu.sources.dense import DenseBlocks
@@ -22,88 +20,134 @@ from skdist._backends.cpu.sources.sparse import sparse_blocks
 from skdist._core.folds import RowFold
 from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
-from skdist._core.requests import Request
+from skdist._core.requests import Condensed, Matrix, Paired, Request, Result
 from skdist._core.searches import InRadius, KNearest
 from skdist._core.silhouette import Silhouette
+from skdist._costs import costs
+from skdist._inputs.types import Array
 from skdist._metrics.spec import BoundFunction, BoundMetric
 from skdist._utils.chunking import Block, gen_slices, length
 from skdist._utils.reporting import progress_bar
-from skdist._utils.threads import run_yielding_tasks
+from skdist._utils.threads import Progress, run_tasks
 from skdist_kernels.cpu.block_loops import mirror_loop
 from skdist_kernels.cpu.sinks.base import StoreArguments
 from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
-_MIRROR_NS_PER_BYTE = 0.25
+
+def _pairs_in(block: Block, is_triangle: bool) -> int:
+    """Return about how many pairs of one item a block computes, for the progress bar."""
+    rows = block.rows
+    columns = block.columns
+    n_pairs = length(rows) * length(columns)
+    if is_triangle:
+        on_diagonal = max(min(rows.stop, columns.stop) - columns.start, 0)
+        n_pairs -= on_diagonal**2 // 2
+    return n_pairs
 
 
 class CpuEngine(LocalEngine):
-    fused: ClassVar = {
-        KNearest: lambda self, request: self._nearest(request),
-        InRadius: lambda self, request: RadiusSearcher(self.problem, self.source, request).run(),
-        RowFold: lambda self, request: fold_rows(self.problem, self.source, request),
-        Silhouette: lambda self, request: silhouette(self.problem, self.source, request),
-    }
+    """The engine that computes on the CPU's threads, and whose results are on the host."""
 
     @cached_property
     def source(self) -> BlockSource:
-        metric = self.problem.binding.metric
+        """The source of blocks that suits the metric and the kind of input."""
+        problem = self.problem
+        metric = problem.binding.metric
         if isinstance(metric, BoundMetric):
-            return sparse_blocks(self.problem, metric) or DenseBlocks(self.problem, metric)
+            return sparse_blocks(problem, metric) or DenseBlocks(problem, metric)
         if isinstance(metric, BoundFunction):
-            return FunctionBlocks(self.problem, metric)
-        return PrecomputedBlocks(self.problem)
+            return FunctionBlocks(problem, metric)
+        return PrecomputedBlocks(problem)
 
-    def _nearest(self, request: KNearest) -> Any:
+    @by_item_if_needed
+    def run_nearest(self, request: KNearest) -> Result:
         if not self.problem.batch:
             return NearestSearcher(self.problem, self.source, request).run()
-        return nearest_in_batch(self.problem, self.source, request) or self.reduce_by_item(request)
+        found = nearest_in_batch(self.problem, self.source, request)
+        return self.reduce_by_item(request) if found is None else found
 
-    def _for(self, problem: Problem) -> CpuEngine:
-        return CpuEngine(problem)
+    def run_in_radius(self, request: InRadius) -> Result:
+        return RadiusSearcher(self.problem, self.source, request).run()
 
-    def _backward_pass(self, request: Request, grad: Any, result: Any) -> CpuBackwardPass:
+    def run_silhouette(self, request: Silhouette) -> np.ndarray:
+        return silhouette(self.problem, self.source, request)
+
+    drivers: ClassVar[Drivers] = {
+        Matrix: LocalEngine.run_matrix,
+        Condensed: LocalEngine.run_condensed,
+        Paired: LocalEngine.run_paired,
+        KNearest: run_nearest,
+        InRadius: run_in_radius,
+        RowFold: LocalEngine.run_fold,
+        Histogram: LocalEngine.run_histogram,
+        Silhouette: run_silhouette,
+    }
+
+    def _for(self, problem: Problem) -> Self:
+        return type(self)(problem)
+
+    def _backward_pass(self, request: Request, grad: np.ndarray, result: Result) -> CpuBackwardPass:
         return CpuBackwardPass(self.problem, request, grad, result)
 
-    def _pair_pass(self, request: Request, grad: Any, result: Any) -> CpuPairPass:
+    def _pair_pass(self, request: Request, grad: Array, result: Result) -> CpuPairPass:
         return CpuPairPass(self.problem, request, grad, result)
 
-    def _count(self, request: Histogram, counts: np.ndarray) -> None:
-        count_pairs(self.problem, self.source, request, counts)
+    def _count_pairs(self, request: Histogram) -> np.ndarray:
+        return count_pairs(self.problem, self.source, request)
+
+    def _fold_rows(self, request: RowFold) -> Result:
+        return fold_rows(self.problem, self.source, request)
 
     def _mirroring_is_faster(self) -> bool:
-        return self.source.pair_ns > _MIRROR_NS_PER_BYTE * self.problem.dtype.itemsize
+        mirror_ns = costs().reductions.mirror_byte_ns * self.problem.dtype.itemsize
+        return self.source.pair_ns > mirror_ns
 
     def _fill_paired(self, out: np.ndarray) -> None:
-        n, options = len(out), self.problem.options
-        limits = Limits.of(self.source, options, n, 2 * n)
+        options = self.problem.options
+        n_pairs = len(out)
+        limits = Limits.of(self.source, options, n_pairs, n_rows=2 * n_pairs)
 
-        def work(rows: slice) -> Iterator[int]:
+        def work(rows: slice, progress: Progress) -> None:
             out[rows] = self.source.paired(rows)
-            yield length(rows)
+            progress.step(length(rows))
 
-        with progress_bar(options.progress, n) as report:
-            tasks = gen_slices(0, n, min(limits.side, limits.pairs))
-            run_yielding_tasks(work, tasks, limits.n_threads, report)
+        with progress_bar(options.progress, n_pairs) as report:
+            tasks = gen_slices(0, n_pairs, min(limits.side, limits.pairs))
+            run_tasks(work, tasks, limits.n_threads, report)
 
     def _fill(self, out: np.ndarray, rows: slice, layout: Layout) -> None:
-        problem, source, m, out = self.problem, self.source, self.problem.n_columns, np.asarray(out)
+        problem = self.problem
+        source = self.source
+        n_columns = problem.n_columns
+        out = np.asarray(out)  # An np.matrix would not take a third axis.
         if layout == Layout.CONDENSED:
-            out, rows = out[..., None, :], slice(0, rows.stop - 1)
-        n_items, upper = math.prod(problem.batch), layout != Layout.FULL
-        n_pairs = n_items * length(rows) * m // (2 if upper else 1)
-        n_rows = n_items * (length(rows) + m)
-        source.prepare_to_store()
-        limits = Limits.of(source, problem.options, n_pairs, n_rows, n_items * ITEM_NS)
+            # The kernels take the condensed form as one long row. The last row has no pair.
+            out = out[..., None, :]
+            rows = slice(0, rows.stop - 1)
 
-        def work(block: Block) -> Iterator[int]:
-            target, top, left = out[block.items], block.rows.start, block.columns.start
-            source.store(block, StoreArguments(top - rows.start, left, target, layout, m))
+        is_triangle = layout != Layout.FULL
+        n_items = math.prod(problem.batch)
+        n_pairs = n_items * length(rows) * n_columns
+        if is_triangle:
+            n_pairs //= 2
+        n_rows = n_items * (length(rows) + n_columns)
+        source.prepare_to_store()
+        items_ns = n_items * costs().blocks.item_ns
+        limits = Limits.of(source, problem.options, n_pairs, n_rows, items_ns)
+
+        def work(block: Block, progress: Progress) -> None:
+            target = out[block.items]
+            top = block.rows.start
+            left = block.columns.start
+            arguments = StoreArguments(
+                row0=top - rows.start, column0=left, out=target, layout=layout, n=n_columns
+            )
+            source.store(block, arguments)
             if layout == Layout.UPPER:
                 mirror_loop(problem.dtype)((target, top, block.rows.stop, left, block.columns.stop))
-            overlap = max(min(block.rows.stop, block.columns.stop) - left, 0) if upper else 0
-            yield len(target) * (length(block.rows) * length(block.columns) - overlap**2 // 2)
+            progress.step(len(target) * _pairs_in(block, is_triangle))
 
         with progress_bar(problem.options.progress, n_pairs) as report:
-            blocks = cut_matrix(source, limits, problem.batch, rows, m, upper)
-            run_yielding_tasks(work, blocks, limits.n_threads, report)
+            blocks = cut_matrix(source, limits, problem.batch, rows, n_columns, is_triangle)
+            run_tasks(work, blocks, limits.n_threads, report)

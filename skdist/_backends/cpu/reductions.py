@@ -1,276 +1,157 @@
-"""Reductions of whole rows on the CPU.
-
-A task owns some rows, and takes their columns in rising order, in blocks that start on whole runs.
-So no bit depends on how the work is cut. For narrow rows a sink sits in the tile loop. Otherwise
-the distances take far longer than a block's way through the cache, so any source's block will do.
-"""
+"""Folds and the silhouette on the CPU."""
 
 from __future__ import annotations
 
-import math
-import threading
-from collections.abc import Callable, Generator, Iterator
-from functools import cache, partial
-from typing import Any, Protocol
+from functools import partial
 
 import numpy as np
 
-from skdist._backends.cpu.blocks import MAX_BLOCK_NS, Limits, cut_matrix
+from skdist._backends.cpu.feeder import Feeder, padded_block  # noqa: F401  # TRANSITIONAL
+from skdist._backends.cpu.row_walk import RowWalk, StoredBlock
 from skdist._backends.cpu.sources.base import BlockSource
-from skdist._backends.cpu.sources.dense import DenseBlocks
 from skdist._core.folds import RowFold
 from skdist._core.problem import Problem
+from skdist._core.requests import Result, as_result
 from skdist._core.silhouette import Silhouette
-from skdist._utils.chunking import UNBATCHED, Block, gen_slices, item_groups, length, round_up
-from skdist._utils.options import MIB
-from skdist._utils.reporting import progress_bar
-from skdist._utils.routes import RouteName, note_route
-from skdist._utils.threads import run_yielding_tasks
-from skdist_kernels.cpu.block_loops import feed_loop, transpose_loop
-from skdist_kernels.cpu.dense.tile_loop import tile_loop
-from skdist_kernels.cpu.sinks.base import Sink, StoreArguments
-from skdist_kernels.cpu.sinks.fold import RUN, FoldArguments, FoldSink, lanes_for
+from skdist._costs import costs
+from skdist._utils.chunking import UNBATCHED, Block, gen_slices, length
+from skdist._utils.threads import Progress
+from skdist_kernels.cpu.sinks.fold import FoldArguments, FoldSink, new_runs
 from skdist_kernels.cpu.sinks.histogram import label_sums_loop
 from skdist_kernels.cpu.sinks.span import MAX_LANES, new_spare
 from skdist_kernels.expression import cost
 
-_BLOCK_BYTES = 2 * MIB
-_MIN_SYMMETRIC_BYTES = 192  # In a row. Below this, a transpose takes longer than the distances.
-_MAX_FUSED_FEATURES, _MAX_FUSED_OUTPUTS, _MIN_FUSED_PAIRS = 23, 16, 2**22
-_FUSED_SHAPE = 192, 8192
-"""The tile loop's order follows a block's shape, so this must not depend on the options."""
-
-Values = Callable[[], np.ndarray]
+_STATE_NUMBER_BYTES = 16
+"""The memory for one number of a row's state: a float64, and a temporary when it is finalized."""
 
 
-def padded_block(shape: tuple[int, ...], dtype: np.dtype, empty: Any = np.empty) -> np.ndarray:
-    """Its rows end on whole vectors. They are no power of two apart, which would thrash a cache."""
-    pitch = round_up(shape[-1], lanes_for(dtype))
-    return empty((*shape[:-1], pitch + 16 * (pitch % 128 == 0)), dtype)[..., : shape[-1]]
-
-
-class _Buffer(threading.local):
-    """Each thread's memory for one block after another. New pages would take longer to touch."""
-
-    memory = np.empty(0)
-
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        if len(self.memory) < (size := math.prod(shape)):
-            self.memory = np.empty(size, dtype)
-        return self.memory[:size].reshape(shape)
-
-
-class Feeder:
-    """Gets blocks of distances to a sink, in steps that let Ctrl-C through."""
-
-    def __init__(self, problem: Problem, source: BlockSource, sink_ns: float) -> None:
-        self.problem, self.source, self.batch = problem, source, problem.batch
-        n, m, n_items = problem.n_rows, problem.n_columns, math.prod(problem.batch)
-        self.n_pairs = n_items * n * m
-        source.prepare_to_store()
-        sizes = self.n_pairs, n_items * (n + m), self.n_pairs * sink_ns
-        self.limits = limits = Limits.of(source, problem.options, *sizes)
-        n_bytes = min(max(limits.budget // 4, MIB // 8), _BLOCK_BYTES)
-        # Thousands of outputs leave the cache, and take far longer than the distances.
-        self.sink_pairs = max(int(MAX_BLOCK_NS / 4 / sink_ns), 16 * RUN)
-        self.max_pairs = min(n_bytes // problem.dtype.itemsize, limits.pairs, self.sink_pairs)
-        is_narrow = isinstance(source, DenseBlocks) and source.x.n_features <= _MAX_FUSED_FEATURES
-        self.can_fuse = is_narrow and not problem.batch and n * m >= _MIN_FUSED_PAIRS
-        self._for_values, self._for_transposed = _Buffer(), _Buffer()
-
-    def transposed(self, values: np.ndarray) -> np.ndarray:
-        shape = len(values), values.shape[2], values.shape[1]
-        out = padded_block(shape, values.dtype, self._for_transposed.empty)
-        transpose_loop(values.dtype)((values, out))
-        return out
-
-    def values(self, block: Block) -> Generator[int, None, np.ndarray]:
-        note_route(RouteName.CACHED_BLOCKS)
-        items, rows, columns = block
-        shape = block.n_items, length(rows), length(columns)
-        out, limits = padded_block(shape, self.problem.dtype, self._for_values.empty), self.limits
-        for strip in gen_slices(rows.start, rows.stop, limits.side):
-            width = min(limits.side, max(2 * limits.pairs // length(strip), 1))
-            for part in gen_slices(columns.start, columns.stop, width):
-                corner = strip.start - rows.start, part.start - columns.start
-                self.source.store(Block(items, strip, part), StoreArguments(*corner, out))
-                yield 0
-        return out
-
-    def feed(self, block: Block, sink: Sink, arguments: Any, is_fused: bool) -> Iterator[int]:
-        source, dtype = self.source, self.problem.dtype
-        if is_fused:
-            note_route(RouteName.FUSED_TILE)
-            assert isinstance(source, DenseBlocks)
-            x, y = map(source.prepare, (source.x, source.y), [UNBATCHED] * 2, block[1:])
-            tile_loop(source.route.formula, dtype, sink)(x, y, source.route.param_buffer, arguments)
-        else:
-            values = yield from self.values(block)
-            feed_loop(sink, dtype)((values, *arguments))
-
-    def run(self, work: Callable[[Any], Iterator[int]], *rounds: Any) -> None:
-        """Each round of tasks ends before the next begins."""
-        with progress_bar(self.problem.options.progress, self.n_pairs) as report:
-            for tasks in rounds:
-                run_yielding_tasks(work, tasks, self.limits.n_threads, report)
-
-    def blocks(self, upper: bool) -> Iterator[Block]:
-        """Cover the matrix or its upper triangle, for a sink that takes pairs in any order."""
-        limits, problem = self.limits._replace(pairs=self.max_pairs), self.problem
-        rows = slice(0, problem.n_rows)
-        return cut_matrix(self.source, limits, self.batch, rows, problem.n_columns, upper)
-
-
-class _Rows(Protocol):
-    """The running state of the rows of a block."""
-
-    def add(self, columns: slice, values: Values, transposed: Values) -> None:
-        """Take in the next columns, in whichever of the two forms suits."""
-
-    def deliver(self) -> None: ...
-
-
-class _RowWalk:
-    """Takes each row across all columns. ``start`` makes the state for the rows of a block."""
+class _FoldStates:
+    """The states of a fold for a strip of rows, and the sink that adds to them."""
 
     def __init__(
-        self, feeder: Feeder, start: Callable[[Block], _Rows], row_bytes: int, column_bytes: int = 1
+        self, feeder: Feeder, request: RowFold, results: list[np.ndarray], strip: Block
     ) -> None:
-        self.feeder, self.start, self.row_bytes = feeder, start, row_bytes
-        self.max_width = min(feeder.limits.side, feeder.limits.budget // 4 // column_bytes)
-        self.n, self.m = feeder.problem.n_rows, feeder.problem.n_columns
+        self._feeder = feeder
+        self._request = request
+        self._results = results
+        self._strip = strip
+        dtype = feeder.problem.dtype
+        self._sink = FoldSink(request.fold, dtype)
+        self._states = request.rule.new_states(strip.n_items, length(strip.rows), request.n_outputs)
+        self._runs = new_runs(request.fold, request.n_outputs, dtype)
 
-    def run(self) -> None:
-        if self._can_use_symmetry():
-            self._run_symmetric()
-        else:
-            self.feeder.run(self._walk, self._strips())
-
-    def _strips(self) -> Iterator[Block]:
-        feeder, limits, n, m = self.feeder, self.feeder.limits, self.n, self.m
-        max_rows = max(limits.budget // 4 // self.row_bytes, 1)
-        height = min(feeder.max_pairs // round_up(min(m, 2 * RUN), 32), limits.side, max_rows)
-        n_items = min(height // n, feeder.max_pairs // (n * m), limits.side // m)
-        n_strips = math.ceil(n / max(height, 1))
-        if math.prod(feeder.batch) < limits.n_threads:
-            n_strips = round_up(n_strips, limits.n_threads)
-        for items in item_groups(feeder.batch, max(n_items, 1)):
-            for rows in gen_slices(0, n, math.ceil(n / n_strips)):
-                yield Block(items, rows, slice(0, m))
-
-    def _walk(self, strip: Block) -> Iterator[int]:
-        feeder, state = self.feeder, self.start(strip)
-        width = min(feeder.max_pairs // length(strip.rows), self.max_width)
-        for columns in gen_slices(0, self.m, max(width // RUN, 1) * RUN):
-            values = yield from feeder.values(strip._replace(columns=columns))
-            state.add(columns, values.view, partial(feeder.transposed, values))
-            yield values.size
-        state.deliver()
-
-    def _can_use_symmetry(self) -> bool:
-        problem, source, limits = self.feeder.problem, self.feeder.source, self.feeder.limits
-        if problem.batch or not isinstance(source, DenseBlocks):
-            return False
-        pays = (
-            source.route.row_bytes >= _MIN_SYMMETRIC_BYTES and self.n > 2 * RUN * limits.n_threads
+    def _arguments(self, block: Block) -> FoldArguments:
+        problem = self._feeder.problem
+        arrays = self._request.arrays(problem, block, padding=MAX_LANES)
+        return FoldArguments(
+            row0=block.rows.start,
+            column0=block.columns.start,
+            diagonal=int(self._request.diagonal(problem)),
+            states=self._states.reshape(block.n_items, length(block.rows), -1),
+            spare=new_spare(problem.dtype),
+            runs=self._runs,
+            param_buffer=arrays.param_buffer,
+            weights=arrays.weights,
+            row_offsets=arrays.row_offsets,
+            column_offsets=arrays.column_offsets,
         )
-        fits = 4 * RUN**2 * problem.dtype.itemsize <= limits.budget
-        fits &= self.n * self.row_bytes <= problem.options.budget // 4
-        fits &= self.feeder.sink_pairs >= RUN**2
-        return pays and fits and problem.is_symmetric
 
-    def _run_symmetric(self) -> None:
-        """The blocks (i, j) with one sum i + j share no row, and come in each row's own order."""
-        note_route(RouteName.SYMMETRIC_BLOCKS)
-        strips = list(gen_slices(0, self.n, RUN))
-        states = [self.start(Block(UNBATCHED, rows, slice(0, self.n))) for rows in strips]
+    def add(self, columns: slice, block: StoredBlock) -> None:
+        arguments = self._arguments(self._strip._replace(columns=columns))
+        self._feeder.feed_stored(block.by_rows(), self._sink, arguments)
 
-        def work(place: tuple[int, int]) -> Iterator[int]:
-            i, j = place
-            values = yield from self.feeder.values(Block(UNBATCHED, strips[i], strips[j]))
-            transposed = cache(partial(self.feeder.transposed, values))
-            states[i].add(strips[j], values.view, transposed)
-            if i != j:
-                states[j].add(strips[i], transposed, values.view)
-            yield values.size * (1 if i == j else 2)
-
-        def blocks_with(total: int) -> Iterator[tuple[int, int]]:
-            return ((i, total - i) for i in range(max(total + 1 - len(strips), 0), total // 2 + 1))
-
-        self.feeder.run(work, *map(blocks_with, range(2 * len(strips) - 1)))
-        for state in states:
-            state.deliver()
-
-
-class _FoldedRows:
-    def __init__(self, feeder: Feeder, request: RowFold, results: Any, strip: Block) -> None:
-        self.problem, self.request = feeder.problem, request
-        self.results, self.strip = results, strip
-        self.states = request.fold.new_states(strip.n_items, length(strip.rows), request.n_outputs)
-        self.sink = FoldSink(request.fold, self.problem.dtype)
-        self.runs = np.empty((request.n_outputs, 2, MAX_LANES), self.problem.dtype)
-        self.runs[:] = np.reshape(request.fold.empty, (2, 1))
-
-    def arguments(self, columns: slice) -> FoldArguments:
-        request, block = self.request, self.strip._replace(columns=columns)
-        corner = block.rows.start, columns.start, int(request.diagonal(self.problem))
-        states = (
-            self.states.reshape(*self.states.shape[:2], -1),
-            new_spare(self.problem.dtype),
-            self.runs.ravel(),
-        )
-        return FoldArguments(*corner, *states, *request.arrays(self.problem, block, MAX_LANES))
-
-    def add(self, columns: slice, values: Values, transposed: Values) -> None:
-        feed_loop(self.sink, self.problem.dtype)((values(), *self.arguments(columns)))
+    def add_fused(self, columns: slice) -> None:
+        """Take in the next columns straight from the tile loop."""
+        block = self._strip._replace(columns=columns)
+        self._feeder.feed_fused(block, self._sink, self._arguments(block))
 
     def deliver(self) -> None:
-        self.request.deliver(self.results, self.states, self.strip)
+        self._request.deliver(self._results, self._states, self._strip)
 
 
-def fold_rows(problem: Problem, source: BlockSource, request: RowFold) -> Any:
+def _fold_ns(request: RowFold, dtype: np.dtype) -> float:
+    """Estimate the time to fold one pair into all outputs."""
+    fold = request.fold
+    n_instructions = cost(fold.of_pair) + cost(fold.merge_in_run) * request.n_outputs
+    return max(n_instructions, 1) * dtype.itemsize * costs().reductions.fold_instruction_byte_ns
+
+
+def _should_fuse(feeder: Feeder, request: RowFold) -> bool:
+    fusion = costs().fusion
+    problem = feeder.problem
+    return (
+        feeder.can_fuse
+        and min(problem.n_rows, problem.n_columns) >= fusion.min_side_rows
+        and request.n_outputs <= fusion.max_outputs
+    )
+
+
+def _fold_in_tile_loop(feeder: Feeder, request: RowFold, results: list[np.ndarray]) -> None:
+    fusion = costs().fusion
+    n, m = feeder.problem.n_rows, feeder.problem.n_columns
+
+    def work(rows: slice, progress: Progress) -> None:
+        states = _FoldStates(feeder, request, results, Block(UNBATCHED, rows, slice(0, m)))
+        for columns in gen_slices(0, m, fusion.block_columns):
+            states.add_fused(columns)
+            progress.step(length(rows) * length(columns))
+        states.deliver()
+
+    feeder.run(work, gen_slices(0, n, fusion.block_rows))
+
+
+def fold_rows(problem: Problem, source: BlockSource, request: RowFold) -> Result:
+    """Compute a fold, in the tile loop or from stored blocks."""
     results = request.new_results(problem)
-    work = cost(request.fold.of_pair) + cost(request.fold.merged_in_run) * request.n_outputs
-    feeder = Feeder(problem, source, max(work, 1) * problem.dtype.itemsize / 200)
-    start = partial(_FoldedRows, feeder, request, results)
-
-    def walk_fused(rows: slice) -> Iterator[int]:
-        state = start(Block(UNBATCHED, rows, slice(0, problem.n_columns)))
-        for columns in gen_slices(0, problem.n_columns, _FUSED_SHAPE[1]):
-            block = Block(UNBATCHED, rows, columns)
-            yield from feeder.feed(block, state.sink, state.arguments(columns), is_fused=True)
-            yield length(rows) * length(columns)
-        state.deliver()
-
-    is_thin = min(problem.n_rows, problem.n_columns) < 2 * _FUSED_SHAPE[0]
-    if feeder.can_fuse and not is_thin and request.n_outputs <= _MAX_FUSED_OUTPUTS:
-        feeder.run(walk_fused, gen_slices(0, problem.n_rows, _FUSED_SHAPE[0]))
+    feeder = Feeder(problem, source, _fold_ns(request, problem.dtype))
+    if _should_fuse(feeder, request):
+        _fold_in_tile_loop(feeder, request, results)
     else:
-        n_outputs = request.n_outputs
-        _RowWalk(feeder, start, 32 * n_outputs, problem.dtype.itemsize * n_outputs).run()
-    return tuple(results) if request.wants_columns else results[0]
+        walk = RowWalk(
+            feeder,
+            new_states=partial(_FoldStates, feeder, request, results),
+            row_bytes=request.n_outputs * request.rule.state_size * _STATE_NUMBER_BYTES,
+            column_bytes=request.n_outputs * problem.dtype.itemsize,
+        )
+        walk.run()
+    return as_result(results)
 
 
 class _ClusterSums:
-    """With a row of sums for each cluster, the time is the same however many there are."""
+    """The sums of distances from a strip of rows to each cluster.
+
+    They are kept with a row for each cluster. A column of distances is then added to one such row
+    with whole vectors, and the time is the same however many clusters there are.
+    """
 
     def __init__(self, request: Silhouette, result: np.ndarray, strip: Block) -> None:
-        self.request, self.result, self.rows = request, result, strip.rows
-        self.sums = np.zeros((len(request.sizes), length(strip.rows)))
+        self._request = request
+        self._result = result
+        self._rows = strip.rows
+        self._sums = np.zeros((request.n_clusters, length(strip.rows)))
 
-    def add(self, columns: slice, values: Values, transposed: Values) -> None:
-        block, rows = transposed()[0], self.rows
-        if self.request.skip_self:
-            own = np.arange(max(rows.start, columns.start), min(rows.stop, columns.stop))
-            block[own - columns.start, own - rows.start] = 0
-        label_sums_loop(block.dtype)((block, self.request.of_columns[:, columns], self.sums))
+    def add(self, columns: slice, block: StoredBlock) -> None:
+        rows = self._rows
+        [distances] = block.by_columns()
+        if self._request.skip_self:
+            diagonal = np.arange(max(rows.start, columns.start), min(rows.stop, columns.stop))
+            distances[diagonal - columns.start, diagonal - rows.start] = 0
+        labels = self._request.column_labels[:, columns]
+        label_sums_loop(distances.dtype)((distances, labels, self._sums))
 
     def deliver(self) -> None:
-        self.result[self.rows] = self.request.from_sums(self.sums.T, self.rows)
+        self._result[self._rows] = self._request.from_sums(self._sums.T, self._rows)
 
 
 def silhouette(problem: Problem, source: BlockSource, request: Silhouette) -> np.ndarray:
+    """Compute the silhouettes from stored blocks."""
     [result] = request.new_results(problem)
-    feeder = Feeder(problem, source, 0.5 + len(request.starts) / 4)
-    _RowWalk(feeder, partial(_ClusterSums, request, result), 16 * len(request.sizes)).run()
+    table = costs().reductions
+    sink_ns = table.silhouette_pair_ns + request.n_labelings * table.silhouette_labeling_ns
+    walk = RowWalk(
+        Feeder(problem, source, sink_ns),
+        new_states=partial(_ClusterSums, request, result),
+        row_bytes=request.n_clusters * _STATE_NUMBER_BYTES,
+    )
+    walk.run()
     return result

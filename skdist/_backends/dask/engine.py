@@ -6,20 +6,33 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, ClassVar, NoReturn
 
 import dask.array as da
 import numpy as np
+from dask.delayed import Delayed
 
 import dask
+from skdist._backends.common.engine import Drivers
 from skdist._backends.dask import fitting, layout, tasks
 from skdist._backends.dask.graph import Graph, Key, check_task_count
 from skdist._backends.dask.layout import Sizes
+from skdist._core.folds import RowFold
 from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
-from skdist._core.requests import Condensed, Engine, Matrix, Paired, Reduction, Request
+from skdist._core.requests import (
+    Condensed,
+    Engine,
+    Matrix,
+    Paired,
+    Reduction,
+    Request,
+    Result,
+    as_result,
+)
 from skdist._core.results import graph_index_dtype
-from skdist._core.searches import InRadius
+from skdist._core.searches import InRadius, KNearest
+from skdist._core.silhouette import Silhouette
 from skdist._inputs.dask_array import DaskOperand, no_dask_form
 from skdist._inputs.operand import Operand
 from skdist._metrics import PRECOMPUTED
@@ -28,30 +41,58 @@ from skdist._utils.options import sklearn_setting
 from skdist._utils.reporting import warn
 from skdist_kernels.lazy import cached_property
 
+if TYPE_CHECKING:
+    from skdist._inputs.types import Array
+
+Index = Sequence[int]
+"""The place of a block along some axes."""
+
 _ADVICE = {
     "pdist": "cdist(X, X) gives the square form lazily, at the same cost.",
     "cdist_backward": "Or call it on blocks, and sum their gradients.",
     "pdist_backward": "Or sum the results of cdist_backward on blocks.",
 }
+"""What to do in place of each function that has no Dask form."""
+
+_ROW_STARTS = 2
+"""The place of the row starts in the result of ``InRadius``."""
 
 
-def _cut_batch(
-    graph: Graph, operand: Operand, batch: Sequence[Sizes], sizes: Sizes
-) -> Callable[[Sequence[int], int], Key]:
-    """A function from the index of some items and of some rows to the operand's block."""
-    own, first = operand.batch, len(batch) - len(operand.batch)
-    items = [(1,) if size == 1 else each for size, each in zip(own, batch[first:])]
-    block = graph.cut(operand, [*items, sizes])
-    return lambda item, i: block(
-        *(0 if size == 1 else place for size, place in zip(own, item[first:])), i
-    )
+def _cut_rows(
+    graph: Graph, operand: Operand, batch_sizes: Sequence[Sizes], row_sizes: Sizes
+) -> Callable[[Index, int], Key]:
+    """Cut an operand, and return a function from the place of some items and rows to their block.
+
+    The operand may lack the first axes of the batch, and broadcast along others.
+    """
+    n_missing_axes = len(batch_sizes) - len(operand.batch)
+    own_sizes = [
+        (1,) if size == 1 else sizes
+        for size, sizes in zip(operand.batch, batch_sizes[n_missing_axes:])
+    ]
+    key_of = graph.cut(operand, [*own_sizes, row_sizes])
+
+    def block_at(item: Index, row_block: int) -> Key:
+        places = zip(operand.batch, item[n_missing_axes:])
+        own_item = [0 if size == 1 else place for size, place in places]
+        return key_of(*own_item, row_block)
+
+    return block_at
 
 
 class DaskEngine:
-    """``select_engine`` chooses the local back end that a task runs."""
+    """The engine that builds a graph of tasks, each of which runs a local engine on two blocks.
+
+    Parameters
+    ----------
+    problem : Problem
+    select_engine : callable
+        The function with which a task chooses its local engine.
+    """
 
     def __init__(self, problem: Problem, select_engine: Callable[[Problem], Engine]) -> None:
-        self.problem, self.select_engine = problem, select_engine
+        self.problem = problem
+        self.select_engine = select_engine
         fitting.check_given_parameters(problem)
         if problem.options.progress:
             warn(
@@ -59,181 +100,280 @@ class DaskEngine:
                 "dask.diagnostics.ProgressBar without a cluster."
             )
 
+    def run(self, request: Request, out: Array | None = None) -> Result:
+        """Return the result as lazy arrays. Only a radius graph is computed at once."""
+        # A condensed result is refused with or without `out`, and has advice of its own.
+        if out is not None and not isinstance(request, Condensed):
+            raise TypeError(
+                "out cannot be used with a Dask array, whose result is lazy. Write that with "
+                "its to_zarr method or with dask.array.store."
+            )
+        return self.drivers[type(request)](self, request)
+
+    def vjp(self, request: Request, wrt: str, grad: Array, result: Result | None) -> NoReturn:
+        self._refuse("pdist_backward" if isinstance(request, Condensed) else "cdist_backward")
+
+    def run_matrix(self, request: Matrix) -> da.Array:
+        problem = self.problem
+        shape = request.shape(problem)
+        if 0 in shape:
+            return da.empty(shape, dtype=problem.dtype, chunks=-1)
+        if problem.batch and fitting.looks_at_all_rows(problem):
+            return self._run_by_item(request)
+
+        batch_sizes = layout.batch_sizes(problem.batch, problem.x, problem.y)
+        chunks = layout.matrix_chunks(batch_sizes, *self._block_sizes, problem.dtype)
+        graph, job = self._new_graph("matrix")
+        inputs_of = self._cut_inputs(graph, chunks)
+        strips = layout.slices(chunks[-2])
+        computed: dict[tuple[int, ...], Key] = {}
+        for index in layout.block_indices(chunks):
+            *item, i, j = index
+            if j < i and problem.is_symmetric:
+                # Computed twice, a pair could differ in its last bits under the expanded form.
+                graph.add("distances", index, tasks.mirror, computed[(*item, j, i)])
+            else:
+                computed[index] = graph.add(
+                    "distances",
+                    index,
+                    tasks.compute,
+                    job,
+                    *inputs_of(index),
+                    request=Matrix(),
+                    first_row=strips[i].start,
+                )
+        return graph.array("distances", chunks, problem.dtype)
+
+    def run_condensed(self, request: Condensed) -> NoReturn:
+        self._refuse("pdist")
+
+    def run_paired(self, request: Paired) -> da.Array:
+        problem = self.problem
+        shape = request.shape(problem)
+        if 0 in shape:
+            return da.empty(shape, dtype=problem.dtype, chunks=-1)
+        if problem.batch and fitting.looks_at_all_rows(problem):
+            return self._run_by_item(request)
+
+        batch_sizes = layout.batch_sizes(problem.batch, problem.x, problem.y)
+        row_sizes = layout.common(*self._block_sizes)
+        chunks = [*batch_sizes, row_sizes]
+        graph, job = self._new_graph("paired")
+        x_block = _cut_rows(graph, problem.x, batch_sizes, row_sizes)
+        y_block = _cut_rows(graph, problem.y, batch_sizes, row_sizes)
+        strips = layout.slices(row_sizes)
+        for index in layout.block_indices(chunks):
+            *item, i = index
+            graph.add(
+                "paired",
+                index,
+                tasks.compute,
+                job,
+                x_block(item, i),
+                y_block(item, i),
+                request=request,
+                first_row=strips[i].start,
+            )
+        return graph.array("paired", chunks, problem.dtype)
+
+    def run_histogram(self, request: Histogram) -> da.Array:
+        problem = self.problem
+        shape = request.shape(problem)
+        if 0 in Matrix().shape(problem):
+            return da.zeros(shape, dtype=np.int64, chunks=-1)
+        if problem.batch:
+            by_item = [self._for(item).run(request) for _, item in problem.items()]
+            return da.stack(by_item).sum(axis=0)
+
+        graph, job = self._new_graph(request)
+        inputs_of = self._cut_inputs(graph, self._block_sizes)
+        parts = []
+        for index in layout.block_indices(self._block_sizes):
+            i, j = index
+            if request.is_upper and j < i:
+                continue
+            # All pairs of a block above the diagonal count.
+            for_block = replace(request, is_upper=request.is_upper and i == j)
+            inputs = inputs_of(index)
+            parts.append(graph.add("count", index, tasks.count, job, *inputs, request=for_block))
+        total = graph.add_tree("add", 0, tasks.add, parts)
+        # An array's block needs a key of its own step, even if there was nothing to add.
+        graph.add("counts", (0,), tasks.add, total)
+        return graph.array("counts", [shape], np.dtype(np.int64))
+
+    def run_reduction(self, request: Reduction) -> Result:
+        """Return the lazy arrays of any reduction whose result has a fixed shape."""
+        problem = self.problem
+        shape = request.shape(problem)
+        dtypes = request.dtypes(problem)
+        if 0 in shape:
+            return as_result([da.empty(shape, dtype=dtype) for dtype in dtypes])
+        if problem.batch:
+            return self._run_by_item(request)
+
+        row_sizes, _ = self._block_sizes
+        chunks = [row_sizes, *((size,) for size in shape[1:])]
+        graph, _ = self._reduced_strips(request, ndim=len(shape))
+        if len(dtypes) == 1:
+            return graph.array("reduced", chunks, dtypes[0])
+        # Each block of this array is a tuple, so that computing all the results reduces once.
+        tuples = graph.array("reduced", chunks, np.dtype(object))
+        return tuple(
+            tuples.map_blocks(
+                itemgetter(place),
+                name=f"{tuples.name}-{place}",
+                meta=np.empty((0,) * len(shape), dtype),
+            )
+            for place, dtype in enumerate(dtypes)
+        )
+
+    def run_in_radius(self, request: InRadius) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        graph, strip_keys = self._reduced_strips(request, ndim=1)
+        return self._gather_graph(graph.delayed(strip_keys))
+
+    drivers: ClassVar[Drivers] = {
+        Matrix: run_matrix,
+        Condensed: run_condensed,
+        Paired: run_paired,
+        KNearest: run_reduction,
+        InRadius: run_in_radius,
+        RowFold: run_reduction,
+        Histogram: run_histogram,
+        Silhouette: run_reduction,
+    }
+
+    def _refuse(self, function_name: str) -> NoReturn:
+        problem = self.problem
+        lazy_operand = problem.x if isinstance(problem.x, DaskOperand) else problem.y
+        raise no_dask_form(function_name, lazy_operand.name, _ADVICE[function_name])
+
+    def _for(self, item: Problem) -> DaskEngine:
+        return DaskEngine(item, self.select_engine)
+
+    def _run_by_item(self, request: Request) -> Result:
+        """Give each item of the batch a graph of its own, and stack their results."""
+        items = self.problem.items()
+        results = [self._for(item).run(request.for_item(index)) for index, item in items]
+        if isinstance(results[0], tuple):
+            return tuple(self._stacked(arrays) for arrays in zip(*results))
+        return self._stacked(results)
+
+    def _stacked(self, arrays: Sequence[da.Array]) -> da.Array:
+        """Stack an array for each item into the axes of the batch, from the last to the first."""
+        for size in reversed(self.problem.batch):
+            arrays = [
+                da.stack(arrays[start : start + size]) for start in range(0, len(arrays), size)
+            ]
+        return arrays[0]
+
     @cached_property
-    def _sizes(self) -> tuple[Sizes, Sizes]:
+    def _block_sizes(self) -> tuple[Sizes, Sizes]:
         """The blocks of rows and of columns. They are alike if the rows meet themselves."""
         x, y = self.problem.x, self.problem.y
         if self.problem.spec is not PRECOMPUTED:
             return layout.row_sizes(x), layout.row_sizes(y)
         rows, columns = layout.own_chunks(x)
         if y is x:
-            rows = columns = layout.common(rows, columns)
+            both = layout.common(rows, columns)
+            return both, both
         return layout.common(rows), layout.common(columns)
 
-    def _begin(self, *identity: Any) -> tuple[Graph, Key]:
-        """A graph, and the key of the job in it."""
-        problem, n_jobs = self.problem, self.problem.options.n_jobs
-        # Dask already runs a task on each core.
-        call = problem.call.with_options(dtype=problem.dtype, n_jobs=n_jobs or 1, progress=False)
+    def _new_graph(self, identity: str | Request) -> tuple[Graph, Key]:
+        """Return a graph for the result that ``identity`` stands for, and the key of its job."""
+        problem = self.problem
+        # Dask already runs a task on each core, so a task takes one thread unless it is told.
+        n_jobs = problem.options.n_jobs or 1
+        call = problem.call.with_options(dtype=problem.dtype, n_jobs=n_jobs, progress=False)
         call = replace(call, names=(problem.x.name, problem.y.name)).with_own_params()
         if sklearn_setting("assume_finite", False):  # The workers do not share this setting.
             call = replace(call, ensure_all_finite=False)
         job = tasks.Job(self.select_engine, call, problem.may_hold_nan)
-        setting = dask.config.get("array.chunk-size")
-        graph = Graph(
-            job, problem.x.data, problem.y.data, problem.y is problem.x, setting, identity
-        )
+        chunk_size = dask.config.get("array.chunk-size")
+        meets_itself = problem.y is problem.x
+        graph = Graph(job, problem.x.data, problem.y.data, meets_itself, chunk_size, identity)
         return graph, fitting.add_job(graph, problem, job)
 
-    def _block_pairs(
-        self, graph: Graph, chunks: Sequence[Sizes]
-    ) -> Callable[[Sequence[int]], tuple[Key, ...]]:
-        """A function from the index of a block of the matrix to the two blocks that give it."""
-        check_task_count(math.prod(map(len, chunks)))
-        *batch, rows, columns = chunks
-        if self.problem.spec is PRECOMPUTED:
-            given = graph.cut(self.problem.x, chunks)
-            is_square = self.problem.y is self.problem.x
-            return lambda index: (given(*index),) * (1 if is_square and index[0] == index[1] else 2)
+    def _cut_inputs(self, graph: Graph, chunks: Sequence[Sizes]) -> Callable[[Index], list[Key]]:
+        """Cut the operands, and return a function from a block of the matrix to its inputs.
 
-        x = _cut_batch(graph, self.problem.x, batch, rows)
-        y = _cut_batch(graph, self.problem.y, batch, columns)
-        meets_itself = self.problem.y is self.problem.x
+        Those are a block of rows and a block of columns, or just one where rows meet themselves.
+        """
+        problem = self.problem
+        check_task_count(math.prod(len(sizes) for sizes in chunks))
+        meets_itself = problem.y is problem.x
 
-        def pair(index: Sequence[int]) -> tuple[Key, ...]:
+        if problem.spec is PRECOMPUTED:
+            given_block = graph.cut(problem.x, chunks)
+
+            def precomputed_inputs(index: Index) -> list[Key]:
+                i, j = index
+                block = given_block(i, j)
+                # The second input only tells the task that its block is off the diagonal.
+                return [block] if meets_itself and i == j else [block, block]
+
+            return precomputed_inputs
+
+        *batch_sizes, row_sizes, column_sizes = chunks
+        x_block = _cut_rows(graph, problem.x, batch_sizes, row_sizes)
+        y_block = _cut_rows(graph, problem.y, batch_sizes, column_sizes)
+
+        def inputs(index: Index) -> list[Key]:
             *item, i, j = index
-            return (x(item, i),) if meets_itself and i == j else (x(item, i), y(item, j))
+            if meets_itself and i == j:
+                return [x_block(item, i)]
+            return [x_block(item, i), y_block(item, j)]
 
-        return pair
+        return inputs
 
-    def run(self, request: Request, out: Any = None) -> Any:
-        if isinstance(request, Condensed):
-            raise self._refusal("pdist")
-        if out is not None:
-            raise TypeError(
-                "out cannot be used with a Dask array, whose result is lazy. Write that with "
-                "its to_zarr method or with dask.array.store."
+    def _reduced_strips(self, request: Reduction, ndim: int) -> tuple[Graph, list[Key]]:
+        """Return a graph, and its key for the finished result of each strip of rows.
+
+        Those keys are the blocks of the step "reduced", as an array with ``ndim`` axes.
+        """
+        graph, job = self._new_graph(request)
+        inputs_of = self._cut_inputs(graph, self._block_sizes)
+        row_sizes, column_sizes = self._block_sizes
+        strip_keys = []
+        for i, rows in enumerate(layout.slices(row_sizes)):
+            parts = [
+                graph.add(
+                    "reduce",
+                    (i, j),
+                    tasks.reduce,
+                    job,
+                    *inputs_of((i, j)),
+                    request=request.for_block(rows, columns),
+                    columns=columns,
+                )
+                for j, columns in enumerate(layout.slices(column_sizes))
+            ]
+            # Merging and finishing read no array of the columns, so their tasks carry none.
+            for_rows = request.for_block(rows, slice(0, 0))
+            merged = graph.add_tree("merge", i, for_rows.merge, parts)
+            index = (i,) + (0,) * (ndim - 1)
+            finished = graph.add(
+                "reduced", index, tasks.finish, job, merged, request=for_rows, first_row=rows.start
             )
-        if isinstance(request, Histogram):
-            return self._count(request)
-        if isinstance(request, Reduction):
-            return self._reduce(request)
-        return self._paired() if isinstance(request, Paired) else self._matrix()
+            strip_keys.append(finished)
+        return graph, strip_keys
 
-    def vjp(self, request: Request, wrt: str, grad: Any, result: Any) -> list[Any]:
-        raise self._refusal(
-            "pdist_backward" if isinstance(request, Condensed) else "cdist_backward"
-        )
-
-    def _refusal(self, caller: str) -> TypeError:
-        x, y = self.problem.x, self.problem.y
-        name = x.name if isinstance(x, DaskOperand) else y.name
-        return no_dask_form(caller, name, _ADVICE[caller])
-
-    def _for(self, item: Problem) -> DaskEngine:
-        return DaskEngine(item, self.select_engine)
-
-    def _stacked(self, parts: list[Any]) -> Any:
-        """Join the results of the batch items."""
-        if isinstance(parts[0], tuple):
-            return tuple(self._stacked(list(each)) for each in zip(*parts))
-        for size in reversed(self.problem.batch):
-            parts = [da.stack(parts[at : at + size]) for at in range(0, len(parts), size)]
-        return parts[0]
-
-    def _matrix(self) -> Any:
-        problem, shape = self.problem, Matrix().shape(self.problem)
-        if 0 in shape:
-            return da.empty(shape, dtype=problem.dtype, chunks=-1)
-        if problem.batch and fitting.looks_at_all_rows(problem):
-            return self._stacked([self._for(item)._matrix() for _, item in problem.items()])
-        batch = layout.batch_sizes(problem.batch, problem.x, problem.y)
-        chunks = layout.matrix_chunks(batch, *self._sizes, problem.dtype)
-        graph, job = self._begin("matrix")
-        pair, rows = self._block_pairs(graph, chunks), layout.slices(chunks[-2])
-        made: dict[tuple[int, ...], Key] = {}
-        for index in np.ndindex(*map(len, chunks)):
-            *item, i, j = index
-            # Computed twice, a pair could differ in its last bits under the expanded form.
-            if j < i and problem.is_symmetric:
-                graph.add("distances", index, tasks.mirror, made[(*item, j, i)])
-                continue
-            own = {"request": Matrix(), "first_row": rows[i].start}
-            made[index] = graph.add("distances", index, tasks.compute, job, *pair(index), **own)
-        return graph.array("distances", chunks, problem.dtype)
-
-    def _paired(self) -> Any:
-        problem, shape = self.problem, Paired().shape(self.problem)
-        if 0 in shape:
-            return da.empty(shape, dtype=problem.dtype, chunks=-1)
-        if problem.batch and fitting.looks_at_all_rows(problem):
-            return self._stacked([self._for(item)._paired() for _, item in problem.items()])
-        batch = layout.batch_sizes(problem.batch, problem.x, problem.y)
-        sizes = layout.common(*self._sizes)
-        graph, job = self._begin("paired")
-        x, y = (_cut_batch(graph, each, batch, sizes) for each in (problem.x, problem.y))
-        for *item, i in np.ndindex(*map(len, batch), len(sizes)):
-            constants = {"request": Paired(), "first_row": sum(sizes[:i])}
-            graph.add("paired", (*item, i), tasks.compute, job, x(item, i), y(item, i), **constants)
-        return graph.array("paired", [*batch, sizes], problem.dtype)
-
-    def _count(self, request: Histogram) -> Any:
-        problem, shape = self.problem, request.shape(self.problem)
-        if 0 in Matrix().shape(problem):
-            return da.zeros(shape, dtype=np.int64, chunks=-1)
-        if problem.batch:
-            return da.stack([self._for(item)._count(request) for _, item in problem.items()]).sum(0)
-        graph, job = self._begin(request)
-        pair, parts = self._block_pairs(graph, self._sizes), []
-        for i, j in np.ndindex(*map(len, self._sizes)):
-            if i <= j or not request.is_upper:
-                own = replace(request, is_upper=request.is_upper and i == j)
-                blocks = pair((i, j))
-                parts.append(graph.add("count", (i, j), tasks.count, job, *blocks, request=own))
-        graph.add("counts", (0,), tasks.add, graph.add_tree("add", 0, tasks.add, parts))
-        return graph.array("counts", [shape], np.dtype(np.int64))
-
-    def _reduce(self, request: Reduction) -> Any:
-        if 0 in (shape := request.shape(self.problem)):
-            empty = tuple(da.empty(shape, dtype=each) for each in request.dtypes(self.problem))
-            return empty if len(empty) > 1 else empty[0]
-        if self.problem.batch:
-            items = self.problem.items()
-            return self._stacked([self._for(one)._reduce(request.for_item(i)) for i, one in items])
-        graph, job = self._begin(request)
-        pair, strips = self._block_pairs(graph, self._sizes), layout.slices(self._sizes[0])
-        chunks = [self._sizes[0], *((size,) for size in shape[1:])]
-        keys, trailing = [], (0,) * (len(chunks) - 1)
-        for i, rows in enumerate(strips):
-            parts = []
-            for j, columns in enumerate(layout.slices(self._sizes[1])):
-                own = {"request": request.for_block(rows, columns), "columns": columns}
-                parts.append(graph.add("reduce", (i, j), tasks.reduce, job, *pair((i, j)), **own))
-            of_rows = request.for_block(rows, slice(0, 0))  # No task need carry all the columns.
-            merged = graph.add_tree("merge", i, of_rows.merge, parts)
-            own = {"request": of_rows, "first_row": rows.start}
-            keys.append(graph.add("reduced", (i, *trailing), tasks.finish, job, merged, **own))
-        if isinstance(request, InRadius):
-            return self._gather_graph(graph.delayed(keys), strips)
-        dtypes = request.dtypes(self.problem)
-        if len(dtypes) == 1:
-            return graph.array("reduced", chunks, dtypes[0])
-        # Its blocks are tuples of arrays, so that computing all the results reduces once.
-        both, meta = graph.array("reduced", chunks, np.dtype(object)), np.empty((0, *trailing))
-        return tuple(
-            both.map_blocks(itemgetter(at), name=f"{both.name}-{at}", meta=meta.astype(dtype))
-            for at, dtype in enumerate(dtypes)
-        )
-
-    def _gather_graph(self, delayed: list[Any], strips: list[slice]) -> tuple[np.ndarray, ...]:
-        # The hits stay on the workers until their counts show that the graph fits here.
-        problem, parts = self.problem, dask.persist(*delayed)
-        counts = map(np.diff, dask.compute(*(part[2] for part in parts)))
+    def _gather_graph(self, strips: list[Delayed]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Compute the radius graph of each strip of rows, and join them in this process."""
+        problem = self.problem
+        # The entries stay on the workers until their counts show that the graph fits here.
+        parts = dask.persist(*strips)
+        starts_by_strip = dask.compute(*(part[_ROW_STARTS] for part in parts))
+        counts = [np.diff(strip_starts) for strip_starts in starts_by_strip]
         starts = np.concatenate([[0], *counts]).cumsum()
-        values = allocate((int(starts[-1]),), problem.dtype, GRAPH_ADVICE)
-        index_dtype = graph_index_dtype(len(values), (problem.n_rows, problem.n_columns))
-        indices = allocate(values.shape, index_dtype, GRAPH_ADVICE)
-        for part, rows in zip(parts, strips, strict=True):
+
+        n_entries = int(starts[-1])
+        index_dtype = graph_index_dtype(n_entries, (problem.n_rows, problem.n_columns))
+        values = allocate((n_entries,), problem.dtype, GRAPH_ADVICE)
+        indices = allocate((n_entries,), index_dtype, GRAPH_ADVICE)
+        row_sizes, _ = self._block_sizes
+        for part, rows in zip(parts, layout.slices(row_sizes), strict=True):
+            part_values, part_indices, _ = part.compute()
             entries = slice(starts[rows.start], starts[rows.stop])
-            values[entries], indices[entries], _ = part.compute()
+            values[entries] = part_values
+            indices[entries] = part_indices
         return values, indices, starts

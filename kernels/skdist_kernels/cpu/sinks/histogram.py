@@ -13,18 +13,32 @@ from skdist_kernels.cpu.llvm.ir import F64, I32, I64, Array, Code, Pointer, Valu
 from skdist_kernels.cpu.sinks.span import SpanSink
 
 _LANES = 8
+"""The values that these loops take in one step. It is a power of two."""
 
 
 def _each_lane(indices: Value) -> list[Value]:
+    """Split a vector of indices into 64-bit scalars."""
     return [indices.shuffle([lane]).cast(I64) for lane in range(indices.width)]
 
 
 class CountArguments(NamedTuple):
-    """``edges`` has each bin's lowest value, the last bin's highest, a scale and a reach.
+    """The run-time arguments of :class:`Count`, or the type of each.
 
-    A value's *place* is its distance from the lowest, times the scale. If that is within the reach
-    of k + 0.5, the value is surely in bin k. With ``is_upper``, only the pairs above the diagonal
-    count.
+    Attributes
+    ----------
+    row0, column0 : int
+        The place of the block in the whole matrix.
+    is_upper : bool
+        Whether only the pairs above the diagonal count.
+    spare : array
+        The scratch from ``new_spare``.
+    edges : array of shape (n_bins + 1,)
+        The lowest value of each bin, and then the highest value of the last.
+    scale, half_width : arrays of shape (1,)
+        The *position* of a value is ``(value - edges[0]) * scale``. A value whose position is less
+        than ``half_width`` away from k + 0.5 is sure to lie in bin k.
+    counts : int64 array of shape (n_bins,)
+        The counts that the block is added to.
     """
 
     row0: Any
@@ -32,51 +46,77 @@ class CountArguments(NamedTuple):
     is_upper: Any
     spare: Any
     edges: Any
+    scale: Any
+    half_width: Any
     counts: Any
 
 
 class Count(SpanSink):
-    """A histogram. It works out a bin as if all were equally wide, and searches if in doubt."""
+    """The sink that makes a histogram.
+
+    It works out a value's bin as if all bins were equally wide, and searches only if in doubt.
+    """
 
     def types(self, dtype: np.dtype) -> CountArguments:
-        arrays = ArrayType(dtype, 1), ArrayType(dtype, 1), ArrayType(np.int64, 1)
-        return CountArguments(INTEGER, INTEGER, INTEGER, *arrays)
+        return CountArguments(
+            row0=INTEGER,
+            column0=INTEGER,
+            is_upper=INTEGER,
+            spare=ArrayType(dtype, 1),
+            edges=ArrayType(dtype, 1),
+            scale=ArrayType(dtype, 1),
+            half_width=ArrayType(dtype, 1),
+            counts=ArrayType(np.int64, 1),
+        )
 
     def first_column(self, i: Value) -> Value:
         args = self.args
-        return args.is_upper.ne(0).select((args.row0 + i + 1 - args.column0).at_least(0), 0)
+        after_diagonal = (args.row0 + i + 1 - args.column0).at_least(0)
+        return args.is_upper.ne(0).select(after_diagonal, 0)
 
     def take_span(self, i: Value, values: Pointer, start: Value, stop: Value) -> None:
-        code, edges, n_bins = self.code, self.args.edges.data, self.args.counts.shape[0]
-        lowest, highest, scale, reach = edges[0], *(edges[n_bins + k] for k in range(3))
+        code = self.code
+        args = self.args
+        lowest = args.edges.data[0]
+        highest = args.edges.data[args.counts.shape[0]]
+        scale = args.scale.data[0]
+        half_width = args.half_width.data[0]
         with code.loop(self.first_column(i).at_least(start), stop, _LANES) as j:
             lanes = values.load_first(j, _LANES, stop - j)
-            inside = code.first_lanes(_LANES, stop - j) & (lanes >= lowest) & (lanes <= highest)
-            places = (lanes - lowest) * scale
-            wholes = places.intrinsic("floor")
-            is_sure = inside & (abs((places - wholes) - 0.5) < reach)
-            with code.when(inside.any()):
-                bins = code.variable(is_sure.select(wholes, 0).cast(I32))
-                with code.when((inside & ~is_sure).any()):
-                    bins.value = self._search(lanes)
-                flags, counts = inside.as_flags().cast(I64, signed=False), self.args.counts.data
-                # A lane that is outside adds 0, which needs no branch.
-                for lane, at in enumerate(_each_lane(bins.value)):
-                    counts[at] = counts[at] + ((flags >> lane) & 1)
+            is_inside = code.first_lanes(_LANES, stop - j) & (lanes >= lowest) & (lanes <= highest)
+            positions = (lanes - lowest) * scale
+            guesses = positions.intrinsic("floor")
+            is_sure = is_inside & (abs((positions - guesses) - 0.5) < half_width)
+            with code.when(is_inside.any()):
+                bins = code.variable(is_sure.select(guesses, 0).cast(I32))
+                with code.when((is_inside & ~is_sure).any()):
+                    bins.value = self._search_bins(lanes)
+                self._add_counts(bins.value, is_inside)
 
-    def _search(self, values: Value) -> Value:
-        """A binary search in every lane at once, as one lane's would mispredict every step."""
-        code, edges = self.code, self.args.edges.data
-        found = code.variable(code.constant(0, I32, values.width))
-        span = code.variable(self.args.counts.shape[0])
-        with code.repeat_while(lambda: span.value > 1):
-            half, lowest = span.value >> 1, values
-            middles = found.value + half.cast(I32)
-            for lane, at in enumerate(_each_lane(middles)):
-                lowest = lowest.with_lane(lane, edges[at])
-            found.value = (lowest <= values).select(middles, found.value)
-            span.value = span.value - half
-        return found.value
+    def _search_bins(self, values: Value) -> Value:
+        """Find the bin of each value by a binary search.
+
+        All lanes search at once and without a branch, which would be mispredicted at every step.
+        """
+        code = self.code
+        first_bins = code.variable(code.constant(0, I32, values.width))
+        n_candidates = code.variable(self.args.counts.shape[0])
+        with code.repeat_while(lambda: n_candidates.value > 1):
+            half = n_candidates.value >> 1
+            middle_bins = first_bins.value + half.cast(I32)
+            middle_edges = values  # Every lane is replaced.
+            for lane, index in enumerate(_each_lane(middle_bins)):
+                middle_edges = middle_edges.with_lane(lane, self.args.edges.data[index])
+            first_bins.value = (middle_edges <= values).select(middle_bins, first_bins.value)
+            n_candidates.value = n_candidates.value - half
+        return first_bins.value
+
+    def _add_counts(self, bins: Value, is_inside: Value) -> None:
+        """Count each lane in its bin. A lane that lies outside adds 0, which needs no branch."""
+        flags = is_inside.as_flags().cast(I64, signed=False)
+        counts = self.args.counts.data
+        for lane, index in enumerate(_each_lane(bins)):
+            counts[index] = counts[index] + ((flags >> lane) & 1)
 
 
 COUNT = Count()
@@ -84,19 +124,26 @@ COUNT = Count()
 
 @cache
 def label_sums_loop(dtype: np.dtype) -> Kernel:
-    """A kernel of ``(values, labels, sums)`` that adds each row of values to its labels' rows.
+    """Return a kernel that adds each row of values to the sums of its labels.
 
-    ``labels`` has a row for each labeling, and a column for each row of ``values``.
+    The kernel takes a tuple of ``values`` (rows, columns), int64 ``labels`` (labelings, rows) and
+    float64 ``sums`` (labels, columns).
     """
 
     def write(code: Code, values: Array, labels: Array, sums: Array) -> None:
-        count = values.shape[1]
-        whole = count & -_LANES
-        with code.loop(0, values.shape[0]) as i, code.loop(0, labels.shape[0]) as labeling:
-            row, target = values.row(i), sums.row(labels.row(labeling)[i])
-            for start, stop, lanes in ((0, whole, _LANES), (whole, count, 1)):
-                with code.loop(start, stop, lanes) as j:
-                    target[j] = target.load(j, lanes) + row.load(j, lanes).cast(F64)
+        n_columns = values.shape[1]
+        n_in_vectors = n_columns & -_LANES
 
-    arguments = [ArrayType(each, 2) for each in (dtype, np.int64, np.float64)]
-    return build_kernel(write, arguments, "label sums")
+        def add(row: Pointer, target: Pointer, j: Value, width: int) -> None:
+            target[j] = target.load(j, width) + row.load(j, width).cast(F64)
+
+        with code.loop(0, values.shape[0]) as i, code.loop(0, labels.shape[0]) as labeling:
+            row = values.row(i)
+            target = sums.row(labels.row(labeling)[i])
+            with code.loop(0, n_in_vectors, _LANES) as j:
+                add(row, target, j, _LANES)
+            with code.loop(n_in_vectors, n_columns) as j:
+                add(row, target, j, 1)
+
+    argument_types = [ArrayType(dtype, 2), ArrayType(np.int64, 2), ArrayType(np.float64, 2)]
+    return build_kernel(write, argument_types, "label sums")

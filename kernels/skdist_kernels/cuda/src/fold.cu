@@ -1,72 +1,91 @@
-// Folds each row of a tile into one state. merge_states.cu then takes the tiles in turn.
-// The rendered part also supplies State, empty_state, state_of_pair, merged and IS_WEIGHTED.
+// Folds each row of a tile into one state for each output. That is a run, and merge_states.cu then
+// merges the runs of a row in turn.
+//
+// The rendered part also supplies State, STATE_SIZE, IS_WEIGHTED, empty_state, state_of_pair and
+// merged.
 #include "tile.cuh"
 
-// As in layout.py.
+// What becomes of the pair of a row with itself, as in layout.py.
 enum Diagonal { KEEP, ZERO, SKIP };
 
-// Leaves each pair with the thread that computed it.
-struct Keep {
-    Real (*values)[SPAN];
+// The sink that leaves each distance in the registers of the thread that computed it.
+struct KeepInThread {
+    Real (*distances)[SPAN];
 
     struct Line {
-        Real* values;
+        Real* distances;
 
-        void take(int further, Real value) const { values[further / SIDE] = value; }
+        void take(int further, Real value) const { distances[further / SIDE] = value; }
     };
 
     unsigned unwanted(int) const { return 0; }
 
-    Line line(int row, int column) const { return {values[row / SIDE] + column / SIDE}; }
+    Line line(int row, int column) const { return {distances[row / SIDE] + column / SIDE}; }
 };
 
-// The pair (i, j) of the block is on the diagonal if j - i == shift. `weights` is (items, outputs,
-// columns), the next two are (1, items, rows or columns), and `runs` is (items * tiles across,
-// rows, outputs * 2).
+// Merges the states of the threads that share a row of the tile. They are neighbours in a warp, and
+// all threads of the warp must call this.
+inline State merged_across_row(State state) {
+    for (int gap = SIDE / 2; gap > 0; gap /= 2) state = merged(state, from_partner(state, gap));
+    return state;
+}
+
+// diagonal_shift   The pair (i, j) of the block is on the diagonal if j - i == diagonal_shift.
+// scalars          The values of the fold's scalars.
+// weights          (items, outputs, columns)
+// row_offsets      (1, items, rows)
+// column_offsets   (1, items, columns)
+// runs             (items * tiles across, rows, outputs * STATE_SIZE)
 KERNEL(BLOCKS_AT_ONCE) fold(
     In<Element> x, In<Element> y, In<double> x_totals, In<double> y_totals, In<Real> param_buffers,
-    Index shift, Index diagonal, In<Real> numbers, In<Real> weights, In<Real> of_rows,
-    In<Real> of_columns, Out<Real> runs
+    Index diagonal_shift, Index diagonal, In<Real> scalars, In<Real> weights, In<Real> row_offsets,
+    In<Real> column_offsets, Out<Real> runs
 ) {
     const Place place(x.rows, y.rows);
     const Pairs pairs{x, y, x_totals, y_totals, param_buffers, place.item};
     Cells totals;
     contract(pairs, place.top, place.left, totals);
-    Real values[SPAN][SPAN];  // Only those of real pairs are written, and read.
-    run_epilogue(pairs, place.top, place.left, totals, Keep{values});
+    // A pair beyond the edge of the block is neither written nor read.
+    Real distances[SPAN][SPAN];
+    run_epilogue(pairs, place.top, place.left, totals, KeepInThread{distances});
 
     const Index run = place.item * ceil_div(y.rows, TILE) + place.left / TILE;
+    const Index n_outputs = runs.columns / STATE_SIZE;
 #pragma unroll
     for (int i = 0; i < SPAN; ++i) {
         const Index row = place.top + own_row(i);
-        State states[SPAN];
+
+        State pair_states[SPAN];
 #pragma unroll
         for (int j = 0; j < SPAN; ++j) {
-            const int in_tile = first_column() + COLUMN_STEP * j;
-            const Index column = place.left + in_tile;
-            const Index treatment = column - row == shift ? diagonal : KEEP;
-            states[j] = empty_state();
+            const int column_in_tile = first_column() + COLUMN_STEP * j;
+            const Index column = place.left + column_in_tile;
+            const Index treatment = column - row == diagonal_shift ? diagonal : KEEP;
+            pair_states[j] = empty_state();
             if (row >= x.rows || column >= y.rows || treatment == SKIP) continue;
-            states[j] = state_of_pair(
-                {numbers.data}, treatment == ZERO ? Real(0) : values[i][j], Real(in_tile),
-                of_rows.row(0, place.item), row, of_columns.row(0, place.item), column
+            const Real distance = treatment == ZERO ? Real(0) : distances[i][j];
+            pair_states[j] = state_of_pair(
+                {scalars.data}, distance, row_offsets.row(0, place.item), row,
+                column_offsets.row(0, place.item), column, Real(column_in_tile)
             );
         }
-        for (Index output = 0; output < runs.columns / 2; ++output) {
+
+        for (Index output = 0; output < n_outputs; ++output) {
             State state = empty_state();
 #pragma unroll
             for (int j = 0; j < SPAN; ++j) {
-                State own = states[j];
                 const Index column = place.left + first_column() + COLUMN_STEP * j;
+                State weighted = pair_states[j];
                 if (IS_WEIGHTED && column < y.rows)
-                    own.first *= weights.row(place.item, output)[column];
-                state = merged(state, own);
+                    weighted.numbers[0] *= weights.row(place.item, output)[column];
+                state = merged(state, weighted);
             }
-            // The threads of one row are neighbours in a warp.
-            for (int gap = SIDE / 2; gap; gap /= 2) state = merged(state, from_partner(state, gap));
+            state = merged_across_row(state);
+            // Every thread of the row now has the state, and the first one stores it.
             if (first_column() != 0 || row >= x.rows) continue;
-            runs.row(run, row)[2 * output] = state.first;
-            runs.row(run, row)[2 * output + 1] = state.second;
+#pragma unroll
+            for (int slot = 0; slot < STATE_SIZE; ++slot)
+                runs.row(run, row)[output * STATE_SIZE + slot] = state.numbers[slot];
         }
     }
 }

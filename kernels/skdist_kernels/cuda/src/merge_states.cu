@@ -1,20 +1,41 @@
-// Merges each item's runs of fold.cu into its states, in turn and in double precision.
-// The rendered part supplies State and merged, with Real as double.
+// Merges the runs that fold.cu wrote into the states of their rows, in the order of their columns
+// and in double precision. Each thread takes one output of one row.
+//
+// The rendered part supplies State, STATE_SIZE, COLUMN_SLOT and merged, with Real as double.
+// COLUMN_SLOT is the place in a state of the number that is a column, or -1 if there is none.
 #include "reductions.cuh"
 #include "rendered.cuh"
 
-// `states` is (items, rows, outputs * 2). A column in run r counts from column0 + r * step.
-KERNEL(1) merge_states(In<Run> runs, Index column0, Index step, Out<double> states) {
-    const Index n_outputs = states.columns / 2, line = thread_in_grid() / n_outputs;
-    const Index item = line / states.rows, row = line % states.rows;
+// runs          (items * runs in a row, rows, outputs * STATE_SIZE)
+// column0       The column of the whole matrix at which the first run starts.
+// run_length    The columns in each run.
+// states        (items, rows, outputs * STATE_SIZE)
+KERNEL(1) merge_states(In<Run> runs, Index column0, Index run_length, Out<double> states) {
+    const Index n_outputs = states.columns / STATE_SIZE;
+    const Index row_in_batch = thread_in_grid() / n_outputs;
+    const Index item = row_in_batch / states.rows;
+    const Index row = row_in_batch % states.rows;
     if (item >= states.items) return;
-    const Index at = thread_in_grid() % n_outputs * 2, n_runs = runs.items / states.items;
-    const Row<double> own = states.row(item, row);
-    State state{own[at], own[at + 1]};
+
+    const Index first_slot = thread_in_grid() % n_outputs * STATE_SIZE;
+    const Row<double> stored = states.row(item, row);
+    State state;
+#pragma unroll
+    for (int slot = 0; slot < STATE_SIZE; ++slot) state.numbers[slot] = stored[first_slot + slot];
+
+    const Index n_runs = runs.items / states.items;
     for (Index run = 0; run < n_runs; ++run) {
-        const Row<const Run> next = runs.row(item * n_runs + run, row);
-        state = merged(state, {next[at], next[at + 1] + double(column0 + run * step)});
+        const Row<const Run> numbers = runs.row(item * n_runs + run, row);
+        State run_state;
+#pragma unroll
+        for (int slot = 0; slot < STATE_SIZE; ++slot) {
+            run_state.numbers[slot] = numbers[first_slot + slot];
+            // A run counts columns from its own start.
+            if (slot == COLUMN_SLOT) run_state.numbers[slot] += double(column0 + run * run_length);
+        }
+        state = merged(state, run_state);
     }
-    own[at] = state.first;
-    own[at + 1] = state.second;
+
+#pragma unroll
+    for (int slot = 0; slot < STATE_SIZE; ++slot) stored[first_slot + slot] = state.numbers[slot];
 }

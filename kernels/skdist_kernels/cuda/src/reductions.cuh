@@ -1,11 +1,14 @@
-// What rendered formulas are made of. Kernels compile with contraction off, so that the only
-// fused multiply-adds are those spelled out here, and every route gives the same bits.
+// The parts that rendered formulas are made of: special values, and reductions over the features.
+//
+// Kernels are compiled with contraction off. So the only fused multiply-adds are those spelled out
+// here, and every route gives the same bits.
 #include "views.cuh"
 
-// The one order of addition: features in turn, in runs of this many, then the runs in turn.
-// One long float32 sum would break the accuracy promise.
+// All kernels add in one order: the features of each run of this many in turn, and then the runs in
+// turn. One long float32 sum would break the accuracy promise.
 constexpr int RUN = 128;
 
+// NVRTC has no <limits>, so these two are made from their float32 bits.
 template <class T>
 T infinity() { return T(__int_as_float(0x7f800000)); }
 template <class T>
@@ -22,6 +25,7 @@ inline double fused(double a, double b, double c) { return fma(a, b, c); }
 inline int bits_of(float value) { return __float_as_int(value); }
 inline long long bits_of(double value) { return __double_as_longlong(value); }
 
+// The reducers. Each starts empty, takes terms with `add`, and holds its result in `value`.
 template <class T>
 struct Sum {
     T value = 0;
@@ -37,7 +41,7 @@ struct Largest {
     void add(T term) { value = maximum(value, term); }
 };
 
-// Without a sign, floats order as their bits do, with NaN on top.
+// The largest of terms that have no sign. Such floats order as their bits do, with NaN on top.
 template <class T>
 struct LargestSize {
     T value = 0;
@@ -45,7 +49,7 @@ struct LargestSize {
     void add(T term) { value = bits_of(term) > bits_of(value) ? term : value; }
 };
 
-// What the thread `gap` lanes away holds. The whole warp must call it.
+// Returns the value of the thread whose lane is this one's XOR `gap`. The whole warp must call it.
 template <class T>
 T from_partner(const T& own, int gap) {
     int words[sizeof(T) / sizeof(int)];
@@ -57,8 +61,9 @@ T from_partner(const T& own, int gap) {
     return other;
 }
 
-// One pass along the features. `Sums` holds some of the reducers above. A team of up to a warp
-// interleaves the features, so that its loads coalesce, but it then adds in another order.
+// Makes one pass along the features, calling `add_terms(sums, feature)` for each. `Sums` holds some
+// of the reducers above. The threads of a team, which is at most a warp, take the features in turn
+// so that their loads coalesce. A team of more than one therefore adds in another order.
 template <class Sums, class AddTerms>
 Sums reduce(Index n_features, Team team, AddTerms add_terms) {
     Sums total;
@@ -69,11 +74,11 @@ Sums reduce(Index n_features, Team team, AddTerms add_terms) {
         for (Index feature = start; feature < stop; feature += team.size) add_terms(run, feature);
         total.merge(run);
     }
-    for (int gap = team.size / 2; gap; gap /= 2) total.merge(from_partner(total, gap));
+    for (int gap = team.size / 2; gap > 0; gap /= 2) total.merge(from_partner(total, gap));
     return total;
 }
 
-// One batch item's parameters: the scalars, then each vector in turn.
+// The parameters of one batch item: first the scalars, and then each vector in turn.
 template <class T>
 struct ParamBuffer {
     const T* values;

@@ -1,0 +1,42 @@
+"""Expressions evaluated by NumPy, for the few numbers that are not worth compiling a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from skdist_kernels.expression import Expr, walk
+
+NUMPY_NAMES = {
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide",
+    "neg": "negative",
+    "pow": "power",
+    "lt": "less",
+    "le": "less_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+    "round": "rint",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "not": "invert",
+    "atan": "arctan",
+}
+"""NumPy's name for each operation that it does not know by ours."""
+
+
+def evaluate_on_numpy(roots: Sequence[Expr], leaves: Mapping[Expr, np.ndarray]) -> list[np.ndarray]:
+    """Evaluate element-wise expressions, given an array for each leaf that is not a constant."""
+    known = dict(leaves)
+    with np.errstate(all="ignore"):
+        for node in walk(roots, leaves.__contains__):
+            if node in leaves:
+                continue
+            if node.args:
+                function = getattr(np, NUMPY_NAMES.get(node.op, node.op))
+                known[node] = function(*(known[arg] for arg in node.args))
+            else:
+                known[node] = np.asarray(node.label, np.float64)
+    return [known[root] for root in roots]
