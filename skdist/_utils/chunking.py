@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-Items = tuple[Any, ...]
+Items = tuple[int | slice | None, ...]
 """An index into the batch axes that leaves one axis: integers and one slice, or ``(None,)``."""
 UNBATCHED: Items = (None,)
+"""The index for an array with no batch axes, which gives it an axis of one item."""
 
 
 class Block(NamedTuple):
@@ -22,23 +23,27 @@ class Block(NamedTuple):
 
     @property
     def n_items(self) -> int:
-        return math.prod(length(at) for at in self.items if isinstance(at, slice))
+        """The number of batch items in the block."""
+        return math.prod(length(index) for index in self.items if isinstance(index, slice))
 
 
 def round_up(count: float, multiple: int) -> int:
+    """Return the least positive multiple of ``multiple`` that is at least ``count``."""
     return max(math.ceil(count / multiple), 1) * multiple
 
 
 def gen_slices(start: int, stop: int, step: int) -> Iterator[slice]:
+    """Cover the range from ``start`` to ``stop`` with slices of at most ``step``."""
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
 def length(chunk: slice) -> int:
+    """Return the length of a slice that has a start and a stop, and no step."""
     return chunk.stop - chunk.start
 
 
 def sample_rows(n_rows: int, count: int = 64, shift: float = 0) -> slice:
-    """About ``count`` evenly spaced rows, starting ``shift`` of the spacing in."""
+    """Return about ``count`` evenly spaced rows, of which the first is ``shift`` spacings in."""
     step = max(n_rows // count, 1)
     return slice(int(shift * step), n_rows, step)
 
@@ -49,16 +54,22 @@ def item_groups(batch: tuple[int, ...], size: int) -> Iterator[Items]:
         yield UNBATCHED
         return
     axis = batch.index(max(batch))
-    for index in np.ndindex(batch[:axis] + batch[axis + 1 :]):
+    other_axes = batch[:axis] + batch[axis + 1 :]
+    for index in np.ndindex(other_axes):
         for chunk in gen_slices(0, batch[axis], size):
             yield (*index[:axis], chunk, *index[axis:])
 
 
 def entry_slices(starts: np.ndarray, rows: slice, max_entries: int) -> Iterator[slice]:
-    """Cover ``rows`` with slices of at most ``max_entries``, or of one row that has more."""
+    """Cover ``rows`` of a CSR matrix, whose ``indptr`` is ``starts``, with slices.
+
+    Each slice has at most ``max_entries`` entries, unless it is one row that has more.
+    """
     first = rows.start
     while first < rows.stop:
-        limit = starts.dtype.type(min(int(starts[first]) + max_entries, int(starts[-1])))
-        stop = min(max(int(starts.searchsorted(limit, "right")) - 1, first + 1), rows.stop)
+        limit = min(int(starts[first]) + max_entries, int(starts[-1]))
+        # With a key of another dtype, searchsorted would convert the whole array.
+        last_within_limit = int(starts.searchsorted(starts.dtype.type(limit), "right")) - 1
+        stop = min(max(last_within_limit, first + 1), rows.stop)
         yield slice(first, stop)
         first = stop

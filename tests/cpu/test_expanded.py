@@ -157,3 +157,15 @@ def test_both_paths_prepare_rows_alike_whichever_route_wins(tile_runs, metric, n
     assert tile_runs[-1][0] == ("guarded" if n_clusters == 1 else "direct")
     assert_same_bits(found, on_general_path(skdist.cdist, XA, XB, metric))
     assert_accurate(found[:30], XA[:30], XB, metric)
+
+
+@pytest.mark.parametrize("metric", GUARDED[:3])
+@pytest.mark.parametrize("d", [128, 10_000])
+def test_the_proven_bound_holds_where_every_addition_loses_its_term(guarded_cdist, d, metric):
+    """The manual lists these rows as a limit: all terms but the first are below half an ulp."""
+    pattern = np.full(d, 0.99 * (2.0**-24 if metric == "cityblock" else 2.0**-12))
+    pattern[0] = 1
+    lengths = np.random.default_rng(0).uniform(0.3, 3, (2, 50, 1))
+    XA, XB = np.float32(np.concatenate([lengths, -lengths], axis=1) * pattern)
+    exact = skdist.cdist(XA, XB, metric, dtype=np.float64, method="direct")
+    assert (abs(guarded_cdist(XA, XB, metric) - exact) <= 4e-5 * exact).all()

@@ -168,3 +168,43 @@ def test_it_repeats_to_the_bit(denominator, metric, dtype):
     assert_same_bits(np.vstack(chunks), whole[1])
     assert not whole.diagonal(axis1=1, axis2=2).any()
     assert not whole[:, 7, 200].any()
+
+
+def test_the_largest_squared_distance_that_is_promised_exact():
+    """One norm is too large for exact float32 sums, which would round 2²² − 1 up to 2²²."""
+    difference = np.array([2047, 63, 11, 2] + [0] * 28)
+    assert (difference**2).sum() == 2**22 - 1
+    rng = np.random.default_rng(0)
+    XB = rng.integers(-50, 50, (100, 32))
+    XB[:, 0] = rng.integers(2300, 2800, 100)
+    XA = XB + difference
+    XB = np.vstack([XB, -XB])
+    with lattice_form(1):
+        found = skdist.cdist(XA, XB, "sqeuclidean", dtype=np.float32)
+    assert (found.diagonal() == 2**22 - 1).all()
+
+
+def test_the_bound_on_what_the_lengths_do_to_cosine():
+    """Check the inequality behind the guard of cosine, in NumPy's own float32 arithmetic."""
+    rng = np.random.default_rng(0)
+    a2, b2 = np.rint(2 ** rng.uniform(20, 30, (2, 200_000)))
+    a, b = np.sqrt(a2), np.sqrt(b2)
+    gap = (np.sqrt(np.float32(a2)) - np.sqrt(np.float32(b2))) ** 2
+    # The rounding of S, which is at least the gap, is not simulated and counts in full.
+    moved = (abs(gap - (a - b) ** 2) / 2**-24 + (a - b) ** 2) / (2 * a * b)
+    w2 = (a - b) ** 2 / (a * b)
+    used = moved / np.sqrt(18 * w2 + 12.5 * w2**2 + 1e-12)
+    assert 0.7 < used.max() <= 1
+
+
+@every_metric
+@pytest.mark.parametrize("stored", ["u1", "i1", "u2", "i2"])
+def test_rows_of_a_dtypes_lowest_and_highest_values(stored, metric, dtype):
+    info = np.iinfo(stored)
+    rng = np.random.default_rng(0)
+    X = rng.choice([info.min, info.min + 1, info.max], (30, 1500)).astype(stored)
+    X[0], X[1] = info.min + 1, info.max
+    X[2:8, 3:] = X[8, 3:]
+    with lattice_form(1):
+        found = skdist.cdist(X[:12], X, metric, dtype=dtype)
+    assert_accurate(found, X[:12].astype(dtype), X.astype(dtype), metric)

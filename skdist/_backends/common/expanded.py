@@ -1,11 +1,27 @@
 """Guarded forms: faster than a metric's formula, and kept only for the pairs where they are safe.
 
-The expanded (GEMM) form is |x|² + |y|² − 2x·y. Cityblock's is Σx + Σy − 2·Σ min(x, y), with two
-operations a term in place of three. Both first subtract a centre taken from the references, so
-that an offset costs no accuracy. A metric may also bring a guarded form of its own.
+The expanded (GEMM) form is |x|² + |y|² − 2x·y. The minimum form of cityblock is
+Σx + Σy − 2·Σ min(x, y), with two operations a term in place of three. Both first subtract a centre
+taken from the references, so that an offset costs no accuracy. A metric may also bring a guarded
+form of its own.
 
 The guard is tested pair by pair, and the form is chosen once a call, so no bit depends on how the
 work is cut.
+
+Where the constants come from
+-----------------------------
+Let u be the unit roundoff. The promised accuracy, tol, is 168u in float32 and 900u in float64.
+
+Each form subtracts a sum over both rows from sums over one row. A row's own sums are taken in
+float64, so in float32 they add only a few u. The sum over both rows errs by γ times the sum of its
+terms' sizes, and the subtraction magnifies that. A guard limits the magnification M, and the
+promise holds while M·γ is within tol.
+
+That sum is taken in runs of 128 terms, and 10,000 features make 79 runs. So γ ≤ 206u, which proves
+a bound of 4·tol in float32, and of 1.2·tol in float64. No guard that lets pairs pass could prove
+tol itself in float32. **The limits on M are therefore empirical.** They are set for constant rows,
+whose rounding errors all point one way, and which then use up to 0.7·tol. Only rows that lose a
+whole term in nearly every addition do worse. The manual's page on accuracy describes them.
 """
 
 from __future__ import annotations
@@ -13,7 +29,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -25,114 +41,173 @@ from skdist._utils.chunking import sample_rows
 from skdist_kernels.expression import Expr, X, Y, scalar, square, substitute, total, vector, where
 from skdist_kernels.formula import Formula
 
-# Below these sizes, the norms and the trial on a sample take longer than a guarded form saves.
 MIN_ROWS = costs().forms.min_rows  # TRANSITIONAL
 _MIN_TERMS = costs().forms.min_terms  # TRANSITIONAL: tests/cuda patches both.
-_SAMPLE_VALUES, _MIN_SAMPLED, _MAX_SAMPLED = 2**15, 4, 32
 
+Operands = TypeVar("Operands", Expr, np.ndarray)
 
-def safe_share(euclidean: Euclidean) -> float:
-    """The share of the two squared norms above which a squared distance is kept.
+# The expanded form.
+#
+# Let N be the sum of the two centred squared norms, and S the squared distance. Where the products
+# have one sign, so that their errors can add up, 2·Σ|xy| = N − S. A guard S > share·N then gives
+# M = (N − S) / S < 1 / share − 1. With mixed signs 2·Σ|xy| ≤ N, and M < 1 / share.
+#
+# Either share also keeps whole numbers exact: S < 2²² gives N < 2²⁴, so no float32 sum rounds.
+_SQUARED_SHARE = 1 / 3
+"""This gives M = 2."""
+_ROOTED_SHARE = 1 / 4
+"""This gives M = 3, which the square root halves."""
 
-    The dot product's rounding error is magnified at most 3 times, or twice with no root to halve it
-    again. Constant rows, whose errors all point one way, then stay within tolerance.
-    """
-    return 1 / 4 if euclidean.rooted else 1 / 3
+_ANGULAR_FACTOR = 1 / 6
+"""An angular distance D = S / 2 is kept if S exceeds this times the sum of the norms' squares.
 
+The share 1/3 rests on an error in S of at most tol·N / 3, so D errs by at most tol·N / 6. The
+squares of the two squared norms sum to at least N² / 2, so the guard gives S > N² / 12, and
+N < √(24·D). The error is then below √24 / 6 = 0.82 of the promised tol·√D.
+"""
+_ANGULAR_NOISE_SHARE = 2**-10
+"""S must also exceed this share of N, so that equal rows always fall back and give exactly 0.
 
-def expanded_is_accurate(squares: Any, norms: Any, share: float, low: Any, high: Any) -> Any:
-    """The expanded form's guard, for expressions and for arrays."""
-    return (squares > norms * share + low) & (norms <= high)
+Any share well above the noise of 206u would do.
+"""
 
+# The minimum form.
+#
+# Let L = Σ|x| + Σ|y| for the centred rows, and D the distance. As 2·min(x, y) = x + y − |x − y|,
+# 2·Σ|min| ≤ L + D. A guard D > share·L then gives M < 1 / share + 1.
+_MINIMUM_SHARE = 0.55
+"""This gives M = 2.8."""
+_MINIMUM_RANGE_SHARE = 0.25
+"""L must be below this share of the largest number, as a partial result can reach 3·L."""
 
-_CENTRED = X - vector("centre"), Y - vector("centre")
-_OWN_NORMS = [total(square(row)) for row in _CENTRED]
-_NORMS = _OWN_NORMS[0] + _OWN_NORMS[1]
-_SQUARES = _NORMS - 2 * total(_CENTRED[0] * _CENTRED[1])
+_ROWS_TESTED_FOR_INTEGERS = 4
+"""The centre is rounded if this many rows of the sample are whole numbers."""
 
-
-@lru_cache(maxsize=32)
-def expanded_formula(direct: Formula, euclidean: Euclidean, share: float) -> Formula:
-    """It reads the vector ``centre`` beside the metric's own values."""
-    value = substitute(euclidean.epilogue, {SQUARES: _SQUARES})
-    guards = expanded_is_accurate(_SQUARES, _NORMS, share, LOW, HIGH)
-    return Formula(value, (guards,), direct, any_order=True)
-
-
-def _least_squares(norm: Expr, euclidean: Euclidean) -> Expr:
-    """A row's part of the squared distance above which a pair is kept."""
-    if not euclidean.angular:
-        return where(norm <= HIGH / 2, norm * safe_share(euclidean) + LOW, math.nan)
-    # The squares err by at most tol·norms / 3, and half of that is within 0.8·tol·√D once they
-    # exceed norms² / 12. The small share keeps noise from passing between equal rows.
-    return norm * (norm / 6 + 2**-10) + LOW
-
-
-@lru_cache(maxsize=32)
-def _guarded_by_row(direct: Formula, euclidean: Euclidean) -> Formula:
-    """The expanded form for a CPU, which works out each row's part of the guard only once."""
-    least_x, least_y = (_least_squares(norm, euclidean) for norm in _OWN_NORMS)
-    formula = expanded_formula(direct, euclidean, safe_share(euclidean))
-    return replace(formula, guards=(least_x + least_y < _SQUARES,))
-
+_CENTRED_X = X - vector("centre")
+_CENTRED_Y = Y - vector("centre")
+_X_NORM = total(square(_CENTRED_X))
+_Y_NORM = total(square(_CENTRED_Y))
+_NORMS = _X_NORM + _Y_NORM
+_EXPANDED_SQUARES = _NORMS - 2 * total(_CENTRED_X * _CENTRED_Y)
 
 CITYBLOCK = Formula(total(abs(X - Y)))
 """Cityblock is recognised by its formula, so that a user's metric that spells it out is as fast."""
 
 
+def safe_share(euclidean: Euclidean) -> float:
+    """Return the share of the two squared norms above which a squared distance is kept."""
+    return _ROOTED_SHARE if euclidean.rooted else _SQUARED_SHARE
+
+
+def expanded_is_accurate(
+    squares: Operands, norms: Operands, share: float, low: Operands | float, high: Operands | float
+) -> Operands:
+    """Test the expanded form's guard, on expressions or on arrays.
+
+    Between ``low`` and ``high``, a sum of squares has lost nothing to underflow or overflow.
+    """
+    return (squares > norms * share + low) & (norms <= high)
+
+
+@lru_cache(maxsize=32)
+def expanded_formula(direct: Formula, euclidean: Euclidean, share: float) -> Formula:
+    """Return the expanded form, which reads the vector ``centre`` beside the metric's values."""
+    value = substitute(euclidean.epilogue, {SQUARES: _EXPANDED_SQUARES})
+    is_accurate = expanded_is_accurate(_EXPANDED_SQUARES, _NORMS, share, LOW, HIGH)
+    return Formula(value, guards=(is_accurate,), fallback=direct, any_order=True)
+
+
+def _row_threshold(norm: Expr, euclidean: Euclidean) -> Expr:
+    """Return one row's part of the squared distance above which a pair is kept.
+
+    It is NaN, which fails every comparison, if the sum of two such norms could overflow.
+    """
+    if euclidean.angular:
+        return norm * (norm * _ANGULAR_FACTOR + _ANGULAR_NOISE_SHARE) + LOW
+    return where(norm <= HIGH / 2, norm * safe_share(euclidean) + LOW, math.nan)
+
+
+@lru_cache(maxsize=32)
+def _expanded_formula_by_row(direct: Formula, euclidean: Euclidean) -> Formula:
+    """Return the expanded form for a CPU, which works out each row's part of the guard once."""
+    threshold = _row_threshold(_X_NORM, euclidean) + _row_threshold(_Y_NORM, euclidean)
+    formula = expanded_formula(direct, euclidean, safe_share(euclidean))
+    return replace(formula, guards=(threshold < _EXPANDED_SQUARES,))
+
+
 def _minimum_formula() -> Formula:
-    x, y = _CENTRED
+    """Return the minimum form of cityblock."""
+    x, y = _CENTRED_X, _CENTRED_Y
     # Times a 1 that the compiler cannot see, the sum moves to the idle multiply-add units.
     minima = total(where(x < y, x, y) * scalar("one"))
     value = (total(x) + total(y)) - 2 * minima  # The sums keep any NaN that a minimum drops.
     sizes = total(abs(x)) + total(abs(y))
-    # Twice the minima come to at most sizes + value, so their error is magnified under 3 times.
-    guards = (value > sizes * 0.55) & (sizes < scalar("largest") * 0.25)
-    return Formula(value, (guards,), CITYBLOCK, any_order=True)
+    is_large_enough = value > sizes * _MINIMUM_SHARE
+    is_in_range = sizes < scalar("largest") * _MINIMUM_RANGE_SHARE
+    guards = (is_large_enough & is_in_range,)
+    return Formula(value, guards=guards, fallback=CITYBLOCK, any_order=True)
 
 
-_MINIMUM_FORM = _minimum_formula()
+_MINIMUM_FORMULA = _minimum_formula()
 
 
 def guarded_formula(
     metric: BoundMetric, method: str, n_items: int, n: int, m: int, width: int
 ) -> Formula | None:
-    """The guarded form, if there is one and it is worth a trial on prepared rows of that width."""
+    """Return the metric's guarded form, if it has one and the call is large enough for a trial.
+
+    The call has ``n_items`` matrices of shape (n, m), between prepared rows of that ``width``.
+    """
     forms = costs().forms
     if width < forms.min_features or n_items * n * m * width < min(forms.min_terms, _MIN_TERMS):
         return None
     if method == "direct" or min(n, m) < min(forms.min_rows, MIN_ROWS):
         return None
     if metric.euclidean is not None:
-        return _guarded_by_row(metric.formula, metric.euclidean)
-    return _MINIMUM_FORM if metric.formula == CITYBLOCK else metric.guarded
+        return _expanded_formula_by_row(metric.formula, metric.euclidean)
+    if metric.formula == CITYBLOCK:
+        return _MINIMUM_FORMULA
+    return metric.guarded
 
 
-def candidate_formula(problem: Problem, metric: BoundMetric, width: int) -> Formula | None:
+def candidate_formula(  # TRANSITIONAL: call choose_guarded.
+    problem: Problem, metric: BoundMetric, width: int
+) -> Formula | None:
     sizes = math.prod(problem.batch), problem.n_rows, problem.n_columns, width
     return guarded_formula(metric, problem.options.method, *sizes)
 
 
 def guard_values(metric: BoundMetric, sample: np.ndarray) -> Params:
-    """What a guarded form reads, given a sample as for :func:`centre_of`."""
+    """Return the parameters of a guarded form, given a sample as for :func:`centre_of`."""
     largest = np.finfo(sample.dtype).max
     return {**metric.values, "centre": centre_of(sample), "one": 1, "largest": largest}
 
 
 def trial_rows(n: int, m: int, n_features: int) -> tuple[slice, slice]:
-    """The samples of both sides, which are smaller for wide rows, but ignore ``working_memory``."""
-    count = min(max(_SAMPLE_VALUES // n_features, _MIN_SAMPLED), _MAX_SAMPLED)
+    """Return the rows of each side that a trial samples.
+
+    They are fewer for wide rows. They ignore ``working_memory``, which must change no bit.
+    """
+    forms = costs().forms
+    count = forms.sample_values // max(n_features, 1)
+    count = min(max(count, forms.min_sample_rows), forms.max_sample_rows)
     # The shift keeps the pairs (i, i) of a self-distance out of the trial.
     return sample_rows(n, count, shift=0.5), sample_rows(m, count)
 
 
 def centre_of(sample: np.ndarray) -> np.ndarray:
-    """A centre for each item of a host sample (..., rows, features) of prepared references."""
-    first, few = sample[..., :1, :], sample[..., :_MIN_SAMPLED, :]
+    """Return a centre for each item of a host sample of shape (..., rows, features).
+
+    Any centre is safe, and one near the mean lets the most pairs pass the guard.
+    """
+    first_row = sample[..., :1, :]
     with np.errstate(all="ignore"):
-        # Measured from one of the rows, a constant column has exactly its own value.
-        mean = np.add.reduce(np.subtract(sample, first, order="C"), axis=-2)
-        mean = mean / sample.shape[-2] + first[..., 0, :]
+        # Measured from one of the rows, a constant column has exactly its own value as its mean.
+        offsets = np.subtract(sample, first_row, order="C")
+        mean = np.add.reduce(offsets, axis=-2) / sample.shape[-2] + first_row[..., 0, :]
     mean[~np.isfinite(mean)] = 0
+
     # An integer centre keeps integer data exact.
-    return np.rint(mean, out=mean, where=(few == np.rint(few)).all(axis=(-2, -1))[..., None])
+    tested = sample[..., :_ROWS_TESTED_FOR_INTEGERS, :]
+    is_whole = (tested == np.rint(tested)).all(axis=(-2, -1))
+    return np.rint(mean, out=mean, where=is_whole[..., None])
