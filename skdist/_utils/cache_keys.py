@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ _MAX_ARRAY_SIZE = 2**12
 """A larger array is not made a key, as the cache would keep too many bytes alive."""
 _IMMUTABLE_TYPES = {type(None), int, float, bool}
 
-Entry = tuple[str, Any, Hashable, tuple[int, ...] | None]
+Entry = tuple[str, Any, type | np.dtype, tuple[int, ...] | None]
 """A parameter's name, value, type and shape.
 
 An array has its bytes as the value, and its dtype as the type. Any other value has no shape. The
