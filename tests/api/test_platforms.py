@@ -71,7 +71,7 @@ def test_a_first_threaded_call_while_the_process_ends(start):
 def test_pool_threads_do_not_inherit_the_first_callers_errstate():
     run_python("""
         import contextvars, threading, numpy as np
-        from skdist._utils.threads import run_yielding_tasks
+        from skdist._utils.threads import run_tasks
 
         class Inheriting(threading.Thread):  # Threads start so in a free-threaded Python.
             def start(self):
@@ -83,14 +83,14 @@ def test_pool_threads_do_not_inherit_the_first_callers_errstate():
 
         threading.Thread, both, seen = Inheriting, threading.Barrier(2), []
 
-        def work(task):
+        def work(task, progress):
             both.wait(60)
             seen.append(np.geterr()["over"])
-            yield 0
+            progress.step()
 
         with np.errstate(over="raise"):
-            run_yielding_tasks(work, range(2), 2)
-        run_yielding_tasks(work, range(2), 2)
+            run_tasks(work, range(2), 2)
+        run_tasks(work, range(2), 2)
         assert seen[2:] == ["warn", "warn"], seen
     """)
 

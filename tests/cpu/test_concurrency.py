@@ -10,7 +10,7 @@ import pytest
 import skdist
 from helpers import FUNCTIONS, assert_same_bits, make_transformer, outputs, run_python
 from samples import normal
-from skdist._utils.threads import run_yielding_tasks
+from skdist._utils.threads import run_tasks
 
 NO_THREAD_LIMITS = dict.fromkeys(
     ["OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"]
@@ -74,7 +74,7 @@ def test_one_transformer_serves_many_threads():
 def test_quick_calls_do_not_pile_up_threads():
     def threads_after(n_calls):
         for _ in range(n_calls):
-            run_yielding_tasks(lambda task: [0], range(3), n_threads=3)
+            run_tasks(lambda task, progress: None, range(3), n_threads=3)
         return sum(thread.name == "skdist" for thread in threading.enumerate())
 
     assert 2 <= threads_after(1) == threads_after(300)
@@ -83,16 +83,16 @@ def test_quick_calls_do_not_pile_up_threads():
 def test_an_error_on_another_thread_reaches_the_caller_and_stops_the_rest():
     caller, failed, done = threading.get_ident(), threading.Event(), []
 
-    def work(task):
+    def work(task, progress):
         if threading.get_ident() != caller:
             failed.set()
             raise ZeroDivisionError
         assert failed.wait(60)
         done.append(task)
-        yield 0
+        progress.step()
 
     with pytest.raises(ZeroDivisionError):
-        run_yielding_tasks(work, range(10**7), n_threads=2)
+        run_tasks(work, range(10**7), n_threads=2)
     assert len(done) < 10**7 - 1
 
 

@@ -77,8 +77,9 @@ class BackwardPass:
     problem : Problem
     request : Request
         The kind of result that is differentiated.
-    grad : array
-        The gradient with respect to that result, which is read a block at a time.
+    grad : array or None
+        The gradient with respect to that result, which is read a block at a time. Only the pass
+        that gives the tangent of the distances has none.
     result : array or None
         The result itself. If it holds the distances, they need not be computed again.
     """
@@ -88,15 +89,20 @@ class BackwardPass:
     """The number of pairs that the device's kernel sums before it adds them to an accumulator."""
 
     def __init__(
-        self, problem: Problem, request: Request, grad: Array, result: Array | None
+        self, problem: Problem, request: Request, grad: Array | None, result: Array | None
     ) -> None:
         self.problem = problem
         self.request = request
-        self.grad = grad
+        self._grad = grad
         self.dtype = problem.dtype
         self.is_condensed = isinstance(request, Condensed)
         self.distances = None if isinstance(request, Reduction) else result
         self.operands = {"x": problem.x, "y": problem.y}
+
+    @property
+    def grad(self) -> Array:
+        assert self._grad is not None
+        return self._grad
 
     # What a device implements.
 
@@ -178,11 +184,6 @@ class BackwardPass:
                 for item in range(len(gradient)):
                     total += self.prepare.convert(gradient[item : item + 1], FLOAT64)
             self._deliver(total, task.target[None])
-
-    def work(self, task: Task, width: int, zeros: NewAccumulators) -> list[int]:  # TRANSITIONAL
-        counts: list[int] = []
-        self.run_task(task, width, zeros, Progress(counts.append))
-        return counts
 
     def _gradient_of(
         self,

@@ -42,7 +42,6 @@ from skdist_kernels.expression import Expr, X, Y, scalar, square, substitute, to
 from skdist_kernels.formula import Formula
 
 MIN_ROWS = costs().forms.min_rows  # TRANSITIONAL
-_MIN_TERMS = costs().forms.min_terms  # TRANSITIONAL: tests/cuda patches both.
 
 Operands = TypeVar("Operands", Expr, np.ndarray)
 
@@ -159,9 +158,9 @@ def guarded_formula(
     The call has ``n_items`` matrices of shape (n, m), between prepared rows of that ``width``.
     """
     forms = costs().forms
-    if width < forms.min_features or n_items * n * m * width < min(forms.min_terms, _MIN_TERMS):
+    if width < forms.min_features or n_items * n * m * width < forms.min_terms:
         return None
-    if method == "direct" or min(n, m) < min(forms.min_rows, MIN_ROWS):
+    if method == "direct" or min(n, m) < forms.min_rows:
         return None
     if metric.euclidean is not None:
         return _expanded_formula_by_row(metric.formula, metric.euclidean)

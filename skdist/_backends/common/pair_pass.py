@@ -87,12 +87,6 @@ class PairPass(BackwardPass):
                 for task in self.tasks(side, result, n_items, height):
                     yield partial(self.run_task, task, height, new_accumulators)
 
-    def jobs(self, results: dict, rows: int, pairs: int) -> Iterator[list[int]]:  # TRANSITIONAL
-        for job in self.cut_jobs(results, rows, pairs):
-            counts: list[int] = []
-            job(Progress(counts.append))
-            yield counts
-
     def _stages(self, side: str, items: Items, rows: slice) -> list[Rows]:
         if self.tangents is None:
             return super()._stages(side, items, rows)

@@ -14,7 +14,7 @@ from skdist._backends.common.backward import BackwardPass, Task
 from skdist._backends.common.pair_pass import PairPass
 from skdist._backends.common.preparation import DerivativeLoop
 from skdist._backends.cpu.blocks import Limits, Workload
-from skdist._backends.cpu.reductions import padded_block
+from skdist._backends.cpu.feeder import padded_block
 from skdist._backends.cpu.routes.direct import DirectRoute
 from skdist._core.binding import Binding
 from skdist._core.folds import RowFold
@@ -169,10 +169,10 @@ class CpuBackwardPass(BackwardPass):
     run_length = RUN
 
     def __init__(
-        self, problem: Problem, request: Request, grad: np.ndarray, result: np.ndarray | None
+        self, problem: Problem, request: Request, grad: np.ndarray | None, result: np.ndarray | None
     ) -> None:
         if isinstance(request, Condensed):
-            if grad is not None:  # The tangent of the distances is computed without one.
+            if grad is not None:
                 grad = _as_unfoldable(grad, problem.dtype)
             if result is not None:
                 result = _as_unfoldable(result, problem.dtype)
