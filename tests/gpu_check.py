@@ -23,11 +23,14 @@ IGNORED = [f"--ignore=tests/cuda/test_cuda_{name}.py" for name in ("compile", "d
 PYTEST = [sys.executable, "-m", "pytest", "-v", "-m", "gpu", "tests/cuda", *IGNORED]
 PROBE = "import skdist; skdist.show_versions(); skdist.cdist([[0.0]], [[1.0]], device='cuda')"
 _SANITIZER_REFUSAL = "Device not supported"
-_SHOWN_LINES, _GRACE_SECONDS = 40, 10
+_SHOWN_LINES = 40
+_GRACE_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class Step:
+    """A command with a time limit. ``is_shown`` prints the end of its log even if it passes."""
+
     name: str
     seconds: float
     command: list[str]
@@ -35,6 +38,7 @@ class Step:
 
 
 def _sanitized(tool):
+    """Return the step for one sanitizer. test_cuda_every_kernel.py gives it every kernel."""
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     # Without its pool, CuPy gives each array an allocation whose bounds can be checked.
     return Step(tool, 180, [*sanitizer, *PYTEST, "-k", "tile_edges", "--no-gpu-pool"])
@@ -98,9 +102,12 @@ def main(arguments=None, steps=STEPS):
         if name not in by_name:
             parser.error(f"there is no step {name!r}; choose from {', '.join(by_name)}")
     options.logs.mkdir(parents=True, exist_ok=True)
-    summary, verdicts = [], set()
+    summary = []
+    verdicts = set()
     for name in options.steps or by_name:
-        step, log, start = by_name[name], options.logs / f"{name}.log", time.monotonic()
+        step = by_name[name]
+        log = options.logs / f"{name}.log"
+        start = time.monotonic()
         verdict = run(replace(step, seconds=options.seconds or step.seconds), log)
         lines = log.read_text(errors="replace").strip().splitlines() or [""]
         if step.is_shown or verdict != "passed":
@@ -112,7 +119,7 @@ def main(arguments=None, steps=STEPS):
         (options.logs / "summary.txt").write_text("\n".join([*summary, ""]))
         verdicts.add(verdict)
     print("--- summary", *summary, sep="\n")
-    return int(verdicts != {"passed"})
+    return 0 if verdicts == {"passed"} else 1
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -110,7 +109,6 @@ def test_a_fitted_call_keeps_only_the_events_of_unfinished_work(emulated):
     assert counts[1] == counts[3]
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork.")
 def test_a_forked_child_does_not_wait_for_its_parents_streams(emulated, monkeypatch):
     model, query = search_with_resident_rows()
     query(X)
