@@ -8,11 +8,44 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from skdist._core.problem import Problem
-from skdist._core.requests import Reduction, Run
+from skdist._core.requests import Reduction, Run, refuse_sparse_graph
+from skdist._inputs.sparse import SparseOperand
+from skdist._metrics import PRECOMPUTED
 from skdist._utils.options import FLOAT64
 
 if TYPE_CHECKING:
-    from skdist._inputs.types import Array
+    from skdist._inputs.types import Array, SparseMatrix
+
+
+def _zeros_are_duplicates(matrix: SparseMatrix) -> bool:
+    """Whether the rows that are at 0 from any one row of a CSR matrix are at 0 from each other.
+
+    That holds if the zeros of a distance matrix stand for equal rows. It fails at the first row of
+    nearly any graph of neighbours, because some of that row's non-neighbours are neighbours.
+    """
+    n_rows = matrix.shape[0]
+    n_stored = np.diff(matrix.indptr)
+    # A row that lacks just one entry is taken to lack that of the diagonal.
+    is_unchecked = n_stored < n_rows - 1
+    for row in np.flatnonzero(is_unchecked):
+        if not is_unchecked[row]:
+            continue
+        at_zero = np.flatnonzero(matrix[[row]].toarray() == 0)
+        if matrix[at_zero][:, at_zero].count_nonzero():
+            return False
+        # Those that lack no further entry have the same zeros, and need no check of their own.
+        is_unchecked[at_zero[n_stored[at_zero] >= n_rows - len(at_zero)]] = False
+    return True
+
+
+def check_not_a_graph(problem: Problem) -> None:
+    """Raise TypeError for sparse precomputed distances whose absent entries cannot be true zeros.
+
+    scikit-learn takes a whole distance matrix in a sparse format, so that stays allowed.
+    """
+    is_sparse_matrix = problem.spec is PRECOMPUTED and isinstance(problem.x, SparseOperand)
+    if is_sparse_matrix and not _zeros_are_duplicates(problem.x.data):
+        refuse_sparse_graph(problem)
 
 
 def _number_clusters(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -51,6 +84,7 @@ class Silhouette(Reduction):
         Whether the result is the float64 sums of distances, of shape (rows, clusters).
     """
 
+    # A task on Dask sees too little of a sparse matrix to tell that it is no graph.
     refuses_sparse_graph: ClassVar[bool] = True
 
     row_labels: np.ndarray
@@ -90,6 +124,9 @@ class Silhouette(Reduction):
     @property
     def n_labelings(self) -> int:
         return len(self.first_clusters)
+
+    def check(self, problem: Problem) -> None:
+        """Accept any problem. ``check_not_a_graph`` must see the rows before they are sampled."""
 
     def shape(self, problem: Problem) -> tuple[int, ...]:
         return problem.n_rows, self.n_clusters if self.is_partial else self.n_labelings

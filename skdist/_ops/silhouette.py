@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from skdist._core.problem import Call, Problem
-from skdist._core.silhouette import Silhouette
+from skdist._core.requests import Result
+from skdist._core.silhouette import Silhouette, check_not_a_graph
 from skdist._core.validation import make_problem
 from skdist._inputs.arrays import as_array
 from skdist._inputs.dask_array import refuse_dask
@@ -19,62 +20,104 @@ from skdist._metrics import PRECOMPUTED
 from skdist._ops.operation import solve
 from skdist._utils.options import check_count
 
+if TYPE_CHECKING:
+    from skdist._inputs.types import ArrayInput
 
-def _check_labels(labels: Any, n: int) -> np.ndarray:
+_DIAGONAL_TOLERANCE = 100
+"""How far from 0 the diagonal of a precomputed matrix may be, in eps, as in scikit-learn."""
+
+
+def samples(call: Call, X: ArrayInput, labels: ArrayInput) -> Result:
+    """Return the silhouette of each row, as the same kind of array as ``X``."""
+    problem = _checked_problem(call, X)
+    return _silhouettes(problem, _check_labels(labels, problem.n_rows))
+
+
+def score(
+    call: Call,
+    sample_size: int | None,
+    random_state: int | np.random.RandomState | None,
+    X: ArrayInput,
+    labels: ArrayInput,
+) -> float | np.ndarray:
+    """Return the mean silhouette of all rows or of a sample, for each labeling."""
+    problem = _checked_problem(call, X)
+    labelings = _check_labels(labels, problem.n_rows)
+    if sample_size is not None:
+        sample = _draw_sample(problem.n_rows, sample_size, random_state)
+        problem = make_problem(call, _input_for_sample(problem, sample))
+        labelings = labelings[..., sample]
+
+    silhouettes = _silhouettes(problem, labelings)
+    silhouettes = silhouettes.compute() if problem.is_dask else on_host(silhouettes)
+    means = np.mean(silhouettes, axis=-1, dtype=np.float64)
+    return means if means.ndim else float(means)
+
+
+def _checked_problem(call: Call, X: ArrayInput) -> Problem:
+    problem = make_problem(call, X)
+    # This comes before any sample is drawn, as a sample of a graph may have no edge to show it.
+    check_not_a_graph(problem)
+    return problem
+
+
+def _check_labels(labels: ArrayInput, n_rows: int) -> np.ndarray:
+    """Return the labels on the host, with shape (n_rows,) or (n_labelings, n_rows)."""
     refuse_dask("The silhouette", "", labels=labels)
     array = as_array(labels, "labels") if gpu_index(labels) is None else as_cupy(labels).get()
-    array = array[:, 0] if array.shape == (n, 1) else array
-    if array.ndim not in (1, 2) or array.shape[-1] != n or not array.size:
+    if array.shape == (n_rows, 1):
+        array = array[:, 0]
+    if array.ndim not in (1, 2) or array.shape[-1] != n_rows or not array.size:
         raise ValueError(
-            f"labels must have shape ({n},) or (n_labelings, {n}), with a label for each row of X, "
-            f"got shape {array.shape}."
+            f"labels must have shape ({n_rows},) or (n_labelings, {n_rows}), with a label for each "
+            f"row of X, got shape {array.shape}."
         )
-    if np.ma.is_masked(array) or (array.dtype.kind in "fO" and any(map(is_missing, array.flat))):
+    can_hold_nan = array.dtype.kind in "fO"
+    if np.ma.is_masked(array) or (can_hold_nan and any(map(is_missing, array.flat))):
         raise ValueError("labels holds NaN or a missing value. Leave those rows out.")
     return np.asarray(array)
 
 
 def _check_diagonal(problem: Problem) -> None:
-    if problem.spec is PRECOMPUTED and not problem.is_dask:
-        x, own = problem.x, np.arange(problem.n_rows)
-        limit = 100 * np.finfo(x.dtype).eps if x.dtype.kind == "f" else 0
-        if (abs(read_at(x, own, own)) > limit).any():
-            raise ValueError(
-                "The precomputed distance matrix contains non-zero elements on the diagonal. "
-                "Use np.fill_diagonal(X, 0)."
-            )
+    """Raise scikit-learn's error if a precomputed matrix in memory has a diagonal other than 0."""
+    if problem.spec is not PRECOMPUTED or problem.is_dask:
+        return
+    matrix = problem.x
+    limit = _DIAGONAL_TOLERANCE * np.finfo(matrix.dtype).eps if matrix.dtype.kind == "f" else 0
+    indices = np.arange(problem.n_rows)
+    if (abs(read_at(matrix, indices, indices)) > limit).any():
+        raise ValueError(
+            "The precomputed distance matrix contains non-zero elements on the diagonal. "
+            "Use np.fill_diagonal(X, 0)."
+        )
 
 
-def _solve(problem: Problem, labels: np.ndarray) -> Any:
+def _silhouettes(problem: Problem, labelings: np.ndarray) -> Result:
+    """Return the silhouettes, in the shape of ``labelings``."""
     _check_diagonal(problem)
-    found = solve(problem, Silhouette.of(np.atleast_2d(labels), problem.dtype))
-    return found.transpose() if labels.ndim == 2 else found[:, 0]
+    by_row = solve(problem, Silhouette.of(np.atleast_2d(labelings), problem.dtype))
+    return by_row.transpose() if labelings.ndim == 2 else by_row[:, 0]
 
 
-def _rows_at(problem: Problem, picked: Any) -> Any:
-    if isinstance(problem.x, GpuOperand):
-        with problem.x.gpu.selected():
-            picked = problem.x.gpu.upload(picked)
-    with device_context(picked):
-        rows = problem.x.data_of(picked)
-        return rows[:, picked] if problem.spec is PRECOMPUTED else rows
+def _draw_sample(
+    n_rows: int, sample_size: int, random_state: int | np.random.RandomState | None
+) -> np.ndarray:
+    """Return the rows that scikit-learn would draw, sorted so that a file is read in order."""
+    from sklearn.utils import check_random_state
+
+    size = check_count("sample_size", sample_size)
+    return np.sort(check_random_state(random_state).permutation(n_rows)[:size])
 
 
-def samples(call: Call, X: Any, labels: Any) -> Any:
-    problem = make_problem(call, X)
-    return _solve(problem, _check_labels(labels, problem.n_rows))
+def _input_for_sample(problem: Problem, sample: np.ndarray) -> ArrayInput:
+    """Return the input that a user would pass for these rows alone.
 
-
-def score(call: Call, sample_size: Any, random_state: Any, X: Any, labels: Any) -> Any:
-    problem = make_problem(call, X)
-    labels = _check_labels(labels, problem.n_rows)
-    if sample_size is not None:
-        from sklearn.utils import check_random_state
-
-        size = check_count("sample_size", sample_size)
-        # Files are read in order.
-        picked = np.sort(check_random_state(random_state).permutation(problem.n_rows)[:size])
-        problem, labels = make_problem(call, _rows_at(problem, picked)), labels[..., picked]
-    found = _solve(problem, labels)
-    means = np.mean(found.compute() if problem.is_dask else on_host(found), -1, np.float64)
-    return means if means.ndim else float(means)
+    Unlike ``picked``, which copies rows to the host, this leaves them on their GPU or in Dask.
+    """
+    operand = problem.x
+    if isinstance(operand, GpuOperand):
+        with operand.gpu.selected():
+            sample = operand.gpu.upload(sample)
+    with device_context(sample):
+        rows = operand.data_of(sample)  # type: ignore[arg-type]
+        return rows[:, sample] if problem.spec is PRECOMPUTED else rows

@@ -91,3 +91,33 @@ def test_memory_is_bounded_however_many_clusters():
 def test_bad_labels(labels, pattern):
     with rejected("labels", pattern):
         silhouette_samples([[0], [1], [2]], labels)
+
+
+@pytest.mark.parametrize("function", [silhouette_samples, partial(silhouette_score, sample_size=4)])
+def test_a_sparse_graph_is_refused(function):
+    X, [labels] = normal(60, 2), labelings(60, 3)
+    far_apart = X + 100 * labels[:, None]
+    graphs = [
+        skdist.kneighbors_graph(X, 5, mode="distance"),
+        skdist.kneighbors_graph(X, 5, mode="distance", include_self=True).tocoo(),
+        skdist.kneighbors_graph(X, 50, mode="distance"),
+        skdist.radius_neighbors(far_apart, radius=20),
+    ]
+    for graph in graphs:
+        with pytest.raises(TypeError, match="absent entries"):
+            function(graph, labels, metric="precomputed")
+
+
+def test_a_sparse_graph_is_refused_on_dask():
+    graph = sparse.csr_array(skdist.kneighbors_graph(normal(60, 2), 5, mode="distance"))
+    lazy = da.from_array(graph, chunks=30, asarray=False)
+    with pytest.raises(TypeError, match="absent entries"):
+        silhouette_score(lazy, labelings(60, 3)[0], metric="precomputed")
+
+
+def test_a_whole_matrix_may_be_sparse():
+    X, [labels] = np.round(normal(60, 2)), labelings(60, 3)
+    matrix = skdist.pairwise_distances(X)
+    assert (matrix == 0).sum() > 2 * len(X)
+    found = silhouette_samples(sparse.csr_array(matrix), labels, metric="precomputed")
+    assert_same_bits(found, silhouette_samples(matrix, labels, metric="precomputed"))

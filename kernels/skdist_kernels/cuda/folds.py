@@ -63,12 +63,12 @@ class FoldKernels:
 
     def _new_scope(self, dtype: np.dtype) -> Scope:
         scope = Scope(dtype, self.fold.parameters)
-        scope.write(f"constexpr bool IS_WEIGHTED = {str(self.fold.is_weighted).lower()};")
+        scope.define_constant("IS_WEIGHTED", self.fold.is_weighted)
         return scope
 
     def _define_state(self, scope: Scope, merge: State) -> None:
         """Write the type of a state, and the function that merges two."""
-        scope.write(f"constexpr int STATE_SIZE = {self.fold.rule.state_size};")
+        scope.define_constant("STATE_SIZE", self.fold.rule.state_size)
         scope.write("struct State { Real numbers[STATE_SIZE]; };")
         signature = "State merged(State old_state, State new_state)"
         _define_function(scope, signature, _STATE_LEAVES, merge)
@@ -91,7 +91,7 @@ class FoldKernels:
         scope = self._new_scope(_FLOAT64)
         self._define_state(scope, self.fold.rule.merge)
         slot = self.fold.rule.column_slot
-        scope.write(f"constexpr int COLUMN_SLOT = {-1 if slot is None else slot};")
+        scope.define_constant("COLUMN_SLOT", -1 if slot is None else slot)
         return Kernel("merge_states", {"Real": _FLOAT64, "Run": self.dtype}, scope.text)
 
     @cached_property
@@ -143,9 +143,29 @@ class FoldKernels:
         n_states = states.size // self.fold.rule.state_size
         self.merge_states(gpu, ceil_div(n_states, THREADS), runs, column0, loop.tile, states)
 
-    def gradient(self, gpu: Gpu, distances: DeviceArray, *arguments: DeviceArray | bool) -> None:
-        """Launch ``fold_gradient``, whose further ``arguments`` src/fold_gradient.cu lists."""
-        self.fold_gradient(gpu, ceil_div(distances.size, THREADS), distances, *arguments)
+    def replace_by_gradient(
+        self,
+        gpu: Gpu,
+        distances: DeviceArray,
+        *,
+        grad: DeviceArray,
+        arrays: FoldArrays[DeviceArray],
+        marked_columns: DeviceArray,
+        only_marked_count: bool,
+    ) -> None:
+        """Replace each distance by the gradient by it. src/fold_gradient.cu gives the shapes."""
+        self.fold_gradient(
+            gpu,
+            ceil_div(distances.size, THREADS),
+            distances,
+            grad,
+            arrays.param_buffer,
+            arrays.weights,
+            arrays.row_offsets,
+            arrays.column_offsets,
+            marked_columns,
+            only_marked_count,
+        )
 
 
 fold_kernels = bounded_cache(FoldKernels)

@@ -11,7 +11,7 @@ from skdist._backends.common.backward import BackwardPass
 from skdist._backends.common.pair_pass import PairPass
 from skdist._backends.cuda.blocks import condensed_rows, whole_tiles
 from skdist._backends.cuda.preparation import upload_params
-from skdist._backends.cuda.reductions import upload_3d
+from skdist._backends.cuda.reductions import upload_3d, upload_fold_arrays
 from skdist._backends.cuda.route import Route, within_memory
 from skdist._backends.cuda.streaming import queued_results
 from skdist._core.folds import RowFold
@@ -137,9 +137,15 @@ class CudaBackwardPass(BackwardPass):
     ) -> DeviceArray:
         values = self._compute_planes([self._route.metric.formula], x, y)
         grad = self._load(self.grad[(*block.items, block.rows)])
-        marked, is_only = request.marked_columns(self.problem, block)
-        arrays = upload_3d(self.gpu, *request.arrays(self.problem, block), marked)
-        fold_kernels(request.fold, self.dtype).gradient(self.gpu, values, grad, *arrays, is_only)
+        marked = request.marked_columns(self.problem, block)
+        fold_kernels(request.fold, self.dtype).replace_by_gradient(
+            self.gpu,
+            values,
+            grad=grad,
+            arrays=upload_fold_arrays(self.gpu, request.arrays(self.problem, block)),
+            marked_columns=upload_3d(self.gpu, marked.columns),
+            only_marked_count=marked.only_marked_count,
+        )
         return values
 
     def _load(self, values: Array) -> DeviceArray:

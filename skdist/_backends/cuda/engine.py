@@ -71,7 +71,7 @@ class CudaEngine(LocalEngine):
         indices = allocate_on(self.result_gpu, shape, np.int64, GRAPH_ADVICE)
 
         def search(route: Route, budget: int) -> None:
-            find_nearest(route, budget, request.filter.skip_self, distances, indices)
+            find_nearest(route, budget, request, distances, indices)
 
         self._run_job(search)
         return distances, indices

@@ -15,6 +15,7 @@ from skdist._backends.cuda.streaming import (
     queued_results,
 )
 from skdist._utils.chunking import UNBATCHED, Block, gen_slices, length
+from skdist._utils.routes import RouteName, note_route
 from skdist_kernels.cuda.gpu import DeviceArray
 from skdist_kernels.cuda.rows import paired_kernel
 from skdist_kernels.cuda.tiles import mirror
@@ -78,6 +79,7 @@ def _store_mirror_image(
 
 def store_paired(out: Array, route: Route, budget: int) -> None:
     """Fill the paired distances of a problem without a batch."""
+    note_route(RouteName.CUDA_TILES)
     limits = route.limits(budget)
     step = min(limits.rows, limits.columns, limits.pairs)
     kernel = paired_kernel(route.metric.formula, route.dtype)

@@ -30,9 +30,13 @@ _STATE_NUMBER_BYTES = 16
 """The memory for one number of a row's state: a float64, for this strip and for the next."""
 
 
-def upload_3d(gpu: Gpu, *arrays: np.ndarray) -> list[DeviceArray]:
-    """Copy arrays to the GPU, with axes of length 1 in front to make the three of a kernel."""
-    return [gpu.upload(np.array(array, ndmin=3)) for array in arrays]
+def upload_3d(gpu: Gpu, array: np.ndarray) -> DeviceArray:
+    """Copy an array to the GPU, with axes of length 1 in front to make the three of a kernel."""
+    return gpu.upload(np.array(array, ndmin=3))
+
+
+def upload_fold_arrays(gpu: Gpu, arrays: FoldArrays[np.ndarray]) -> FoldArrays[DeviceArray]:
+    return FoldArrays._make(upload_3d(gpu, array) for array in arrays)
 
 
 def _fold_blocks(
@@ -71,7 +75,7 @@ def _fold_blocks(
             row0=block.rows.start,
             column0=block.columns.start,
             diagonal=request.diagonal(problem),
-            arrays=FoldArrays._make(upload_3d(gpu, *arrays_for(block))),
+            arrays=upload_fold_arrays(gpu, arrays_for(block)),
             states=states,
         )
         if block.columns.stop == problem.n_columns:
@@ -117,7 +121,7 @@ def silhouette(request: Silhouette, route: Route, budget: int) -> np.ndarray:
 def count_pairs(request: Histogram, route: Route, budget: int) -> np.ndarray:
     """Return the number of pairs in each bin, on the host."""
     gpu = route.gpu
-    [edges] = upload_3d(gpu, request.kernel_bins(route.dtype).edges)
+    edges = upload_3d(gpu, request.kernel_bins(route.dtype).edges)
     counts = gpu.xp.zeros((1, 1, request.n_bins), np.int64)
     limits = route.limits(budget)
     all_rows = slice(0, route.problem.n_rows)
