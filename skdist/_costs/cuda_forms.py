@@ -18,10 +18,10 @@ class CudaFormChoices:
     """
 
     min_expanded_features: int = 24
-    """The fewest features for the expanded form, below which its guard costs what it saves."""
+    """The fewest features for the expanded form. It is taken over from the CPU."""
 
     min_expanded_rows: int = 128
-    """The fewest rows of each side for the expanded form, below which its norms cost too much."""
+    """The fewest rows of each side for the expanded form. It is taken over from the CPU."""
 
     max_recomputed_share: float = 0.005
     """The largest share of the sampled pairs that may fail the expanded form's guard.

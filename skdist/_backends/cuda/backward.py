@@ -31,13 +31,13 @@ from skdist_kernels.cuda.tiles import MAX_TILE
 from skdist_kernels.formula import Formula, Parameters
 
 _FEATURE_BYTES = 6 * 8
-"""The scratch for one feature of a row: up to six float64 numbers.
+"""An allowance of six float64 numbers for one feature of a row.
 
-They are its accumulator, and the stages of its preparation and of that preparation's VJP.
+It covers the accumulator, and the stages of its preparation and of that preparation's VJP.
 """
 
 _FIXED_PLANES = 4
-"""The numbers for each pair that any formula may need: ``grad``, its ties, and a copy of each."""
+"""An allowance of numbers for each pair, for ``grad``, the ties and their converted copies."""
 
 _PAIR_PASS_PLANES = 2
 """The numbers for each pair in a pair pass: ``grad`` and the distance."""

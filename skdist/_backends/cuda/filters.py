@@ -8,7 +8,7 @@ from skdist._core.filters import Filter
 def check_filter(pair_filter: Filter) -> None:
     """Raise if a filter asks for more than ``skip_self``, which is all that the kernels apply.
 
-    Dispatch sends such a search to the CPU, so this only keeps a mistake there from going unseen.
+    The engine sends such a search to the CPU, so this only keeps a mistake there from going unseen.
     """
     if pair_filter.excludes_any:
         raise NotImplementedError(

@@ -10,7 +10,6 @@ from skdist._backends.cuda.filters import check_filter
 from skdist._backends.cuda.preparation import upload_params
 from skdist._backends.cuda.route import Route
 from skdist._backends.cuda.streaming import ResultQueue, queued_results
-from skdist._core.filters import Filter  # TRANSITIONAL
 from skdist._core.searches import KNearest
 from skdist._costs import costs
 from skdist._inputs.types import Array
@@ -24,15 +23,13 @@ from skdist_kernels.cuda.prefilter import list_capacity, prefilter_kernels
 from skdist_kernels.cuda.tiles import MAX_TILE
 
 _LIST_COPIES = 3
-"""The copies of a query's list that can be on the GPU at once: in the search, merged, and sent."""
+"""An allowance for the copies of a query's list: in the search, merged, and on its way out."""
 
 
 def find_nearest(
-    route: Route, budget: int, request: KNearest | bool, distances: Array, indices: Array
+    route: Route, budget: int, request: KNearest, distances: Array, indices: Array
 ) -> None:
     """Fill ``distances`` and ``indices``, of shape (queries, k), on the GPU or on the host."""
-    if isinstance(request, bool):  # TRANSITIONAL
-        request = KNearest(distances.shape[1], Filter(request))  # TRANSITIONAL
     check_filter(request.filter)
     n, m = route.x.n_rows, route.y.n_rows
     search: _DirectSearch | _PrefilteredSearch

@@ -27,7 +27,7 @@ _LOADED_COPIES = 3
 """The copies that loading makes of a row once it is read: converted, contiguous and pinned."""
 
 _STEP_FEATURE_BYTES = 4 * 8
-"""The scratch of one preparation step for one feature: up to four float64 numbers."""
+"""An allowance of four float64 numbers for one feature in one preparation step."""
 
 
 def upload_params(gpu: Gpu, parameters: Parameters, values: Params, dtype: np.dtype) -> DeviceArray:
