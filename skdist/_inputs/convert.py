@@ -1,4 +1,7 @@
-"""Whatever a user passes becomes an operand, or gets an error that names the cause."""
+"""Conversion of whatever a user passes to an operand, and the checks of operands.
+
+Any object may arrive here, so the first argument of each conversion is typed ``Any``.
+"""
 
 from __future__ import annotations
 
@@ -12,24 +15,16 @@ from skdist._inputs.arrays import (
     as_array,
     as_real,
     as_written,
+    check_real_dtype,
     is_frame,
     is_real,
     stacked_rows,
     unreadable,
 )
-from skdist._inputs.columns import (
-    as_series,
-    cells_of,
-    is_nested,
-    rows_of,
-)
+from skdist._inputs.columns import Frame, WrappedSeries, as_series, cells_of, is_nested, rows_of
 from skdist._inputs.dask_array import DaskOperand, check_dask_array, is_dask
 from skdist._inputs.devices import as_cupy, gpu_index
-from skdist._inputs.frames import (
-    frame_operand,
-    object_frame_operand,
-    table_operand,
-)
+from skdist._inputs.frames import frame_operand, object_frame_operand, table_operand
 from skdist._inputs.gpu_array import GpuOperand
 from skdist._inputs.labels import check_column_order
 from skdist._inputs.mixed import (
@@ -40,7 +35,7 @@ from skdist._inputs.mixed import (
 )
 from skdist._inputs.operand import BFloat16Operand, DenseOperand, ObjectOperand, Operand
 from skdist._inputs.sparse import SparseOperand
-from skdist._inputs.stored import StoredOperand, loaded_if_small
+from skdist._inputs.stored import StoredOperand, is_read_by_block, load_whole
 from skdist._inputs.tables import (
     NUMBER,
     TableOperand,
@@ -49,31 +44,39 @@ from skdist._inputs.tables import (
     kind_of,
     table_of_array,
 )
+from skdist._inputs.types import Array, DaskArray, SparseMatrix, StoredArray
 from skdist._utils.compare import widened
 from skdist._utils.memory import is_stored
 from skdist._utils.options import BFLOAT16_BITS, is_instance, sklearn_setting
 
+_TABLE_DTYPE_KINDS = "OSUTMm"
+"""NumPy's kinds of dtype that only a table can hold: objects, text, times and durations."""
 
-def as_numbers(value: Any, name: str) -> Any:
-    """Real numbers of any shape, with NaN for masked ones."""
+
+def as_numbers(value: Any, name: str) -> Array:
+    """Convert to an array of real numbers of any shape, with NaN for masked ones."""
     if gpu_index(value) is not None:
         return as_real(as_cupy(value), name)
     array = as_real(widened(as_array(value, name)), name)
-    return np.where(array.mask, np.nan, array.data) if hasattr(array, "mask") else array
+    if hasattr(array, "mask"):
+        return np.where(array.mask, np.nan, array.data)
+    return array
 
 
 def _check_axes(shape: tuple[int, ...], name: str, batched: bool) -> None:
+    """Raise unless the shape is that of a matrix, or of a batch of them where that is allowed."""
     if len(shape) == 2 or (batched and len(shape) > 2):
         return
     wanted = "(..., n_rows, n_features)" if batched else "(n_rows, n_features)"
-    advice = (
-        "Only cdist, pdist, paired_distances, kneighbors, pairwise_reduce and pairwise_histogram "
-        "take batches."
-    )
     if len(shape) < 2:
         advice = (
             f"Reshape your data with np.asarray({name}).reshape(-1, 1) if it is one feature, "
             "or with .reshape(1, -1) if it is one row."
+        )
+    else:
+        advice = (
+            "Only cdist, pdist, paired_distances, kneighbors, pairwise_reduce and "
+            "pairwise_histogram take batches."
         )
     raise ValueError(
         f"{name} must be a 2D array of shape {wanted}, got a {len(shape)}D one of shape {shape}. "
@@ -81,77 +84,15 @@ def _check_axes(shape: tuple[int, ...], name: str, batched: bool) -> None:
     )
 
 
-def _as_frame(frame: Any, name: str, any_rows: bool, tables: bool) -> Operand:
-    if not any_rows:
-        return table_operand(frame, name) if tables else frame_operand(frame, name)
-    with contextlib.suppress(TypeError, ValueError):  # Some column is not numeric.
-        return frame_operand(frame, name, keeps_sparse=False)
-    return object_frame_operand(frame, name)
+def _holds_one_object_per_row(array: np.ndarray | DaskArray, batched: bool) -> bool:
+    """Return whether a Python function is to compare the elements of a 1D array themselves.
+
+    SciPy's functions, which are those that take batches, refuse a 1D array of numbers.
+    """
+    return array.ndim == 1 and not (batched and is_real(array.dtype))
 
 
-def _as_any_rows(value: Any, name: str, batched: bool) -> Operand:
-    """Convert input for a Python function, which may compare anything."""
-    try:
-        array = as_written(value, name)
-    except ValueError:
-        array = np.fromiter(value, object)
-    if array.ndim == 1 and not (batched and is_real(array.dtype)):
-        return ObjectOperand(array, name)
-    _check_axes(array.shape, name, batched)
-    operand = DenseOperand(array, name)
-    if isinstance(value, list | tuple) and not isinstance(value[0], list | tuple | np.ndarray):
-        operand.row_type = type(value[0]).__name__
-    return operand
-
-
-def _as_matrix(value: Any, name: str, array: np.ndarray) -> np.ndarray:
-    """The ``array`` that NumPy made of ``value``, with its cells stacked if those are rows."""
-    rows = stacked_rows(array, name)
-    if rows is not None:
-        return rows
-    if array.ndim == 1 and array.dtype.kind in "OSU":
-        cells = (
-            cell for cell in array.tolist() if not is_missing(cell) and kind_of(cell) != NUMBER
-        )
-        if (cell := next(cells, None)) is not None:
-            raise unreadable(value, name, cell)
-    return array
-
-
-def _unwrapped(value: Any, name: str, any_rows: bool) -> Any:
-    """The matrix in a series of rows, or the values of a small stored array, or else ``value``."""
-    series = as_series(value)
-    if series is None:
-        return loaded_if_small(value, name) if is_stored(value) else value
-    if not any_rows:
-        rows = rows_of(series, name)
-        return value if rows is None else rows
-    if not is_nested(series):  # Its cells may be objects that only look like rows.
-        return value
-    with contextlib.suppress(TypeError, ValueError):
-        return rows_of(series, name)
-    return cells_of(series)
-
-
-def _as_sparse(matrix: Any, name: str) -> Operand:
-    _check_axes(matrix.shape, name, batched=len(matrix.shape) > 2)
-    if len(matrix.shape) > 2:
-        raise ValueError(f"{name} is sparse, so it must be 2D, got shape {matrix.shape}.")
-    as_real(np.empty(0, matrix.dtype), name)
-    return SparseOperand(matrix, name)
-
-
-def _as_table(value: Any, name: str, batched: bool) -> Operand:
-    """Convert to a table, unless it is an array of numbers."""
-    if is_table(value):
-        return TableOperand(value, name)
-    array = _as_matrix(value, name, as_written(value, name))
-    if array.dtype.kind in "OSUTMm" and array.ndim == 2 and array.shape[1]:
-        return table_of_array(array, name)
-    return as_operand(array, name, batched=batched)
-
-
-def _as_dask(value: Any, name: str, batched: bool, any_rows: bool, tables: bool) -> Operand:
+def _from_dask(value: DaskArray, name: str, batched: bool, any_rows: bool, tables: bool) -> Operand:
     check_dask_array(value, name)
     if tables and not is_real(value.dtype):
         # Each block would decide for itself what kind of column it holds.
@@ -160,23 +101,163 @@ def _as_dask(value: Any, name: str, batched: bool, any_rows: bool, tables: bool)
             "categories as numeric codes, and list their columns in categorical."
         )
     if not any_rows:
-        as_real(np.empty(0, value.dtype), name)
-    if not (any_rows and value.ndim == 1 and not (batched and is_real(value.dtype))):
+        check_real_dtype(value.dtype, name)
+    if not (any_rows and _holds_one_object_per_row(value, batched)):
         _check_axes(value.shape, name, batched)
     return DaskOperand(value, name)
+
+
+def _from_sparse(matrix: SparseMatrix, name: str) -> Operand:
+    if len(matrix.shape) > 2:
+        raise ValueError(f"{name} is sparse, so it must be 2D, got shape {matrix.shape}.")
+    _check_axes(matrix.shape, name, batched=False)
+    check_real_dtype(matrix.dtype, name)
+    return SparseOperand(matrix, name)
+
+
+def _from_frame(frame: Frame, name: str, any_rows: bool, tables: bool) -> Operand:
+    if any_rows:
+        try:
+            return frame_operand(frame, name, keeps_sparse=False)
+        except (TypeError, ValueError):
+            pass  # Some column is not numeric, which a Python function may well accept.
+        return object_frame_operand(frame, name)
+    if tables:
+        return table_operand(frame, name)
+    return frame_operand(frame, name)
+
+
+def _from_stored(
+    stored: StoredArray, name: str, batched: bool, any_rows: bool, tables: bool
+) -> Operand:
+    if is_read_by_block(stored):
+        _check_axes(stored.shape, name, batched)
+        return StoredOperand(stored, name)
+    operand = _from_host_values(load_whole(stored, name), name, batched, any_rows, tables)
+    operand.stored_array = stored
+    return operand
+
+
+def _unnested(series: WrappedSeries, name: str, any_rows: bool) -> np.ndarray | None:
+    """Return the rows that the cells of a series hold, or None if it is to be read as it is."""
+    if not any_rows:
+        return rows_of(series, name)
+    if not is_nested(series):  # Its cells may be objects that only look like rows.
+        return None
+    with contextlib.suppress(TypeError, ValueError):
+        return rows_of(series, name)
+    return cells_of(series)
+
+
+def _as_any_rows(value: Any, name: str, batched: bool) -> Operand:
+    """Convert input for a Python function, which may compare anything."""
+    try:
+        array = as_written(value, name)
+    except ValueError:  # The rows have several lengths, so each stays one object.
+        array = np.fromiter(value, object)
+    if _holds_one_object_per_row(array, batched):
+        return ObjectOperand(array, name)
+    _check_axes(array.shape, name, batched)
+    operand = DenseOperand(array, name)
+    if isinstance(value, list | tuple) and not isinstance(value[0], list | tuple | np.ndarray):
+        operand.row_type = type(value[0]).__name__
+    return operand
+
+
+def _table_with_one_axis(value: Any, name: str, n_cells: int) -> ValueError:
+    """Make the error for one row or one column where a table is expected.
+
+    The usual advice to reshape an array would lose the names, and turn numbers into text.
+    """
+    as_row = f"[list({name})]"
+    as_column = f"[[cell] for cell in {name}]"
+    if is_instance(value, "pandas", "Series"):
+        as_row = f"{name}.to_frame().T"
+    elif is_instance(value, "pyarrow", "Array", "ChunkedArray"):
+        as_row = f"[{name}.to_pylist()]"
+        as_column = f"[[cell] for cell in {name}.to_pylist()]"
+    if hasattr(type(value), "to_frame"):
+        as_column = f"{name}.to_frame()"
+    return ValueError(
+        f"{name} must be a 2D table of shape (n_rows, n_features), got a 1D "
+        f"{type(value).__name__} of shape ({n_cells},). Reshape your data: pass {as_row} if it is "
+        f"one row, or {as_column} if it is one feature."
+    )
+
+
+def _as_table(value: Any, name: str, batched: bool) -> Operand:
+    """Convert to a table, unless the input is an array of numbers."""
+    array = as_written(value, name)
+    rows = stacked_rows(array, name)
+    if rows is not None:
+        array = rows
+    needs_table = array.dtype.kind in _TABLE_DTYPE_KINDS
+    if array.ndim == 1 and (needs_table or as_series(value) is not None):
+        raise _table_with_one_axis(value, name, len(array))
+    if needs_table and array.ndim == 2 and array.shape[1] > 0:
+        return table_of_array(array, name)
+    return as_operand(array, name, batched=batched)
+
+
+def _check_cells_are_numbers(value: Any, name: str, array: np.ndarray) -> None:
+    """Refuse a 1D sequence of other things than numbers, for which reshaping is no remedy."""
+    if array.ndim != 1 or array.dtype.kind not in "OSU":
+        return
+    for cell in array.tolist():
+        if not is_missing(cell) and kind_of(cell) != NUMBER:
+            raise unreadable(value, name, cell)
+
+
+def _as_real_rows(value: Any, name: str, batched: bool) -> Operand:
+    """Convert input for a metric of numbers."""
+    array = as_array(value, name)
+    rows = stacked_rows(array, name)
+    if rows is None:
+        _check_cells_are_numbers(value, name, array)
+        rows = as_real(array, name)
+    _check_axes(rows.shape, name, batched)
+    if hasattr(rows, "mask") and has_large_integers(rows):
+        return MaskedIntegerOperand(rows, name)
+    return DenseOperand(rows, name)
+
+
+def _from_host_values(
+    value: Any, name: str, batched: bool, any_rows: bool, tables: bool
+) -> Operand:
+    """Convert what is left for NumPy to read: arrays, lists, series and the like."""
+    if tables:
+        return _as_table(value, name, batched)
+    if any_rows:
+        return _as_any_rows(value, name, batched)
+    return _as_real_rows(value, name, batched)
 
 
 def as_operand(
     value: Any, name: str, *, batched: bool, any_rows: bool = False, tables: bool = False
 ) -> Operand:
+    """Convert any input to an operand, or raise an error that says what to pass.
+
+    Parameters
+    ----------
+    value : object
+        What the user passed, the plain data of an operand, or an operand.
+    name : str
+        The name of the argument, for messages.
+    batched : bool
+        Whether the input may have batch axes.
+    any_rows : bool, default=False
+        Whether the rows may be any objects, as they may for a Python function.
+    tables : bool, default=False
+        Whether the columns may hold times and categories, as they may for gower.
+    """
     if type(value) is np.ndarray and value.ndim == 2 and value.dtype.kind in "biuf":
-        return DenseOperand(value, name)  # The usual case, which every test below would pass.
+        return DenseOperand(value, name)  # The usual case skips all the tests below.
     if isinstance(value, Operand):
         return value
     if is_dask(value):
-        return _as_dask(value, name, batched, any_rows, tables)
+        return _from_dask(value, name, batched, any_rows, tables)
     if is_instance(value, "scipy.sparse", "sparray", "spmatrix"):
-        return _as_sparse(value, name)
+        return _from_sparse(value, name)
     if isinstance(value, np.ndarray) and value.dtype == BFLOAT16_BITS:
         _check_axes(value.shape, name, batched)
         return BFloat16Operand(value, name)
@@ -185,38 +266,44 @@ def as_operand(
         _check_axes(array.shape, name, batched)
         return GpuOperand(as_real(array, name), name)
     if is_frame(value):
-        return _as_frame(value, name, any_rows, tables)
-    value = _unwrapped(value, name, any_rows)
-    if is_stored(value):
-        _check_axes(value.shape, name, batched)
-        return StoredOperand(value, name)
-    if tables:
-        return _as_table(value, name, batched)
+        return _from_frame(value, name, any_rows, tables)
     if is_table(value):
-        return FrameOperand(value, name)
-    if any_rows:
-        return _as_any_rows(value, name, batched)
-    array = as_real(_as_matrix(value, name, as_array(value, name)), name)
-    _check_axes(array.shape, name, batched)
-    if hasattr(array, "mask") and has_large_integers(array):
-        return MaskedIntegerOperand(array, name)
-    return DenseOperand(array, name)
+        return TableOperand(value, name) if tables else FrameOperand(value, name)
+    series = as_series(value)
+    if series is not None:
+        rows = _unnested(series, name, any_rows)
+        if rows is not None:
+            value = rows
+    elif is_stored(value):
+        return _from_stored(value, name, batched, any_rows, tables)
+    return _from_host_values(value, name, batched, any_rows, tables)
+
+
+def _holds_ragged_rows(operand: Operand) -> bool:
+    """Return whether an operand holds sequences that were too uneven to form a matrix."""
+    if type(operand) is not ObjectOperand or not operand.n_rows:
+        return False
+    return isinstance(operand.data[0], list | tuple | np.ndarray)
+
+
+def _with_rows_as_objects(operand: Operand) -> Operand:
+    if operand.batch or type(operand) not in (DenseOperand, FrameOperand, StoredOperand):
+        return operand
+    rows = np.fromiter(indexable_data(operand).copy(), object)
+    objects = ObjectOperand(rows, operand.name)
+    objects.stored_array = operand.stored_array
+    return objects
 
 
 def as_alike(operands: list[Operand]) -> list[Operand]:
     """If one operand holds sequences of several lengths, treat the other's rows as objects too."""
-    firsts = (first for each in operands if type(each) is ObjectOperand for first in each.data[:1])
-    if not any(isinstance(first, list | tuple | np.ndarray) for first in firsts):
+    if not any(map(_holds_ragged_rows, operands)):
         return operands
-    return [
-        ObjectOperand(np.fromiter(indexable_data(each).copy(), object), each.name)
-        if type(each) in (DenseOperand, FrameOperand, StoredOperand) and not each.batch
-        else each
-        for each in operands
-    ]
+    return [_with_rows_as_objects(operand) for operand in operands]
 
 
 def check_compatible(x: Operand, y: Operand) -> None:
+    """Raise unless the columns of two operands match by position."""
     if x.n_features != y.n_features:
         raise ValueError(
             f"Incompatible dimension: {x.name} has {x.n_features} features and {y.name} has "
@@ -226,8 +313,11 @@ def check_compatible(x: Operand, y: Operand) -> None:
 
 
 def broadcast_batch(x: Operand, y: Operand) -> tuple[int, ...]:
+    """Return the shape to which the batch axes of two operands broadcast."""
+    if x.batch == y.batch:
+        return x.batch
     try:
-        return x.batch if x.batch == y.batch else np.broadcast_shapes(x.batch, y.batch)
+        return np.broadcast_shapes(x.batch, y.batch)
     except ValueError:
         raise ValueError(
             f"The batch axes do not broadcast: {x.name} has shape {x.shape} and {y.name} has "
@@ -236,18 +326,20 @@ def broadcast_batch(x: Operand, y: Operand) -> tuple[int, ...]:
 
 
 def check_not_empty(operand: Operand) -> None:
-    for count, what in ((operand.n_rows, "sample"), (operand.n_features, "feature")):
-        if count == 0:
-            raise ValueError(
-                f"{operand.name} is empty. Found array with 0 {what}(s) (shape={operand.shape}) "
-                "while a minimum of 1 is required."
-            )
+    """Raise, in scikit-learn's words, if an operand has no rows or no features."""
+    if operand.n_rows and operand.n_features:
+        return
+    lacking = "sample" if operand.n_rows == 0 else "feature"
+    raise ValueError(
+        f"{operand.name} is empty. Found array with 0 {lacking}(s) (shape={operand.shape}) "
+        "while a minimum of 1 is required."
+    )
 
 
 def check_finite(operand: Operand, dtype: np.dtype, allow_nan: bool, n_jobs: int | None) -> None:
-    if operand.dtype.kind in "biu" or not is_real(operand.dtype):
-        return
-    if sklearn_setting("assume_finite", False):
+    """Raise if a value would be infinite as ``dtype``, or is NaN where that is not allowed."""
+    holds_floats = operand.dtype.kind not in "biu" and is_real(operand.dtype)
+    if not holds_floats or sklearn_setting("assume_finite", False):
         return
     low, high = operand.min_max(n_jobs, skip_nan=allow_nan)
     if math.isnan(high):

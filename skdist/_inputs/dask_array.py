@@ -5,26 +5,29 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from skdist._inputs.operand import Operand
+from skdist._inputs.types import DaskArray
 from skdist._utils.chunking import Items
+from skdist._utils.options import is_instance
 
 
 def is_dask(value: object) -> bool:
-    """Whether ``np.asarray(value)`` would make Dask compute."""
+    """Return whether ``np.asarray(value)`` would make Dask compute."""
     if "dask" not in sys.modules or type(value) is np.ndarray:
         return False
     if isinstance(value, list | tuple):
-        return any(map(is_dask, {type(each): each for each in value}.values()))
+        one_of_each_type = {type(element): element for element in value}
+        return any(map(is_dask, one_of_each_type.values()))
     # An xarray object has the method even when its values are in memory.
     has_method = hasattr(type(value), "__dask_graph__")
     return has_method and sys.modules["dask"].is_dask_collection(value)
 
 
 def no_dask_form(caller: str, name: str, advice: str) -> TypeError:
+    """Make the error for a Dask array that ``caller`` could only take by computing it."""
     return TypeError(
         f"{caller} cannot take a Dask array as {name}, and will not load it unasked. "
         f"If it fits in memory, pass {name}.compute(). {advice}".rstrip()
@@ -32,14 +35,15 @@ def no_dask_form(caller: str, name: str, advice: str) -> TypeError:
 
 
 def refuse_dask(caller: str, advice: str, /, **inputs: object) -> None:
+    """Raise if Dask has yet to compute any of the named ``inputs``."""
     for name, value in inputs.items():
         if is_dask(value):
             raise no_dask_form(caller, name, advice)
 
 
-def check_dask_array(value: Any, name: str) -> None:
-    array_type: Any = getattr(sys.modules.get("dask.array"), "Array", ())
-    if not isinstance(value, array_type):
+def check_dask_array(value: DaskArray, name: str) -> None:
+    """Raise unless a Dask collection is an array of known shape."""
+    if not is_instance(value, "dask.array", "Array"):
         raise TypeError(
             f"{name} is a {type(value).__name__} that Dask has yet to compute, but not a Dask "
             "array. Make it one, with .to_dask_array(lengths=True) for a DataFrame, .data for "
@@ -53,10 +57,13 @@ def check_dask_array(value: Any, name: str) -> None:
 
 
 class DaskOperand(Operand):
-    """A Dask array. No value is at hand, so each task checks the values of its own blocks."""
+    """A Dask array, whose values are not at hand.
 
-    def __init__(self, data: Any, name: str) -> None:
-        # One axis is a sequence of objects for a Python function.
+    It shows no blocks, so every check of values passes. Each task checks its own blocks later.
+    """
+
+    def __init__(self, data: DaskArray, name: str) -> None:
+        # An array with one axis is a sequence of objects for a Python function.
         super().__init__(data[:, None] if data.ndim == 1 else data, name)
         self.data = data
 
@@ -66,8 +73,9 @@ class DaskOperand(Operand):
     def blocks(self, n_bytes: int = 0) -> Iterator[tuple[Items, slice]]:
         return iter(())
 
-    def min_max(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[Any, Any]:
+    def min_max(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[float, float]:
         return 0, 0
 
     def has_same_rows(self, other: Operand) -> bool:
+        # Dask names an array by a hash of the computation that makes it.
         return isinstance(other, DaskOperand) and self.data.name == other.data.name

@@ -3,35 +3,46 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-from skdist._inputs.operand import Operand, placeholder
+from skdist._inputs.operand import Operand, RowSelection, placeholder
 from skdist._inputs.stored import StoredOperand
-from skdist._inputs.tables import arrays_of, table_of_numbers
+from skdist._inputs.tables import Table, arrays_of, table_of_numbers
+from skdist._inputs.types import Array, SparseMatrix
 from skdist._utils.chunking import UNBATCHED, Items
 from skdist._utils.compare import are_equal
-from skdist._utils.options import FLOAT64
+from skdist._utils.options import FLOAT32, FLOAT64
 from skdist_kernels.lazy import cached_property
 
 OBJECT = np.dtype(object)
 
+MAX_EXACT_INTEGER = {FLOAT32: 2**24, FLOAT64: 2**53}
+"""Each float dtype holds all integers up to this size, which its significand's bits set."""
+
 
 def has_large_integers(array: np.ndarray) -> bool:
-    """Whether it holds integers that float64 may round, be they masked or not."""
-    if array.dtype.kind not in "iu" or array.itemsize < 8:
+    """Return whether an array holds integers that float64 may round, masked ones included."""
+    if array.dtype.kind not in "iu" or array.itemsize < FLOAT64.itemsize:
         return False
     values = np.asarray(array)
-    return max(-int(values.min(initial=0)), int(values.max(initial=0))) > 2**53
+    largest_size = max(-int(values.min(initial=0)), int(values.max(initial=0)))
+    return largest_size > MAX_EXACT_INTEGER[FLOAT64]
 
 
 class MixedOperand(Operand):
-    """It reads in a common dtype. Where that ``rounds`` integers, it can read as objects too."""
+    """An operand that is read in one common dtype, but can give its values exactly as objects.
+
+    Attributes
+    ----------
+    rounds : bool
+        Whether the common dtype may round some of the integers.
+    """
 
     rounds: bool
 
     def read_as(self, dtype: np.dtype, items: Items, rows: slice) -> np.ndarray:
+        """Return the block that :meth:`read` gives, converted from the original to ``dtype``."""
         raise NotImplementedError
 
     def read(self, items: Items, rows: slice) -> np.ndarray:
@@ -42,16 +53,19 @@ class MixedOperand(Operand):
             return True
         if not isinstance(other, MixedOperand) or self.shape != other.shape:
             return False
-        # hamming tells apart integers that read as one float.
-        dtypes = (OBJECT, OBJECT) if self.rounds or other.rounds else (self.dtype, other.dtype)
-        return all(
-            are_equal(self.read_as(dtypes[0], *at), other.read_as(dtypes[1], *at), True, n_jobs=1)
-            for at in self.blocks()
-        )
+        if not (self.rounds or other.rounds):
+            return self.has_same_blocks(other)
+        # hamming tells apart integers that round to one float, so they are compared as objects.
+        for items, rows in self.blocks():
+            own_block = self.read_as(OBJECT, items, rows)
+            other_block = other.read_as(OBJECT, items, rows)
+            if not are_equal(own_block, other_block, equal_nan=True, n_jobs=1):
+                return False
+        return True
 
 
 class MaskedIntegerOperand(MixedOperand):
-    """A masked array that has large integers."""
+    """A masked array with integers that are too large for float64 to hold exactly."""
 
     rounds = True
 
@@ -60,49 +74,60 @@ class MaskedIntegerOperand(MixedOperand):
         self.dtype = FLOAT64
 
     def read_as(self, dtype: np.dtype, items: Items, rows: slice) -> np.ndarray:
-        block = self.data[(*self.own_index(items), rows)].astype(dtype).filled(math.nan)
+        masked = self.data[(*self.own_index(items), rows)]
+        block = masked.astype(dtype).filled(math.nan)
         return block if block.ndim == 3 else block[None]
 
 
 def _common_dtype(arrays: list[np.ndarray]) -> np.dtype:
+    """Return the dtype in which columns are joined. A masked column needs a float, for NaN."""
     dtypes = {FLOAT64 if hasattr(array, "mask") else array.dtype for array in arrays}
     common = np.result_type(*dtypes)
-    return common if common.kind != "f" or all(each.kind == "f" for each in dtypes) else FLOAT64
+    # NumPy joins int8 and float32 as float32, but only all-float input asks for a float32 result.
+    if common.kind == "f" and any(dtype.kind != "f" for dtype in dtypes):
+        return FLOAT64
+    return common
 
 
 class FrameOperand(MixedOperand):
     """A table of numbers, whose columns are joined a block at a time. Some may be masked."""
 
-    def __init__(self, data: dict[str, Any], name: str) -> None:
-        self._arrays = arrays_of(data)
-        self._masked = [k for k, array in enumerate(self._arrays) if hasattr(array, "mask")]
-        self._values = [np.asarray(array) for array in self._arrays]
-        shape = len(self._arrays[0]), len(self._arrays)
-        super().__init__(placeholder(shape, _common_dtype(self._arrays)), name, data["names"])
+    def __init__(self, data: Table, name: str) -> None:
+        arrays = arrays_of(data)
+        shape = (len(arrays[0]), len(arrays))
+        super().__init__(placeholder(shape, _common_dtype(arrays)), name, data["names"])
         self.data = data
+        self._arrays = arrays
+        self._unmasked_arrays = [np.asarray(array) for array in arrays]
+        self._masked_columns = [k for k, array in enumerate(arrays) if hasattr(array, "mask")]
 
     @cached_property
     def rounds(self) -> bool:
-        return self.dtype.kind == "f" and any(map(has_large_integers, self._values))
+        return self.dtype.kind == "f" and any(map(has_large_integers, self._unmasked_arrays))
+
+    def _joined(self, dtype: np.dtype, rows: RowSelection) -> np.ndarray:
+        """Copy some rows into one matrix in Fortran order, with NaN for masked values."""
+        transposed = np.array([values[rows] for values in self._unmasked_arrays], dtype)
+        for column in self._masked_columns:
+            is_masked = np.ma.getmaskarray(self._arrays[column][rows])
+            transposed[column, is_masked] = math.nan
+        return transposed.T
 
     def read_as(self, dtype: np.dtype, items: Items, rows: slice) -> np.ndarray:
-        by_column = np.array([values[rows] for values in self._values], dtype)
-        for k in self._masked:
-            by_column[k, np.ma.getmaskarray(self._arrays[k][rows])] = math.nan
-        return by_column.T[None]
+        return self._joined(dtype, rows)[None]
 
-    def data_of(self, rows: slice) -> Any:
+    def data_of(self, rows: RowSelection) -> np.ndarray | Table:
         """Copy the rows into one array, which is quicker to read again, unless that would round."""
         if self.rounds:
             return table_of_numbers([array[rows].copy() for array in self._arrays], self.columns)
-        return self.read(UNBATCHED, rows)[0]
+        return self._joined(self.dtype, rows)
 
-    def copy_of_data(self) -> Any:
+    def copy_of_data(self) -> np.ndarray | Table:
         return self.data_of(slice(None))
 
 
-def indexable_data(operand: Operand) -> Any:
-    """The data as one array or sparse matrix, for which a frame or a file must be read whole."""
+def indexable_data(operand: Operand) -> Array | SparseMatrix:
+    """Return the rows as one array or sparse matrix. A frame or a stored array is read whole."""
     if isinstance(operand, FrameOperand):
         return operand.read(UNBATCHED, slice(None))[0]
     if isinstance(operand, StoredOperand):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
+from skdist._costs import costs
 from skdist._inputs.convert import as_operand
 from skdist._inputs.gpu_array import GpuOperand
 from skdist._inputs.operand import DenseOperand, Operand
@@ -14,27 +14,39 @@ from skdist._inputs.sparse import SparseOperand
 from skdist._inputs.stored import StoredOperand
 from skdist._inputs.tables import is_table
 from skdist._utils.chunking import UNBATCHED, entry_slices, gen_slices, length
-from skdist._utils.options import MIB
 
-_VALUE_BYTES = 12  # As a float64, with the column of a sparse entry.
+_VALUE_BYTES = 12
+"""The size of a copied value: a float64, and the int32 column of a sparse entry."""
+
+_BUDGET_DIVISOR = 8
+"""Copies of picked rows take an eighth of the memory budget, and leave the rest to the engine."""
 
 
 def read_at(operand: Operand, rows: np.ndarray, columns: np.ndarray | None = None) -> np.ndarray:
-    """These rows, or one value of each, on the host. It reads only the blocks that hold them."""
+    """Return ``operand[rows]``, or ``operand[rows, columns]``, as an array on the host.
+
+    Only the blocks that hold one of the rows are read, and each of them once.
+    """
     order = np.argsort(rows)
-    ordered = rows[order]
+    sorted_rows = rows[order]
     shape = (len(rows), operand.n_features) if columns is None else rows.shape
     values = np.empty(shape, operand.dtype)
-    for items, block in operand.blocks():
-        places = order[slice(*ordered.searchsorted([block.start, block.stop]))]
-        if len(places):
-            within = slice(None) if columns is None else columns[places]
-            values[places] = operand.read(items, block)[0][rows[places] - block.start, within]
+    for items, block_rows in operand.blocks():
+        first, stop = sorted_rows.searchsorted([block_rows.start, block_rows.stop])
+        if first == stop:
+            continue
+        positions = order[first:stop]
+        rows_in_block = rows[positions] - block_rows.start
+        block = operand.read(items, block_rows)[0]
+        if columns is None:
+            values[positions] = block[rows_in_block]
+        else:
+            values[positions] = block[rows_in_block, columns[positions]]
     return values
 
 
-def picked(operand: Operand, rows: Any) -> Operand:
-    """An operand of copies of these rows, which may come in any order and repeat."""
+def picked(operand: Operand, rows: np.ndarray) -> Operand:
+    """Return an operand of copies of these rows, which may come in any order and repeat."""
     if isinstance(operand, StoredOperand | GpuOperand):
         return DenseOperand(read_at(operand, rows), operand.name)
     data = operand.data_of(rows)
@@ -48,25 +60,40 @@ def picked(operand: Operand, rows: Any) -> Operand:
 
 
 def pickable_slices(budget: int, *sides: tuple[Operand, np.ndarray]) -> Iterator[slice]:
-    """Cut lists of rows, which have one length, so that their copies take little of the budget."""
-    max_values = max(budget // 8, MIB) // _VALUE_BYTES
+    """Cut lists of row indices into slices, so that copies of a slice's rows fit the budget.
+
+    Each side is an operand with a list of its rows. All the lists have one length.
+    """
+    max_bytes = max(budget // _BUDGET_DIVISOR, costs().inputs.min_picked_bytes)
+    max_values = max_bytes // _VALUE_BYTES
+    _, first_rows = sides[0]
+    n_picks = len(first_rows)
     if not any(isinstance(operand, SparseOperand) for operand, _ in sides):
-        width = sum(operand.n_features for operand, _ in sides)
-        return gen_slices(0, len(sides[0][1]), max(max_values // width, 1))
-    sizes = sum(np.diff(operand.row_starts)[rows].astype(np.int64) for operand, rows in sides)
-    starts = np.r_[0, np.cumsum(sizes)]
-    return entry_slices(starts, slice(0, len(starts) - 1), max_values)
+        values_per_pick = sum(operand.n_features for operand, _ in sides)
+        return gen_slices(0, n_picks, max(max_values // values_per_pick, 1))
+    pick_sizes = np.zeros(n_picks, np.int64)
+    for operand, rows in sides:
+        pick_sizes += np.diff(operand.row_starts)[rows]
+    starts = np.concatenate([[0], pick_sizes.cumsum()])
+    return entry_slices(starts, slice(0, n_picks), max_values)
 
 
 def equal_rows(operand: Operand, rows: np.ndarray, others: np.ndarray, budget: int) -> np.ndarray:
-    """Whether each of ``rows`` has the values of its partner in ``others``, NaN included."""
+    """Return whether each of ``rows`` has the values of its partner in ``others``.
+
+    In dense rows NaN equals NaN.
+    """
     is_equal = np.empty(len(rows), bool)
     for part in pickable_slices(budget, (operand, rows), (operand, others)):
-        # One operand holds both sides, as a table's floats are offsets of its own.
-        both, n = picked(operand, np.r_[rows[part], others[part]]), length(part)
+        n_pairs = length(part)
+        # One operand holds both sides, because each table measures times from its own origin.
+        both = picked(operand, np.concatenate([rows[part], others[part]]))
         if isinstance(both, SparseOperand):
-            is_equal[part] = np.diff((both.data[:n] != both.data[n:]).indptr) == 0
+            differences = both.data[:n_pairs] != both.data[n_pairs:]
+            is_equal[part] = np.diff(differences.indptr) == 0
         else:
-            a, b = np.split(both.read(UNBATCHED, slice(0, 2 * n))[0], 2)
-            is_equal[part] = ((a == b) | ((a != a) & (b != b))).all(axis=1)
+            block = both.read(UNBATCHED, slice(0, 2 * n_pairs))[0]
+            first, second = np.split(block, 2)
+            are_both_nan = (first != first) & (second != second)
+            is_equal[part] = ((first == second) | are_both_nan).all(axis=1)
     return is_equal

@@ -5,50 +5,51 @@ from __future__ import annotations
 import math
 import os
 import threading
-from typing import Any
 
 import numpy as np
 
+from skdist._costs import costs
 from skdist._inputs.arrays import as_array, as_real, is_real, unreadable
-from skdist._inputs.operand import DenseOperand, Operand
+from skdist._inputs.operand import DenseOperand, Operand, RowSelection
+from skdist._inputs.types import StoredArray
 from skdist._utils.chunking import Items
-from skdist._utils.options import MIB
 
-_MAX_LOADED_VALUES = MIB // 4
-"""Up to this, one read of the whole is the quickest, and too small to count as scratch."""
-
-_lock = threading.Lock()
+_read_lock = threading.Lock()
 """Some libraries, such as netCDF4, crash if two threads read at once."""
 
 
-def _after_fork() -> None:
-    global _lock  # noqa: PLW0603
-    _lock = threading.Lock()
+def _renew_lock_after_fork() -> None:
+    """Replace the lock, which a thread that the child does not have may be holding."""
+    global _read_lock  # noqa: PLW0603
+    _read_lock = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_renew_lock_after_fork)
 
 
-def _slice(data: Any, index: Any, name: str) -> np.ndarray:
-    with _lock:
-        part = data[index]
+def _load(stored: StoredArray, index: RowSelection | Items, name: str) -> np.ndarray:
+    """Return ``stored[index]`` as a NumPy array."""
+    with _read_lock:
+        part = stored[index]
         try:
             return as_array(part, name)
         except TypeError as error:
-            raise unreadable(data, name) from error.__cause__
+            raise unreadable(stored, name) from error.__cause__
 
 
 class StoredOperand(Operand):
-    """Its dtype is that of a slice, since a library may unpack or mask what it has stored."""
+    """A stored array that stays where it is, and is loaded a block at a time."""
 
-    def __init__(self, data: Any, name: str) -> None:
+    def __init__(self, data: StoredArray, name: str) -> None:
         super().__init__(data, name)
-        first = _slice(data, (slice(0, 1),) * (len(self.shape) - 1), name)
-        self.dtype = DenseOperand(as_real(first, name), name).dtype
+        self.stored_array = data
+        # A library may unpack or mask what it has stored, so only a slice shows the real dtype.
+        first_row = _load(data, (slice(0, 1),) * (len(self.shape) - 1), name)
+        self.dtype = DenseOperand(as_real(first_row, name), name).dtype
 
     def read(self, items: Items, rows: slice) -> np.ndarray:
-        block = _slice(self.data, (*self.own_index(items), rows), self.name)
+        block = _load(self.data, (*self.own_index(items), rows), self.name)
         if block.dtype != self.dtype or hasattr(block, "mask"):
             block = np.ma.filled(block.astype(self.dtype), math.nan)
         return block if block.ndim == 3 else block[None]
@@ -60,16 +61,22 @@ class StoredOperand(Operand):
             return False
         return self.has_same_blocks(other)
 
-    def data_of(self, rows: slice) -> Any:
-        return _slice(self.data, rows, self.name)
+    def data_of(self, rows: RowSelection) -> np.ndarray:
+        return _load(self.data, rows, self.name)
 
-    def copy_of_data(self) -> Any:
+    def copy_of_data(self) -> np.ndarray:
         return self.data_of(slice(None)).copy()
 
 
-def loaded_if_small(value: Any, name: str) -> Any:
-    """The values of a stored array, if they are few or are not rows of numbers."""
-    is_large = math.prod(value.shape) > _MAX_LOADED_VALUES and len(value.shape) > 1
-    if is_large and is_real(value.dtype):
-        return value
-    return _slice(value, slice(None) if value.shape else (), name)
+def is_read_by_block(stored: StoredArray) -> bool:
+    """Return whether a stored array holds rows of numbers, and too many to load them at once."""
+    is_large = math.prod(stored.shape) > costs().inputs.max_loaded_values
+    return is_large and len(stored.shape) > 1 and is_real(stored.dtype)
+
+
+def load_whole(stored: StoredArray, name: str) -> np.ndarray:
+    """Return all values of a stored array, which may have no axes."""
+    return _load(stored, slice(None) if stored.shape else (), name)
+
+
+_MAX_LOADED_VALUES = 0  # TRANSITIONAL: tests/api/test_spanning_tree.py patches this name.

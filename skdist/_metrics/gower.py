@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skdist._inputs.operand import Operand
 from skdist._inputs.tables import CATEGORY, TableOperand
 from skdist._metrics.fitting import ParameterFitter
-from skdist._metrics.parameters import WEIGHT, as_floats, check_relative_weights, check_vector
+from skdist._metrics.gower_warnings import warn_of_constant_columns, warn_of_numbers_as_text
+from skdist._metrics.parameters import (
+    WEIGHT,
+    as_floats,
+    check_relative_weights,
+    check_vector,
+    check_weights,
+    weigh,
+)
 from skdist._metrics.spec import BoundMetric, Context, MetricSpec, Params
 from skdist._metrics.table_coding import encode_tables
 from skdist._utils.options import is_integer
@@ -22,26 +31,31 @@ from skdist_kernels.formula import Formula
 
 @cache
 def _formula(weighted: bool) -> Formula:
-    """Over a range of 0 any gap is capped at 1, which is how categories match or differ."""
+    """Build the formula, in which a column of categories is one of codes with a range of 0.
+
+    Any gap over that range is infinite and is capped at 1, so the codes only match or differ.
+    """
     gap = abs(X - Y)
-    share = where(gap > 0, at_most(gap / vector("ranges"), 1), 0)
-    present = where(isnan(gap), 0, WEIGHT if weighted else 1)
-    return Formula(total(WEIGHT * share if weighted else share) / total(present))
+    difference = where(gap > 0, at_most(gap / vector("ranges"), 1), 0)
+    weight_if_present = where(isnan(gap), 0, WEIGHT if weighted else 1)
+    return Formula(total(weigh(difference, weighted)) / total(weight_if_present))
 
 
-def _position(parameter: str, key: Any, operand: Operand) -> int:
-    """The place of a column that is given by its name, or else by its position."""
-    names, count = operand.columns or [], operand.n_features
+def _column_position(parameter: str, key: Any, operand: Operand) -> int:
+    """Return the position of a column that is given by its name, or else by its position."""
+    names = operand.columns or []
+    n_features = operand.n_features
     if key in names:
         return names.index(key)
-    if is_integer(key) and -count <= key < count:
+    if is_integer(key) and -n_features <= key < n_features:
         return int(key)
-    known = f"the columns {names}" if names else f"{count} columns without names"
+    known = f"the columns {names}" if names else f"{n_features} columns without names"
     raise ValueError(f"{parameter} names the column {key!r}, but {operand.name} has {known}.")
 
 
-def _named_columns(parameter: str, given: Any, operand: Operand) -> np.ndarray:
-    """A mask, from a mask or from a list of names or positions."""
+def _column_mask(parameter: str, params: Params, operand: Operand) -> np.ndarray:
+    """Read a parameter that selects columns, by a boolean mask or by names or positions."""
+    given = params.get(parameter)
     mask = np.zeros(operand.n_features, bool)
     if given is None:
         return mask
@@ -51,125 +65,174 @@ def _named_columns(parameter: str, given: Any, operand: Operand) -> np.ndarray:
             f"got {given!r}."
         )
     keys = list(given)
-    if not keys or not all(isinstance(key, bool | np.bool_) for key in keys):
-        mask[[_position(parameter, key, operand) for key in keys]] = True
+    is_mask = len(keys) > 0 and all(isinstance(key, bool | np.bool_) for key in keys)
+    if not is_mask:
+        for key in keys:
+            mask[_column_position(parameter, key, operand)] = True
         return mask
     if len(keys) != len(mask):
         raise ValueError(
             f"{parameter} must have one flag for each of the {len(mask)} features, got {len(keys)}."
         )
-    return mask | keys
+    return np.array(keys, bool)
+
+
+def _check_ordinal_column(position: int, operand: Operand, is_named_categorical: bool) -> None:
+    label: Hashable = operand.columns[position] if operand.columns else position
+    column_name = f"column {label!r} of {operand.name}"
+    if is_named_categorical:
+        raise ValueError(f"Both ordinal and categorical name {column_name}. Choose one.")
+    if not (isinstance(operand, TableOperand) and operand.table[position].get("ordered")):
+        raise ValueError(
+            f"ordinal names {column_name}, which has no declared order. Make it an ordered "
+            "pandas.Categorical or a polars.Enum. Numbers count by their value without it."
+        )
 
 
 def _categorical_mask(params: Params, operand: Operand) -> np.ndarray:
-    """The columns that match or differ. An ordinal one counts by its codes, which are ranks."""
-    mask = _named_columns("categorical", params.get("categorical"), operand)
-    ordinal = _named_columns("ordinal", params.get("ordinal"), operand)
-    table = operand.table if isinstance(operand, TableOperand) else []
-    for k in np.flatnonzero(ordinal):
-        where_in = f"column {operand.columns[k] if operand.columns else int(k)!r} of {operand.name}"
-        if mask[k]:
-            raise ValueError(f"Both ordinal and categorical name {where_in}. Choose one.")
-        if not (table and table[k].get("ordered")):
-            raise ValueError(
-                f"ordinal names {where_in}, which has no declared order. Make it an ordered "
-                "pandas.Categorical or a polars.Enum. Numbers count by their value without it."
-            )
-    if table:
-        mask |= [column["kind"] == CATEGORY for column in table]
-    return mask & ~ordinal
+    """Return which columns match or differ. An ordinal one counts by its codes, which are ranks."""
+    is_categorical = _column_mask("categorical", params, operand)
+    is_ordinal = _column_mask("ordinal", params, operand)
+    for position in np.flatnonzero(is_ordinal).tolist():
+        _check_ordinal_column(position, operand, is_categorical[position])
+    if isinstance(operand, TableOperand):
+        is_categorical |= [column["kind"] == CATEGORY for column in operand.table]
+    return is_categorical & ~is_ordinal
 
 
-def _in_seconds(value: Any) -> Any:
+def _in_seconds(value: object) -> object:
+    """Convert a duration to seconds, and return anything else as it is."""
     if isinstance(value, np.timedelta64):
         return value / np.timedelta64(1, "s")
-    return value.total_seconds() if isinstance(value, datetime.timedelta) else value
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    return value
 
 
-def _has_names(given: Any) -> bool:
-    """Whether it is a dict, or a pandas Series with labels, such as ``frame.std()`` gives."""
-    is_series = hasattr(given, "keys") and not all(map(is_integer, given.keys()))
-    return is_series or isinstance(given, Mapping)
+def _is_keyed_by_column(given: object) -> bool:
+    """Return whether a parameter is a dict, or a Series with labels such as ``frame.std()``."""
+    if isinstance(given, Mapping):
+        return True
+    return hasattr(given, "keys") and not all(map(is_integer, given.keys()))
 
 
-def _by_column(parameter: str, given: Any, operand: Operand, default: float) -> np.ndarray:
-    """One number for each column, from as many or from a dict that has some."""
-    values = [default] * operand.n_features
-    if _has_names(given):
+def _number_per_column(
+    parameter: str, params: Params, operand: Operand, default: float
+) -> np.ndarray:
+    """Read a parameter that has a number for each column, or a dict of numbers for some."""
+    given: Any = params.get(parameter)
+    if given is None:
+        return np.full(operand.n_features, default)
+    if _is_keyed_by_column(given):
+        values: list[object] = [default] * operand.n_features
         for key, value in given.items():
-            values[_position(parameter, key, operand)] = _in_seconds(value)
-    elif isinstance(given, list | tuple):
-        values = [_in_seconds(value) for value in given]
-    elif given is not None:
-        values = given
-    return as_floats(parameter, values)
+            values[_column_position(parameter, key, operand)] = _in_seconds(value)
+        return as_floats(parameter, values)
+    if isinstance(given, list | tuple):
+        return as_floats(parameter, [_in_seconds(value) for value in given])
+    return as_floats(parameter, given)
 
 
-_Ends = tuple[np.ndarray, np.ndarray]
-"""The lowest and highest of each column's finite values, and NaN if there are none."""
+class _Extremes(NamedTuple):
+    """The lowest and the highest finite value of each column, or NaN if it has none."""
+
+    lowest: np.ndarray
+    highest: np.ndarray
 
 
-def _ends(block: np.ndarray) -> _Ends:
+def _extremes_of(block: np.ndarray) -> _Extremes:
     block[np.isinf(block)] = np.nan
-    return np.fmin.reduce(block), np.fmax.reduce(block)
+    return _Extremes(lowest=np.fmin.reduce(block), highest=np.fmax.reduce(block))
 
 
-def _merge(a: _Ends, b: _Ends) -> _Ends:
-    return np.fmin(a[0], b[0]), np.fmax(a[1], b[1])
+def _merge_extremes(first: _Extremes, second: _Extremes) -> _Extremes:
+    return _Extremes(
+        lowest=np.fmin(first.lowest, second.lowest), highest=np.fmax(first.highest, second.highest)
+    )
 
 
-def _given(params: Params, references: Operand) -> tuple[np.ndarray, np.ndarray]:
-    """Which columns are categorical, and the ranges, with NaN for those yet to be measured."""
-    categorical = _categorical_mask(params, references)
-    ranges = _by_column("ranges", params.get("ranges"), references, np.nan)
+def _given_ranges(params: Params, references: Operand, is_categorical: np.ndarray) -> np.ndarray:
+    """Return the range of each column: 0 for categories, and NaN if it is yet to be measured."""
+    ranges = _number_per_column("ranges", params, references, default=np.nan)
     check_vector("ranges", np.where(np.isnan(ranges), 0, ranges), references.n_features)
-    return categorical, np.where(categorical, 0, ranges)
+    return np.where(is_categorical, 0, ranges)
 
 
 def _lacks_ranges(params: Params, references: Operand) -> bool:
-    return bool(np.isnan(_given(params, references)[1]).any())
+    ranges = _given_ranges(params, references, _categorical_mask(params, references))
+    return bool(np.isnan(ranges).any())
 
 
-def _complete(params: Params, references: Operand, ends: _Ends | None) -> Params:
-    categorical, ranges = _given(params, references)
-    with np.errstate(over="ignore"):
-        measured = 0 if ends is None else np.fmax(ends[1] - ends[0], 0)
-    ranges = np.where(np.isnan(ranges), measured, ranges)
-    learned = {**params, "categorical": categorical, "ranges": ranges}
+def _complete_params(params: Params, references: Operand, extremes: _Extremes | None) -> Params:
+    """Return the parameters as arrays with one entry a column, and with all ranges measured."""
+    is_categorical = _categorical_mask(params, references)
+    ranges = _given_ranges(params, references, is_categorical)
+    measured = np.zeros(references.n_features)
+    if extremes is not None:
+        with np.errstate(over="ignore"):
+            # fmax turns the NaN of a column without values into 0.
+            measured = np.fmax(extremes.highest - extremes.lowest, 0)
+    completed = dict(params)
+    completed["categorical"] = is_categorical
+    completed["ranges"] = np.where(np.isnan(ranges), measured, ranges)
     if params.get("ordinal") is not None:
-        learned["ordinal"] = _named_columns("ordinal", params["ordinal"], references)
-    if _has_names(params.get("w")):
-        learned["w"] = _by_column("w", params["w"], references, 1)
-    return learned
+        completed["ordinal"] = _column_mask("ordinal", params, references)
+    if _is_keyed_by_column(params.get("w")):
+        completed["w"] = _number_per_column("w", params, references, default=1.0)
+    # The completed mask lists the columns of text, so a fitted estimator warns in fit alone.
+    warn_of_numbers_as_text(references, _column_mask("categorical", params, references))
+    return completed
+
+
+def _encode(x: Operand, y: Operand, dtype: np.dtype, params: Params) -> tuple[Operand, Operand]:
+    """Give both operands one coding, and warn if a column without a range changes the result."""
+    coded_x, coded_y = encode_tables(x, y, params["categorical"])
+    lacks_range = (params["ranges"] == 0) & ~params["categorical"]
+    if lacks_range.any():
+        weights = check_weights(params.get("w"), y.n_features)
+        if weights is not None:
+            lacks_range &= weights > 0
+        names = y.columns or x.columns
+        warn_of_constant_columns(coded_x, coded_y, np.flatnonzero(lacks_range), names)
+    return coded_x, coded_y
 
 
 def _gower(
     context: Context,
     *,
-    ranges: Any = None,
-    categorical: Any = None,
-    ordinal: Any = None,
-    w: Any = None,
+    ranges: np.ndarray,
+    categorical: np.ndarray,
+    ordinal: np.ndarray | None = None,
+    w: ArrayLike | None = None,
 ) -> BoundMetric:
-    """It is given what :func:`_complete` made of the parameters."""
-    too_wide = ranges > float(np.finfo(context.dtype).max)
-    if too_wide.any():
+    """Bind the parameters as :func:`_complete_params` left them.
+
+    ``categorical`` and ``ordinal`` have done their work in ``ranges``. They are listed because
+    this signature declares the metric's parameters.
+    """
+    is_too_wide = ranges > float(np.finfo(context.dtype).max)
+    if is_too_wide.any():
         raise ValueError(
-            f"The range of column {too_wide.argmax()} is too large for {context.dtype}. "
+            f"The range of column {is_too_wide.argmax()} is too large for {context.dtype}. "
             "Scale that column down."
         )
-    w = check_relative_weights(w, context.n_features, context.sklearn)
-    return BoundMetric(_formula(w is not None), {"ranges": ranges, "w": w})
+    weights = check_relative_weights(w, context.n_features, context.sklearn)
+    return BoundMetric(_formula(weights is not None), values={"ranges": ranges, "w": weights})
 
 
 SPECS = (
     MetricSpec(
-        "gower",
-        _gower,
+        name="gower",
+        build=_gower,
         definition="mean of min(|x − y| / range, 1), or of x ≠ y for categories",
-        fitter=ParameterFitter(_lacks_ranges, _ends, _merge, _complete),
+        fitter=ParameterFitter(
+            is_needed=_lacks_ranges,
+            summarise=_extremes_of,
+            merge=_merge_extremes,
+            complete=_complete_params,
+        ),
         fits_on_both=False,
-        encode=encode_tables,
+        encode=_encode,
         zero_diagonal=False,
         differentiable=False,
         allows_nan=True,

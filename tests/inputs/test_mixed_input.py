@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import skdist
+from costs import changed_costs
 from helpers import (
     FUNCTIONS,
     PublicUnpickler,
@@ -27,9 +28,10 @@ NUMBERS[:, 3] = NUMBERS[:, 3] > 0
 
 
 @pytest.fixture
-def in_blocks(monkeypatch):
+def in_blocks():
     """Treat every frame as a large one."""
-    monkeypatch.setattr("skdist._inputs.frames._MAX_JOINED_VALUES", 0)
+    with changed_costs(inputs={"max_joined_values": 0}):
+        yield
 
 
 def mixed_frame(library, numbers=NUMBERS):

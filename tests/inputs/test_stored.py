@@ -10,6 +10,7 @@ import torch
 import zarr
 
 import skdist
+from costs import changed_costs
 from helpers import (
     FUNCTIONS,
     assert_same_bits,
@@ -34,9 +35,10 @@ def store(request, tmp_path):
 
 
 @pytest.fixture
-def in_blocks(monkeypatch):
+def in_blocks():
     """Treat every array as a large one."""
-    monkeypatch.setattr("skdist._inputs.stored._MAX_LOADED_VALUES", 0)
+    with changed_costs(inputs={"max_loaded_values": 0}):
+        yield
 
 
 @pytest.mark.usefixtures("in_blocks")
@@ -80,9 +82,9 @@ class Packed:
 
 
 @pytest.mark.parametrize("limit", [0, 100])
-def test_its_values_are_those_that_slicing_gives(monkeypatch, limit):
-    monkeypatch.setattr("skdist._inputs.stored._MAX_LOADED_VALUES", limit)
-    assert_same_bits(skdist.pdist(Packed()), np.array([1.5, np.nan, np.nan]))
+def test_its_values_are_those_that_slicing_gives(limit):
+    with changed_costs(inputs={"max_loaded_values": limit}):
+        assert_same_bits(skdist.pdist(Packed()), np.array([1.5, np.nan, np.nan]))
 
 
 def test_neither_input_nor_out_is_held_whole(tmp_path):

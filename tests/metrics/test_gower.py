@@ -192,7 +192,8 @@ def test_numbers_match_categories_by_value():
 
 def test_strings_that_look_like_numbers_are_categories():
     for table in (np.array([["1"], ["2"], ["9"]]), [["1"], ["2"], ["9"]]):
-        assert_array_equal(skdist.pdist(table, "gower"), [1, 1, 1])
+        with pytest.warns(UserWarning, match="stored as text"):
+            assert_array_equal(skdist.pdist(table, "gower"), [1, 1, 1])
     assert_array_equal(skdist.pdist([["a", 0], ["a", 1], ["a", 4]], "gower"), [1 / 8, 1 / 2, 3 / 8])
 
 
@@ -212,7 +213,8 @@ def test_rows_with_no_column_in_common_are_nan_and_warn():
 
 
 def test_a_constant_column_matches_or_differs():
-    assert_array_equal(gower([[5], [5.5]], [[5], [5]]), [[0, 0], [1, 1]])
+    with pytest.warns(UserWarning, match="no range"):
+        assert_array_equal(gower([[5], [5.5]], [[5], [5]]), [[0, 0], [1, 1]])
 
 
 def test_infinity_does_not_enter_a_range():
