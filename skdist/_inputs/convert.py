@@ -37,6 +37,7 @@ from skdist._inputs.operand import BFloat16Operand, DenseOperand, ObjectOperand,
 from skdist._inputs.sparse import SparseOperand
 from skdist._inputs.stored import StoredOperand, is_read_by_block, load_whole
 from skdist._inputs.tables import (
+    CATEGORY,
     NUMBER,
     TableOperand,
     is_missing,
@@ -185,6 +186,12 @@ def _table_with_one_axis(value: Any, name: str, n_cells: int) -> ValueError:
     )
 
 
+def _is_foreign_object(cell: object) -> bool:
+    """Return whether a cell is an object such as a geometry, and no number, time or text."""
+    is_plain = is_missing(cell) or isinstance(cell, str | bytes)
+    return not is_plain and kind_of(cell) == CATEGORY
+
+
 def _as_table(value: Any, name: str, batched: bool) -> Operand:
     """Convert to a table, unless the input is an array of numbers."""
     array = as_written(value, name)
@@ -193,6 +200,8 @@ def _as_table(value: Any, name: str, batched: bool) -> Operand:
         array = rows
     needs_table = array.dtype.kind in _TABLE_DTYPE_KINDS
     if array.ndim == 1 and (needs_table or as_series(value) is not None):
+        if len(array) > 0 and all(map(_is_foreign_object, array)):
+            raise unreadable(value, name, cell=array[0])
         raise _table_with_one_axis(value, name, len(array))
     if needs_table and array.ndim == 2 and array.shape[1] > 0:
         return table_of_array(array, name)

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from skdist._inputs.operand import Operand, RowSelection, placeholder
+from skdist._inputs.operand import Operand, RowSelection, filled_with_nan, placeholder
 from skdist._inputs.stored import StoredOperand
 from skdist._inputs.tables import Table, arrays_of, table_of_numbers
 from skdist._inputs.types import Array, SparseMatrix
@@ -75,7 +75,7 @@ class MaskedIntegerOperand(MixedOperand):
 
     def read_as(self, dtype: np.dtype, items: Items, rows: slice) -> np.ndarray:
         masked = self.data[(*self.own_index(items), rows)]
-        block = masked.astype(dtype).filled(math.nan)
+        block = filled_with_nan(masked, dtype)
         return block if block.ndim == 3 else block[None]
 
 

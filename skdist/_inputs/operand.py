@@ -90,6 +90,18 @@ def _all_finite_float16(values: np.ndarray) -> bool:
     return True
 
 
+def filled_with_nan(block: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Return a copy of a masked array as ``dtype``, with NaN for its masked values.
+
+    The masked array's own ``astype`` converts its fill value too, which fails for bfloat16.
+    """
+    filled = np.asarray(block).astype(dtype)
+    is_masked = np.ma.getmaskarray(block)
+    if is_masked.any():
+        filled[is_masked] = np.nan
+    return filled
+
+
 def placeholder(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Return an array that takes no memory, for an operand that makes its values as it is read."""
     return np.broadcast_to(np.zeros((), dtype), shape)
@@ -277,7 +289,7 @@ class DenseOperand(Operand):
     def read(self, items: Items, rows: slice) -> np.ndarray:
         block = self._array[(*self.own_index(items), rows)]
         if self._is_masked:
-            block = np.ma.filled(block.astype(self.dtype), np.nan)
+            block = filled_with_nan(block, self.dtype)
         return block if block.ndim == 3 else block[None]
 
     def min_max(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[float, float]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from skdist._costs import costs
 from skdist._inputs.arrays import as_array, as_real, is_real, unreadable
-from skdist._inputs.operand import DenseOperand, Operand, RowSelection
+from skdist._inputs.operand import DenseOperand, Operand, RowSelection, filled_with_nan
 from skdist._inputs.types import StoredArray
 from skdist._utils.chunking import Items
 
@@ -51,7 +51,7 @@ class StoredOperand(Operand):
     def read(self, items: Items, rows: slice) -> np.ndarray:
         block = _load(self.data, (*self.own_index(items), rows), self.name)
         if block.dtype != self.dtype or hasattr(block, "mask"):
-            block = np.ma.filled(block.astype(self.dtype), math.nan)
+            block = filled_with_nan(block, self.dtype)
         return block if block.ndim == 3 else block[None]
 
     def has_same_rows(self, other: Operand) -> bool:

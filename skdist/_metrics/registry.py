@@ -1,4 +1,4 @@
-"""From what a user passes as ``metric`` to its record."""
+"""The registry of metrics, which finds the record for whatever is passed as ``metric``."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from skdist._metrics import (
     angular,
@@ -42,7 +44,7 @@ _FAMILIES = (
     gower,
 )
 METRICS = {spec.name: spec for family in _FAMILIES for spec in family.SPECS}
-
+"""The built-in metrics, by their main names."""
 
 PRECOMPUTED = MetricSpec(
     "precomputed",
@@ -59,7 +61,7 @@ _BY_NAME = {
 
 @dataclass(frozen=True)
 class Exchanged:
-    """``metric`` with its two rows the other way round."""
+    """A metric with its two rows the other way round."""
 
     metric: MetricArgument
 
@@ -69,35 +71,61 @@ MetricArgument: TypeAlias = str | Metric | Callable[..., Any] | Similarity | Exc
 
 
 def _exchanged_spec(spec: MetricSpec) -> MetricSpec:
-    @functools.wraps(spec.build)
+    """Return the record of the metric that takes its two rows the other way round."""
+    if spec.symmetric or spec is PRECOMPUTED:
+        return spec
+
+    @functools.wraps(spec.build)  # The signature declares the parameters.
     def build(context: Context, /, **params: Any) -> AnyBoundMetric:
         bound_metric = spec.build(context, **params)
         if isinstance(bound_metric, BoundMetric):
             return replace(bound_metric, formula=bound_metric.formula.exchanged)
-        return (
-            replace(bound_metric, exchanged=True)
-            if isinstance(bound_metric, BoundFunction)
-            else bound_metric
-        )
+        if isinstance(bound_metric, BoundFunction):
+            return replace(bound_metric, exchanged=True)
+        return bound_metric
 
-    return spec if spec.symmetric or spec is PRECOMPUTED else replace(spec, build=build)
+    return replace(spec, build=build)
 
 
-def _scipy_function_spec(function: Any, namesake: MetricSpec) -> MetricSpec:
-    """SciPy gives its own functions estimated parameters, and floats in place of integers."""
+def _scipy_function_spec(function: Callable[..., float], namesake: MetricSpec) -> MetricSpec:
+    """Return the record for one of SciPy's own functions, whose built-in twin is ``namesake``.
+
+    SciPy's ``cdist`` gives such a function estimated parameters, and floats in place of integers.
+    """
+    # The metrics without a gradient are those of counts and sets, which take integers as they are.
+    needs_floats = namesake.differentiable
+
+    def converted(row: np.ndarray) -> np.ndarray:
+        return row.astype(float) if needs_floats and row.dtype.kind in "biu" else row
 
     @functools.wraps(function)
-    def on_floats(*rows: Any, **params: Any) -> Any:
-        widens = namesake.differentiable
-        return function(
-            *(row.astype(float) if widens and row.dtype.kind in "biu" else row for row in rows),
-            **params,
-        )
+    def on_floats(x: np.ndarray, y: np.ndarray, /, **params: Any) -> float:
+        return function(converted(x), converted(y), **params)
 
     return replace(function_spec(on_floats), fitter=namesake.fitter)
 
 
-def find_spec(metric: Any) -> MetricSpec:
+def _callable_spec(function: Callable[..., float]) -> MetricSpec:
+    namesake = METRICS.get(getattr(function, "__name__", ""))
+    is_from_scipy = getattr(function, "__module__", None) == "scipy.spatial.distance"
+    if is_from_scipy and namesake is not None:
+        return _scipy_function_spec(function, namesake)
+    return function_spec(function)
+
+
+def _unknown_metric(name: str) -> ValueError:
+    nearest = difflib.get_close_matches(name.lower(), _BY_NAME)
+    hint = f"Did you mean {' or '.join(map(repr, nearest))}? " if nearest else ""
+    return ValueError(f"Unknown metric {name!r}. {hint}The metrics are {', '.join(METRICS)}.")
+
+
+def find_spec(metric: MetricArgument) -> MetricSpec:
+    """Return the record of a metric. A name may be an alias, in any letter case."""
+    if isinstance(metric, str):
+        spec = _BY_NAME.get(metric.lower())
+        if spec is None:
+            raise _unknown_metric(metric)
+        return spec
     if isinstance(metric, Exchanged):
         return _exchanged_spec(find_spec(metric.metric))
     if isinstance(metric, Metric):
@@ -105,17 +133,7 @@ def find_spec(metric: Any) -> MetricSpec:
     if isinstance(metric, Similarity):
         return SIMILARITIES[metric.name]
     if callable(metric):
-        namesake = METRICS.get(getattr(metric, "__name__", ""))
-        if namesake is None or getattr(metric, "__module__", None) != "scipy.spatial.distance":
-            return function_spec(metric)
-        return _scipy_function_spec(metric, namesake)
-    if not isinstance(metric, str):
-        raise TypeError(
-            f"metric must be a name, a skdist.Metric or a function of two rows, got {metric!r}."
-        )
-    spec = _BY_NAME.get(metric.lower())
-    if spec is None:
-        nearest = difflib.get_close_matches(metric.lower(), _BY_NAME)
-        hint = f"Did you mean {' or '.join(map(repr, nearest))}? " if nearest else ""
-        raise ValueError(f"Unknown metric {metric!r}. {hint}The metrics are {', '.join(METRICS)}.")
-    return spec
+        return _callable_spec(metric)
+    raise TypeError(
+        f"metric must be a name, a skdist.Metric or a function of two rows, got {metric!r}."
+    )

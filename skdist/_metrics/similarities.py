@@ -7,14 +7,14 @@ import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from skdist._metrics.angular import unit_rows
 from skdist._metrics.minkowski import safe_range
 from skdist._metrics.parameters import as_floats
-from skdist._metrics.spec import SQUARES, BoundMetric, Context, Euclidean, MetricSpec
+from skdist._metrics.spec import SQUARES, BoundMetric, Context, Euclidean, KernelValues, MetricSpec
 from skdist._utils.options import check_number
 from skdist_kernels.expression import (
     Expr,
@@ -37,7 +37,7 @@ from skdist_kernels.tracing import trace
 
 @dataclass(frozen=True)
 class Similarity:
-    """Stands for a kernel where a metric is expected."""
+    """The name of a kernel, wrapped so that it can be passed where a metric is expected."""
 
     name: str
 
@@ -52,9 +52,18 @@ def _decaying(distance: Expr) -> Expr:
     return apply("exp", distance * -_GAMMA)
 
 
-def _of_product(value: Expr) -> tuple[Formula, Formula]:
-    """The direct form, and one for large matrices that adds in the order of a matrix product."""
-    return Formula(value), Formula(value, any_order=True)
+class _ProductForms(NamedTuple):
+    """The two formulas of a kernel that is a function of the inner product.
+
+    The second is for large matrices, and may add its terms in the order of a matrix product.
+    """
+
+    direct: Formula
+    any_order: Formula
+
+
+def _of_product(value: Expr) -> _ProductForms:
+    return _ProductForms(direct=Formula(value), any_order=Formula(value, any_order=True))
 
 
 _LINEAR = _of_product(_PRODUCT)
@@ -63,17 +72,18 @@ _COSINE = _of_product(at_least(at_most(_PRODUCT, 1), -1))
 _GAUSSIAN = Euclidean(_decaying(SQUARES), rooted=False)
 _RBF = Formula(substitute(_GAUSSIAN.epilogue, {SQUARES: total(square(X - Y))}))
 _LAPLACIAN = Formula(_decaying(total(abs(X - Y))))
-_ADDITIVE_CHI2, _EXPONENTIAL_CHI2 = Formula(0 - _CHI2), Formula(_decaying(_CHI2))
+_ADDITIVE_CHI2 = Formula(0 - _CHI2)
+_EXPONENTIAL_CHI2 = Formula(_decaying(_CHI2))
 
 
 @lru_cache(maxsize=32)
-def _polynomial_formulas(degree: float | None) -> tuple[Formula, Formula]:
-    """``degree`` is None where it is known only at run time."""
+def _polynomial_formulas(degree: float | None) -> _ProductForms:
+    """Build the polynomial kernel. ``degree`` is None where it is known only at run time."""
     exponent = scalar("degree") if degree is None else as_expr(degree)
     return _of_product(trace(np.power, _AFFINE, exponent))
 
 
-def _finite(name: str, value: Any) -> float:
+def _check_finite_number(name: str, value: object) -> float:
     if isinstance(value, np.ndarray) and value.size == 1:  # A Gaussian process tunes it as one.
         value = value.item()
     if not isinstance(value, numbers.Real):
@@ -83,47 +93,63 @@ def _finite(name: str, value: Any) -> float:
     return float(value)
 
 
-def _gamma(context: Context, gamma: Any, positive: bool = False) -> dict[str, float]:
+def _check_gamma(context: Context, gamma: float | None, positive: bool = False) -> float:
+    """Return ``gamma`` as a float, or scikit-learn's default of 1 / n_features for None."""
     if gamma is None:
-        return {"gamma": 1 / context.n_features}
-    return {"gamma": check_number("gamma", _finite("gamma", gamma), positive=positive)}
+        return 1 / context.n_features
+    return check_number("gamma", _check_finite_number("gamma", gamma), positive=positive)
 
 
-def _bind_product(formulas: tuple[Formula, Formula], **values: Any) -> BoundMetric:
-    return BoundMetric(formulas[0], values, guarded=formulas[1])
+def _bind_product(forms: _ProductForms, values: KernelValues) -> BoundMetric:
+    return BoundMetric(forms.direct, values, guarded=forms.any_order)
+
+
+def _linear(context: Context) -> BoundMetric:
+    return _bind_product(_LINEAR, values={})
 
 
 def _polynomial(
-    context: Context, *, degree: Any = 3, gamma: Any = None, coef0: Any = 1
+    context: Context, *, degree: float = 3, gamma: float | None = None, coef0: float = 1
 ) -> BoundMetric:
-    degree = _finite("degree", degree)
+    degree = _check_finite_number("degree", degree)
     if degree < 1:
         raise ValueError(f"degree must be at least 1, got {degree}.")
-    formulas = _polynomial_formulas(degree if is_multiplied_out(degree) else None)
-    values = {"degree": degree, "coef0": _finite("coef0", coef0), **_gamma(context, gamma)}
-    return _bind_product(formulas, **values)
+    forms = _polynomial_formulas(degree if is_multiplied_out(degree) else None)
+    values = {
+        "degree": degree,
+        "coef0": _check_finite_number("coef0", coef0),
+        "gamma": _check_gamma(context, gamma),
+    }
+    return _bind_product(forms, values)
 
 
-def _sigmoid(context: Context, *, gamma: Any = None, coef0: Any = 1) -> BoundMetric:
-    return _bind_product(_SIGMOID, coef0=_finite("coef0", coef0), **_gamma(context, gamma))
+def _sigmoid(context: Context, *, gamma: float | None = None, coef0: float = 1) -> BoundMetric:
+    values = {"coef0": _check_finite_number("coef0", coef0), "gamma": _check_gamma(context, gamma)}
+    return _bind_product(_SIGMOID, values)
 
 
 def _cosine(context: Context) -> BoundMetric:
     step = unit_rows(centred=False, weighted=False, keeps_zero=True)
     values = {"tiny": np.finfo(context.dtype).tiny}
-    return BoundMetric(_COSINE[0], values, (step,), guarded=_COSINE[1])
+    return BoundMetric(_COSINE.direct, values, steps=(step,), guarded=_COSINE.any_order)
 
 
-def _rbf(context: Context, *, gamma: Any = None) -> BoundMetric:
-    return BoundMetric(_RBF, safe_range(2, context.dtype) | _gamma(context, gamma), (), _GAUSSIAN)
+def _rbf(context: Context, *, gamma: float | None = None) -> BoundMetric:
+    values = safe_range(2, context.dtype)
+    values["gamma"] = _check_gamma(context, gamma)
+    return BoundMetric(_RBF, values, euclidean=_GAUSSIAN)
 
 
-def _laplacian(context: Context, *, gamma: Any = None) -> BoundMetric:
-    return BoundMetric(_LAPLACIAN, _gamma(context, gamma, positive=True))
+def _laplacian(context: Context, *, gamma: float | None = None) -> BoundMetric:
+    return BoundMetric(_LAPLACIAN, {"gamma": _check_gamma(context, gamma, positive=True)})
 
 
-def _chi2(context: Context, *, gamma: Any = 1.0) -> BoundMetric:
-    return BoundMetric(_EXPONENTIAL_CHI2, _gamma(context, gamma, positive=True))
+def _additive_chi2(context: Context) -> BoundMetric:
+    return BoundMetric(_ADDITIVE_CHI2)
+
+
+def _chi2(context: Context, *, gamma: float | None = 1.0) -> BoundMetric:
+    return BoundMetric(_EXPONENTIAL_CHI2, {"gamma": _check_gamma(context, gamma, positive=True)})
 
 
 def _spec(name: str, build: Callable[..., BoundMetric], on_counts: bool = False) -> MetricSpec:
@@ -133,11 +159,11 @@ def _spec(name: str, build: Callable[..., BoundMetric], on_counts: bool = False)
 SIMILARITIES = {
     spec.name: spec
     for spec in (
-        _spec("additive_chi2", lambda context: BoundMetric(_ADDITIVE_CHI2), on_counts=True),
+        _spec("additive_chi2", _additive_chi2, on_counts=True),
         _spec("chi2", _chi2, on_counts=True),
         _spec("cosine", _cosine),
         _spec("laplacian", _laplacian),
-        _spec("linear", lambda context: _bind_product(_LINEAR)),
+        _spec("linear", _linear),
         _spec("polynomial", _polynomial),
         _spec("rbf", _rbf),
         _spec("sigmoid", _sigmoid),

@@ -17,15 +17,24 @@ from skdist_kernels.formula import Formula
 from skdist_kernels.lazy import cached_property
 
 Params = Mapping[str, Any]
+"""The parameters of a metric, by name. A user may pass any object as one."""
+
+KernelValues = dict[str, Any]
+"""The number or the array for each scalar and vector that a formula reads, by name."""
+
 _MAX_FLOAT32_STEEPNESS = 40
-"""Past this, even the last bit of a float32 distance would spoil the gradient."""
+"""The most by which a float32 gradient may magnify the rounding of its distance.
+
+40 times float32's epsilon of 1.2e-7 is about half of the promised tolerance, 1e-5.
+"""
 
 
 class Context(NamedTuple):
-    """What a metric may know of the call.
+    """The facts about a call on which a metric may depend.
 
     Attributes
     ----------
+    dtype : the dtype of the arithmetic.
     sklearn : whether scikit-learn's conventions hold, and not SciPy's.
     boolean : whether both operands are of dtype bool.
     """
@@ -42,7 +51,7 @@ SQUARES = Expr("squares")
 
 @dataclass(frozen=True)
 class Euclidean:
-    """Marks a metric that grows with ``SQUARES``, and so has an expanded form and a prefilter.
+    """A metric as a function of ``SQUARES``, which opens the expanded form and the prefilter.
 
     Attributes
     ----------
@@ -60,10 +69,12 @@ class Euclidean:
 class BoundMetric:
     """A metric with its parameters: run ``steps`` on each row, then ``formula`` on each pair.
 
-    The rest is optional, and opens faster routes.
+    ``euclidean``, ``pruning_radius`` and ``guarded`` are optional, and open faster routes.
 
     Attributes
     ----------
+    values : the values of the scalars and vectors that the expressions read.
+    euclidean : the metric in terms of the squared euclidean distance, if it has such a form.
     pruning_radius : how far apart, in euclidean terms, prepared rows within ``BOUND`` can be.
         Under periodic boundaries, ``values["box"]``, it holds for their nearest images.
     guarded : a faster form for large matrices on the CPU, with ``formula`` as its fallback.
@@ -92,7 +103,7 @@ class BoundFunction:
 
 @dataclass(frozen=True)
 class BoundPrecomputed:
-    """The first operand is the matrix."""
+    """The metric "precomputed", under which the first operand holds the distances already."""
 
 
 AnyBoundMetric = BoundMetric | BoundFunction | BoundPrecomputed
@@ -113,8 +124,12 @@ class MetricSpec:
     checks_dtype_only : ``checks_dtype_only(params)`` says that ``check_input`` reads no value.
     encode : ``encode(x, y, dtype, params)`` gives the operands that the metric is to read.
     steepness : ``steepness(params)`` is how many times a gradient magnifies rounding errors.
+    symmetric : whether exchanging the two rows leaves the value as it is.
     zero_diagonal : whether ``pairwise_distances(X)`` sets its diagonal to 0.
     signed : whether a value can be negative.
+    differentiable : whether the metric has a gradient.
+    allows_nan : whether NaN in the input marks a missing value, and is no error.
+    non_negative_input : whether a negative value in the input is an error.
     is_function : whether it is a function of two rows, which has no formula.
     takes_any_rows : whether rows may be anything, and not only numbers.
     takes_tables : whether columns may hold times and categories.
@@ -149,27 +164,36 @@ class MetricSpec:
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:
-        return tuple(each.name for each in self._signature if each.kind is each.KEYWORD_ONLY)
+        """The names of the metric's parameters: the keyword-only arguments of ``build``."""
+        keyword_only = inspect.Parameter.KEYWORD_ONLY
+        return tuple(argument.name for argument in self._signature if argument.kind is keyword_only)
 
     def check_values(self, operand: Operand, params: Params) -> None:
+        """Raise or warn if an operand holds values that do not suit the metric."""
         if self.check_input is not None:
             self.check_input(operand, params)
-        if self.non_negative_input and (lowest := operand.min_max(skip_nan=True)[0]) < 0:
+        if not self.non_negative_input:
+            return
+        lowest, _ = operand.min_max(skip_nan=True)
+        if lowest < 0:
             raise ValueError(
                 f"Negative values in data: metric={self.name!r} needs non-negative values, but "
                 f"{operand.name} holds {lowest}."
             )
 
     def is_too_steep(self, dtype: np.dtype, params: Params) -> bool:
-        """Whether a gradient has to be worked out in a wider dtype."""
-        return dtype.itemsize == 4 and self.steepness(params) > _MAX_FLOAT32_STEEPNESS
+        """Return whether a gradient has to be worked out in a wider dtype."""
+        is_float32 = dtype.itemsize == 4
+        return is_float32 and self.steepness(params) > _MAX_FLOAT32_STEEPNESS
 
     def check_names(self, params: Params) -> None:
+        """Raise for a parameter that the metric lacks, unless ``build`` takes any keyword."""
         unknown = [name for name in params if name not in self.parameters]
         if unknown and self._signature[-1].kind is not inspect.Parameter.VAR_KEYWORD:
             raise unknown_parameter(unknown[0], self.name, self.parameters)
 
 
 def unknown_parameter(name: str, metric: str, known: Sequence[str]) -> TypeError:
-    own = f"Its parameters are {', '.join(known)}." if known else "It takes no parameters."
-    return TypeError(f"The metric {metric!r} got an unexpected keyword argument {name!r}. {own}")
+    """Make the error for a parameter that is not among the ``known`` ones."""
+    hint = f"Its parameters are {', '.join(known)}." if known else "It takes no parameters."
+    return TypeError(f"The metric {metric!r} got an unexpected keyword argument {name!r}. {hint}")

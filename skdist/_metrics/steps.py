@@ -1,18 +1,30 @@
-"""Row preparations. Each back end knows how to run each kind."""
+"""The steps that prepare each row before any pair is computed. Every back end runs them all."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
+from skdist._inputs.types import Array
 from skdist_kernels.expression import Expr, X, largest, where
+
+# float32's normal numbers reach from 2⁻¹²⁶ to 2¹²⁸, so sizes between these two leave a factor of
+# 2²⁶ for sums and quotients.
+_MAX_UNSCALED = 2.0**100
+_MIN_UNSCALED = 2.0**-100
+
+_SCALE_DOWN = 2.0**-32
+"""Takes the largest float32, 2¹²⁸, to 2⁹⁶."""
+
+_SCALE_UP = 2.0**64
+"""Takes the smallest float32, 2⁻¹⁴⁹, to 2⁻⁸⁵, and the smallest float64 to a normal number."""
 
 
 def scale_into_range(size: Expr) -> Expr:
-    """An exact factor, a power of two, that keeps sums of such sizes among normal numbers."""
-    return where(size > 2.0**100, 2.0**-32, where(size < 2.0**-100, 2.0**64, 1))
+    """Give a power of two, an exact factor, that keeps sums of such sizes among normal numbers."""
+    return where(size > _MAX_UNSCALED, _SCALE_DOWN, where(size < _MIN_UNSCALED, _SCALE_UP, 1))
 
 
 ROW_IN_RANGE = X * scale_into_range(largest(abs(X)))
@@ -20,15 +32,16 @@ ROW_IN_RANGE = X * scale_into_range(largest(abs(X)))
 
 @dataclass(frozen=True)
 class RowMap:
-    """Replaces each feature by an expression of ``X``, which may reduce over the row."""
+    """A step that replaces each feature by an expression of ``X``, which may sum over the row."""
 
     expression: Expr
 
 
 @dataclass(frozen=True, eq=False)
 class Whiten:
-    """Replaces a row by ``matrix @ (row - centre)`` in float64, for a centre among the references.
+    """A step that replaces a row by ``matrix @ (row - centre)``, in float64.
 
+    The centre lies among the references.
     Back ends use their own ``INNER_PRODUCT``, since BLAS's bits depend on the size of the block.
     """
 
@@ -37,28 +50,42 @@ class Whiten:
 
 @dataclass(frozen=True)
 class ToSphere:
-    """Replaces latitude and longitude by a unit vector. The methods take float64 arrays."""
+    """A step that replaces latitude and longitude by a unit vector.
+
+    The methods take float64 arrays of the module ``xp``, which is NumPy or CuPy.
+    """
 
     @staticmethod
-    def apply(xp: Any, block: Any) -> Any:
-        latitude, longitude = block[..., 0], block[..., 1]
-        ring, out = xp.cos(latitude), xp.empty((*block.shape[:-1], 3), block.dtype)
-        out[..., 0], out[..., 1] = ring * xp.cos(longitude), ring * xp.sin(longitude)
-        out[..., 2] = xp.sin(latitude)
-        return out
+    def apply(xp: ModuleType, block: Array) -> Array:
+        latitude = block[..., 0]
+        longitude = block[..., 1]
+        axis_distance = xp.cos(latitude)
+        points = xp.empty((*block.shape[:-1], 3), block.dtype)
+        points[..., 0] = axis_distance * xp.cos(longitude)
+        points[..., 1] = axis_distance * xp.sin(longitude)
+        points[..., 2] = xp.sin(latitude)
+        return points
 
     @staticmethod
-    def vjp(xp: Any, block: Any, gradient: Any) -> Any:
-        latitude, longitude = block[..., 0], block[..., 1]
-        x, y, z = (gradient[..., axis] for axis in range(3))
-        cos, sin = xp.cos(longitude), xp.sin(longitude)
-        north = xp.cos(latitude) * z - xp.sin(latitude) * (cos * x + sin * y)
-        return xp.stack([north, xp.cos(latitude) * (cos * y - sin * x)], axis=-1)
+    def vjp(xp: ModuleType, block: Array, gradient: Array) -> Array:
+        """Turn a gradient with respect to the unit vectors into one for the two angles."""
+        latitude = block[..., 0]
+        longitude = block[..., 1]
+        grad_x = gradient[..., 0]
+        grad_y = gradient[..., 1]
+        grad_z = gradient[..., 2]
+        cos_longitude = xp.cos(longitude)
+        sin_longitude = xp.sin(longitude)
+        outward = cos_longitude * grad_x + sin_longitude * grad_y
+        eastward = cos_longitude * grad_y - sin_longitude * grad_x
+        grad_latitude = xp.cos(latitude) * grad_z - xp.sin(latitude) * outward
+        grad_longitude = xp.cos(latitude) * eastward
+        return xp.stack([grad_latitude, grad_longitude], axis=-1)
 
 
 @dataclass(frozen=True)
 class Rank:
-    """Replaces each feature by its rank in the row, with ties averaged. NaN and inf give NaN."""
+    """A step that gives each feature its rank in the row, ties averaged. NaN and inf give NaN."""
 
     @staticmethod
     def apply(block: np.ndarray) -> np.ndarray:
@@ -73,7 +100,7 @@ class Rank:
 
 @dataclass(frozen=True)
 class Binarize:
-    """Reads rows, in their own dtype, as true or false.
+    """A step that reads rows, in their own dtype, as true or false.
 
     Attributes
     ----------

@@ -11,7 +11,9 @@ from skdist._metrics.spec import (
     BoundFunction,
     BoundMetric,
     Context,
+    KernelValues,
     MetricSpec,
+    Params,
     unknown_parameter,
 )
 from skdist_kernels.expression import (
@@ -29,17 +31,32 @@ from skdist_kernels.formula import Formula
 from skdist_kernels.tracing import trace
 
 _FORMAT = 1
+"""The version of the layout in which a ``Metric`` is pickled."""
+
+_NAMED_KINDS = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-def _extra_arguments(term: Callable[..., Any]) -> list[str]:
+def _parameter_names(term: Callable[..., Any]) -> list[str]:
+    """Return the names of the arguments that follow the two values and have no default."""
     try:
-        parameters = list(inspect.signature(term).parameters.values())
+        arguments = list(inspect.signature(term).parameters.values())
     except ValueError:  # A ufunc has no signature.
         return []
-    named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
     return [
-        each.name for each in parameters[2:] if each.default is each.empty and each.kind in named
+        argument.name
+        for argument in arguments[2:]
+        if argument.default is argument.empty and argument.kind in _NAMED_KINDS
     ]
+
+
+def _trace_term(term: Callable[..., Any], parameter_names: list[str]) -> Expr:
+    """Call ``term`` on placeholders, with a scalar for each parameter, and return what it did."""
+
+    def by_position(x: object, y: object, *values: object) -> object:
+        return term(x, y, **dict(zip(parameter_names, values, strict=True)))
+
+    scalars = [scalar(name) for name in parameter_names]
+    return trace(by_position, X, Y, *scalars)
 
 
 class Metric:
@@ -91,15 +108,11 @@ class Metric:
             raise ValueError(f"reduce must be 'sum' or 'max', got {reduce!r}.")
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string or None, got {name!r}.")
-        extra = _extra_arguments(term)
-        traced = trace(
-            lambda x, y, *values: term(x, y, **dict(zip(extra, values, strict=True))),
-            *(X, Y, *map(scalar, extra)),
-        )
-        value = apply(reduce, traced)
-        self._value = value if finish is None else trace(finish, value)
+        self._name = name
         # The formula alone would not show a parameter that the term ignores.
-        self._name, self._parameters = name, extra
+        self._parameters = _parameter_names(term)
+        reduced = apply(reduce, _trace_term(term, self._parameters))
+        self._value = reduced if finish is None else trace(finish, reduced)
 
     def __repr__(self) -> str:
         try:
@@ -114,9 +127,12 @@ class Metric:
         return hash(self._value)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Plain data: the nodes in order, each naming its arguments by position."""
-        places = {node: place for place, node in enumerate(walk([self._value]))}
-        nodes = [(n.op, n.kind, n.label, [places[arg] for arg in n.args]) for n in places]
+        """Return plain data: the nodes in order, each naming its arguments by position."""
+        position_of = {node: position for position, node in enumerate(walk([self._value]))}
+        nodes = []
+        for node in position_of:
+            argument_positions = [position_of[argument] for argument in node.args]
+            nodes.append((node.op, node.kind, node.label, argument_positions))
         return {
             "format": _FORMAT,
             "name": self._name,
@@ -128,37 +144,55 @@ class Metric:
         if state["format"] > _FORMAT:
             raise ValueError("This Metric was saved by a newer skdist. Upgrade skdist to load it.")
         nodes: list[Expr] = []
-        for op, kind, label, places in state["nodes"]:
-            nodes.append(Expr(op, *(nodes[place] for place in places), kind=kind, label=label))
-        self._value, self._name, self._parameters = nodes[-1], state["name"], state["parameters"]
+        for op, kind, label, argument_positions in state["nodes"]:
+            arguments = [nodes[position] for position in argument_positions]
+            nodes.append(Expr(op, *arguments, kind=kind, label=label))
+        self._value = nodes[-1]
+        self._name = state["name"]
+        self._parameters = state["parameters"]
+
+
+def _check_traced_params(metric: Metric, params: Params, n_features: int) -> KernelValues:
+    """Return each parameter of a traced metric as one float, or as a float for each feature."""
+    for name in params:
+        if name not in metric._parameters:
+            raise unknown_parameter(name, repr(metric), metric._parameters)
+    for name in metric._parameters:
+        if name not in params:
+            raise TypeError(f"The metric {metric!r} needs the parameter {name!r}.")
+    values = {name: as_floats(name, value) for name, value in params.items()}
+    for name, value in values.items():
+        if value.shape not in ((), (n_features,)):
+            raise ValueError(
+                f"{name} must be a number or have shape ({n_features},), got shape {value.shape}."
+            )
+    return values
 
 
 def traced_spec(metric: Metric) -> MetricSpec:
-    name, names = repr(metric), metric._parameters
+    """Make the record of a ``Metric``, about whose formula nothing is assumed."""
 
     def build(context: Context, /, **params: Any) -> BoundMetric:
-        for given in params.keys() - set(names):
-            raise unknown_parameter(given, name, names)
-        for needed in set(names) - params.keys():
-            raise TypeError(f"The metric {name} needs the parameter {needed!r}.")
-        values = {key: as_floats(key, value) for key, value in params.items()}
-        for key, value in values.items():
-            if value.shape not in ((), (context.n_features,)):
-                raise ValueError(
-                    f"{key} must be a number or have shape ({context.n_features},), "
-                    f"got shape {value.shape}."
-                )
-        vectors = {scalar(key): vector(key) for key, value in values.items() if value.ndim}
-        formula, numbers = with_numbers_as_scalars(substitute(metric._value, vectors))
-        return BoundMetric(Formula(formula), {**values, **numbers})
+        values = _check_traced_params(metric, params, context.n_features)
+        # Each parameter was traced as a scalar, but this call may give one value a feature.
+        vectors = {scalar(name): vector(name) for name, value in values.items() if value.ndim}
+        expression, constants = with_numbers_as_scalars(substitute(metric._value, vectors))
+        return BoundMetric(Formula(expression), values | constants)
 
-    cause = "the metric's formula gave it"
     return MetricSpec(
-        name, build, symmetric=False, zero_diagonal=False, signed=True, nan_cause=cause
+        repr(metric),
+        build,
+        symmetric=False,
+        zero_diagonal=False,
+        signed=True,
+        nan_cause="the metric's formula gave it",
     )
 
 
 def function_spec(function: Callable[..., Any]) -> MetricSpec:
+    """Make the record of a function of two rows, written in Python or compiled by numba."""
+    is_compiled_by_numba = hasattr(function, "py_func")
+
     def build(context: Context, /, **params: Any) -> BoundFunction:
         return BoundFunction(function, params)
 
@@ -170,7 +204,7 @@ def function_spec(function: Callable[..., Any]) -> MetricSpec:
         signed=True,
         differentiable=False,
         is_function=True,
-        takes_any_rows=not hasattr(function, "py_func"),
+        takes_any_rows=not is_compiled_by_numba,
         nan_cause="the metric's function returned it",
     )
 

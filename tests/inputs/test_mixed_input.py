@@ -4,6 +4,7 @@ import io
 import pickle
 
 import dask.array as da
+import ml_dtypes
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -140,3 +141,9 @@ def test_argmin_along_the_rows_of_a_precomputed_frame():
     frame = pd.DataFrame({"a": [2**60, 1], "b": [0.5, 3]})
     found = skdist.pairwise_distances_argmin(frame, np.eye(2), axis=0, metric="precomputed")
     assert_array_equal(found, [1, 0])
+
+
+def test_a_masked_bfloat16_array_whose_fill_value_was_set_by_pickling():
+    rows = np.ma.masked_array(np.array([[0], [3], [9]], ml_dtypes.bfloat16), [[0], [0], [1]])
+    result = skdist.pdist(pickle.loads(pickle.dumps(rows)))
+    assert_same_bits(result, np.float32([3, np.nan, np.nan]))
