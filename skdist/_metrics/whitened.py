@@ -108,8 +108,9 @@ def _merge_moments(first: _Moments, second: _Moments) -> _Moments:
 def _check_range(name: str, is_out_of_range: np.ndarray, size: str) -> None:
     """Raise if the variance of some column is too "large" or too "small" to be used."""
     if is_out_of_range.any():
+        column = is_out_of_range.argmax()
         raise ValueError(
-            f"{name} cannot be estimated: the variance of column {is_out_of_range.argmax()} is too {size} "
+            f"{name} cannot be estimated: the variance of column {column} is too {size} "
             "for float64. Scale that column towards 1, which does not change the distances."
         )
 
@@ -224,7 +225,8 @@ def _factor(VI: ArrayLike, n_features: int) -> np.ndarray:
         eigenvalues = np.linalg.eigvalsh(matrix)
     if eigenvalues[0] < -_NEGATIVE_EIGENVALUE_SLACK * abs(eigenvalues[-1]):
         raise ValueError(
-            f"VI must be positive semi-definite, but has the negative eigenvalue {eigenvalues[0]:g}."
+            "VI must be positive semi-definite, but has the negative eigenvalue "
+            f"{eigenvalues[0]:g}."
         )
     return pivoted_factor(matrix)
 
