@@ -12,7 +12,6 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import ArrayLike
 
-from skdist._metrics.spec import KernelValues
 from skdist._metrics.parameters import WEIGHT, as_floats, check_vector, check_weights, weigh
 from skdist._metrics.spec import (
     SQUARES,
