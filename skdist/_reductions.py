@@ -1,4 +1,4 @@
-"""What is computed from the matrix, without holding it."""
+"""The public functions that reduce the distance matrix without ever holding it."""
 
 from __future__ import annotations
 
@@ -11,27 +11,31 @@ from numpy.typing import DTypeLike
 
 from skdist._core.histogram import Histogram, check_edges
 from skdist._core.problem import BATCHED_PAIRWISE, Style
+from skdist._core.requests import Result
+from skdist._inputs.types import ArrayInput
+from skdist._metrics import MetricArgument
 from skdist._ops import silhouette
 from skdist._ops.entry import make_call
 from skdist._ops.operation import Operation
 from skdist._ops.pytorch.tensors import as_constant, is_tensor, on_arrays, untraced
 from skdist._ops.reduce import Reduce
 from skdist._utils.docstrings import with_shared_docs
-from skdist._utils.options import check_flag
+from skdist._utils.options import RawOptions, check_flag
+from skdist_kernels.folds import FoldRule
 
-_HISTOGRAM = Style(("X", "Y"), sklearn=False, batched=True)
+_HISTOGRAM_STYLE = Style(names=("X", "Y"), sklearn=False, batched=True)
 
 
 @with_shared_docs
 def pairwise_reduce(
-    X: Any,
-    Y: Any = None,
+    X: ArrayInput,
+    Y: ArrayInput | None = None,
     reduce: str = "sum",
     *,
-    metric: Any = "euclidean",
+    metric: MetricArgument = "euclidean",
     transform: Callable[[Any], Any] | None = None,
-    weights: Any = None,
-    offsets: Any = None,
+    weights: ArrayInput | None = None,
+    offsets: ArrayInput | None = None,
     exclude_self: bool = False,
     dtype: DTypeLike | None = None,
     method: str = "auto",
@@ -40,7 +44,7 @@ def pairwise_reduce(
     working_memory: float | None = None,
     progress: bool = False,
     **params: Any,
-) -> Any:
+) -> Result:
     """Reduce each row of ``transform(pairwise_distances(X, Y))``, without holding that matrix.
 
     On tensors the result is differentiable with respect to ``X``, ``Y``, ``weights`` and
@@ -81,7 +85,14 @@ def pairwise_reduce(
     >>> pairwise_reduce([[0]], [[1], [2]], transform=lambda d: np.exp(-d), weights=[1, 10]).round(3)
     array([1.721])
     """
-    options = dtype, method, device, n_jobs, working_memory, progress
+    options = RawOptions(
+        dtype=dtype,
+        method=method,
+        device=device,
+        n_jobs=n_jobs,
+        working_memory=working_memory,
+        progress=progress,
+    )
     if isinstance(Y, str):
         raise TypeError(f"Y must hold rows or be None, got {Y!r}. Pass reduce={Y!r}.")
     if check_flag("exclude_self", exclude_self) and Y is not None:
@@ -89,28 +100,44 @@ def pairwise_reduce(
             "exclude_self leaves out the diagonal of X with itself, so Y must be None."
         )
     call = make_call(metric, params, options, BATCHED_PAIRWISE)
-    operation = untraced(Reduce.of, call, reduce, transform, bool(exclude_self))
-    if weights is not None and operation.kind != "sum":
-        raise ValueError(f"reduce={reduce!r} takes no weights. It takes offsets, which are added.")
-    if offsets is not None and operation.kind == "sum":
-        raise ValueError(f"reduce={reduce!r} takes no offsets. It takes weights, which multiply.")
-    inputs = X, None if Y is X else Y, offsets if weights is None else weights
-    if any(map(is_tensor, inputs)):
-        from skdist._ops.pytorch import reduce as torch_reduce
+    vector = offsets if weights is None else weights
+    inputs = (X, None if Y is X else Y, vector)
+    is_on_tensors = any(map(is_tensor, inputs))
+    operation = untraced(Reduce.of, call, reduce, transform, bool(exclude_self), is_on_tensors)
+    _check_vector_kind(operation.rule, weights, offsets)
 
-        result = untraced(torch_reduce.forward, operation, *inputs)
+    result: Result
+    if is_on_tensors and operation.has_gradient:
+        from skdist._ops.pytorch import autograd as torch_autograd
+
+        result = untraced(torch_autograd.forward, operation, inputs)
+        if operation.returns_columns:
+            result, _columns = result
     else:
-        result = operation.forward(*inputs)
-    return result if weights is not None and np.ndim(weights) == 2 else result[..., 0]
+        result = on_arrays(operation.forward, **dict(zip(operation.input_names, inputs)))
+    keeps_axis_of_outputs = np.ndim(weights) == 2  # type: ignore[arg-type]
+    return result if keeps_axis_of_outputs else result[..., 0]
+
+
+def _check_vector_kind(
+    rule: FoldRule, weights: ArrayInput | None, offsets: ArrayInput | None
+) -> None:
+    """Raise if a reduction is given weights or offsets that it does not take."""
+    if weights is not None and not rule.takes_weights:
+        advice = " It takes offsets, which are added." if rule.takes_offsets else ""
+        raise ValueError(f"reduce={rule.name!r} takes no weights.{advice}")
+    if offsets is not None and not rule.takes_offsets:
+        advice = " It takes weights, which multiply." if rule.takes_weights else ""
+        raise ValueError(f"reduce={rule.name!r} takes no offsets.{advice}")
 
 
 @with_shared_docs
 def pairwise_histogram(
-    X: Any,
-    Y: Any = None,
+    X: ArrayInput,
+    Y: ArrayInput | None = None,
     *,
-    bins: Any,
-    metric: Any = "euclidean",
+    bins: ArrayInput,
+    metric: MetricArgument = "euclidean",
     dtype: DTypeLike | None = None,
     method: str = "auto",
     device: str = "auto",
@@ -118,7 +145,7 @@ def pairwise_histogram(
     working_memory: float | None = None,
     progress: bool = False,
     **params: Any,
-) -> Any:
+) -> Result:
     """Count the distances in each bin, without holding them.
 
     The result is exactly ``np.histogram(D, bins)[0]``, where ``D`` is :func:`cdist` with
@@ -148,18 +175,29 @@ def pairwise_histogram(
     >>> pairwise_histogram([[0], [1], [5]], bins=[0, 2, 5])
     array([1, 2])
     """
-    options = dtype, method, device, n_jobs, working_memory, progress
-    call = make_call(metric, params, options, _HISTOGRAM).with_options(method="direct")
-    request = Histogram(check_edges(as_constant(bins, "bins")), is_upper=Y is None)
-    return on_arrays(Operation(call, request).forward, X=X, **({} if Y is None else {"Y": Y}))
+    options = RawOptions(
+        dtype=dtype,
+        method=method,
+        device=device,
+        n_jobs=n_jobs,
+        working_memory=working_memory,
+        progress=progress,
+    )
+    # A guarded form could round a distance across the edge of a bin.
+    call = make_call(metric, params, options, _HISTOGRAM_STYLE).with_options(method="direct")
+    edges = check_edges(as_constant(bins, "bins"))
+    operation = Operation(call, Histogram(edges, is_upper=Y is None))
+    if Y is None:
+        return on_arrays(operation.forward, X=X)
+    return on_arrays(operation.forward, X=X, Y=Y)
 
 
 @with_shared_docs
 def silhouette_samples(
-    X: Any,
-    labels: Any,
+    X: ArrayInput,
+    labels: ArrayInput,
     *,
-    metric: Any = "euclidean",
+    metric: MetricArgument = "euclidean",
     dtype: DTypeLike | None = None,
     method: str = "auto",
     device: str = "auto",
@@ -167,7 +205,7 @@ def silhouette_samples(
     working_memory: float | None = None,
     progress: bool = False,
     **params: Any,
-) -> Any:
+) -> Result:
     """Compute the silhouette of each row, as scikit-learn's function does.
 
     It is (b − a) / max(a, b), where a is the row's mean distance to the rest of its cluster, and b
@@ -191,18 +229,26 @@ def silhouette_samples(
     >>> silhouette_samples([[0], [1], [4]], ["a", "a", "b"]).round(2)
     array([0.75, 0.67, 0.  ])
     """
-    call = make_call(metric, params, (dtype, method, device, n_jobs, working_memory, progress))
+    options = RawOptions(
+        dtype=dtype,
+        method=method,
+        device=device,
+        n_jobs=n_jobs,
+        working_memory=working_memory,
+        progress=progress,
+    )
+    call = make_call(metric, params, options)
     return on_arrays(partial(silhouette.samples, call), X=X, labels=labels)
 
 
 @with_shared_docs
 def silhouette_score(
-    X: Any,
-    labels: Any,
+    X: ArrayInput,
+    labels: ArrayInput,
     *,
-    metric: Any = "euclidean",
+    metric: MetricArgument = "euclidean",
     sample_size: int | None = None,
-    random_state: Any = None,
+    random_state: int | np.random.RandomState | None = None,
     dtype: DTypeLike | None = None,
     method: str = "auto",
     device: str = "auto",
@@ -210,7 +256,7 @@ def silhouette_score(
     working_memory: float | None = None,
     progress: bool = False,
     **params: Any,
-) -> Any:
+) -> Result:
     """Compute the mean of :func:`silhouette_samples`, as scikit-learn's function does.
 
     Parameters
@@ -235,6 +281,14 @@ def silhouette_score(
     >>> silhouette_score([[0], [1], [4], [5]], [[0, 0, 1, 1], [0, 1, 0, 1]]).round(2)
     array([ 0.75, -0.38])
     """
-    call = make_call(metric, params, (dtype, method, device, n_jobs, working_memory, progress))
+    options = RawOptions(
+        dtype=dtype,
+        method=method,
+        device=device,
+        n_jobs=n_jobs,
+        working_memory=working_memory,
+        progress=progress,
+    )
+    call = make_call(metric, params, options)
     score = partial(silhouette.score, call, sample_size, random_state)
     return on_arrays(score, X=X, labels=labels)

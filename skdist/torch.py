@@ -12,55 +12,86 @@ try:
 except ImportError as error:
     raise ImportError("skdist.torch needs PyTorch. Install it, or skdist's torch extra.") from error
 
+from skdist._metrics import MetricArgument
+from skdist._metrics.spec import Params
 from skdist._metrics.user import Metric
 from skdist._ops.pytorch import autograd as torch_autograd
-from skdist._ops.pytorch.operators import make_operation
-from skdist._ops.pytorch.tensors import is_capturing, untraced
+from skdist._ops.pytorch.mapping import Outputs
+from skdist._ops.pytorch.operators import TorchCall
+from skdist._ops.pytorch.tensors import is_placeholder, untraced
 from skdist._utils.options import check_choice, check_count
 
 __all__ = ["cdist", "kneighbors", "pdist"]
 
-_METHODS = {
+_METHOD_OF_COMPUTE_MODE = {
     "use_mm_for_euclid_dist_if_necessary": "auto",
     "use_mm_for_euclid_dist": "auto",
     "donot_use_mm_for_euclid_dist": "direct",
 }
+_DEFAULT_P = 2.0
 
 
-def _eager(x: Any, y: Any, kind: str, metric: Any, params: Any, method: str, k: int) -> Any:
-    is_search = kind == "kneighbors"
-    operation = make_operation(kind, metric, params, method, k, is_search and y is None)
-    node = torch_autograd.Neighbors if is_search else torch_autograd.Distances
-    return torch_autograd.forward(operation, (x,) if y is None else (x, y), node=node)
+def _run(call: TorchCall, x: torch.Tensor, y: torch.Tensor | None) -> Outputs:
+    """Add the call to the graph that is being recorded, or else compute it at once."""
+    is_recording = torch.compiler.is_compiling() or is_placeholder(x)
+    if is_recording and _fits_in_graph(call):
+        from skdist._ops.pytorch.graph import in_graph
+
+        return in_graph(
+            x,
+            y,
+            kind=call.kind,
+            metric=call.metric,
+            param_names=tuple(call.params),
+            param_values=tuple(call.params.values()),
+            method=call.method,
+            k=call.k,
+            is_alone=call.is_alone,
+        )
+    return untraced(_run_eagerly, call, x, y)
 
 
-def _run(x: Any, y: Any, kind: str, metric: Any, params: Any, method: str, k: int = 0) -> Any:
-    if torch.compiler.is_compiling() or is_capturing(x):
-        is_plain = all(each is None or isinstance(each, (int, float)) for each in params.values())
-        if is_plain and isinstance(metric, str):
-            from skdist._ops.pytorch.graph import in_graph
-
-            return in_graph(x, y, kind, metric, method, k, tuple(params), tuple(params.values()))
-    return untraced(_eager, x, y, kind, metric, params, method, k)
+def _fits_in_graph(call: TorchCall) -> bool:
+    """Whether the metric is a name and its parameters are numbers, which a graph can hold."""
+    has_plain_params = all(
+        value is None or isinstance(value, (int, float)) for value in call.params.values()
+    )
+    return has_plain_params and isinstance(call.metric, str)
 
 
-def _with_power(p: Any, metric: Any, params: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A metric gets the default ``p`` only if it needs one. Most refuse any other."""
+def _run_eagerly(call: TorchCall, x: torch.Tensor, y: torch.Tensor | None) -> Outputs:
+    inputs = (x,) if y is None else (x, y)
+    return torch_autograd.forward(call.to_operation(), inputs, node=call.node)
+
+
+def _metric_with_p(
+    metric: MetricArgument | None, p: float, params: Params
+) -> tuple[MetricArgument, Params]:
+    """Return the metric and its parameters, given the argument ``p`` of PyTorch's signatures.
+
+    Most metrics refuse a ``p``, so the default is passed on only to one that requires it.
+    """
     if metric is None:
         return "minkowski", {"p": float(p), **params}
-    needs_p = isinstance(metric, Metric) and "p" in metric._parameters
-    return metric, {"p": p, **params} if needs_p or p != 2 else params
+    requires_p = isinstance(metric, Metric) and "p" in metric._parameters
+    if requires_p or p != _DEFAULT_P:
+        return metric, {"p": p, **params}
+    return metric, params
 
 
-def _in_result_dtype(distances: Any, x: Any, y: Any) -> Any:
-    """Under autocast a distance stays in float32, as that of ``torch.cdist`` does."""
+def _in_result_dtype(
+    distances: torch.Tensor, x: torch.Tensor, y: torch.Tensor | None
+) -> torch.Tensor:
+    """Round the distances to the dtype of the input, as ``torch.cdist`` does outside autocast."""
     dtype = x.dtype if y is None else torch.promote_types(x.dtype, y.dtype)
-    if distances.dtype == dtype or (not x.is_meta and torch.is_autocast_enabled(x.device.type)):
+    if distances.dtype == dtype:
+        return distances
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         return distances
     return distances.to(dtype)
 
 
-def _check(name: str, tensor: Any) -> None:
+def _check_operand(name: str, tensor: torch.Tensor) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}.")
     if not tensor.is_floating_point():
@@ -69,9 +100,9 @@ def _check(name: str, tensor: Any) -> None:
         raise ValueError(f"{name} must have at least 2 axes, got shape {tuple(tensor.shape)}.")
 
 
-def _check_both(x1: Any, x2: Any) -> None:
-    _check("x1", x1)
-    _check("x2", x2)
+def _check_operands(x1: torch.Tensor, x2: torch.Tensor) -> None:
+    _check_operand("x1", x1)
+    _check_operand("x2", x2)
     if x1.shape[-1] != x2.shape[-1]:
         raise ValueError(
             "x1 and x2 must have the same number of columns, "
@@ -85,7 +116,7 @@ def cdist(
     p: float = 2.0,
     compute_mode: str = "use_mm_for_euclid_dist_if_necessary",
     *,
-    metric: Any = None,
+    metric: MetricArgument | None = None,
     **params: Any,
 ) -> torch.Tensor:
     """Compute the distance from each row of ``x1`` to each row of ``x2``.
@@ -97,7 +128,7 @@ def cdist(
     x2 : Tensor of shape (..., m, n_features)
         The second rows.
     p : float, default=2.0
-        From 0 to infinity.
+        The order of the norm, from 0 to infinity.
     compute_mode : str, default="use_mm_for_euclid_dist_if_necessary"
         PyTorch's three modes are all accurate here. ``"donot_use_mm_for_euclid_dist"`` means
         ``method="direct"``, and the other two ``method="auto"``.
@@ -119,14 +150,16 @@ def cdist(
     >>> x.grad
     tensor([[-1.,  0.]])
     """
-    _check_both(x1, x2)
-    check_choice("compute_mode", compute_mode, _METHODS)
-    distances = _run(x1, x2, "cdist", *_with_power(p, metric, params), _METHODS[compute_mode])
+    _check_operands(x1, x2)
+    check_choice("compute_mode", compute_mode, _METHOD_OF_COMPUTE_MODE)
+    metric, metric_params = _metric_with_p(metric, p, params)
+    call = TorchCall("cdist", metric, metric_params, _METHOD_OF_COMPUTE_MODE[compute_mode])
+    distances = _run(call, x1, x2)
     return _in_result_dtype(distances, x1, x2)
 
 
 def pdist(
-    input: torch.Tensor, p: float = 2.0, *, metric: Any = None, **params: Any
+    input: torch.Tensor, p: float = 2.0, *, metric: MetricArgument | None = None, **params: Any
 ) -> torch.Tensor:
     """Compute the distance between each two rows of ``input``, in condensed form.
 
@@ -135,7 +168,7 @@ def pdist(
     input : Tensor of shape (..., n, n_features)
         The rows. Leading axes are a batch, which PyTorch's own function does not take.
     p : float, default=2.0
-        From 0 to infinity.
+        The order of the norm, from 0 to infinity.
     metric : str or Metric, default=None
         Any metric of :func:`skdist.pdist`. None means the p-norm.
     **params
@@ -152,8 +185,9 @@ def pdist(
     >>> skdist.torch.pdist(torch.tensor([[0.0, 0.0], [3.0, 4.0], [3.0, 0.0]]))
     tensor([5., 3., 4.])
     """
-    _check("input", input)
-    distances = _run(input, None, "pdist", *_with_power(p, metric, params), "auto")
+    _check_operand("input", input)
+    metric, metric_params = _metric_with_p(metric, p, params)
+    distances = _run(TorchCall("pdist", metric, metric_params), input, None)
     return _in_result_dtype(distances, input, None)
 
 
@@ -162,7 +196,7 @@ def kneighbors(
     x2: torch.Tensor | None = None,
     n_neighbors: int = 5,
     *,
-    metric: Any = "euclidean",
+    metric: MetricArgument = "euclidean",
     **params: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Find the nearest rows of ``x2`` to each row of ``x1``, with differentiable distances.
@@ -177,7 +211,7 @@ def kneighbors(
     x2 : Tensor of shape (..., m, n_features), default=None
         The references. With None they are the rows of ``x1``, and each leaves itself out.
     n_neighbors : int, default=5
-        How many to find for each query.
+        The number of neighbours to find for each query.
     metric : str or Metric, default="euclidean"
         Any metric of :func:`skdist.kneighbors`.
     **params
@@ -186,9 +220,10 @@ def kneighbors(
     Returns
     -------
     distances : Tensor of shape (..., n, n_neighbors)
-        In rising order, and in the dtype of the input, or at least float32 under autocast.
+        The distances in rising order. They have the dtype of the input, or at least float32 under
+        autocast.
     indices : int64 Tensor of shape (..., n, n_neighbors)
-        The rows of ``x2`` that they lead to.
+        The index of each neighbour among the references.
 
     Examples
     --------
@@ -200,7 +235,8 @@ def kneighbors(
     tensor([[0.0000, 0.0000],
             [0.6000, 0.8000]])
     """
-    _check_both(x1, x1 if x2 is None else x2)
+    _check_operands(x1, x1 if x2 is None else x2)
     k = check_count("n_neighbors", n_neighbors)
-    distances, indices = _run(x1, x2, "kneighbors", metric, params, "auto", k)
+    call = TorchCall("kneighbors", metric, params, k=k, is_alone=x2 is None)
+    distances, indices = _run(call, x1, x2)
     return _in_result_dtype(distances, x1, x2), indices

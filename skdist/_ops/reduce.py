@@ -1,185 +1,228 @@
-"""``pairwise_reduce`` on plain arrays: its arguments as a fold, and its backward pass."""
+"""``pairwise_reduce`` as an operation, whose third input is the vector of weights or offsets."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
 from skdist._backends.dispatch import select_engine
+from skdist._core.binding import result_dtype
 from skdist._core.folds import RowFold
 from skdist._core.problem import Call, Problem
-from skdist._core.validation import make_problem
+from skdist._core.requests import Reduction, Request, Result
 from skdist._inputs.convert import as_numbers
 from skdist._inputs.dask_array import refuse_dask
 from skdist._inputs.devices import on_host
-from skdist._inputs.mixed import indexable_data
-from skdist._metrics import PRECOMPUTED, Exchanged, find_spec
+from skdist._inputs.types import Array, ArrayInput
 from skdist._metrics.spec import Params
-from skdist._ops.operation import Operation, check_differentiable, solve
-from skdist._utils.options import check_choice
+from skdist._ops.operation import (
+    Operation,
+    check_differentiable,
+    in_dtype,
+    operand_gradients,
+    solve,
+    widened_if_steep,
+)
+from skdist._utils.options import FLOAT64, check_choice
 from skdist_kernels.backward import DISTANCE
-from skdist_kernels.expression import Expr, substitute, with_numbers_as_scalars
-from skdist_kernels.folds import OF_COLUMN, OF_ROW, Fold, Kind
+from skdist_kernels.expression import Expr, with_numbers_as_scalars
+from skdist_kernels.folds import FOLD_RULES, FoldRule
 from skdist_kernels.tracing import trace
 
-_KINDS: dict[str, Kind] = {
-    "sum": "sum",
-    "mean": "sum",
-    "min": "max",
-    "max": "max",
-    "logsumexp": "logsumexp",
-}
+# The vector is copied if the copy takes no more than this share of the working memory.
+_MAX_COPIED_SHARE = 1 / 8
 
 
-def _traced(transform: Any) -> tuple[Expr, Params]:
+def _traced(transform: Callable[[Any], Any] | None) -> tuple[Expr, Params]:
+    """Return a transform as an expression of ``DISTANCE``, and the values of its numbers."""
     if transform is None:
         return DISTANCE, {}
     if not callable(transform):
         raise TypeError(f"transform must be a function of one number or None, got {transform!r}.")
     way_out = "reduce the blocks of pairwise_distances_chunked"
-    return with_numbers_as_scalars(trace(transform, DISTANCE, subject="transform", way_out=way_out))
+    expression = trace(transform, DISTANCE, subject="transform", way_out=way_out)
+    return with_numbers_as_scalars(expression)
 
 
-def _sum_of_others(weights: np.ndarray) -> np.ndarray:
-    """For each weight, the sum of the rest. Subtracting a large one would cancel."""
-    is_large = abs(weights) > abs(weights).sum() / 2
-    return np.where(is_large, np.where(is_large, 0, weights).sum(), weights.sum() - weights)
+@dataclass(eq=False, kw_only=True)
+class Reduce(Operation):
+    """The operation that folds each row of the transformed distances.
 
+    Its inputs are X, Y or None, and the *vector*: the weights, the offsets or None. Its result has
+    shape (..., n, n_outputs), with an output for each column of the weights.
 
-@dataclass(frozen=True, eq=False)
-class Reduce:
-    """The inputs are X, Y or None, and the ``vector``: the weights, the offsets or None.
-
-    ``term`` is the transform of ``DISTANCE``, and ``values`` has its numbers.
+    Attributes
+    ----------
+    request : Request
+        It says only that this is a reduction. Each pass makes a ``RowFold`` for its own vector.
+    rule : FoldRule
+        The fold's record.
+    transform : Expr
+        The user's transform, as an expression of ``DISTANCE``.
+    values : dict
+        The values of the numbers in the transform.
+    skip_self : bool
+        Whether each row leaves itself out.
+    is_on_tensors : bool
+        Whether an input is a tensor. The result is then on a GPU even if only the vector is.
     """
 
-    call: Call
-    reduce: str
-    term: Expr
+    request: Request = field(default_factory=Reduction)
+    rule: FoldRule
+    transform: Expr
     values: Params
     skip_self: bool
-    tracks_rows: bool = False
+    is_on_tensors: bool = False
 
     @classmethod
-    def of(cls, call: Call, reduce: Any, transform: Any, skip_self: bool) -> Reduce:
-        check_choice("reduce", reduce, _KINDS)
-        return cls(call, reduce, *_traced(transform), skip_self)
-
-    @property
-    def kind(self) -> Kind:
-        return _KINDS[self.reduce]
+    def of(
+        cls,
+        call: Call,
+        reduce: str,
+        transform: Callable[[Any], Any] | None,
+        skip_self: bool,
+        is_on_tensors: bool = False,
+    ) -> Reduce:
+        """Make the operation from the arguments of ``pairwise_reduce``, and check them."""
+        check_choice("reduce", reduce, FOLD_RULES)
+        expression, values = _traced(transform)
+        return cls(
+            call=call,
+            rule=FOLD_RULES[reduce],
+            transform=expression,
+            values=values,
+            skip_self=skip_self,
+            is_on_tensors=is_on_tensors,
+        )
 
     @property
     def vector_name(self) -> str:
-        return "weights" if self.kind == "sum" else "offsets"
+        return "weights" if self.rule.takes_weights else "offsets"
 
-    def _checked(self, vector: Any, problem: Problem) -> np.ndarray:
-        """The vector with the columns of the matrix along its last axis. It may be a view."""
-        name, m, is_sum = self.vector_name, problem.n_columns, self.kind == "sum"
-        refuse_dask("pairwise_reduce", "", **{name: vector})
-        array = on_host(as_numbers(vector, name))
-        if array.shape[:1] != (m,) or array.ndim > 1 + is_sum or not array.size:
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return *self.call.names, self.vector_name
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.rule.pair_gradient is not None
+
+    @property
+    def returns_columns(self) -> bool:
+        """Whether ``forward`` returns a pair: the values, and the columns that ``vjp`` needs."""
+        return self.is_on_tensors and self.has_gradient and self.rule.selects_column
+
+    def tracked(self, tracks_operands: bool) -> Self:
+        call = self.call.with_own_params()
+        if self.rule.gradient_reads_result:
+            # The backward pass can then use the result as it is. `vjp` gives the reason.
+            call = call.with_options(method="direct")
+        return replace(self, call=call, is_tracked=True, tracks_operands=tracks_operands)
+
+    def forward(  # type: ignore[override]
+        self, x: ArrayInput, y: ArrayInput | None = None, vector: ArrayInput | None = None
+    ) -> Result:
+        problem = self._validate((x, y))
+        if self.skip_self and problem.n_columns == 1 and self.rule.needs_a_pair:
             raise ValueError(
-                f"{name} must have shape ({m},){f' or ({m}, c)' * is_sum}, with an entry for each "
-                f"row of {problem.x.name if problem.y is problem.x else problem.y.name}, got shape "
-                f"{array.shape}."
+                f"exclude_self leaves a lone row no distance to take the {self.rule.name} of."
             )
-        # An infinite offset is the usual way to mask a column.
-        ends = np.array([array.min(), array.max()], np.float64)
-        is_bad = ~(abs(ends) <= np.finfo(problem.dtype).max) if is_sum else np.isnan(ends)
-        if is_bad.any():
-            wanted = f"be finite in {problem.dtype}" if is_sum else "not be NaN"
-            raise ValueError(f"{name} must {wanted}, got {ends[is_bad][0]}.")
-        array = np.atleast_2d(array.T) if is_sum else array
-        # A copy is faster to read, and a lazy result must not see later changes to the vector.
-        is_copied = problem.is_dask or array.nbytes <= problem.options.budget // 8
-        return array.copy() if is_copied else array
+        host_vector = None
+        if vector is not None:
+            refuse_dask("pairwise_reduce", "", **{self.vector_name: vector})
+            host_vector = self._on_host(vector)
+            self._check_vector(host_vector, problem)
+        request = self._fold(problem, host_vector)
+        engine = None
+        if self.is_on_tensors:
+            engine = select_engine(problem, **{self.vector_name: vector})
+        result = solve(problem, request, engine=engine)
+        self._remember(problem, request)
+        return result
 
-    def _divisors(self, weights: np.ndarray | None, m: int) -> np.ndarray:
-        if self.reduce != "mean":
-            return np.full((1, 1), -1.0 if self.reduce == "min" else 1.0)
-        if weights is None:
-            return np.full((1, 1), float(m - self.skip_self))
-        # One column at a time takes little memory, and is summed alike in any layout.
-        columns = (np.ascontiguousarray(each, np.float64) for each in weights)
-        sums = np.array(list(map(_sum_of_others if self.skip_self else np.sum, columns)))
-        if not sums.all():
-            others = " once a row's own is left out" if self.skip_self else ""
-            raise ValueError(f"The weights of a mean must not sum to 0{others}.")
-        return sums.reshape(len(weights), -1).T
+    def vjp(  # type: ignore[override]
+        self,
+        wrt: str,
+        grad: Array,
+        result: Result | None,
+        x: ArrayInput,
+        y: ArrayInput | None = None,
+        vector: Array | None = None,
+    ) -> tuple[Array, ...]:
+        """Compute the gradients for inputs that a forward pass has accepted.
 
-    def _request(self, problem: Problem, vector: Any) -> RowFold:
-        if self.skip_self and problem.n_columns == 1 and self.reduce in ("mean", "min", "max"):
+        ``grad`` has the shape of the result. If it is on a GPU, so are all the gradients.
+        """
+        operands = (x,) if y is None else (x, y)
+        problem = self._problem_again(operands)
+        request = self._fold(problem, None if vector is None else self._on_host(vector))
+
+        wrt_operands = wrt.removesuffix("v")
+        backward_problem = problem
+        if wrt_operands:
+            check_differentiable(problem.spec)
+            backward_problem = widened_if_steep(problem)
+        if self.rule.gradient_reads_result and self.call.options.method != "direct":
+            # The backward pass compares direct distances with the result, as in exp(term - result).
+            # That would magnify the rounding of any other route, so the result is computed again.
+            direct_call = problem.call.with_options(method="direct")
+            backward_problem = replace(backward_problem, call=direct_call)
+            result = None
+
+        engine = select_engine(backward_problem, grad=grad)
+        gradients = engine.vjp(request, self._sides(wrt, len(operands)), grad, result)
+        if vector is None or "v" not in wrt:
+            return operand_gradients(gradients, len(wrt), problem.dtype)
+        for_vector = in_dtype(gradients.pop(), result_dtype(None, vector.dtype, vector.dtype))
+        for_operands = operand_gradients(gradients, len(wrt_operands), problem.dtype)
+        return *for_operands, for_vector.reshape(vector.shape)
+
+    def _may_take_fast_path(self) -> bool:
+        return False
+
+    def _on_host(self, vector: ArrayInput) -> np.ndarray:
+        return on_host(as_numbers(vector, self.vector_name))
+
+    def _check_vector(self, vector: np.ndarray, problem: Problem) -> None:
+        """Raise unless the vector has a valid entry for each column of the matrix."""
+        m = problem.n_columns
+        if self.rule.takes_weights:
+            max_axes = 2
+            shapes = f"({m},) or ({m}, c)"
+        else:
+            max_axes = 1
+            shapes = f"({m},)"
+        if vector.shape[:1] != (m,) or vector.ndim > max_axes or not vector.size:
             raise ValueError(
-                f"exclude_self leaves a lone row no distance to take the {self.reduce} of."
+                f"{self.vector_name} must have shape {shapes}, with an entry for each row of "
+                f"{problem.y.name}, got shape {vector.shape}."
             )
-        array = None if vector is None else self._checked(vector, problem)
-        weights, offsets = (array, None) if self.kind == "sum" else (None, array)
-        term = self.term if offsets is None else self.term + OF_COLUMN
-        fold = Fold(self.kind, -term if self.reduce == "min" else term, weights is not None)
-        divisors = self._divisors(weights, problem.n_columns)
-        return RowFold(fold, self.values, self.skip_self, weights, offsets, divisors=divisors)
+        # NaN and the infinities show in the extremes, which take no memory to find.
+        for extreme in np.array([vector.min(), vector.max()], FLOAT64):
+            if self.rule.takes_weights and not np.isfinite(extreme):
+                raise ValueError(f"weights must be finite, got {extreme}.")
+            # An infinite offset is allowed, as the usual way to mask a column.
+            if np.isnan(extreme):
+                raise ValueError(f"offsets must not be NaN, got {extreme}.")
 
-    def forward(self, x: Any, y: Any, vector: Any, wants_columns: bool = False) -> Any:
-        """The result with an axis of outputs, and perhaps the column of each extreme."""
-        problem = make_problem(self.call, x, y)
-        if self.tracks_rows:
-            check_differentiable(problem.spec, " To go without, detach the tensors.")
-        return solve(problem, replace(self._request(problem, vector), wants_columns=wants_columns))
-
-    def vjp(
-        self, wrt: str, grad: Any, result: Any, chosen: Any, x: Any, y: Any, vector: Any
-    ) -> list[Any]:
-        """The gradients in ``wrt``, where "v" is the vector. That one is on the host."""
-        problem = make_problem(replace(self.call, ensure_all_finite=False), x, y)
-        request, result = self._request(problem, vector), on_host(result)
-        if self.kind == "logsumexp":
-            # A share is exp(term - result), which would blow up the gap between two routes' bits.
-            problem = replace(problem, call=problem.call.with_options(method="direct"))
-            if self.call.options.method != "direct":
-                result = on_host(select_engine(problem).run(request))
-            request = replace(request, of_rows=result[..., 0])
-        elif self.kind == "max":
-            request = replace(request, chosen=on_host(chosen)[..., 0])
-        grad, gradients = on_host(grad) / request.divisors, list[Any]()
-        if rows := wrt.removesuffix("v"):
-            operation = Operation(self.call, request, is_tracked=True)
-            gradients += operation.vjp(rows, grad, None, *([x] if y is None else [x, y]))
-        if "v" in wrt:
-            found = self._vector_gradient(problem, request, grad, result)
-            gradients.append(found.reshape(np.shape(vector)).astype(problem.dtype))
-        return gradients
-
-    def _vector_gradient(
-        self, problem: Problem, request: RowFold, grad: np.ndarray, result: np.ndarray
-    ) -> np.ndarray:
-        """It is a sum down each column, which is a fold along the rows of the transpose."""
-        m, fold = problem.n_columns, request.fold
-        if request.chosen is not None:
-            return np.bincount(request.chosen.ravel(), (grad * request.divisors).ravel(), m)
-        term = fold.share if self.kind == "logsumexp" else fold.term
-        down = RowFold(
-            Fold("sum", substitute(term, {OF_ROW: OF_COLUMN, OF_COLUMN: OF_ROW}), is_weighted=True),
-            self.values,
-            self.skip_self,
-            grad.swapaxes(-1, -2),
-            request.of_rows,
-            request.of_columns,
+    def _fold(self, problem: Problem, vector: np.ndarray | None) -> RowFold:
+        """Make the request for a problem and a valid vector."""
+        if vector is not None:
+            if self.rule.takes_weights:
+                vector = np.atleast_2d(vector.T)  # The fold takes a row for each output.
+            # A copy is faster to read, and a lazy result must not see later changes to the vector.
+            if problem.is_dask or vector.nbytes <= problem.options.budget * _MAX_COPIED_SHARE:
+                vector = vector.copy()
+        return RowFold.of(
+            self.rule,
+            problem,
+            transform=self.transform,
+            values=self.values,
+            weights=vector if self.rule.takes_weights else None,
+            offsets=None if self.rule.takes_weights else vector,
+            skip_self=self.skip_self,
+            wants_columns=self.returns_columns,
         )
-        batch = tuple(range(len(problem.batch)))
-        found = on_host(solve(_transposed(problem), down)).sum(batch, np.float64)
-        if self.reduce == "mean":  # A weight is also a part of each divisor.
-            through_divisors = (grad * result).sum(batch)
-            found -= through_divisors.sum(axis=0) - (through_divisors if self.skip_self else 0)
-        return found
-
-
-def _transposed(problem: Problem) -> Problem:
-    x, y, call = problem.x, problem.y, problem.call
-    if problem.spec is PRECOMPUTED:
-        matrix = indexable_data(x)
-        return make_problem(call, matrix.T, matrix)
-    call = replace(call, metric=Exchanged(call.metric))
-    return replace(problem, call=call, spec=find_spec(call.metric), x=y, y=x)

@@ -88,7 +88,7 @@ def fold_gradient(gpu):
     operation = Reduce.of(make_call("cityblock", {}, options, BATCHED_PAIRWISE), "sum", None, False)
     rows = put(gpu, X)
     sums = operation.forward(rows, Y, None)
-    (found,) = operation.vjp("x", np.ones(sums.shape, np.float32), sums, None, rows, Y, None)
+    (found,) = operation.vjp("x", np.ones(sums.shape, np.float32), sums, rows, Y, None)
     assert_same_bits(get(gpu, found), np.sign(X[:, None] - Y).sum(axis=1))
 
 

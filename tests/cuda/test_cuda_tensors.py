@@ -9,8 +9,9 @@ import torch
 import skdist
 import skdist.torch
 from helpers import rejected
+from reduced import REDUCTIONS, vector_for
 from samples import normal
-from torch_cases import penalty_gradients
+from torch_cases import penalty_gradients, value_and_gradients
 
 
 @pytest.fixture
@@ -130,3 +131,39 @@ def test_cuda_tensors_are_read_in_place(emulated, produced):
     assert skdist.equal(x.bfloat16(), x)
     assert not skdist.equal(x.bfloat16(), x + 1)
     assert "convert" not in {kernel.name for kernel, _ in emulated.launches}
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize("tensors", ["xyv", "v", "xy"])
+@pytest.mark.parametrize("device", ["auto", "cpu"])
+def test_a_reduction_and_its_gradients_stay_on_the_gpu(emulated, reduce, tensors, device, request):
+    [(name, vector)] = vector_for(reduce, 7).items()
+    arrays = {"x": normal(9, 3), "y": normal(7, 3, seed=1), "v": vector}
+
+    def derivatives(to_tensor):
+        def function(*given):
+            x, y, v = (arrays | dict(zip(tensors, given))).values()
+            return skdist.pairwise_reduce(x, y, reduce, device=device, **{name: v})
+
+        leaves = [to_tensor(arrays[letter]).requires_grad_() for letter in tensors]
+        return value_and_gradients(function, *leaves), penalty_gradients(function, *leaves)
+
+    expected = derivatives(torch.tensor)
+    side_stream, produced = map(request.getfixturevalue, ("side_stream", "produced"))
+    first, second = derivatives(produced)
+    torch.testing.assert_close((first, second), expected)
+    assert emulated.streams_used <= {side_stream}
+    # A tensor that was made from a host array would not own its memory.
+    assert all(each.untyped_storage().resizable() for each in first)
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_call_during_the_capture_of_a_cuda_graph_is_refused(
+    emulated, produced, call, monkeypatch
+):
+    x, y = produced(normal(9, 3)), produced(normal(7, 3, seed=1))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with rejected("CUDA graph", "outside", error=RuntimeError):
+        CALLS[call](x, y)
+    assert not emulated.launches

@@ -13,7 +13,7 @@ import skdist.torch
 from gradient_cases import SMOOTH_PLAIN_CASES
 from helpers import rejected, run_python
 from registry import PLAIN_CASES, for_each
-from skdist._ops.pytorch.operators import describe
+from skdist._ops.pytorch.operators import TorchCall
 from torch_cases import assert_agree, leaves, leaves_for, plain_cdist
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
@@ -48,6 +48,10 @@ NEED_VALUES = {
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+
+
+def describe(**fields):
+    return TorchCall(**fields).to_text()
 
 
 def rows():
@@ -220,3 +224,62 @@ def test_the_released_operators():
     torch.testing.assert_close(distances, expected)
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, (a, b), grad))
     torch.testing.assert_close(torch.ops.skdist.minkowski([a], 1.0, "auto"), torch.pdist(a, 1))
+
+
+def positive(rows):
+    """Select a number of rows that the compiler cannot know."""
+    return rows[rows[:, 0] > 0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: skdist.torch.kneighbors(a, positive(b), 2)[0],
+        lambda a, b: skdist.torch.kneighbors(torch.stack([a, 2 * a]), positive(b), 1)[0],
+        lambda a, b: skdist.torch.kneighbors(a, torch.stack([positive(b)] * 2), 2)[0],
+        lambda a, b: skdist.torch.kneighbors(positive(a), b, 2)[0],
+        lambda a, b: skdist.torch.kneighbors(positive(a * b), None, 2)[0],
+        lambda a, b: skdist.torch.cdist(positive(a), positive(b)),
+        lambda a, b: skdist.torch.pdist(positive(a * b)),
+    ],
+    ids=[
+        "references",
+        "batched queries",
+        "batched references",
+        "queries",
+        "alone",
+        "cdist",
+        "pdist",
+    ],
+)
+def test_a_graph_with_a_number_of_rows_that_depends_on_the_data(function):
+    def loss(a, b):
+        return function(a, b).sin().sum()
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+        assert_agree(compiled, loss, *leaves((20, 3), (20, 3)))
+
+
+def test_the_compiler_traces_no_backward_rule():
+    def step(a, b):
+        a = a.detach().requires_grad_()
+        loss = skdist.cdist(a, b).sum() + skdist.pairwise_reduce(a, b, "min").sum()
+        [slope] = torch.autograd.grad(loss, a, create_graph=True)
+        slope.square().sum().backward()
+        return a.grad
+
+    batch, b = rows()
+    torch.testing.assert_close(torch.compile(step, backend="eager")(batch[0], b), step(batch[0], b))
+    seen = [code() for code in torch._dynamo.convert_frame.input_codes.seen if code()]
+    assert "step" in {code.co_name for code in seen}
+    assert not {code.co_name for code in seen} & {"vjp_rule", "needed_gradients", "saved"}
+
+
+@pytest.mark.skipif(not hasattr(torch.Tag, "cudagraph_unsafe"), reason="PyTorch lacks the tag.")
+def test_every_operator_is_kept_out_of_cuda_graphs():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("skdist::")]
+    assert {"skdist::distances", "skdist::minkowski", "skdist::minkowski_backward"} < set(names)
+    for name in names:
+        operator = getattr(torch.ops.skdist, name.removeprefix("skdist::")).default
+        assert torch.Tag.cudagraph_unsafe in operator.tags

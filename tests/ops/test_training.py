@@ -1,6 +1,7 @@
 """What a training loop asks for: neighbours with gradients, padding rows, and whole models."""
 
 import os
+import threading
 import weakref
 from functools import partial
 
@@ -16,6 +17,7 @@ from gradient_cases import SMOOTH_PLAIN_CASES, interior
 from helpers import assert_same_bits, rejected, run_python
 from registry import for_each
 from samples import Case, normal
+from skdist._core.validation import make_problem
 from skdist._ops import operation
 from skdist._ops.pytorch import threads as torch_threads
 from skdist._utils import threads
@@ -203,7 +205,7 @@ def test_pytorchs_threads_do_the_work_of_a_training_step(monkeypatch):
     a, b = leaves((600, 100), (500, 100))
     expected = value_and_gradients(partial(skdist.cdist, n_jobs=1), a, b)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    if torch_threads._parallel():  # Not every build of PyTorch has OpenMP.
+    if torch_threads.find_parallel_region():  # Not every build of PyTorch has OpenMP.
         monkeypatch.setattr(threads._pool, "start", None)
     actual = value_and_gradients(partial(skdist.cdist, n_jobs=2), a, b)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
@@ -267,3 +269,68 @@ def test_one_neighbour_in_a_batch_keeps_the_rules_for_ties_and_nan():
     assert (distances.tolist(), indices.tolist()) == ([[[1]]], [[[1]]])
     distances, indices = skdist.torch.kneighbors(a, b, 1, metric="nan_euclidean")
     assert (distances.tolist(), indices.tolist()) == ([[[1]], [[3]]], [[[1]], [[1]]])
+
+
+@pytest.mark.parametrize("reduce", ["mean", "min", "logsumexp"])
+def test_a_step_of_a_reduction_validates_once(reduce, monkeypatch):
+    problems = []
+
+    def counted(*arguments, **keywords):
+        problems.append(make_problem(*arguments, **keywords))
+        return problems[-1]
+
+    monkeypatch.setattr(operation, "make_problem", counted)
+    x, y, vector = leaves((4, 3), (5, 3), (5,))
+    name = "weights" if reduce == "mean" else "offsets"
+    skdist.pairwise_reduce(x, y, reduce, **{name: vector}).sum().backward()
+    assert len(problems) == 1
+    assert all(each.grad.any() for each in (x, y, vector))
+
+
+def test_the_first_job_of_a_team_runs_on_the_calling_thread(monkeypatch):
+    if not torch_threads.find_parallel_region():
+        pytest.skip("This build of PyTorch has no OpenMP.")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    first, second = [], []
+    jobs = [lambda seen=seen: seen.append(threading.get_ident()) for seen in (first, second)]
+    for _ in range(50):
+        assert torch_threads.run_on_team(jobs)
+    assert first == [threading.get_ident()] * 50
+    assert len(second) == 50
+    assert threading.get_ident() not in second
+
+
+def test_ctrl_c_stops_both_passes_on_pytorchs_threads():
+    code = """
+        import os, signal, threading, time, torch, skdist
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        torch.set_num_threads(4)
+        sent = []
+
+        def press():
+            sent.append(time.monotonic())
+            os.kill(os.getpid(), signal.SIGINT)
+
+        def forward(n, d):
+            x, y = torch.rand(2, n, d, generator=torch.Generator().manual_seed(0))
+            return skdist.cdist(x.requires_grad_(), y, "minkowski", p=2.5, n_jobs=2)
+
+        def delay_of(call):
+            threading.Timer(0.2, press).start()
+            try:
+                call()
+            except KeyboardInterrupt:
+                return time.monotonic() - sent.pop()
+            raise AssertionError("The call was not interrupted.")
+
+        # Compilation is outside the promise, so this has rows enough to need the same kernels.
+        expected = forward(1100, 70)
+        expected.sum().backward()
+        delays = [delay_of(lambda: forward(5000, 1000)) for _ in range(4)]
+        loss = forward(1500, 1000).sum()
+        delays.append(delay_of(loss.backward))
+        assert max(delays) < 1, delays
+        assert torch.equal(forward(1100, 70), expected)
+        print("ok")
+    """
+    assert run_python(code) == "ok"

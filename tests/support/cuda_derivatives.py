@@ -19,7 +19,8 @@ def assert_derivatives_agree(gpu, request, case, params, *inputs, working_memory
 
     def derivatives(grad, *arrays):
         rows = arrays[len(inputs) :]
-        found = operation.jvp(*arrays), *operation.hvp(wrt, grad, *arrays)
+        tangents = arrays[: len(inputs)]
+        found = operation.jvp(tangents, rows), *operation.hvp(wrt, grad, tangents, rows)
         if isinstance(request, Paired):
             distances = operation.forward(*rows)
             return (*found, distances, *operation.vjp(wrt, grad, distances, *rows))

@@ -1,327 +1,435 @@
 """The adapter for autograd: an operation and its derivatives as nodes of PyTorch's graph.
 
-``Distances`` has a ``Vjp`` and a ``Jvp``. Both are linear in the vectors that they take, so their
-own derivatives are these two again, and an ``Hvp``. Every node takes the operation first, and the
-inputs ``x`` and ``y`` last; ``y`` is None if there is one input.
+``Distances`` runs the forward pass. Its derivatives are a ``Vjp`` in reverse mode and a ``Jvp`` in
+forward mode. Both are linear in the gradient or the tangents that they take, so their own
+derivatives are these two again, and an ``Hvp``. A reduction has only a fused ``Vjp``, and takes
+its other derivatives from ``DenseReduction``.
+
+Every node takes a ``Differentiable`` first. The inputs are the operands ``x`` and ``y``, and the
+``vector`` of a reduction's weights or offsets. An input that a call lacks is None. ``wrt`` names
+some of them by the letters "x", "y" and "v".
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, NoReturn, Protocol
+from collections.abc import Sequence
+from itertools import compress
+from typing import ClassVar, NoReturn
 
 import torch
-from torch.autograd import Function
+from torch import Tensor
 
-from skdist._core.requests import Paired
-from skdist._ops.operation import Operation
-from skdist._ops.pytorch.nodes import Node, detached, save, saved
-from skdist._ops.pytorch.tensors import (
-    as_guest,
-    check_partners,
-    is_tensor,
-    on_plain_tensors,
-    to_arrays,
-    untraced,
-)
-from skdist._ops.pytorch.threads import run_on_team
+from skdist._core.requests import Matrix
+from skdist._ops.operation import INPUT_LETTERS, Operation
+from skdist._ops.pytorch.dense_reduce import DenseReduction
+from skdist._ops.pytorch.differentiable import Differentiable, OnTensors
+from skdist._ops.pytorch.mapping import MappedCall, Outputs, Role
+from skdist._ops.pytorch.nodes import Context, Node, detached, save, saved
+from skdist._ops.pytorch.tensors import Input, as_guest, check_partners, is_tensor, to_arrays
+from skdist._ops.reduce import Reduce
 from skdist._utils.memory import snapshot
-from skdist._utils.threads import borrowed_team
 
 
-class Differentiable(Protocol):
-    """The methods of ``Operation``. They get plain tensors, whatever transform is under way."""
+class OperationNode(Node):
+    """A node that runs one pass of a ``Differentiable``.
 
-    def forward(self, x: Any, y: Any) -> Any: ...
+    Under ``vmap`` it makes one call with a batch axis, wherever that gives the same result as a
+    call for each item.
 
-    def vjp(self, wrt: str, grad: Any, distances: Any, x: Any, y: Any) -> tuple[Any, ...]: ...
+    Attributes
+    ----------
+    roles : dict
+        The name and the role of each argument of ``forward``, in their order.
+    """
 
-    def jvp(self, x_tangent: Any, y_tangent: Any, x: Any, y: Any) -> Any: ...
+    roles: ClassVar[dict[str, Role]]
 
-    def hvp(self, wrt: str, grad: Any, x_tangent: Any, y_tangent: Any, x: Any, y: Any) -> Any: ...
+    @classmethod
+    def call_mapped(cls, mapped: MappedCall) -> Outputs:
+        differentiable: Differentiable = mapped.arguments[0]
+        if differentiable.operation.has_independent_items:
+            outputs = cls._call_as_batch(differentiable.operation, mapped)
+            if outputs is not None:
+                return outputs
+        return mapped.run_by_item(cls._call_on_other_inputs)
 
-    def paired(self, fits_on_x: bool) -> Differentiable:
-        """The same metric between row i and row i."""
+    @classmethod
+    def _call_on_other_inputs(cls, differentiable: Differentiable, *arguments: object) -> Outputs:
+        return cls.call(differentiable.for_other_inputs(), *arguments)
 
-
-@dataclass(eq=False)
-class OnTensors:
-    """An operation on arrays, as a ``Differentiable``."""
-
-    operation: Operation = field(repr=False)  # The tracer compares the text of two traces.
-    is_in_graph: bool = False
-
-    def _run(self, method: Callable[..., Any], x: Any, y: Any, **before: Any) -> Any:
-        inputs = zip(self.operation.call.names, (x,) if y is None else (x, y))
-        # A compiled function may call backward, and the compiler then sees these frames too.
-        return untraced(self._as_guest, method, {**before, **dict(inputs)})
-
-    def _as_guest(self, method: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        is_training = self.operation.is_tracked or self.is_in_graph
-        token = borrowed_team.set(run_on_team if is_training else None)
-        try:
-            return on_plain_tensors(method, arguments)
-        finally:
-            borrowed_team.reset(token)
-
-    def forward(self, x: Any, y: Any) -> Any:
-        return self._run(self.operation.fast_forward, x, y)
-
-    def vjp(self, wrt: str, grad: Any, distances: Any, x: Any, y: Any) -> tuple[Any, ...]:
-        method = self.operation.fast_vjp if self.operation.is_tracked else self.operation.vjp
-        return self._run(partial(method, wrt), x, y, grad=grad, distances=distances)
-
-    def jvp(self, x_tangent: Any, y_tangent: Any, x: Any, y: Any) -> Any:
-        return self._run(self.operation.jvp, x, y, **_named(x_tangent, y_tangent, y))
-
-    def hvp(self, wrt: str, grad: Any, x_tangent: Any, y_tangent: Any, x: Any, y: Any) -> Any:
-        tangents = _named(x_tangent, y_tangent, y)
-        return self._run(partial(self.operation.hvp, wrt), x, y, grad=grad, **tangents)
-
-    def for_other_inputs(self) -> OnTensors:
-        return OnTensors(replace(self.operation))
-
-    def paired(self, fits_on_x: bool) -> OnTensors:
-        return OnTensors(Operation(self.operation.call, Paired(), True, fits_on_x))
+    @classmethod
+    def _call_as_batch(cls, operation: Operation, mapped: MappedCall) -> Outputs | None:
+        """Run all mapped items in one call, or return None if they cannot form a batch."""
+        names = list(cls.roles)
+        wrt = mapped.arguments[names.index("wrt")] if "wrt" in names else ""
+        if "v" in wrt:
+            # A batch shares its vector, so the gradients of the items would be added up.
+            return None
+        # A derivative pass needs a tangent or a gradient of its own for every item.
+        is_derivative = "wrt" in names or "x_tangent" in names
+        roles = list(cls.roles.values())
+        arguments = mapped.as_batch(roles, operation.n_result_axes, expand=is_derivative)
+        if arguments is None:
+            return None
+        outputs = cls._call_on_other_inputs(*arguments)  # type: ignore[arg-type]
+        if not wrt:
+            return outputs
+        # Each gradient sheds the axes of length 1 that lined its input up with the others.
+        return tuple(
+            gradient.reshape(mapped.size, *mapped.item_shape(names.index(letter)))
+            for letter, gradient in zip(wrt, outputs)
+        )
 
 
-def _named(x_tangent: Any, y_tangent: Any, y: Any) -> dict[str, Any]:
-    return {"x_tangent": x_tangent} | ({} if y is None else {"y_tangent": y_tangent})
+def needed_gradients(
+    node: type[Vjp | Hvp], needs: Sequence[bool], differentiable: Differentiable, *arguments: Input
+) -> dict[str, Tensor]:
+    """Call a ``Vjp`` or an ``Hvp`` for the inputs that autograd needs, and return them by letter.
+
+    ``needs`` has a flag for ``x``, for ``y`` and perhaps for the vector. ``arguments`` are those
+    that follow ``wrt``.
+    """
+    wrt = "".join(compress(INPUT_LETTERS, needs))
+    if not wrt:
+        return {}
+    return dict(zip(wrt, node.call(differentiable, wrt, *arguments)))
 
 
-def _by_side(sides: str, values: Any) -> tuple[Any, Any]:
-    """Spread values for some sides over both, with None for a side that has none."""
-    return values[0] if "x" in sides else None, values[-1] if "y" in sides else None
+class Distances(OperationNode):
+    """The forward pass. For a minimum or a maximum it also returns the column of each extreme."""
 
-
-def _for_needed(needs: Any, node: type[Node], operation: Any, *arguments: Any) -> tuple[Any, Any]:
-    """Call a node that takes ``wrt``, for those of the two sides that autograd needs."""
-    wrt = "x" * needs[0] + "y" * needs[1]
-    return _by_side(wrt, wrt and node.call(operation, wrt, *arguments))
-
-
-class Distances(Node):
-    @staticmethod
-    def forward(operation: Differentiable, x: Any, y: Any) -> Any:
-        return operation.forward(x, y)
+    roles: ClassVar = {
+        "differentiable": Role.SHARED,
+        "x": Role.ROWS,
+        "y": Role.ROWS,
+        "vector": Role.SHARED,
+    }
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        save(ctx, *inputs, output)
+    def forward(differentiable: Differentiable, x: Input, y: Input, vector: Input) -> Outputs:
+        return differentiable.forward(x, y, vector)
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-        operation, x, y, distances = saved(ctx)
+    def setup_context(ctx: Context, inputs: tuple[object, ...], output: Outputs) -> None:
+        if isinstance(output, tuple):
+            result, columns = output
+            ctx.mark_non_differentiable(columns)
+        else:
+            result = output
+            columns = None
+        save(ctx, *inputs, result, columns)
+
+    @staticmethod
+    def vjp_rule(ctx: Context, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        differentiable, x, y, vector, result, columns = saved(ctx)
         needs = ctx.needs_input_grad[1:]
-        return None, *_for_needed(needs, Vjp, operation, grad, detached(distances), x, y)
+        gradients = needed_gradients(
+            Vjp, needs, differentiable, grad, result.detach(), x, y, vector, columns
+        )
+        return None, gradients.get("x"), gradients.get("y"), gradients.get("v")
 
     @staticmethod
-    def jvp(ctx: Any, _: None, x_tangent: Any, y_tangent: Any) -> Any:
-        operation, x, y, _ = saved(ctx)
-        return Jvp.call(operation, x_tangent, y_tangent, x, y)
+    def jvp(
+        ctx: Context,
+        _: None,
+        x_tangent: Tensor | None,
+        y_tangent: Tensor | None,
+        vector_tangent: Tensor | None,
+    ) -> Tensor | tuple[Tensor, None]:
+        differentiable, x, y, vector, result, columns = saved(ctx)
+        dense = _dense_form(differentiable, result.detach(), x, y, vector, columns)
+        if dense is None:
+            return Jvp.call(differentiable, x_tangent, y_tangent, x, y)
+        tangent = dense.jvp({"x": x_tangent, "y": y_tangent, "v": vector_tangent})
+        return tangent if columns is None else (tangent, None)
 
 
-class Vjp(Node):
-    """The distances only spare it some work, so they come detached."""
+class Vjp(OperationNode):
+    """The backward pass: the gradient for each input in ``wrt``, from that of the result.
+
+    The ``result`` and the ``columns`` of the forward pass only save it work. They come detached,
+    and the derivatives of this node account for how they depend on the inputs.
+    """
+
+    roles: ClassVar = {
+        "differentiable": Role.SHARED,
+        "wrt": Role.SHARED,
+        "grad": Role.RESULT,
+        "result": Role.RESULT,
+        "x": Role.ROWS,
+        "y": Role.ROWS,
+        "vector": Role.SHARED,
+        "columns": Role.RESULT,
+    }
 
     @staticmethod
     def forward(
-        operation: Differentiable, wrt: str, grad: Any, distances: Any, x: Any, y: Any
-    ) -> tuple[Any, ...]:
-        return operation.vjp(wrt, grad, distances, x, y)
+        differentiable: Differentiable,
+        wrt: str,
+        grad: Input,
+        result: Input,
+        x: Input,
+        y: Input,
+        vector: Input,
+        columns: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        return differentiable.vjp(wrt, grad, result, x, y, vector, columns)
 
     @staticmethod
-    def backward(ctx: Any, *vectors: Any) -> tuple[Any, ...]:
-        operation, wrt, grad, _, x, y = saved(ctx)
-        tangents, needs = _by_side(wrt, vectors), ctx.needs_input_grad
-        for_grad = Jvp.call(operation, *tangents, x, y) if needs[2] else None
-        for_rows = _for_needed(
-            needs[4:], Hvp, operation, _last(grad), *tangents, _last(x), _last(y)
+    def vjp_rule(ctx: Context, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        differentiable, wrt, grad, result, x, y, vector, columns = saved(ctx)
+        needs = dict(zip(Vjp.roles, ctx.needs_input_grad))
+        dense = _dense_form(differentiable, result, x, y, vector, columns)
+        if dense is not None:
+            for_grad, for_inputs = dense.vjp_of_gradients(wrt, grad, incoming)
+        else:
+            # The Hessian is symmetric, so the incoming gradients act as tangents of the inputs.
+            tangents = dict(zip(wrt, incoming))
+            x_tangent = tangents.get("x")
+            y_tangent = tangents.get("y")
+            for_grad = None
+            if needs["grad"]:
+                for_grad = Jvp.call(differentiable, x_tangent, y_tangent, x, y)
+            for_inputs = _hessian_products(
+                (needs["x"], needs["y"]), differentiable, grad, x_tangent, y_tangent, x, y
+            )
+        for_x, for_y, for_vector = map(for_inputs.get, INPUT_LETTERS)
+        return None, None, for_grad, None, for_x, for_y, for_vector, None
+
+    @staticmethod
+    def jvp(ctx: Context, *given: Tensor | None) -> tuple[Tensor, ...]:
+        differentiable, wrt, grad, result, x, y, vector, columns = saved(ctx)
+        tangents = dict(zip(Vjp.roles, given))
+        dense = _dense_form(differentiable, result, x, y, vector, columns)
+        if dense is not None:
+            by_letter = {"x": tangents["x"], "y": tangents["y"], "v": tangents["vector"]}
+            return dense.jvp_of_gradients(wrt, grad, tangents["grad"], by_letter)
+        needs = ("x" in wrt, "y" in wrt)
+        through_rows = _hessian_products(
+            needs, differentiable, grad, tangents["x"], tangents["y"], x, y
         )
-        return None, None, for_grad, None, *for_rows
+        if tangents["grad"] is None:
+            return tuple(through_rows.values())
+        through_grad = Vjp.call(differentiable, wrt, tangents["grad"], result, x, y, None, None)
+        return tuple(map(torch.add, through_rows.values(), through_grad))
+
+
+class Jvp(OperationNode):
+    """The forward mode: the tangent of the result, from the tangents of the operands."""
+
+    roles: ClassVar = {
+        "differentiable": Role.SHARED,
+        "x_tangent": Role.ROWS,
+        "y_tangent": Role.ROWS,
+        "x": Role.ROWS,
+        "y": Role.ROWS,
+    }
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
-        operation, wrt, grad, distances, x, y = saved(ctx)
-        found = Hvp.call(operation, wrt, _last(grad), *tangents[4:], _last(x), _last(y))
-        if tangents[2] is None:
-            return found
-        return tuple(map(torch.add, found, Vjp.call(operation, wrt, tangents[2], distances, x, y)))
-
-
-class Jvp(Node):
-    @staticmethod
-    def forward(operation: Differentiable, x_tangent: Any, y_tangent: Any, x: Any, y: Any) -> Any:
-        return operation.jvp(x_tangent, y_tangent, x, y)
+    def forward(
+        differentiable: Differentiable,
+        x_tangent: Tensor | None,
+        y_tangent: Tensor | None,
+        x: Input,
+        y: Input,
+    ) -> Tensor:
+        return differentiable.jvp(x_tangent, y_tangent, x, y)
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-        operation, *tangents, x, y = saved(ctx)
-        needs = ctx.needs_input_grad
-        for_tangents = _for_needed(needs[1:3], Vjp, operation, grad, None, x, y)
-        for_rows = _for_needed(
-            needs[3:], Hvp, operation, _last(grad), *tangents, _last(x), _last(y)
+    def vjp_rule(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        differentiable, x_tangent, y_tangent, x, y = saved(ctx)
+        needs = dict(zip(Jvp.roles, ctx.needs_input_grad))
+        needs_tangents = (needs["x_tangent"], needs["y_tangent"])
+        for_tangents = needed_gradients(
+            Vjp, needs_tangents, differentiable, grad, None, x, y, None, None
         )
-        return None, *for_tangents, *for_rows
+        for_rows = _hessian_products(
+            (needs["x"], needs["y"]), differentiable, grad, x_tangent, y_tangent, x, y
+        )
+        return (
+            None,
+            for_tangents.get("x"),
+            for_tangents.get("y"),
+            for_rows.get("x"),
+            for_rows.get("y"),
+        )
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+    def jvp(ctx: Context, *tangents: Tensor | None) -> NoReturn:
         raise RuntimeError(
             "skdist cannot apply forward mode twice. Take one of the two derivatives in reverse "
             "mode, as torch.func.hessian does."
         )
 
 
-class Hvp(Node):
-    """It is differentiable in the tangents. Its other tensors must come through ``_last``."""
+class Hvp(OperationNode):
+    """The Hessian-vector product: the tangent of each gradient in ``wrt``.
+
+    It is differentiable only in the tangents. ``_hessian_products`` guards its other tensors.
+    """
+
+    roles: ClassVar = {
+        "differentiable": Role.SHARED,
+        "wrt": Role.SHARED,
+        "grad": Role.RESULT,
+        "x_tangent": Role.ROWS,
+        "y_tangent": Role.ROWS,
+        "x": Role.ROWS,
+        "y": Role.ROWS,
+    }
 
     @staticmethod
     def forward(
-        operation: Differentiable,
+        differentiable: Differentiable,
         wrt: str,
-        grad: Any,
-        x_tangent: Any,
-        y_tangent: Any,
-        x: Any,
-        y: Any,
-    ) -> tuple[Any, ...]:
-        return operation.hvp(wrt, grad, x_tangent, y_tangent, x, y)
+        grad: Input,
+        x_tangent: Tensor | None,
+        y_tangent: Tensor | None,
+        x: Input,
+        y: Input,
+    ) -> tuple[Tensor, ...]:
+        return differentiable.hvp(wrt, grad, x_tangent, y_tangent, x, y)
 
     @staticmethod
-    def backward(ctx: Any, *vectors: Any) -> tuple[Any, ...]:
-        operation, wrt, grad, _, _, x, y = saved(ctx)
-        needs, tangents = ctx.needs_input_grad[3:5], _by_side(wrt, vectors)
-        return (
-            None,
-            None,
-            None,
-            *_for_needed(needs, Hvp, operation, grad, *tangents, x, y),
-            None,
-            None,
+    def vjp_rule(ctx: Context, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        differentiable, wrt, grad, _, _, x, y = saved(ctx)
+        needs = dict(zip(Hvp.roles, ctx.needs_input_grad))
+        needs_tangents = (needs["x_tangent"], needs["y_tangent"])
+        # The Hessian is symmetric, so this node is its own transpose.
+        tangents = dict(zip(wrt, incoming))
+        for_tangents = needed_gradients(
+            Hvp, needs_tangents, differentiable, grad, tangents.get("x"), tangents.get("y"), x, y
         )
+        return None, None, None, for_tangents.get("x"), for_tangents.get("y"), None, None
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        _refuse_third()
+    def jvp(ctx: Context, *tangents: Tensor | None) -> NoReturn:
+        _refuse_third_derivative()
 
 
-def _refuse_third() -> NoReturn:
+def _refuse_third_derivative() -> NoReturn:
     raise RuntimeError(
         "skdist has no third derivative of distances. Write the metric with PyTorch's own "
         "operations where you need one."
     )
 
 
-class _Last(Function):
-    """The identity, with no derivative. Autograd reaches it only if a third one is asked for."""
-
-    generate_vmap_rule = True
+class _NoThirdDerivative(Node):
+    """The identity, whose derivatives raise. Autograd reaches them only for a third derivative."""
 
     @staticmethod
-    def forward(tensor: Any) -> Any:
+    def forward(tensor: Tensor) -> Tensor:
         return tensor.view_as(tensor)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        """The derivatives only raise, so they need nothing."""
+    def setup_context(ctx: Context, inputs: tuple[object, ...], output: Outputs) -> None:
+        """Save nothing, since the derivatives only raise."""
+
+    @classmethod
+    def call_mapped(cls, mapped: MappedCall) -> Tensor:
+        [tensor] = mapped.arguments
+        [axis] = mapped.axes
+        return cls.call(tensor.movedim(axis, 0))
 
     @staticmethod
-    def backward(ctx: Any, grad: Any) -> NoReturn:
-        _refuse_third()
-
-    jvp = backward
-
-
-def _last(value: Any) -> Any:
-    return _Last.apply(value) if is_tensor(value) else value
-
-
-class _Listed:
-    """Each row and its k neighbours as paired rows, of shape (k, ..., n, features)."""
-
-    def __init__(self, ctx: Any) -> None:
-        operation, self._x, y, distances, indices = saved(ctx)
-        self._y = self._x if y is None else y
-        self.operation = untraced(operation.paired, y is None)
-        self.distances = distances.movedim(-1, 0)
-        *batch, m, width = self._y.shape
-        starts = torch.arange(0, self._y.numel() // width, m, device=indices.device)
-        self._places = (indices.movedim(-1, 0) + starts.reshape(*batch, 1)).reshape(-1)
-        self._shape = (*self.distances.shape, width)
-        self.rows = self.spread(self._x, self._y)
-
-    def spread(self, x: Any, y: Any) -> tuple[Any, Any]:
-        listed = y.reshape(-1, self._shape[-1]).index_select(0, self._places)
-        return x.expand(self._shape), listed.view(self._shape)
-
-    def sum_for_x(self, gradient: Any) -> Any:
-        return gradient.sum_to_size(self._x.shape)
-
-    def sum_for_y(self, gradient: Any) -> Any:
-        rows = gradient.reshape(-1, self._shape[-1])
-        zeros = rows.new_zeros(self._y.shape).flatten(end_dim=-2)
-        if rows.is_cuda:  # There, scatter_add uses atomics, whose order changes from run to run.
-            return zeros.index_put((self._places,), rows, accumulate=True).view(self._y.shape)
-        return zeros.scatter_add(0, self._places[:, None].expand_as(rows), rows).view(self._y.shape)
-
-
-class Neighbors(Node):
-    """The indices are constants, so the derivatives are those of paired distances."""
+    def vjp_rule(ctx: Context, grad: Tensor) -> NoReturn:
+        _refuse_third_derivative()
 
     @staticmethod
-    def forward(operation: Differentiable, x: Any, y: Any) -> Any:
-        return operation.forward(x, y)
+    def jvp(ctx: Context, tangent: Tensor) -> NoReturn:
+        _refuse_third_derivative()
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.mark_non_differentiable(output[1])
-        ctx.has_y = inputs[-1] is not None
-        save(ctx, *inputs, *output)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Any, _: Any) -> tuple[Any, ...]:
-        listed, needs = _Listed(ctx), ctx.needs_input_grad[1:] if ctx.has_y else (True, True)
-        pairs = grad.movedim(-1, 0), detached(listed.distances)
-        x, y = _for_needed(needs, Vjp, listed.operation, *pairs, *listed.rows)
-        x = x if x is None else listed.sum_for_x(x)
-        y = y if y is None else listed.sum_for_y(y)
-        return (None, x, y) if ctx.has_y else (None, torch.add(x, y), None)
+def _hessian_products(
+    needs: Sequence[bool],
+    differentiable: Differentiable,
+    grad: Input,
+    x_tangent: Tensor | None,
+    y_tangent: Tensor | None,
+    x: Input,
+    y: Input,
+) -> dict[str, Tensor]:
+    """Call ``Hvp`` for the needed operands, so that a derivative which it lacks raises."""
+    grad, x, y = (
+        _NoThirdDerivative.call(value) if is_tensor(value) else value for value in (grad, x, y)
+    )
+    return needed_gradients(Hvp, needs, differentiable, grad, x_tangent, y_tangent, x, y)
 
-    @staticmethod
-    def jvp(ctx: Any, _: None, x_tangent: Any, y_tangent: Any) -> tuple[Any, None]:
-        listed = _Listed(ctx)
-        tangents = listed.spread(x_tangent, y_tangent if ctx.has_y else x_tangent)
-        return Jvp.call(listed.operation, *tangents, *listed.rows).movedim(0, -1), None
+
+def _dense_form(
+    differentiable: Differentiable,
+    result: Tensor,
+    x: Input,
+    y: Input,
+    vector: Input,
+    columns: Tensor | None,
+) -> DenseReduction | None:
+    """Return a reduction in the form that has all derivatives, or None for another operation."""
+    if not isinstance(differentiable, OnTensors):
+        return None
+    reduce = differentiable.operation
+    if not isinstance(reduce, Reduce):
+        return None
+
+    def compute_matrix(x: Input, y: Input) -> Tensor:
+        matrix = Operation(reduce.call, Matrix())
+        if is_tensor(x) or is_tensor(y):
+            return Distances.call(OnTensors(matrix), x, y, None)
+        return torch.from_numpy(matrix.forward(x, y))
+
+    inputs = dict(zip(INPUT_LETTERS, (x, y, vector)))
+    return DenseReduction(reduce, compute_matrix, inputs, result, columns)
 
 
 def forward(
-    operation: Operation, inputs: tuple[Any, ...], out: Any = None, node: type[Node] = Distances
-) -> Any:
-    """Run an operation where an input or ``out`` is a tensor."""
+    operation: Operation,
+    inputs: Sequence[Input],
+    out: Input = None,
+    node: type[OperationNode] = Distances,
+) -> Outputs:
+    """Run an operation where an input or ``out`` is a tensor, and record it for autograd."""
     tensors = check_partners(*inputs, out)
-    is_tracked = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-    if out is None:
-        if is_tracked:  # PyTorch notices only changes to the tensors that it saves.
-            call = operation.call.with_own_params() if operation.call.params else operation.call
-            operation = Operation(call, operation.request, is_tracked=True)
-        if is_tracked and len(tensors) < len(inputs):
-            inputs = tuple(each if is_tensor(each) else snapshot(each) for each in inputs)
-        return node.call(OnTensors(operation), *(*inputs, None)[:2])
+    is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if out is not None:
+        if is_tracked:
+            raise ValueError("out cannot be used where a gradient is required. Leave it out.")
+        return _forward_into(out, operation, inputs)
+    if is_tracked and len(tensors) < len(inputs):
+        # PyTorch notices changes only to the tensors that it saves, so other inputs are copied.
+        inputs = [value if is_tensor(value) else snapshot(value) for value in inputs]
+    x, y, vector = _all_inputs(inputs)
     if is_tracked:
-        raise ValueError("out cannot be used where a gradient is required. Leave it out.")
+        operation = operation.tracked(tracks_operands=_requires_grad(x) or _requires_grad(y))
+    return node.call(OnTensors(operation), x, y, vector)
+
+
+def _requires_grad(value: Input) -> bool:
+    return is_tensor(value) and value.requires_grad
+
+
+def _all_inputs(inputs: Sequence[Input]) -> tuple[Input, ...]:
+    """Return ``x``, ``y`` and the vector, with None for those that a call lacks."""
+    n_missing = len(INPUT_LETTERS) - len(inputs)
+    return (*inputs,) + (None,) * n_missing
+
+
+def _forward_into(out: Input, operation: Operation, inputs: Sequence[Input]) -> Tensor:
     if is_tensor(out) and out.dtype not in (torch.float32, torch.float64):
         raise ValueError(f"out must have dtype float32 or float64, got {out.dtype}.")
+    named_inputs = dict(zip(operation.input_names, inputs))
     with as_guest(*inputs, out):
-        array, *arrays = to_arrays({"out": out, **dict(zip(operation.call.names, inputs))})
-        operation.forward(*arrays, out=array)
+        out_array, *arrays = to_arrays({"out": out, **named_inputs})
+        operation.forward(*arrays, out=out_array)
     if is_tensor(out):
+        # Autograd must learn of the write, in case it has saved the tensor's old values.
         torch.autograd.graph.increment_version(out)
     return out
 
 
-def gradients(operation: Operation, grad: Any, distances: Any, inputs: tuple[Any, ...]) -> Any:
-    """Run a backward pass where an argument is a tensor."""
-    wrt, rows = "xy"[: len(inputs)], (*inputs, None)[:2]
-    return Vjp.call(OnTensors(operation), wrt, grad, detached(distances), *rows)
+def gradients(
+    operation: Operation, grad: Input, distances: Input, inputs: Sequence[Input]
+) -> tuple[Tensor, ...]:
+    """Run an explicit backward pass where an argument is a tensor. It is differentiable too."""
+    wrt = INPUT_LETTERS[: len(inputs)]
+    x, y, vector = _all_inputs(inputs)
+    return Vjp.call(OnTensors(operation), wrt, grad, detached(distances), x, y, vector, None)

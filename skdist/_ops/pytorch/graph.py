@@ -1,34 +1,52 @@
-"""The way into a graph that PyTorch is capturing.
+"""The way into a graph that PyTorch is recording.
 
-This imports the compiler, which takes seconds, so it is itself imported only during a capture.
+Importing this module imports the compiler, which takes seconds, so that happens only once a graph
+is being recorded.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+from torch import Tensor
 
-from skdist._ops.pytorch.autograd import Distances, Neighbors
-from skdist._ops.pytorch.operators import Registered, describe
+from skdist._ops.pytorch.mapping import Outputs
+from skdist._ops.pytorch.operators import Registered, TorchCall
 
 
-def _specialised(number: Any) -> Any:
-    """A parameter shapes the kernel, so the graph cannot keep it symbolic."""
+def _specialised(number: float | None) -> float | None:
+    """Fix a symbolic number at its value, since the parameters of a call shape its kernel."""
     if isinstance(number, torch.SymFloat):
         return float(number)
-    return int(number) if isinstance(number, torch.SymInt) else number
+    if isinstance(number, torch.SymInt):
+        return int(number)
+    return number
 
 
-# Dynamo cannot trace a node that has a forward mode. The stage after it can, under any transform.
+# Dynamo, the compiler's first stage, cannot trace a node that has a forward mode. The decorator
+# leaves this function to the next stage, which can do so under any transform.
 @torch.compiler.allow_in_graph
 def in_graph(
-    x: Any, y: Any, kind: str, metric: str, method: str, k: int, names: Any, values: Any
-) -> Any:
-    params = dict(zip(names, map(_specialised, values)))
-    how = {"method": method, "k": _specialised(k), "is_alone": y is None and kind == "kneighbors"}
-    operation = Registered(describe(kind=kind, metric=metric, params=params, **how))
-    # An eager trace records the operator itself, and so can be saved.
+    x: Tensor,
+    y: Tensor | None,
+    kind: str,
+    metric: str,
+    param_names: tuple[str, ...],
+    param_values: tuple[float | None, ...],
+    method: str,
+    k: int,
+    is_alone: bool,
+) -> Outputs:
+    """Record a ``TorchCall``. Its fields come one by one, as a graph takes only plain values."""
+    call = TorchCall(
+        kind=kind,
+        metric=metric,
+        params=dict(zip(param_names, map(_specialised, param_values))),
+        method=method,
+        k=int(k),
+        is_alone=is_alone,
+    )
+    registered = Registered(call.to_text())
     if torch.jit.is_tracing():
-        return operation.forward(x, y)
-    return (Neighbors if kind == "kneighbors" else Distances).apply(operation, x, y)
+        # The tracer then records the operator and no Python node, so the trace can be saved.
+        return registered.forward(x, y)
+    return call.node.apply(registered, x, y, None)

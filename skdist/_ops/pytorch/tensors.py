@@ -1,4 +1,4 @@
-"""PyTorch tensors as arrays, and back, without a copy. Nothing here imports PyTorch first.
+"""PyTorch tensors as arrays, and back, without a copy. This module never imports PyTorch first.
 
 On a GPU skdist is PyTorch's guest. It runs on PyTorch's current stream and allocates from
 PyTorch's pool, so that results obey ``record_stream`` and no memory is cached twice.
@@ -10,48 +10,60 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 
 from skdist._core.results import map_arrays
 from skdist._inputs.devices import as_cupy, gpu_index, require_gpu
+from skdist._inputs.types import Array, ArrayInput, DeviceArray
+from skdist._ops.pytorch import compat
 from skdist._utils.compare import widened
 from skdist._utils.options import BFLOAT16_BITS
 
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
-def is_tensor(value: object) -> bool:
-    if value is None or type(value) is np.ndarray:  # PyTorch's own test is slow to say no.
+Returned = TypeVar("Returned")
+
+Input: TypeAlias = "Tensor | ArrayInput | None"
+"""An input of a call on tensors, where host arrays may stand beside the tensors."""
+
+ResultConverter: TypeAlias = Callable[[Any], Any]
+"""A function that makes a tensor of an array, and lets any other result pass unchanged."""
+
+
+def is_tensor(value: object) -> TypeGuard[Tensor]:
+    # PyTorch's own instance check is slow to say no, so the usual other values come first.
+    if value is None or type(value) is np.ndarray:
         return False
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    tensor_class = getattr(sys.modules.get("torch"), "Tensor", ())
+    return isinstance(value, tensor_class)
 
 
-def _is_making_graph() -> bool:
-    native = sys.modules["torch"]._C
-    keys = native._TorchDispatchModeKey.PROXY, native._TorchDispatchModeKey.FAKE
-    has_modes = native._len_torch_dispatch_stack() > 0
-    return has_modes and any(native._get_dispatch_mode(key) is not None for key in keys)
+def _is_tracing() -> bool:
+    return sys.modules["torch"].jit.is_tracing()
 
 
-def is_capturing(tensor: Any) -> bool:
-    """Whether this tensor only stands for the inputs of a graph that is being recorded."""
-    return tensor.is_meta or sys.modules["torch"]._C._is_tracing() or _is_making_graph()
+def is_placeholder(tensor: Tensor) -> bool:
+    """Whether the tensor only stands for an input of a graph that is being recorded."""
+    return tensor.is_meta or _is_tracing() or compat.is_making_graph()
 
 
-def _are_readable(tensors: list[Any]) -> bool:
-    """PyTorch cannot see what is done with an array, so a recording would keep a stale result."""
-    native = sys.modules["torch"]._C
-    wrappers = (
-        native._functorch.is_functorch_wrapped_tensor,
-        native._functorch.is_legacy_batchedtensor,
-    )
-    is_wrapped = any(map(wrappers[0], tensors)) or any(map(wrappers[1], tensors))
-    return not (is_wrapped or native._is_tracing() or _is_making_graph())
+def _are_readable(tensors: list[Tensor]) -> bool:
+    """Whether the values of the tensors may be read as arrays.
+
+    PyTorch cannot see what is done with an array, so a recording would keep a stale result.
+    """
+    return not (compat.any_is_wrapped(tensors) or _is_tracing() or compat.is_making_graph())
 
 
-def to_array(tensor: Any, name: str) -> Any:
-    """A NumPy or CuPy view. Other dtypes that NumPy lacks, such as float8, become float32."""
+def to_array(tensor: Tensor, name: str) -> Array:
+    """Return a NumPy or CuPy view of a tensor, which errors call ``name``.
+
+    A floating-point dtype that NumPy lacks is copied to float32, except for bfloat16 on the CPU.
+    """
     import torch
 
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
@@ -63,150 +75,211 @@ def to_array(tensor: Any, name: str) -> Any:
         raise ValueError(
             f"{name} is on the device {tensor.device}. Move it to the CPU or to a CUDA GPU."
         )
-    if tensor.itemsize <= 2 and tensor.is_floating_point() and tensor.dtype != torch.float16:
+    is_short_float = tensor.itemsize <= 2 and tensor.is_floating_point()
+    if is_short_float and tensor.dtype != torch.float16:
         if tensor.is_cpu and tensor.dtype == torch.bfloat16:
-            return tensor.detach().resolve_neg().view(torch.uint16).numpy().view(BFLOAT16_BITS)
+            bits = tensor.detach().resolve_neg().view(torch.uint16)
+            return bits.numpy().view(BFLOAT16_BITS)
         tensor = tensor.float()
     if tensor.is_cpu:
         return tensor.numpy(force=True)
-    # DLPack is not needed on PyTorch's own stream, and refuses all but the current device.
+    return _to_device_array(tensor)
+
+
+def _to_device_array(tensor: Tensor) -> DeviceArray:
+    """View the memory of a CUDA tensor by its address.
+
+    DLPack's synchronisation is not needed on PyTorch's own stream, and DLPack refuses a tensor
+    that is not on the current device.
+    """
     tensor = tensor.detach().resolve_conj().resolve_neg()
-    dtype, shape = np.dtype(str(tensor.dtype).removeprefix("torch.")), tuple(tensor.shape)
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
     strides = tuple(step * dtype.itemsize for step in tensor.stride())
-    size = tensor.untyped_storage().nbytes() - tensor.storage_offset() * dtype.itemsize
+    n_bytes = 0
+    if tensor.numel():
+        n_bytes = tensor.untyped_storage().nbytes() - tensor.storage_offset() * dtype.itemsize
     gpu = require_gpu(tensor.get_device())
-    return gpu.wrap(tensor.data_ptr(), size * bool(tensor.numel()), tensor, shape, dtype, strides)
+    return gpu.wrap(tensor.data_ptr(), n_bytes, tensor, tuple(tensor.shape), dtype, strides)
 
 
 class _TorchLender:
-    """PyTorch's current stream and its allocator, on one GPU."""
+    """PyTorch's current stream and its allocator on one GPU, as a ``Lender`` for the kernels."""
 
-    def __init__(self, device: Any) -> None:
-        self._torch, self._device = sys.modules["torch"], device
-        self._empty = partial(self._torch.empty, device=device)
-        self._owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+    def __init__(self, device: torch.device) -> None:
+        self._torch = sys.modules["torch"]
+        self._device = device
+        self._owner_by_address: weakref.WeakValueDictionary[int, Tensor]
+        self._owner_by_address = weakref.WeakValueDictionary()
 
     def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self._torch.cuda.current_stream(self._device).cuda_stream
+        protocol_version = 0
+        return protocol_version, self._torch.cuda.current_stream(self._device).cuda_stream
 
     def allocate(self, n_bytes: int) -> tuple[int, object]:
         try:
-            owner = self._empty(n_bytes, dtype=self._torch.uint8)
+            owner = self._torch.empty(n_bytes, dtype=self._torch.uint8, device=self._device)
         except self._torch.cuda.OutOfMemoryError:
             raise MemoryError from None
-        self._owners[owner.data_ptr()] = owner
+        self._owner_by_address[owner.data_ptr()] = owner
         return owner.data_ptr(), owner
 
     def cached_bytes(self) -> int:
-        cuda, device = self._torch.cuda, self._device
-        return cuda.memory_reserved(device) - cuda.memory_allocated(device)
+        cuda = self._torch.cuda
+        return cuda.memory_reserved(self._device) - cuda.memory_allocated(self._device)
 
-    def to_tensor(self, array: Any) -> Any:
-        """A tensor on the storage that was allocated for the array, which autograd sees as new."""
-        dtype, size = getattr(self._torch, array.dtype.name), array.itemsize
+    def to_tensor(self, result: object) -> object:
+        """Turn a GPU array from this allocator into a tensor. Other results pass unchanged."""
+        if gpu_index(result) is None:
+            return result
+        return self._on_own_storage(result)
+
+    def _on_own_storage(self, array: DeviceArray) -> Tensor:
+        """Return a tensor on the array's storage. Autograd sees it as new, and not as a view."""
+        dtype = getattr(self._torch, array.dtype.name)
         if not array.size:
-            return self._empty(array.shape, dtype=dtype)
-        owner, strides = self._owners[array.data.mem.ptr], [step // size for step in array.strides]
-        layout = (array.data.ptr - owner.data_ptr()) // size, array.shape, strides
-        return self._empty(0, dtype=dtype).set_(owner.untyped_storage(), *layout)
+            return self._torch.empty(array.shape, dtype=dtype, device=self._device)
+        owner = self._owner_by_address[array.data.mem.ptr]
+        offset = (array.data.ptr - owner.data_ptr()) // array.itemsize
+        strides = [step // array.itemsize for step in array.strides]
+        tensor = self._torch.empty(0, dtype=dtype, device=self._device)
+        return tensor.set_(owner.untyped_storage(), offset, array.shape, strides)
 
 
-def check_partners(*values: Any) -> list[Any]:
-    """Return the tensors, which go with each other on one device, and with host arrays."""
-    tensors = list(filter(is_tensor, values))
+def check_partners(*values: object) -> list[Tensor]:
+    """Return the tensors among the values, and raise unless all the values can meet in one call.
+
+    The tensors must be on one device, and the other arrays must be on the host.
+    """
+    tensors = []
+    others = []
+    for value in values:
+        if is_tensor(value):
+            tensors.append(value)
+        elif value is not None:
+            others.append(value)
+    if not tensors:
+        return tensors
     devices = {tensor.device for tensor in tensors}
     if len(devices) > 1:
         names = " and ".join(sorted(map(str, devices)))
         raise ValueError(f"The tensors must be on one device, got {names}.")
-    for value in values if 0 < len(tensors) < len(values) else ():
-        if value is not None and not is_tensor(value):
-            package = type(value).__module__.partition(".")[0]
-            if package in ("cupy", "dask") or gpu_index(value) is not None:
-                raise TypeError(
-                    f"A PyTorch tensor cannot be mixed with a {package} array. Convert one of them."
-                )
+    for value in others:
+        package = type(value).__module__.partition(".")[0]
+        if package in ("cupy", "dask") or gpu_index(value) is not None:
+            raise TypeError(
+                f"A PyTorch tensor cannot be mixed with a {package} array. Convert one of them."
+            )
     return tensors
 
 
-def _from_numpy(result: Any) -> Any:
-    return sys.modules["torch"].from_numpy(result) if isinstance(result, np.ndarray) else result
+def _unchanged(result: object) -> object:
+    return result
+
+
+def _from_numpy(result: object) -> object:
+    if isinstance(result, np.ndarray):
+        return sys.modules["torch"].from_numpy(result)
+    return result
+
+
+def _refuse_cuda_graph_capture() -> None:
+    """Raise during the capture of a CUDA graph, which allows no wait and no copy to the host."""
+    cuda = sys.modules["torch"].cuda
+    if cuda.is_initialized() and cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "skdist cannot run while a CUDA graph is being captured, because it copies data "
+            "between the host and the GPU. Call it outside torch.cuda.graph, or compile with a "
+            "mode that uses no CUDA graphs, such as 'default' or 'max-autotune-no-cudagraphs'."
+        )
 
 
 @contextmanager
-def _on_gpu_of(tensor: Any) -> Iterator[Callable[[Any], Any]]:
+def _on_gpu_of(tensor: Tensor) -> Iterator[ResultConverter]:
+    _refuse_cuda_graph_capture()
     lender = _TorchLender(tensor.device)
     with require_gpu(tensor.get_device()).borrowing(lender):
-        yield lambda result: lender.to_tensor(result) if gpu_index(result) is not None else result
+        yield lender.to_tensor
 
 
-def as_guest(*values: Any) -> AbstractContextManager[Callable[[Any], Any]]:
-    """Work as these values' owner would, and give the function that makes a result their kind."""
+def as_guest(*values: object) -> AbstractContextManager[ResultConverter]:
+    """Return the context in which to compute on these values, some of which may be tensors.
+
+    For CUDA tensors it selects PyTorch's stream and allocator. Entering it gives the function that
+    converts a result to the kind of the values.
+    """
     tensors = check_partners(*values)
     if not tensors:
-        return nullcontext(lambda result: result)
+        return nullcontext(_unchanged)
     if not _are_readable(tensors):
         raise RuntimeError(
             "This call needs the values of its tensors, and cannot run under torch.func, vmap, "
-            "tracing or export. Call it outside them, or use skdist.torch with a built-in metric. "
-            "For a vectorised Jacobian, use torch.func.jacrev."
+            "tracing or export. Call it outside them, or use skdist.torch with a built-in metric."
         )
-    return _on_gpu_of(tensors[0]) if tensors[0].is_cuda else nullcontext(_from_numpy)
+    if tensors[0].is_cuda:
+        return _on_gpu_of(tensors[0])
+    return nullcontext(_from_numpy)
 
 
-def to_arrays(inputs: Mapping[str, Any]) -> list[Any]:
-    """The named values, with an array for each tensor. A tensor given twice gives one array."""
-    arrays = {id(each): to_array(each, name) for name, each in inputs.items() if is_tensor(each)}
-    return [arrays.get(id(each), each) for each in inputs.values()]
+def to_arrays(inputs: Mapping[str, object]) -> list[Any]:
+    """Return the named values in their order, with an array in place of each tensor.
+
+    A tensor that is given twice gives the same array twice, so that its distances to itself are
+    recognised as such.
+    """
+    array_by_id: dict[int, Array] = {}
+    converted = []
+    for name, value in inputs.items():
+        if is_tensor(value):
+            if id(value) not in array_by_id:
+                array_by_id[id(value)] = to_array(value, name)
+            value = array_by_id[id(value)]
+        converted.append(value)
+    return converted
 
 
-def _call(function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(*arguments)
-
-
-_untraced_call: list[Callable[..., Any]] = []  # The compiler would warn of a functools.cache.
-
-
-def untraced(function: Callable[..., Any], *arguments: Any) -> Any:
+def untraced(function: Callable[..., Returned], *arguments: object) -> Returned:
     """Call a function that ``torch.compile`` must not look into."""
-    # The compiler takes seconds to import, and cannot be at work unless it has been.
-    if "torch._dynamo" not in sys.modules:
+    if not compat.is_compiler_loaded():
         return function(*arguments)
-    if not _untraced_call:
-        _untraced_call.append(sys.modules["torch"].compiler.disable(_call))
-    return _untraced_call[0](function, *arguments)
+    import skdist._ops.pytorch.uncompiled as uncompiled
+
+    return uncompiled.call_uncompiled(function, *arguments)
 
 
-def on_plain_tensors(function: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
+def on_plain_tensors(
+    function: Callable[..., Returned], inputs: Mapping[str, object]
+) -> Tensor | tuple[Tensor, ...] | Returned:
     """Call a function of arrays on tensors that no transform has wrapped, and return tensors."""
-    native = sys.modules["torch"]._C
-    if not native._is_tracing():
-        with as_guest(*inputs.values()) as to_tensor:
-            return map_arrays(to_tensor, function(*to_arrays(inputs)))
-    # The tracer has recorded the node that calls this, and need not look inside.
-    trace = native._get_tracing_state()
-    native._set_tracing_state(None)
-    try:
-        return on_plain_tensors(function, inputs)
-    finally:
-        native._set_tracing_state(trace)
+    if _is_tracing():
+        # The tracer has recorded the node that calls this, and need not look inside.
+        with compat.tracer_paused():
+            return on_plain_tensors(function, inputs)
+    with as_guest(*inputs.values()) as to_tensor:
+        result = function(*to_arrays(inputs))
+        return map_arrays(to_tensor, result)
 
 
-def on_arrays(function: Callable[..., Any], /, **inputs: Any) -> Any:
-    """Call a function of arrays, and return tensors if an input is one. Autograd sees nothing."""
+def on_arrays(function: Callable[..., object], /, **inputs: object) -> Any:
+    """Call a function of arrays on the inputs in their order, without recording a gradient.
+
+    If an input is a tensor, the arrays in the function's result become tensors.
+    """
     if not any(map(is_tensor, inputs.values())):
         return function(*inputs.values())
     from skdist._ops.pytorch.nodes import run_detached
 
-    def call(*values: Any) -> Any:
+    def call_on_tensors(*values: object) -> object:
         return on_plain_tensors(function, dict(zip(inputs, values)))
 
-    return untraced(run_detached, call, *inputs.values())
+    return untraced(run_detached, call_on_tensors, *inputs.values())
 
 
-def as_constant(value: Any, name: str) -> Any:
-    """A metric's parameter, on the host if it is a tensor or on a GPU."""
+def as_constant(value: object, name: str) -> Any:
+    """Return a tensor or a GPU array as a NumPy array, and any other parameter unchanged."""
     if not is_tensor(value):
-        return value if gpu_index(value) is None else as_cupy(value).get()
+        if gpu_index(value) is None:
+            return value
+        return as_cupy(value).get()
     if value.requires_grad:
         raise ValueError(
             f"{name} requires a gradient, but a metric's parameters are constants. "
@@ -217,5 +290,7 @@ def as_constant(value: Any, name: str) -> Any:
             f"{name} is a constant, so as a tensor it cannot run under torch.func, vmap, tracing "
             "or export. Pass a NumPy array, or apply it to the rows yourself."
         )
-    with sys.modules["torch"]._C._DisableFuncTorch():
+    if value.is_cuda:
+        _refuse_cuda_graph_capture()
+    with compat.func_transforms_paused():
         return widened(to_array(value.cpu(), name))
