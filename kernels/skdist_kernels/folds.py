@@ -19,8 +19,9 @@ float64, in the order of their columns, so a sum is accurate however long the ro
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -39,7 +40,7 @@ from skdist_kernels.expression import (
     where,
 )
 from skdist_kernels.formula import Parameters
-from skdist_kernels.lazy import cached_property
+from skdist_kernels.lazy import bounded_cache, cached_property
 from skdist_kernels.on_numpy import evaluate_on_numpy
 
 State = tuple[Expr, ...]
@@ -63,8 +64,6 @@ OLD: State = tuple(Expr("state", label=f"old {slot}") for slot in range(MAX_STAT
 """The numbers of the state that is finalized, or that another state is merged into."""
 NEW: State = tuple(Expr("state", label=f"new {slot}") for slot in range(MAX_STATE_SIZE))
 """The numbers of the state that is merged into ``OLD``."""
-
-OF_ROW, OF_COLUMN, Kind = ROW_OFFSET, COLUMN_OFFSET, Any  # TRANSITIONAL
 
 
 @dataclass(frozen=True)
@@ -259,13 +258,9 @@ class Fold:
     term: Expr
     is_weighted: bool = False
 
-    def __post_init__(self) -> None:  # TRANSITIONAL
-        if isinstance(self.rule, str):
-            object.__setattr__(self, "rule", FOLD_RULES[self.rule])
-
-    @property
-    def share(self) -> Expr:  # TRANSITIONAL
-        return self.term_gradient
+    def __reduce__(self) -> tuple[Callable[..., Fold], tuple[FoldRule, Expr, bool]]:
+        # Dask names its tasks by their pickles, which must not depend on what has been cached.
+        return cached_fold, (self.rule, self.term, self.is_weighted)
 
     @cached_property
     def of_pair(self) -> State:
@@ -311,6 +306,12 @@ class Fold:
             rate = rate * self.term_gradient
         rate = where(isnan(self.term), self.term, rate)
         return where(GRAD.eq(0), 0, GRAD * rate)
+
+
+@bounded_cache
+def cached_fold(rule: FoldRule, term: Expr, is_weighted: bool) -> Fold:
+    """Return a fold whose expressions an earlier call may already have derived."""
+    return Fold(rule, term, is_weighted)
 
 
 ArrayT = TypeVar("ArrayT")

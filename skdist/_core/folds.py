@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import InitVar, dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from skdist._utils.chunking import Block, Items, length
 from skdist._utils.options import FLOAT32, FLOAT64
 from skdist_kernels.backward import DISTANCE
 from skdist_kernels.expression import Expr
-from skdist_kernels.folds import COLUMN_OFFSET, Fold, FoldArrays, FoldRule
+from skdist_kernels.folds import COLUMN_OFFSET, Fold, FoldArrays, FoldRule, cached_fold
 from skdist_kernels.layout import Diagonal
 
 if TYPE_CHECKING:
@@ -118,19 +118,12 @@ class RowFold(Reduction):
     column_offsets: np.ndarray | None = None
     row_offsets: np.ndarray | None = None
     weight_scales: np.ndarray | None = None
-    divisors: Any = None  # TRANSITIONAL: np.ndarray | None
-    dtype: Any = None  # TRANSITIONAL: np.dtype = FLOAT64
+    divisors: np.ndarray | None = None
+    dtype: np.dtype = FLOAT64
     needs_float64: bool = False
     wants_columns: bool = False
     chosen: np.ndarray | None = None
     is_partial: bool = False
-    of_rows: InitVar[Any] = None  # TRANSITIONAL
-
-    def __post_init__(self, of_rows: Any) -> None:  # TRANSITIONAL
-        if self.row_offsets is None:  # TRANSITIONAL
-            object.__setattr__(self, "row_offsets", of_rows)  # TRANSITIONAL
-        object.__setattr__(self, "of_rows", self.row_offsets)  # TRANSITIONAL
-        object.__setattr__(self, "of_columns", self.column_offsets)  # TRANSITIONAL
 
     @classmethod
     def of(
@@ -171,7 +164,7 @@ class RowFold(Reduction):
             needs_float64 |= is_float32 and not offsets_fit_float32(offsets)
 
         return cls(
-            fold=Fold(rule, term, is_weighted=weights is not None),
+            fold=cached_fold(rule, term, weights is not None),
             values=values or {},
             skip_self=skip_self,
             weights=weights,
@@ -196,15 +189,12 @@ class RowFold(Reduction):
         return (*shape, self.rule.state_size) if self.is_partial else shape
 
     def dtypes(self, problem: Problem) -> tuple[np.dtype, ...]:
-        if self.dtype is None:  # TRANSITIONAL
-            object.__setattr__(self, "legacy_dtype", problem.dtype)  # TRANSITIONAL
         return self._dtypes()
 
     def _dtypes(self) -> tuple[np.dtype, ...]:
         if self.is_partial:
             return (FLOAT64,)
         dtype = _INT64 if self.rule.returns_column else self.dtype
-        dtype = getattr(self, "legacy_dtype", FLOAT64) if dtype is None else dtype  # TRANSITIONAL
         return (dtype, _INT64) if self.wants_columns else (dtype,)
 
     def distances_in(self, result: Result) -> Array | None:

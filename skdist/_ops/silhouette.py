@@ -119,5 +119,5 @@ def _input_for_sample(problem: Problem, sample: np.ndarray) -> ArrayInput:
         with operand.gpu.selected():
             sample = operand.gpu.upload(sample)
     with device_context(sample):
-        rows = operand.data_of(sample)  # type: ignore[arg-type]
+        rows = operand.data_of(sample)
         return rows[:, sample] if problem.spec is PRECOMPUTED else rows

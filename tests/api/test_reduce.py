@@ -14,7 +14,17 @@ from scipy import sparse
 import skdist
 from costs import changed_costs
 from helpers import assert_same_bits, memory_allowed, peak_memory, rejected
-from reduced import REDUCTIONS, assert_reduced, exact_matrix, gaussian, vector_for
+from reduced import (
+    RANGE_CASES,
+    RANGE_ROWS,
+    REDUCTIONS,
+    assert_reduced,
+    check_range_case,
+    exact_matrix,
+    gaussian,
+    reduced,
+    vector_for,
+)
 from reference import TOLERANCE
 from registry import PLAIN_CASES, for_each
 from samples import normal
@@ -111,17 +121,16 @@ def test_batches(metric):
 
 
 @each_reduction
-def test_on_dask(reduce):
-    X = normal(23, 4)
+def test_on_dask(reduce, dtype):
+    X = normal(23, 4, dtype=dtype)
     lazy = da.from_array(X, chunks=((1, 4, 3, 5, 2, 8), 2))
     for Y, exclude_self in ((None, True), (None, False), (X[:9], False)):
         matrix = exact_matrix(X, Y, "euclidean")
         how = {"transform": gaussian, **vector_for(reduce, matrix.shape[1])}
         found = pairwise_reduce(lazy, Y, reduce, exclude_self=exclude_self, **how)
         assert isinstance(found, da.Array)
-        assert_reduced(
-            found.compute(), matrix, np.float64, reduce, exclude_self=exclude_self, **how
-        )
+        assert found.dtype == dtype
+        assert_reduced(found.compute(), matrix, dtype, reduce, exclude_self=exclude_self, **how)
 
 
 @pytest.mark.parametrize("reduce", ["sum", "logsumexp"])
@@ -183,6 +192,73 @@ def test_nan_distances_are_warned_of():
 def test_a_mean_without_a_dominant_weight_does_not_cancel():
     found = pairwise_reduce([[0], [1], [3]], None, "mean", weights=[1e30, 1, 1], exclude_self=True)
     np.testing.assert_allclose(found, [2, 1, 3], rtol=1e-15)
+
+
+def test_tiny_weights_of_a_mean_are_not_rounded_to_0():
+    found = pairwise_reduce([[0]], [[1], [3]], "mean", weights=np.exp([-120, -120]), dtype="f4")
+    assert_same_bits(found, np.float32([2]))
+
+
+@pytest.mark.parametrize("name", RANGE_CASES)
+def test_weights_and_offsets_beyond_the_range(name):
+    check_range_case(name)
+    check_range_case(name, place=partial(da.from_array, chunks=((1, 3), 1)))
+
+
+def test_the_scale_of_a_means_weights_changes_no_bit(dtype):
+    X, weights = normal(40, 3, dtype=dtype), abs(normal(40, 2))
+    for exclude_self in (False, True):
+        run = partial(pairwise_reduce, X, None, "mean", exclude_self=exclude_self)
+        found = [run(weights=np.ldexp(weights, exponent)) for exponent in (-900, 900)]
+        assert_same_bits(found, [run(weights=weights)] * 2)
+
+
+def _slopes(function, values, steps):
+    """Central differences in longdouble of a function that returns one number."""
+    slopes = np.empty(values.shape)
+    for index in np.ndindex(values.shape):
+        step = np.zeros(values.shape, np.longdouble)
+        step[index] = steps[index]
+        slopes[index] = (function(values + step) - function(values - step)) / (2 * step[index])
+    return slopes
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, (dtype, _, _) in RANGE_CASES.items() if dtype == np.float32]
+)
+def test_gradients_with_weights_and_offsets_beyond_the_range(name):
+    _, reduce, how = RANGE_CASES[name]
+    vector_name = "weights" if "weights" in how else "offsets"
+    vector = how[vector_name]
+    x = torch.tensor(RANGE_ROWS, dtype=torch.float32, requires_grad=True)
+    tracked = torch.tensor(vector, requires_grad=True)
+    result = pairwise_reduce(x, None, reduce, **{**how, vector_name: tracked})
+    grad = np.linspace(1, 2, result.numel(), dtype=np.float32).reshape(result.shape)
+    result.backward(torch.tensor(grad))
+
+    def exact(rows, vector):
+        return reduced(abs(rows - rows.T), reduce, **{**how, vector_name: vector})
+
+    # Each row is differenced alone, since the rows' slopes can be 60 orders of magnitude apart.
+    by_rows, by_vector = np.zeros(RANGE_ROWS.shape), np.zeros(vector.shape)
+    for index in np.ndindex(grad.shape):
+        steps = np.full(RANGE_ROWS.shape, 1e-6)
+        by_rows += grad[index] * _slopes(lambda v, i=index: exact(v, vector)[i], RANGE_ROWS, steps)
+        steps = vector * 1e-6
+        by_vector += grad[index] * _slopes(
+            lambda v, i=index: exact(RANGE_ROWS, v)[i], vector, steps
+        )
+    np.testing.assert_allclose(x.grad, by_rows, atol=1e-4 * abs(by_rows).max())
+    # The gradient is compared as it acts on a relative change of each weight or offset. For a
+    # mean it is a term minus the result, so its error is in proportion to the result.
+    scale = float(abs(exact(RANGE_ROWS, vector)).max())
+    np.testing.assert_allclose(tracked.grad.numpy() * vector, by_vector * vector, atol=1e-4 * scale)
+
+
+def test_a_sparse_precomputed_matrix_has_zeros():
+    graph = skdist.kneighbors_graph(normal(30, 2), 3, mode="distance")
+    found = pairwise_reduce(graph, metric="precomputed")
+    assert_same_bits(found, pairwise_reduce(graph.toarray(), metric="precomputed"))
 
 
 def test_new_numbers_compile_nothing():

@@ -1,5 +1,7 @@
 """Folds, their gradients, histograms and silhouettes on a GPU."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -7,11 +9,25 @@ from scipy import sparse
 import skdist
 from gpus import CUDA, TINY, get, put
 from helpers import assert_same_bits
-from reduced import assert_reduced, exact_matrix, exact_silhouettes, gaussian, vector_for
+from reduced import (
+    RANGE_CASES,
+    assert_reduced,
+    check_range_case,
+    exact_matrix,
+    exact_silhouettes,
+    gaussian,
+    vector_for,
+)
 from samples import normal
+from skdist._backends.dispatch import select_engine
+from skdist._core.folds import RowFold
 from skdist._core.problem import BATCHED_PAIRWISE
+from skdist._core.validation import make_problem
 from skdist._ops.entry import make_call
-from skdist._ops.reduce import Reduce
+from skdist._utils.options import RawOptions
+from skdist_kernels.backward import DISTANCE
+from skdist_kernels.expression import apply
+from skdist_kernels.folds import FOLD_RULES
 
 CASES = [("mean", np.float32), ("min", np.float64), ("logsumexp", np.float32)]
 
@@ -42,23 +58,48 @@ def test_batches_sparse_rows_and_bits(gpu):
     assert_reduced(found, skdist.pairwise_distances(bits, **how), np.float64, "sum")
 
 
+@pytest.mark.parametrize("name", RANGE_CASES)
+def test_weights_and_offsets_beyond_the_range(gpu, name):
+    check_range_case(name, place=partial(put, gpu), fetch=partial(get, gpu))
+
+
+def gradients(reduce, X, Y, vector, working_memory=None):
+    """The gradients by X, Y and the vector, of a Gaussian kernel's fold."""
+    options = RawOptions(None, "auto", "auto", None, working_memory, False)
+    problem = make_problem(make_call("euclidean", {}, options, BATCHED_PAIRWISE), X, Y)
+    rule = FOLD_RULES[reduce]
+    request = RowFold.of(
+        rule,
+        problem,
+        transform=apply("exp", -0.3 * DISTANCE),
+        weights=vector.T if rule.takes_weights else None,
+        offsets=vector if rule.takes_offsets else None,
+        wants_columns=rule.selects_column,
+    )
+    engine = select_engine(problem)
+    grad = normal(*request.shape(problem))
+    return tuple(engine.vjp(request, "xyv", grad, engine.run(request)))
+
+
 @pytest.mark.parametrize("reduce", ["mean", "min", "logsumexp"])
 def test_gradients_are_those_of_the_cpu(gpu, reduce):
     X, Y = normal(2, 9, 3), normal(140, 3, seed=1)
     [vector] = vector_for(reduce, len(Y)).values()
-
-    def gradients(rows, working_memory):
-        call = make_call(
-            "euclidean", {}, (None, "auto", "auto", None, working_memory, False), BATCHED_PAIRWISE
-        )
-        operation, is_min = Reduce.of(call, reduce, gaussian, False), reduce == "min"
-        found = operation.forward(rows, Y, vector, wants_columns=is_min)
-        result, chosen = found if is_min else (found, None)
-        return operation.vjp("xyv", normal(*result.shape), result, chosen, rows, Y, vector)
-
-    *found, for_vector = gradients(put(gpu, X), 1e-3)
-    for pair in zip([*get(gpu, tuple(found)), for_vector], gradients(X, None), strict=True):
+    found = gradients(reduce, put(gpu, X), Y, vector, working_memory=1e-3)
+    assert all(gpu.holds(gradient) for gradient in found)
+    for pair in zip(get(gpu, found), gradients(reduce, X, Y, vector), strict=True):
         np.testing.assert_allclose(*pair, rtol=1e-11, atol=1e-13)
+
+
+@pytest.mark.parametrize("spread", [1, 1e-60])
+def test_gradients_with_weights_beyond_the_range(gpu, spread):
+    X, Y = normal(9, 3, dtype=np.float32), normal(40, 3, dtype=np.float32, seed=1)
+    weights = vector_for("mean", len(Y))["weights"] * np.exp(-120)
+    weights[::2] *= spread
+    found = get(gpu, gradients("mean", put(gpu, X), Y, weights))
+    assert [gradient.dtype for gradient in found] == [np.float32, np.float32, np.float64]
+    for actual, expected in zip(found, gradients("mean", X.astype(float), Y, weights), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5 * abs(expected).max())
 
 
 def test_histograms(gpu_in_each_order):

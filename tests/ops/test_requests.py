@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import dask.array as da
 import numpy as np
 import pytest
+import torch
 from scipy import sparse
 
 import skdist
@@ -28,7 +30,7 @@ from skdist._ops.entry import make_call
 from skdist._utils.options import RawOptions
 from skdist._utils.routes import RouteName, recorded_routes
 from skdist_kernels.expression import as_expr, where
-from skdist_kernels.folds import MIN, NEW, OLD, TERM, FoldRule
+from skdist_kernels.folds import FOLD_RULES, MIN, NEW, OLD, TERM, FoldRule
 
 X, Y = normal(150, 5), normal(140, 5, seed=1)
 
@@ -122,6 +124,26 @@ def test_argmin_on_dask():
     found = folded(ARGMIN, lazy, skip_self=True)
     assert found.dtype == np.int64
     assert_same_bits(found.compute(), nearest_other(rows))
+
+
+def test_the_public_function_takes_a_new_record(monkeypatch, gpu):
+    monkeypatch.setitem(FOLD_RULES, "argmin", ARGMIN)
+    rows = tied_rows(90)
+    argmin = partial(skdist.pairwise_reduce, reduce="argmin", exclude_self=True)
+    found = [
+        argmin(rows),
+        get(gpu, argmin(put(gpu, rows))),
+        argmin(da.from_array(rows, chunks=(13, 3))).compute(),
+    ]
+    assert_same_bits(found, [nearest_other(rows)[:, 0]] * 3)
+
+
+def test_gradcheck(monkeypatch):
+    monkeypatch.setitem(FOLD_RULES, "squares", SUM_OF_SQUARES)
+    x, y = (torch.tensor(rows[:4], requires_grad=True) for rows in (X, Y))
+    function = partial(skdist.pairwise_reduce, reduce="squares", metric="cosine")
+    for inputs in ([x, y], [x]):
+        assert torch.autograd.gradcheck(function, inputs)
 
 
 def test_dask_merges_the_column_of_an_extreme():

@@ -56,3 +56,52 @@ def exact_silhouettes(matrix, labels):
         own = (row[is_own].sum() - row[i]) / max(is_own.sum() - 1, 1)
         scores.append((others - own) / max(own, others) if is_own.sum() > 1 else 0)
     return np.array(scores, float)
+
+
+# Weights and offsets beyond the range of the dtype, for the rows RANGE_ROWS against themselves.
+RANGE_ROWS = np.array([[0.0], [1], [3], [7]])
+_UNEVEN = np.array([1.0, 2, 3, 4])
+
+
+def _mean(dtype, weights, **how):
+    return dtype, "mean", {"weights": np.asarray(weights), **how}
+
+
+RANGE_CASES = {
+    "tiny mean": _mean(np.float32, _UNEVEN * np.exp(-120)),
+    "huge mean": _mean(np.float32, _UNEVEN * np.exp(120)),
+    "a scale for each output": _mean(np.float32, np.outer(_UNEVEN, [1e-60, 1, 1e60])),
+    "products overflow": _mean(np.float32, _UNEVEN * 1e30, transform=lambda d: d * 1e20),
+    "products underflow": _mean(np.float32, _UNEVEN * 1e-30, transform=lambda d: d * 1e-20),
+    "a row leaves out the only large weight": _mean(
+        np.float32, [1, 1e-60, 2e-60, 3e-60], exclude_self=True
+    ),
+    "the only large weight meets a term of 0": _mean(
+        np.float32, [1, 1e-50, 2e-50, 3e-50], transform=lambda d: d * 1e30
+    ),
+    "subnormal mean": _mean(np.float64, _UNEVEN * 5e-324, transform=lambda d: d / 3),
+    "the divisor overflows": _mean(np.float64, _UNEVEN * 4e307),
+    "weights at both ends": _mean(np.float64, [1e300, 1e-300, 2e-300, 3e-300], exclude_self=True),
+    "tiny sum": (np.float32, "sum", {"weights": _UNEVEN * 1e-50, "transform": lambda d: d * 1e30}),
+    "huge sum": (np.float32, "sum", {"weights": _UNEVEN * 1e50, "transform": lambda d: d * 1e-30}),
+    **{
+        f"offsets of a {reduce}": (
+            np.float32,
+            reduce,
+            {
+                "offsets": 3.5e38 + _UNEVEN * 1e36,
+                "transform": lambda d: d * 1e37 - 2.0**127,
+            },
+        )
+        for reduce in ("min", "max", "logsumexp")
+    },
+}
+
+
+def check_range_case(name, place=np.asarray, fetch=np.asarray):
+    """``place`` puts the rows where an engine takes them, and ``fetch`` brings the result back."""
+    dtype, reduce, how = RANGE_CASES[name]
+    found = fetch(skdist.pairwise_reduce(place(RANGE_ROWS.astype(dtype)), None, reduce, **how))
+    expected = reduced(abs(RANGE_ROWS - RANGE_ROWS.T), reduce, **how).astype(float)
+    assert found.dtype == dtype
+    np.testing.assert_allclose(found, expected, rtol=TOLERANCE[np.dtype(dtype)])

@@ -240,7 +240,7 @@ class LocalEngine:
         Given a tangent for each operand, it returns the tangent of each gradient instead. A fold
         has none.
         """
-        if not isinstance(request, RowFold) or request.dtype is None:  # TRANSITIONAL: no dtype
+        if not isinstance(request, RowFold):
             return self.vjp_by_rows(request, wrt, grad, result, tangents)
         if tangents is not None:
             raise RuntimeError("The engines have no second derivative of a fold.")

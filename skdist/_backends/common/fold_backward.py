@@ -23,7 +23,7 @@ from skdist._inputs.mixed import indexable_data
 from skdist._metrics import PRECOMPUTED, Exchanged, find_spec
 from skdist._utils.options import FLOAT32, FLOAT64
 from skdist_kernels.expression import Expr, substitute
-from skdist_kernels.folds import COLUMN_OFFSET, ROW_OFFSET, SUM, Fold
+from skdist_kernels.folds import COLUMN_OFFSET, ROW_OFFSET, SUM, cached_fold
 
 if TYPE_CHECKING:
     from skdist._inputs.types import Array
@@ -138,7 +138,7 @@ class FoldBackward:
         request = self._request
         exchanged_term = substitute(term, {ROW_OFFSET: COLUMN_OFFSET, COLUMN_OFFSET: ROW_OFFSET})
         down_columns = RowFold(
-            fold=Fold(SUM, exchanged_term, is_weighted=True),
+            fold=cached_fold(SUM, exchanged_term, is_weighted=True),
             values=request.values,
             skip_self=request.skip_self,
             weights=grad.swapaxes(-1, -2),

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from skdist._backends.cpu.feeder import Feeder, padded_block  # noqa: F401  # TRANSITIONAL
+from skdist._backends.cpu.feeder import Feeder
 from skdist._backends.cpu.row_walk import RowWalk, StoredBlock
 from skdist._backends.cpu.sources.base import BlockSource
 from skdist._core.folds import RowFold
