@@ -16,8 +16,6 @@ constexpr int SCALED_NORM_EXPONENT = 10;
 // float32. Between these limits a scale and its inverse are normal numbers.
 constexpr int MIN_NORM_EXPONENT = -60;
 constexpr int MAX_NORM_EXPONENT = 64;
-// Sums of larger squared norms could overflow float32, so those are stored as NaN.
-constexpr double MAX_SQUARED_NORM = 0x1p120;
 
 // Returns the exponent of the power of two by which a row is divided.
 inline int scale_exponent(double squared_norm) {
@@ -73,7 +71,9 @@ KERNEL(1) pack(In<Element> rows, In<Real> param_buffers, Index is_y, Out<int> pa
         const int exponent = scale_exponent(squared_norm);
         inverse_scales[row] = power_of_two(-exponent);
         scales[row] = power_of_two(exponent);
-        // The squared norms follow the scales.
+        // The squared norms follow the scales. Sums of larger ones than this could overflow
+        // float32, so those are stored as NaN.
+        constexpr double MAX_SQUARED_NORM = 0x1p120;
         scales[PANEL + row] =
             squared_norm < MAX_SQUARED_NORM ? float(squared_norm) : not_a_number<float>();
     }

@@ -24,9 +24,6 @@ inline float error_share(int n_steps) {
     return ROUNDING_TO_HALF + n_steps * TRUNCATED_STEP + OTHER_ROUNDING;
 }
 
-// This is added to every limit, and covers whatever underflows float32.
-constexpr float UNDERFLOW_MARGIN = 0x1p-100f;
-
 // The bits of one row, in a word that has bit i * SPAN + j for a thread's pair (i, j).
 constexpr unsigned long long ROW_BITS = (1 << SPAN) - 1;
 
@@ -55,6 +52,7 @@ KERNEL(2) prefilter(
     if (const int row = threadIdx.x; row < TILE) {
         is_open[row] = top + row < indices.rows && row_counts[row] <= capacity;
         const Real bound = is_open[row] ? distances.row(0, top + row)[k - 1] : 0;
+        constexpr float UNDERFLOW_MARGIN = 0x1p-100f;  // It covers whatever underflows float32.
         const float limit = squared_limit({param_buffers.data, 0}, bound) + UNDERFLOW_MARGIN;
         thresholds[row] = limit - norm_share * x.squared_norms()[row];
         product_factors[row] = -2 * x.scales()[row];
