@@ -121,7 +121,7 @@ class LocalEngine:
     def _backward_pass(self, request: Request, grad: Array, result: Result) -> BackwardPass:
         raise NotImplementedError
 
-    def _pair_pass(self, request: Request, grad: Array, result: Result) -> PairPass:
+    def _pair_pass(self, request: Request, grad: Array | None, result: Result) -> PairPass:
         raise NotImplementedError
 
     # The drivers that the devices share.

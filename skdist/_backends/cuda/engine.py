@@ -108,7 +108,7 @@ class CudaEngine(LocalEngine):
     def _backward_pass(self, request: Request, grad: Array, result: Result) -> CudaBackwardPass:
         return CudaBackwardPass(self.gpu, self.problem, request, grad, result)
 
-    def _pair_pass(self, request: Request, grad: Array, result: Result) -> CudaPairPass:
+    def _pair_pass(self, request: Request, grad: Array | None, result: Result) -> CudaPairPass:
         return CudaPairPass(self.gpu, self.problem, request, grad, result)
 
     def _count_pairs(self, request: Histogram) -> np.ndarray:
