@@ -34,10 +34,12 @@ def dtype(request):
 
 
 @pytest.fixture(params=["auto", "direct"])
-def method(request, monkeypatch):
+def method(request):
     """Small calls take the fast path with one method, and the general path with the other."""
-    monkeypatch.setattr("skdist._backends.cpu.shortcut.ENABLED", request.param == "auto")
-    return request.param
+    from costs import changed_costs  # It imports skdist, which must wait for the settings above.
+
+    with changed_costs(fast_path={"is_enabled": request.param == "auto"}):
+        yield request.param
 
 
 def pytest_addoption(parser):

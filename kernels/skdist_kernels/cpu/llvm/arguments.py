@@ -134,7 +134,7 @@ def checked(kernel: Callable[..., int], kinds: Sequence[ArgumentType]) -> Callab
 
 
 class ArgumentTuple(types.Type):
-    """numba's type for the tuple of one kernel's arguments. Its value is the address of the slots."""
+    """numba's type for the tuple of one kernel's arguments. Its value is the slots' address."""
 
     def __init__(self, kernel_name: str, kinds: Sequence[ArgumentType]) -> None:
         self.kinds = tuple(kinds)
@@ -152,7 +152,7 @@ class _UnboxContext(Protocol):
 
 @unbox(ArgumentTuple)
 def _copy_to_slots(kind: ArgumentTuple, arguments: ir.Value, context: _UnboxContext) -> NativeValue:
-    """Write the loop that copies a tuple into slots. Code for each argument would compile slowly."""
+    """Write a loop that copies a tuple into slots. Code for each item would compile slowly."""
     code = Code(context.builder)
     slots = code.stack(I64, sum(each.n_slots for each in kind.kinds))
     declared_ndims = code.table(I8, [each.ndim for each in kind.kinds])

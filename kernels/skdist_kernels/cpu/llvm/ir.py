@@ -29,7 +29,7 @@ ADDRESS = I8.as_pointer()
 CACHE_LINE = 64
 """The bytes in a cache line."""
 GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
-"""2⁶⁴ over the golden ratio. A product with it mixes all of an integer's bits into the high ones."""
+"""2⁶⁴ over the golden ratio. A product with it mixes all the bits into the high ones."""
 
 
 def type_of(dtype: DTypeLike) -> ir.Type:
