@@ -24,7 +24,8 @@ test-arm: | $(BIN)/python
 	NUMBA_CPU_NAME=generic NUMBA_CPU_FEATURES=+neon .ci/test-arm $(SLICE) -k prefilters
 
 test-lowest:
-	PYTHON=$(PYTHON) .ci/test-lowest $(SLICE) tests/inputs/test_pandas.py $(ARGS)
+	PYTHON=$(PYTHON) .ci/test-lowest $(SLICE) tests/inputs/test_pandas.py \
+		tests/kernels/test_compile_cache.py $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

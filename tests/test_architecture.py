@@ -88,6 +88,16 @@ def test_pytorch_is_known_only_to_its_adapter():
     assert users == {"skdist.torch", *adapter}
 
 
+def test_numbas_private_parts_stand_in_one_file():
+    public = {"numba", "numba.extending"}
+    users = {
+        name
+        for name, imports in IMPORTS.items()
+        if any(each.split(".")[0] == "numba" for each in imports - public)
+    }
+    assert users == {"skdist_kernels.cpu.llvm.numba_internals"}
+
+
 def test_no_loop_knows_a_sink_but_through_its_interface():
     for name in ("dense.tile_loop", "sparse.loop", "block_loops"):
         assert "skdist_kernels.cpu.sinks.selections" not in IMPORTS[f"skdist_kernels.cpu.{name}"]

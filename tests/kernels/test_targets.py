@@ -2,45 +2,69 @@
 
 import pytest
 
-from helpers import run_python
-from skdist_kernels.cpu.llvm.target import describe
+from helpers import rejected, run_python
+from skdist_kernels.cpu.llvm.target import describe_cpu, vector_unit_of
+
+LINUX = "x86_64-unknown-linux-gnu"
+V2 = {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"}
+V3 = V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
+V4 = V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
 
 @pytest.mark.parametrize(
-    ("triple", "features", "shape"),
+    ("triple", "name", "features", "shape"),
     [
-        ("x86_64-unknown-linux-gnu", "", (16, 16, False)),
-        ("x86_64-unknown-linux-gnu", "+avx,+avx2,-avx512f", (32, 16, False)),
-        ("x86_64-pc-windows-msvc", "+avx,+avx512f", (64, 32, False)),
-        ("x86_64-unknown-linux-gnu", "+avx,+avx512f,+avx512vpopcntdq", (64, 32, True)),
-        ("arm64-apple-darwin", "+neon", (16, 32, False)),
+        (LINUX, "generic", "", (16, 16, False)),
+        (LINUX, None, "+avx,+avx2,-avx512f", (32, 16, False)),
+        ("x86_64-pc-windows-msvc", None, "+avx,+avx512f", (64, 32, False)),
+        (LINUX, None, "+avx,+avx512f,+avx512vpopcntdq", (64, 32, True)),
+        ("arm64-apple-darwin", None, "+neon", (16, 32, False)),
+        (LINUX, None, None, (64, 32, False)),
+        (LINUX, "x86-64-v2", None, (16, 16, False)),
+        (LINUX, "x86-64-v3", None, (32, 16, False)),
+        (LINUX, "x86-64-v3", "", (32, 16, False)),
+        (LINUX, "x86-64-v4", "", (64, 32, False)),
     ],
 )
-def test_the_shape_follows_the_features(triple, features, shape):
-    target = describe(triple, "some", features)
+def test_the_shape_follows_the_features(triple, name, features, shape):
+    target = vector_unit_of(describe_cpu(triple, V4, name, features))
     assert (target.vector_bytes, target.registers, target.counts_words) == shape
 
 
+def test_cpus_that_differ_only_in_unused_features_share_their_kernels():
+    zen = describe_cpu(LINUX, V3 | {"sha", "clzero", "sse4a"}, None, None)
+    haswell = describe_cpu(LINUX, V3 | {"rtm", "invpcid"}, None, None)
+    assert zen == haswell == describe_cpu(LINUX, V4, "x86-64-v3", None)
+    assert zen != describe_cpu(LINUX, V3 | {"avxvnni"}, None, None)
+
+
+def test_a_level_that_the_cpu_lacks_is_refused():
+    with rejected("x86-64-v4", "avx512f", error=RuntimeError):
+        describe_cpu(LINUX, V3, "x86-64-v4", None)
+    with rejected("x86-64-v3", "aarch64", error=RuntimeError):
+        describe_cpu("aarch64-unknown-linux-gnu", {"neon"}, "x86-64-v3", None)
+
+
 @pytest.mark.parametrize(
-    ("platform", "environment"),
+    ("cpu", "environment"),
     [
-        ("('x86_64', 'wide', '+avx512f,+avx512vpopcntdq')", {}),
-        ("('aarch64', 'narrow', '+neon')", {}),
-        ("target.platform()", {"NUMBA_CPU_NAME": "generic"}),
+        ("target.Cpu('x86_64', ('avx512f', 'avx512vpopcntdq'))", {}),
+        ("target.Cpu('aarch64', ())", {}),
+        ("target.current_cpu()", {"NUMBA_CPU_NAME": "generic"}),
     ],
     ids=["avx512", "neon", "generic"],
 )
-def test_another_vector_unit(platform, environment):
+def test_another_vector_unit(cpu, environment):
     run_python(
         f"""
         import numpy as np
-        from skdist_kernels.cpu.search import codes
-        from skdist_kernels.cpu.llvm import target
+        from skdist_kernels.cpu.llvm import small_integers, target
 
-        chosen = target.describe(*{platform})
-        assert chosen.vector_bytes == 16 or "wide" in chosen.name
-        if "narrow" in chosen.name:  # NEON sums small integers in a form of its own.
-            codes.platform = lambda: {platform}
+        cpu = {cpu}
+        chosen = target.vector_unit_of(cpu)
+        assert chosen.vector_bytes == 16 or "avx512f" in cpu.features
+        if not cpu.is_x86:  # NEON sums small integers in a form of its own.
+            small_integers.current_cpu = lambda: cpu
         import sys
 
         import skdist

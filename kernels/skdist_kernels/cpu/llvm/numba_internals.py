@@ -41,9 +41,13 @@ def _naming_the_version() -> Iterator[None]:
 
 with _naming_the_version():
     from numba import _dynfunc
-    from numba.core import codegen, compiler, cpu, externals, imputils, typing
+    from numba.core import compiler, externals
+    from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
     from numba.core.compiler_lock import global_compiler_lock
-    from numba.core.typing import templates
+    from numba.core.cpu import CPUContext
+    from numba.core.imputils import Registry
+    from numba.core.typing import BaseContext
+    from numba.core.typing.templates import AbstractTemplate, Signature
     from numba.misc.appdirs import AppDirs
 
 _OPTIMISATION_LEVEL = 3
@@ -82,7 +86,7 @@ def user_cache_folder() -> Path:
     return Path(AppDirs(appname="numba", appauthor=False).user_cache_dir)
 
 
-class _Library(codegen.JITCodeLibrary):
+class _Library(JITCodeLibrary):
     """The LLVM modules of one function, which are optimised once and become an object file."""
 
     def _optimize_functions(self, module: binding.ModuleRef) -> None:
@@ -101,7 +105,7 @@ class _Library(codegen.JITCodeLibrary):
         return target_machine.emit_object(self._final_module)
 
 
-class _Codegen(codegen.JITCPUCodegen):
+class _Codegen(JITCPUCodegen):
     """numba's code generator and loader, for a machine of our choice."""
 
     _library_class = _Library
@@ -128,16 +132,16 @@ def _kernel(argument: object) -> int:
 
 
 # These declarations do what `numba.extending.intrinsic` does, which would load the registries.
-class _BodyTemplate(templates.AbstractTemplate):
+class _BodyTemplate(AbstractTemplate):
     """Declares that ``_run_body`` takes any argument, and returns an integer."""
 
     key = _run_body
 
-    def generic(self, args: Sequence[numba.types.Type], kwargs: object) -> templates.Signature:
+    def generic(self, args: Sequence[numba.types.Type], kwargs: object) -> Signature:
         return numba.int64(*args)
 
 
-_lowerings = imputils.Registry("skdist")
+_lowerings = Registry("skdist")
 
 
 @_lowerings.lower(_run_body, numba.types.Any)
@@ -147,7 +151,7 @@ def _lower_body(
     return context.writer(builder, args[0])
 
 
-class _TypingContext(typing.BaseContext):
+class _TypingContext(BaseContext):
     """A typing context that knows only ``_run_body``."""
 
     def __init__(self) -> None:
@@ -158,7 +162,7 @@ class _TypingContext(typing.BaseContext):
         """Load none of numba's declarations for Python and NumPy."""
 
 
-class _TargetContext(cpu.CPUContext):
+class _TargetContext(CPUContext):
     """A target context without numba's runtime, since a kernel allocates nothing."""
 
     writer: Writer
