@@ -1,4 +1,4 @@
-"""The IR's conversions and arithmetic against NumPy, for every type and at the ends of its range."""
+"""The IR's conversions and arithmetic against NumPy, for every type, at the ends of its range."""
 
 import itertools
 import operator
@@ -196,13 +196,13 @@ def test_comparisons(dtype):
     ("dtype", "operation"), [(np.int32, operator.truediv), (np.float32, operator.and_)]
 )
 def test_an_operator_of_the_other_kind_of_number_is_refused(dtype, operation):
-    with rejected("does not apply"):
+    with rejected("does not apply", error=RuntimeError):
         run_lanes("refused", [(operation, dtype)], [np.ones(8, dtype)] * 2)
 
 
 def test_operands_of_two_types_are_refused():
     for first, second in itertools.permutations(SIGNED_AND_FLOATS, 2):
-        with rejected("same type"):
+        with rejected("same type", error=ValueError):
             run_lanes("mixed", [(operator.add, first)], [np.ones(8, first), np.ones(8, second)])
 
 
@@ -219,7 +219,7 @@ def test_stored_numbers_convert_as_in_numpy(source, target):
     # One more than whole vectors reaches the loop for the last few too.
     values = np.resize(values, len(values) + -len(values) % 16 + 1)
     with np.errstate(all="ignore"):
-        expected = (values.view(np.uint8) != 0 if source == bool else values).astype(target)
+        expected = (values.view(np.uint8) != 0 if source.kind == "b" else values).astype(target)
     kind = "E" if source.name == "bfloat16" else source.kind
     for is_swapped in {False, source.itemsize > 1}:
         number = Number(kind, source.itemsize, is_swapped)

@@ -23,20 +23,17 @@ import numba
 from llvmlite import binding, ir
 
 
-def _incompatible_numba(error: Exception) -> RuntimeError:
-    return RuntimeError(
-        f"skdist cannot build its kernels with numba {numba.__version__} "
-        f"({type(error).__name__}: {error}). Upgrade skdist, or install an earlier numba."
-    )
-
-
 @contextmanager
 def _naming_the_version() -> Iterator[None]:
     """Turn the errors that a change to numba's private parts would cause into a clear one."""
     try:
         yield
     except (AttributeError, ImportError, TypeError, numba.NumbaError) as error:
-        raise _incompatible_numba(error) from error
+        raise RuntimeError(
+            f"skdist could not build a kernel with numba {numba.__version__} "
+            f"({type(error).__name__}: {error}). If that numba is newer than this skdist, "
+            "upgrade skdist or install an earlier numba."
+        ) from error
 
 
 with _naming_the_version():
