@@ -38,6 +38,9 @@ def imported_by(prefix):
     return found
 
 
+LOOSE = ""
+"""Stands for the modules that lie loose in the package, which hold the public functions."""
+
 LAYERS = [
     ["_costs"],
     ["_utils"],
@@ -48,15 +51,21 @@ LAYERS = [
     ["_backends.cpu", "_backends.cuda", "_backends.dask"],
     ["_backends"],
     ["_ops"],
+    [LOOSE],
+    ["_estimators"],
 ]
-"""From the bottom up. The modules that lie loose in the package stand on all of them."""
+"""From the bottom up. The package's ``__init__`` stands on all of them."""
 
 
 def layer_of(module):
     """Return the height of a module's layer, and its folder."""
-    folders = ((height, folder) for height, layer in enumerate(LAYERS) for folder in layer)
-    found = (each for each in folders if f"{module}.".startswith(f"skdist.{each[1]}."))
-    return next(found, (len(LAYERS), ""))
+    if module == "skdist":
+        return len(LAYERS), LOOSE
+    for height, layer in enumerate(LAYERS):
+        for folder in layer:
+            if f"{module}.".startswith(f"skdist.{folder}."):
+                return height, folder
+    return LAYERS.index([LOOSE]), LOOSE
 
 
 def test_there_is_no_cycle():
@@ -68,7 +77,8 @@ def test_there_is_no_cycle():
 def test_a_layer_imports_only_itself_and_those_below():
     ours = {name for name in MODULES if name.split(".")[0] == "skdist"}
     steps = {(name, other) for name in ours for other in IMPORTS[name] & ours}
-    assert {layer_of(name)[0] for name, _ in steps} == set(range(len(LAYERS) + 1))
+    assert {layer_of(name)[0] for name in ours} == set(range(len(LAYERS) + 1))
+    assert len(steps) > len(ours)
     assert not [
         (name, other)
         for name, other in steps
