@@ -3,30 +3,30 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from skdist._chunked import pairwise_distances_chunked
-from skdist._equal import equal
-from skdist._gradients import cdist_backward, pdist_backward
 from skdist._matrices import cdist, paired_distances, pairwise_distances, pdist
 from skdist._metrics import Metric
-from skdist._neighbors import (
-    kneighbors,
-    pairwise_distances_argmin,
-    pairwise_distances_argmin_min,
-    radius_neighbors,
-)
-from skdist._reductions import (
-    pairwise_histogram,
-    pairwise_reduce,
-    silhouette_samples,
-    silhouette_score,
-)
-from skdist._spanning_tree import minimum_spanning_tree
-from skdist._versions import __version__, show_versions
 
 if TYPE_CHECKING:
+    from skdist._chunked import pairwise_distances_chunked
+    from skdist._equal import equal
+    from skdist._gradients import cdist_backward, pdist_backward
     from skdist._graphs import kneighbors_graph, radius_neighbors_graph
     from skdist._nearest_neighbors import NearestNeighbors
+    from skdist._neighbors import (
+        kneighbors,
+        pairwise_distances_argmin,
+        pairwise_distances_argmin_min,
+        radius_neighbors,
+    )
+    from skdist._reductions import (
+        pairwise_histogram,
+        pairwise_reduce,
+        silhouette_samples,
+        silhouette_score,
+    )
+    from skdist._spanning_tree import minimum_spanning_tree
     from skdist._transformer import PairwiseDistanceTransformer
+    from skdist._versions import __version__, show_versions
 
 __all__ = [
     "Metric",
@@ -55,22 +55,40 @@ __all__ = [
     "silhouette_score",
 ]
 
-
-# Importing scikit-learn takes longer than all the rest, so these wait until they are used.
-_LAZY = {
-    "NearestNeighbors": "_nearest_neighbors",
-    "PairwiseDistanceTransformer": "_transformer",
-    "kneighbors_graph": "_graphs",
-    "radius_neighbors_graph": "_graphs",
+_MODULE_OF = {
+    "pairwise_distances_chunked": "skdist._chunked",
+    "equal": "skdist._equal",
+    "cdist_backward": "skdist._gradients",
+    "pdist_backward": "skdist._gradients",
+    "kneighbors_graph": "skdist._graphs",
+    "radius_neighbors_graph": "skdist._graphs",
+    "NearestNeighbors": "skdist._nearest_neighbors",
+    "kneighbors": "skdist._neighbors",
+    "pairwise_distances_argmin": "skdist._neighbors",
+    "pairwise_distances_argmin_min": "skdist._neighbors",
+    "radius_neighbors": "skdist._neighbors",
+    "pairwise_histogram": "skdist._reductions",
+    "pairwise_reduce": "skdist._reductions",
+    "silhouette_samples": "skdist._reductions",
+    "silhouette_score": "skdist._reductions",
+    "minimum_spanning_tree": "skdist._spanning_tree",
+    "PairwiseDistanceTransformer": "skdist._transformer",
+    "__version__": "skdist._versions",
+    "show_versions": "skdist._versions",
 }
+"""The names that are imported on first use, so that a small ``cdist`` does not wait for them."""
+
+_SUBMODULES = ("pairwise", "torch")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY:
-        return getattr(importlib.import_module(f"skdist.{_LAZY[name]}"), name)
-    if name in ("pairwise", "torch"):
+    if name in _SUBMODULES:
         return importlib.import_module(f"skdist.{name}")
-    raise AttributeError(f"module 'skdist' has no attribute {name!r}")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'skdist' has no attribute {name!r}")
+    value = getattr(importlib.import_module(_MODULE_OF[name]), name)
+    globals()[name] = value  # Later uses then find it without this function.
+    return value
 
 
 def __dir__() -> list[str]:

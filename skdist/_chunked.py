@@ -1,4 +1,4 @@
-"""A matrix that is too large to hold, a few rows at a time."""
+"""The public function that computes a matrix a few rows at a time."""
 
 from __future__ import annotations
 
@@ -8,20 +8,32 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from skdist._backends.dispatch import select_engine
-from skdist._core.problem import PAIRWISE, Call, Problem
-from skdist._core.requests import Engine, Matrix
+from skdist._core.problem import PAIRWISE, Call
+from skdist._core.requests import Matrix
 from skdist._core.validation import make_problem
 from skdist._inputs.dask_array import refuse_dask
-from skdist._metrics import PRECOMPUTED
+from skdist._inputs.types import ArrayInput
+from skdist._metrics import PRECOMPUTED, MetricArgument
 from skdist._ops.entry import make_call
 from skdist._ops.operation import solve
 from skdist._ops.pytorch.tensors import as_guest, to_arrays, untraced
 from skdist._utils.chunking import gen_slices, length
 from skdist._utils.docstrings import with_shared_docs
+from skdist._utils.options import RawOptions
 from skdist._utils.reporting import progress_bar
 
+_ENTRY_BYTES = 8
+"""scikit-learn sizes its chunks for float64 whatever the dtype, and ours have the same rows."""
 
-def _check_reduced(reduced: Any, n_rows: int) -> None:
+
+def _length_of(part: Any) -> int:
+    """Return the number of rows of a sequence, an array or a sparse matrix, which has no len."""
+    shape = getattr(part, "shape", ())
+    return shape[0] if shape else len(part)
+
+
+def _check_reduced(reduced: object, n_rows: int) -> None:
+    """Raise, in scikit-learn's words, unless ``reduce_func`` gave an entry for each row or None."""
     if reduced is None:
         return
     parts = reduced if isinstance(reduced, tuple) else (reduced,)
@@ -29,49 +41,58 @@ def _check_reduced(reduced: Any, n_rows: int) -> None:
         raise TypeError(
             f"reduce_func returned {reduced!r}. Expected sequence(s) of length {n_rows}."
         )
-    lengths = tuple(part.shape[0] if getattr(part, "shape", ()) else len(part) for part in parts)
-    if set(lengths) - {n_rows}:
+    lengths = tuple(_length_of(part) for part in parts)
+    if any(part_length != n_rows for part_length in lengths):
         got = lengths if isinstance(reduced, tuple) else lengths[0]
         raise ValueError(
             f"reduce_func returned object of length {got}. Expected same length as input: {n_rows}."
         )
 
 
-def _begin(call: Call, X: Any, Y: Any) -> tuple[Problem, Engine]:
-    with as_guest(X, Y):
-        problem = make_problem(call.with_options(progress=False), *to_arrays({"X": X, "Y": Y}))
-    return problem, select_engine(problem)
+class _ChunkedMatrix:
+    """A matrix whose inputs have been checked, and whose rows are computed when they are wanted."""
 
+    def __init__(self, call: Call, X: ArrayInput, Y: ArrayInput | None) -> None:
+        self._inputs = (X, Y)
+        self._shows_progress = call.options.progress
+        with as_guest(X, Y):
+            X, Y = to_arrays({"X": X, "Y": Y})
+            # One bar covers all the chunks, so a chunk shows none of its own.
+            self._problem = make_problem(call.with_options(progress=False), X, Y)
+        self._engine = select_engine(self._problem)
 
-def _chunk(problem: Problem, engine: Engine, rows: slice, inputs: tuple[Any, Any]) -> Any:
-    with as_guest(*inputs) as to_kind:
-        return to_kind(solve(problem, Matrix(rows), engine=engine))
+    def _rows_per_chunk(self) -> int:
+        problem = self._problem
+        if problem.spec is PRECOMPUTED:
+            return problem.n_rows
+        return max(problem.options.budget // (_ENTRY_BYTES * problem.n_columns), 1)
 
+    def _compute(self, rows: slice) -> Any:
+        """Return some rows of the matrix, as the same kind of array as the inputs."""
+        with as_guest(*self._inputs) as to_input_kind:
+            return to_input_kind(solve(self._problem, Matrix(rows), engine=self._engine))
 
-def _chunks(
-    problem: Problem, engine: Engine, reduce_func: Any, progress: bool, inputs: tuple[Any, Any]
-) -> Iterator[Any]:
-    n, m = problem.n_rows, problem.n_columns
-    # Eight bytes an entry whatever the dtype, so that the chunks are those of scikit-learn.
-    step = n if problem.spec is PRECOMPUTED else max(problem.options.budget // (8 * m), 1)
-    with progress_bar(progress, n * m) as report:
-        for rows in gen_slices(0, n, step):
-            chunk = untraced(_chunk, problem, engine, rows, inputs)
-            if reduce_func is not None:
-                chunk = reduce_func(chunk, rows.start)
-                _check_reduced(chunk, length(rows))
-            report(length(rows) * m)
-            yield chunk
-            del chunk  # It would otherwise stay in memory while the next one is computed.
+    def chunks(self, reduce_func: Callable[..., Any] | None) -> Iterator[Any]:
+        """Yield each chunk of rows, or what ``reduce_func`` makes of it."""
+        n, m = self._problem.n_rows, self._problem.n_columns
+        with progress_bar(self._shows_progress, n * m) as report:
+            for rows in gen_slices(0, n, self._rows_per_chunk()):
+                chunk = untraced(self._compute, rows)
+                if reduce_func is not None:
+                    chunk = reduce_func(chunk, rows.start)
+                    _check_reduced(chunk, length(rows))
+                report(length(rows) * m)
+                yield chunk
+                del chunk  # It would otherwise stay in memory while the next one is computed.
 
 
 @with_shared_docs
 def pairwise_distances_chunked(
-    X: Any,
-    Y: Any = None,
+    X: ArrayInput,
+    Y: ArrayInput | None = None,
     *,
     reduce_func: Callable[..., Any] | None = None,
-    metric: Any = "euclidean",
+    metric: MetricArgument = "euclidean",
     dtype: DTypeLike | None = None,
     method: str = "auto",
     device: str = "auto",
@@ -109,12 +130,21 @@ def pairwise_distances_chunked(
     >>> list(pairwise_distances_chunked([[0], [1], [5]], reduce_func=farthest))
     [array([5., 4., 5.])]
     """
-    options = dtype, method, device, n_jobs, working_memory, progress
+    options = RawOptions(
+        dtype=dtype,
+        method=method,
+        device=device,
+        n_jobs=n_jobs,
+        working_memory=working_memory,
+        progress=progress,
+    )
     ensure_all_finite = params.pop("ensure_all_finite", True)  # scikit-learn passes it on too.
-    call = make_call(metric, params, options, PAIRWISE, ensure_all_finite).with_own_params()
+    call = make_call(metric, params, options, PAIRWISE, ensure_all_finite)
+    call = call.with_own_params()
     advice = "pairwise_distances gives a lazy array, whose blocks Dask can reduce."
     refuse_dask("pairwise_distances_chunked", advice, X=X, Y=Y)
     if reduce_func is not None and not callable(reduce_func):
         raise TypeError(f"reduce_func must be a function or None, got {reduce_func!r}.")
-    problem, engine = untraced(_begin, call, X, Y)
-    return _chunks(problem, engine, reduce_func, call.options.progress, (X, Y))
+    # This function is no generator itself, so that bad input raises at once.
+    matrix = untraced(_ChunkedMatrix, call, X, Y)
+    return matrix.chunks(reduce_func)

@@ -9,18 +9,21 @@ from numpy.typing import DTypeLike
 from skdist._backends.cpu import fast_path
 from skdist._core.problem import CDIST, PDIST
 from skdist._core.requests import Condensed, Matrix
+from skdist._inputs.types import ArrayInput
+from skdist._metrics import MetricArgument
 from skdist._ops.entry import compute_gradients, make_call
 from skdist._utils.docstrings import with_shared_docs
+from skdist._utils.options import RawOptions
 
 
 @with_shared_docs
 def cdist_backward(
-    grad: Any,
-    XA: Any,
-    XB: Any,
-    metric: Any = "euclidean",
+    grad: ArrayInput,
+    XA: ArrayInput,
+    XB: ArrayInput,
+    metric: MetricArgument = "euclidean",
     *,
-    distances: Any = None,
+    distances: ArrayInput | None = None,
     dtype: DTypeLike | None = None,
     method: str = "auto",
     device: str = "auto",
@@ -53,9 +56,9 @@ def cdist_backward(
     Returns
     -------
     grad_XA : array with the shape of ``XA``
-        Summed over the batch axes along which ``XA`` was broadcast.
+        The gradient for ``XA``, summed over the batch axes along which ``XA`` was broadcast.
     grad_XB : array with the shape of ``XB``
-        Likewise.
+        The gradient for ``XB``, summed in the same way.
 
     Examples
     --------
@@ -68,20 +71,22 @@ def cdist_backward(
            [ 0. , 10. ]])
     """
     options = dtype, method, device, n_jobs, working_memory, progress
-    found = fast_path.gradients(grad, distances, (XA, XB), metric, params, options)
-    if found is None:
-        call = make_call(metric, params, options, CDIST)
-        found = compute_gradients(call, Matrix(), grad, distances, XA, XB)
-    return found[0], found[1]
+    request = fast_path.Vjp(Matrix(), wrt="xy", grad=grad, result=distances)
+    gradients = fast_path.run(request, (XA, XB), metric, params, options, sklearn=False)
+    if gradients is None:
+        call = make_call(metric, params, RawOptions._make(options), CDIST)
+        gradients = compute_gradients(call, Matrix(), grad, distances, XA, XB)
+    grad_XA, grad_XB = gradients
+    return grad_XA, grad_XB
 
 
 @with_shared_docs
 def pdist_backward(
-    grad: Any,
-    X: Any,
-    metric: Any = "euclidean",
+    grad: ArrayInput,
+    X: ArrayInput,
+    metric: MetricArgument = "euclidean",
     *,
-    distances: Any = None,
+    distances: ArrayInput | None = None,
     dtype: DTypeLike | None = None,
     method: str = "auto",
     device: str = "auto",
@@ -120,8 +125,10 @@ def pdist_backward(
            [ 2.]])
     """
     options = dtype, method, device, n_jobs, working_memory, progress
-    found = fast_path.gradients(grad, distances, (X,), metric, params, options)
-    if found is None:
-        call = make_call(metric, params, options, PDIST)
-        found = compute_gradients(call, Condensed(), grad, distances, X)
-    return found[0]
+    request = fast_path.Vjp(Condensed(), wrt="x", grad=grad, result=distances)
+    gradients = fast_path.run(request, (X,), metric, params, options, sklearn=False)
+    if gradients is None:
+        call = make_call(metric, params, RawOptions._make(options), PDIST)
+        gradients = compute_gradients(call, Condensed(), grad, distances, X)
+    (grad_X,) = gradients
+    return grad_X

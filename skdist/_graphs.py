@@ -6,54 +6,62 @@ from typing import Any
 
 import numpy as np
 
+from skdist._inputs.types import ArrayInput, SparseMatrix
+from skdist._metrics import MetricArgument
 from skdist._metrics.spec import Params
-from skdist._nearest_neighbors import GRAPH_MODES, NearestNeighbors, rows_of
+from skdist._nearest_neighbors import GRAPH_MODES, NearestNeighbors, fitted_for_one_search, rows_of
 from skdist._neighbors import check_radii
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import check_choice, check_count
 
 
-def _model_and_queries(X: Any, mode: str, include_self: Any, settings: Params) -> tuple[Any, Any]:
+def _includes_self(include_self: bool | str, mode: str) -> bool:
+    """Return whether a row can find itself, after a check of both arguments."""
     check_choice("mode", mode, GRAPH_MODES)
-    if not isinstance(include_self, bool | np.bool_):
-        check_choice("include_self, unless it is a bool,", include_self, ("auto",))
-        include_self = mode == "connectivity"
+    if isinstance(include_self, bool | np.bool_):
+        return bool(include_self)
+    check_choice("include_self, unless it is a bool,", include_self, ("auto",))
+    return mode == "connectivity"
+
+
+def _model_and_rows(X: Any, settings: Params) -> tuple[NearestNeighbors, ArrayInput]:
+    """Return a fitted estimator and its rows, from an ``X`` that is either of the two."""
     if not hasattr(X, "kneighbors"):
-        return NearestNeighbors(**settings).fit(X), X if include_self else None
+        return fitted_for_one_search(X, settings), X
     for name in ("metric", "p", "metric_params"):
         if settings[name] != getattr(X, name):
             raise ValueError(
                 f"{name}={settings[name]!r} was given, but the estimator has {getattr(X, name)!r}."
             )
-    return X, rows_of(X) if include_self else None
+    return X, rows_of(X)
 
 
 @with_shared_docs
 def kneighbors_graph(
-    X: Any,
+    X: ArrayInput | NearestNeighbors,
     n_neighbors: int,
     *,
     mode: str = "connectivity",
-    metric: Any = "minkowski",
+    metric: MetricArgument = "minkowski",
     p: float = 2,
     metric_params: Params | None = None,
     include_self: bool | str = False,
     **options: Any,
-) -> Any:
-    """Give the graph that joins each row to its nearest, in the place of scikit-learn's function.
+) -> SparseMatrix:
+    """Compute the graph of each row's nearest neighbours, as scikit-learn's function does.
 
     Parameters
     ----------
     {graph_rows}
     n_neighbors : int
-        How many each row gets.
+        Number of neighbours of each row.
     {graph_mode}
     {graph_settings}
 
     Returns
     -------
     CSR matrix of shape (n_samples, n_samples)
-        Each row has its nearest first.
+        The graph, with the nearest neighbour first in each row.
 
     Examples
     --------
@@ -62,23 +70,25 @@ def kneighbors_graph(
     [2, 2, 0]
     """
     settings = {"metric": metric, "p": p, "metric_params": metric_params, **options}
-    model, queries = _model_and_queries(X, mode, include_self, settings)
+    include_self = _includes_self(include_self, mode)
+    model, rows = _model_and_rows(X, settings)
+    queries = rows if include_self else None
     return model.kneighbors_graph(queries, check_count("n_neighbors", n_neighbors), mode)
 
 
 @with_shared_docs
 def radius_neighbors_graph(
-    X: Any,
-    radius: Any,
+    X: ArrayInput | NearestNeighbors,
+    radius: ArrayInput,
     *,
     mode: str = "connectivity",
-    metric: Any = "minkowski",
+    metric: MetricArgument = "minkowski",
     p: float = 2,
     metric_params: Params | None = None,
     include_self: bool | str = False,
     **options: Any,
-) -> Any:
-    """Give the graph of the rows within a radius, in the place of scikit-learn's function.
+) -> SparseMatrix:
+    """Compute the graph of the rows within a radius of each other, as scikit-learn's does.
 
     Parameters
     ----------
@@ -91,7 +101,7 @@ def radius_neighbors_graph(
     Returns
     -------
     CSR matrix of shape (n_samples, n_samples)
-        Each row has its edges in the order of their indices.
+        The graph, with the edges of each row in the order of their indices.
 
     Examples
     --------
@@ -100,5 +110,7 @@ def radius_neighbors_graph(
     [[0.0, 0.0, 1.0], [0.0, 0.0, 0.0], [1.0, 0.0, 0.0]]
     """
     settings = {"metric": metric, "p": p, "metric_params": metric_params, **options}
-    model, queries = _model_and_queries(X, mode, include_self, settings)
+    include_self = _includes_self(include_self, mode)
+    model, rows = _model_and_rows(X, settings)
+    queries = rows if include_self else None
     return model.radius_neighbors_graph(queries, check_radii(radius, signed=True), mode)

@@ -1,4 +1,4 @@
-"""The functions that return distances in full."""
+"""The public functions that return every distance which they compute."""
 
 from __future__ import annotations
 
@@ -7,21 +7,41 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from skdist._backends.cpu import fast_path
-from skdist._core.problem import BATCHED_PAIRWISE, CDIST, PAIRWISE, PDIST
-from skdist._core.requests import Condensed, Matrix, Paired
-from skdist._core.validation import refuse_precomputed
-from skdist._metrics import find_spec
-from skdist._ops.entry import compute, make_call
+from skdist._core.problem import BATCHED_PAIRWISE, CDIST, PAIRWISE, PDIST, Style
+from skdist._core.requests import Condensed, Matrix, Paired, Request
+from skdist._inputs.types import ArrayInput
+from skdist._metrics import MetricArgument, find_spec
+from skdist._metrics.spec import Params
 from skdist._utils.docstrings import with_shared_docs
+from skdist._utils.options import RawOptions
+
+_PAIRED = Paired()
+
+
+def _on_general_path(
+    request: Request,
+    inputs: tuple[ArrayInput, ...],
+    metric: MetricArgument,
+    params: Params,
+    options: RawOptions,
+    style: Style,
+    out: ArrayInput | None = None,
+    ensure_all_finite: bool | str = True,
+) -> Any:
+    """Validate a call and run it on an engine, which is imported only now that it is needed."""
+    from skdist._ops.entry import compute, make_call
+
+    call = make_call(metric, params, options, style, ensure_all_finite)
+    return compute(call, request, *inputs, out=out)
 
 
 @with_shared_docs
 def cdist(
-    XA: Any,
-    XB: Any,
-    metric: Any = "euclidean",
+    XA: ArrayInput,
+    XB: ArrayInput,
+    metric: MetricArgument = "euclidean",
     *,
-    out: Any = None,
+    out: ArrayInput | None = None,
     dtype: DTypeLike | None = None,
     method: str = "auto",
     device: str = "auto",
@@ -58,17 +78,18 @@ def cdist(
     """
     options = dtype, method, device, n_jobs, working_memory, progress
     result = fast_path.matrix(XA, XB, metric, params, options, out, CDIST)
-    if result is None:
-        return compute(make_call(metric, params, options, CDIST), Matrix(), XA, XB, out=out)
-    return result
+    if result is not None:
+        return result
+    raw_options = RawOptions._make(options)
+    return _on_general_path(Matrix(), (XA, XB), metric, params, raw_options, CDIST, out)
 
 
 @with_shared_docs
 def pdist(
-    X: Any,
-    metric: Any = "euclidean",
+    X: ArrayInput,
+    metric: MetricArgument = "euclidean",
     *,
-    out: Any = None,
+    out: ArrayInput | None = None,
     dtype: DTypeLike | None = None,
     method: str = "auto",
     device: str = "auto",
@@ -101,19 +122,20 @@ def pdist(
     """
     options = dtype, method, device, n_jobs, working_memory, progress
     result = fast_path.matrix(X, X, metric, params, options, out, PDIST)
-    if result is None:
-        return compute(make_call(metric, params, options, PDIST), Condensed(), X, out=out)
-    return result
+    if result is not None:
+        return result
+    raw_options = RawOptions._make(options)
+    return _on_general_path(Condensed(), (X,), metric, params, raw_options, PDIST, out)
 
 
 @with_shared_docs
 def pairwise_distances(
-    X: Any,
-    Y: Any = None,
-    metric: Any = "euclidean",
+    X: ArrayInput,
+    Y: ArrayInput | None = None,
+    metric: MetricArgument = "euclidean",
     *,
     ensure_all_finite: bool | str = True,
-    out: Any = None,
+    out: ArrayInput | None = None,
     dtype: DTypeLike | None = None,
     method: str = "auto",
     device: str = "auto",
@@ -153,21 +175,25 @@ def pairwise_distances(
            [1., 0.]])
     """
     options = dtype, method, device, n_jobs, working_memory, progress
-    Y = X if Y is None else Y
+    if Y is None:
+        Y = X
     if ensure_all_finite is True:
         result = fast_path.matrix(X, Y, metric, params, options, out, PAIRWISE)
         if result is not None:
             return result
-    call = make_call(metric, params, options, PAIRWISE, ensure_all_finite)
-    return compute(call, Matrix(), *((X,) if Y is X else (X, Y)), out=out)
+    inputs = (X,) if Y is X else (X, Y)
+    raw_options = RawOptions._make(options)
+    return _on_general_path(
+        Matrix(), inputs, metric, params, raw_options, PAIRWISE, out, ensure_all_finite
+    )
 
 
 @with_shared_docs
 def paired_distances(
-    X: Any,
-    Y: Any,
+    X: ArrayInput,
+    Y: ArrayInput,
     *,
-    metric: Any = "euclidean",
+    metric: MetricArgument = "euclidean",
     dtype: DTypeLike | None = None,
     method: str = "auto",
     device: str = "auto",
@@ -183,7 +209,7 @@ def paired_distances(
     X : array-like, sparse matrix or DataFrame of shape (..., n, n_features)
         The first rows. Leading axes are a batch, and broadcast against those of ``Y``.
     Y : array-like, sparse matrix or DataFrame of shape (..., n, n_features)
-        Their partners.
+        The second rows, one for each row of ``X``.
     {metric}
     {options}
     {params}
@@ -200,11 +226,13 @@ def paired_distances(
     array([5., 1.])
     """
     options = dtype, method, device, n_jobs, working_memory, progress
-    result = fast_path.paired(X, Y, metric, params, options)
+    result = fast_path.run(_PAIRED, (X, Y), metric, params, options, sklearn=True)
     if result is not None:
         return result
-    call = make_call(metric, params, options, BATCHED_PAIRWISE)
+    from skdist._core.validation import refuse_precomputed
+
     refuse_precomputed(find_spec(metric))
     if Y is None:
         raise TypeError("Y must hold a partner for each row of X, got None.")
-    return compute(call, Paired(), X, Y)
+    raw_options = RawOptions._make(options)
+    return _on_general_path(_PAIRED, (X, Y), metric, params, raw_options, BATCHED_PAIRWISE)

@@ -1,10 +1,12 @@
-"""The fitted search."""
+"""The estimator that searches for neighbours among fitted rows."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from functools import partial
+from itertools import pairwise
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,47 +14,119 @@ from sklearn import neighbors
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
-from skdist._backends.cpu.search.index import update_indexes
 from skdist._backends.dispatch import select_engine
-from skdist._core.filters import Filter
+from skdist._core.filters import ALL_PAIRS, SKIP_SELF, Filter
 from skdist._core.problem import Problem
 from skdist._core.results import as_graph
 from skdist._core.searches import InRadius, KNearest
 from skdist._fitted import FittedRows, lists_as_graph
+from skdist._inputs.appending import Appender
+from skdist._inputs.operand import Operand
 from skdist._inputs.sparse import SparseOperand
-from skdist._metrics import PRECOMPUTED, find_spec
+from skdist._inputs.types import Array, ArrayInput, SparseMatrix
+from skdist._metrics import PRECOMPUTED, MetricArgument, find_spec
 from skdist._metrics.spec import Params
-from skdist._neighbors import check_radii
+from skdist._neighbors import check_radii, nearest_request
 from skdist._ops.operation import solve
 from skdist._ops.pytorch.tensors import as_constant, as_guest, on_arrays, to_arrays, untraced
 from skdist._utils.docstrings import with_shared_docs
-from skdist._utils.options import check_choice, check_count
+from skdist._utils.options import RawOptions, check_choice, check_count
 
-GRAPH_MODES = "connectivity", "distance"
-_ALGORITHMS = "auto", "ball_tree", "kd_tree", "brute"
+Result = TypeVar("Result")
+_CsrArrays = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""The values, the indices and the row starts of a graph."""
+
+GRAPH_MODES = ("connectivity", "distance")
+_ALGORITHMS = ("auto", "ball_tree", "kd_tree", "brute")
 _NAMED_POWERS = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
-_WARMING_QUERIES = 1, 8  # A lone query and a tile of them have kernels of their own.
+"""The names that scikit-learn's ``effective_metric_`` has for Minkowski metrics, by their power."""
+
+_WARM_UP_SIZES = (1, 8)
+"""A lone query and a tile of queries run different kernels, so ``fit`` searches for both."""
+
+_MASK_PREFIX_PER_NEIGHBOR = 64
+"""The start of a mask mostly has enough true values, which saves counting those of the rest."""
 
 
-def _on_array(function: Callable[[Any], Any], X: Any) -> Any:
-    """Call a function of an array. Its result stays as it is, even if ``X`` is a tensor."""
+def _call_on_array(function: Callable[[Any], Result], X: object) -> Result:
+    """Call a function with ``X``, or with its array if it is a tensor.
 
-    def call() -> Any:
+    Unlike ``on_arrays``, this leaves the result as it is.
+    """
+    if type(X) is np.ndarray:
+        return untraced(function, X)
+
+    def call() -> Result:
         with as_guest(X):
-            return function(*to_arrays({"X": X}))
+            (array,) = to_arrays({"X": X})
+            return function(array)
 
     return untraced(call)
 
 
-def rows_of(X: Any) -> Any:
+def rows_of(X: Any) -> ArrayInput:
+    """Return the rows that a fitted search or a tree holds. Anything else is returned as it is."""
+    if isinstance(X, NearestNeighbors):
+        return X._references
     if isinstance(X, neighbors.KDTree | neighbors.BallTree):
         return np.asarray(X.data)
     # scikit-learn's estimators have no public way to give their rows back.
-    return X._references if isinstance(X, NearestNeighbors) else getattr(X, "_fit_X", X)
+    return getattr(X, "_fit_X", X)
 
 
-def _by_row(values: np.ndarray, starts: list[int]) -> np.ndarray:
-    return np.fromiter(map(values.__getitem__, map(slice, starts, starts[1:])), object)
+def fitted_for_one_search(X: ArrayInput, settings: Params) -> NearestNeighbors:
+    """Return an estimator that is fitted without a warm-up, as its one search follows at once."""
+    model = NearestNeighbors(**settings)
+    _call_on_array(model._learn, rows_of(X))
+    return model
+
+
+def _named_minkowski(params: Params) -> str | None:
+    """Return the metric that equals minkowski with these parameters and takes none, if one does."""
+    if params.keys() - {"p", "w"} or params.get("w") is not None:
+        return None
+    return _NAMED_POWERS.get(params["p"])
+
+
+def _split_rows(values: np.ndarray, starts: list[int]) -> np.ndarray:
+    """Return an object array with a view of ``values`` for each row of a CSR graph."""
+    views = (values[start:stop] for start, stop in pairwise(starts))
+    return np.fromiter(views, object, len(starts) - 1)
+
+
+def _in_order_of_indices(graph: _CsrArrays, n_columns: int) -> _CsrArrays:
+    """Return a graph with each row sorted by its indices. The given arrays may be overwritten."""
+    values, indices, starts = graph
+    if len(starts) == 2:
+        # There is one row, and a sparse matrix takes longer to make than that row took to find.
+        order = indices.argsort()
+        return values[order], indices[order], starts
+    matrix = as_graph(values, indices, starts, n_columns)
+    matrix.sort_indices()
+    return matrix.data, matrix.indices, matrix.indptr
+
+
+def _is_sparse_graph(problem: Problem) -> bool:
+    return problem.spec is PRECOMPUTED and isinstance(problem.x, SparseOperand)
+
+
+def _search_filter(skip_self: bool, mask: np.ndarray | None) -> Filter:
+    if mask is not None:
+        return Filter(skip_self=skip_self, allowed=mask)
+    return SKIP_SELF if skip_self else ALL_PAIRS
+
+
+def _check_enough_allowed(mask: np.ndarray, k: int, skip_self: bool) -> None:
+    """Raise if the mask may leave a query fewer than ``k`` rows to find."""
+    n_needed = k + 1 if skip_self else k
+    if np.count_nonzero(mask[: _MASK_PREFIX_PER_NEIGHBOR * k]) >= n_needed:
+        return
+    n_true = np.count_nonzero(mask)
+    if n_true < n_needed:
+        reason = ", and a row does not find itself" if skip_self else ""
+        raise ValueError(
+            f"n_neighbors={k} is too large: mask has only {n_true} true values{reason}."
+        )
 
 
 class NearestNeighbors(FittedRows):
@@ -64,43 +138,45 @@ class NearestNeighbors(FittedRows):
     Parameters
     ----------
     n_neighbors : int, default=5
-        How many :meth:`kneighbors` finds, unless it is told.
+        Number of neighbours that :meth:`kneighbors` returns by default.
     radius : float, default=1.0
-        How far :meth:`radius_neighbors` looks, unless it is told.
+        Radius that :meth:`radius_neighbors` searches by default.
     algorithm : {"auto", "ball_tree", "kd_tree", "brute"}, default="auto"
-        It is checked, and has no effect.
+        Accepted for compatibility with scikit-learn. It is checked, and has no effect.
     leaf_size : int, default=30
-        It is checked, and has no effect.
+        Accepted for compatibility with scikit-learn. It is checked, and has no effect.
     metric : str, Metric or callable, default="minkowski"
-        Any that :func:`pairwise_distances` takes.
+        The metric, which may be any that :func:`pairwise_distances` takes.
     p : float, default=2
         The power for ``metric="minkowski"``.
     metric_params : dict, default=None
         The metric's other parameters. ``V``, ``VI`` and gower's ranges are learned if not given.
+        mahalanobis takes either the covariance matrix ``V`` or its inverse ``VI``.
     n_jobs : int, default=None
-        The most CPU threads to use. None takes all that there are.
+        Number of CPU threads, as in :func:`pairwise_distances`. None means all cores.
     dtype : {np.float32, np.float64}, default=None
         The dtype of the arithmetic, to which queries are converted. None gives float32 for fitted
         rows of float32, float16 or bfloat16, and otherwise float64.
     device : str, default="auto"
-        As in :func:`pairwise_distances`.
+        Where to compute, as in :func:`pairwise_distances`.
     working_memory : float, default=None
-        The most scratch memory of a search, in MiB. The index comes on top.
+        Scratch memory of a search, in MiB. The index does not count towards it.
     progress : bool, default=False
         Whether to show a progress bar.
 
     Attributes
     ----------
     effective_metric_ : str or callable
-        The metric, under the name of its own if it is a Minkowski metric that has one.
+        The metric in use. A plain minkowski with a ``p`` of 1, 2 or infinity is called
+        "manhattan", "euclidean" or "chebyshev".
     effective_metric_params_ : dict
-        Its parameters, learned ones included.
+        The parameters of that metric, learned ones included.
     n_samples_fit_ : int
         The number of fitted rows.
     n_features_in_ : int
         The number of features seen in ``fit``.
     feature_names_in_ : ndarray of shape (``n_features_in_``,)
-        Their names, if ``X`` was a DataFrame whose column names are all strings.
+        The names of the features, if ``X`` was a DataFrame whose column names are all strings.
 
     Examples
     --------
@@ -119,7 +195,7 @@ class NearestNeighbors(FittedRows):
         radius: float = 1.0,
         algorithm: str = "auto",
         leaf_size: int = 30,
-        metric: Any = "minkowski",
+        metric: MetricArgument = "minkowski",
         p: float = 2,
         metric_params: Params | None = None,
         n_jobs: int | None = None,
@@ -141,8 +217,10 @@ class NearestNeighbors(FittedRows):
         self.working_memory = working_memory
         self.progress = progress
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: ArrayInput, y: object = None) -> Self:
         """Keep a copy of the rows, and build their index.
+
+        If this fails or is interrupted, the estimator stays as it was.
 
         Parameters
         ----------
@@ -156,12 +234,14 @@ class NearestNeighbors(FittedRows):
         NearestNeighbors
             This estimator.
         """
-        _on_array(self._fit, rows_of(X))
+        _call_on_array(self._fit, rows_of(X))
         return self
 
     @available_if(lambda self: self.metric != "precomputed")
-    def partial_fit(self, X: Any, y: Any = None) -> Self:
+    def partial_fit(self, X: ArrayInput, y: object = None) -> Self:
         """Append rows. The dtype and the learned parameters stay as the first call set them.
+
+        If this fails or is interrupted, the estimator stays as it was.
 
         Parameters
         ----------
@@ -175,17 +255,18 @@ class NearestNeighbors(FittedRows):
         NearestNeighbors
             This estimator.
         """
-        _on_array(self._append if hasattr(self, "_prepared") else self._fit, X)
+        is_fitted = "_prepared" in self.__dict__
+        _call_on_array(self._append if is_fitted else self._fit, X)
         return self
 
     @with_shared_docs
     def kneighbors(
         self,
-        X: Any = None,
+        X: ArrayInput | None = None,
         n_neighbors: int | None = None,
         return_distance: bool = True,
         *,
-        mask: Any = None,
+        mask: ArrayInput | None = None,
     ) -> Any:
         """Find the nearest fitted rows. A tie goes to the lower index.
 
@@ -193,7 +274,7 @@ class NearestNeighbors(FittedRows):
         ----------
         {queries}
         n_neighbors : int, default=None
-            How many to find for each query. None takes the estimator's.
+            Number of neighbours to find for each query. None means the estimator's ``n_neighbors``.
         return_distance : bool, default=True
             Whether to return the distances too.
         {mask}
@@ -201,25 +282,27 @@ class NearestNeighbors(FittedRows):
         Returns
         -------
         distances : array of shape (n_queries, n_neighbors)
-            In rising order along each row. Only with ``return_distance``.
+            The distances to the neighbours, in rising order along each row. They are returned only
+            if ``return_distance`` is true.
         indices : int64 array of shape (n_queries, n_neighbors)
-            The fitted rows that they lead to.
+            The indices of the neighbours among the fitted rows.
         """
         if type(X) is np.ndarray:
-            found = self._nearest(X, n_neighbors, mask)
+            distances, indices = self._nearest(X, n_neighbors, mask)
         else:
-            found = on_arrays(lambda X: self._nearest(X, n_neighbors, mask), X=X)
-        return found if return_distance else found[1]
+            search = partial(self._nearest, n_neighbors=n_neighbors, mask=mask)
+            distances, indices = on_arrays(search, X=X)
+        return (distances, indices) if return_distance else indices
 
     @with_shared_docs
     def radius_neighbors(
         self,
-        X: Any = None,
-        radius: Any = None,
+        X: ArrayInput | None = None,
+        radius: ArrayInput | None = None,
         return_distance: bool = True,
         sort_results: bool = False,
         *,
-        mask: Any = None,
+        mask: ArrayInput | None = None,
     ) -> Any:
         """Find the fitted rows within a radius.
 
@@ -236,61 +319,64 @@ class NearestNeighbors(FittedRows):
         Returns
         -------
         distances : object array of shape (n_queries,)
-            An array for each query. Only with ``return_distance``.
+            An array of distances for each query. It is returned only if ``return_distance`` is
+            true.
         indices : object array of shape (n_queries,)
-            An int64 array of fitted rows for each query.
+            An int64 array for each query, with the indices of its neighbours.
         """
         if sort_results and not return_distance:
             raise ValueError("return_distance must be True if sort_results is True.")
-        graph = self.radius_neighbors_graph(X, radius, "distance", sort_results, mask=mask)
-        starts = graph.indptr.tolist()
-        found = _by_row(graph.indices.astype(np.int64, copy=False), starts)
-        return (_by_row(graph.data, starts), found) if return_distance else found
+        values, indices, starts = self._within(X, radius, sort_results, mask)
+        edges = starts.tolist()
+        indices_by_row = _split_rows(indices.astype(np.int64, copy=False), edges)
+        if not return_distance:
+            return indices_by_row
+        return _split_rows(values, edges), indices_by_row
 
     @with_shared_docs
     def kneighbors_graph(
         self,
-        X: Any = None,
+        X: ArrayInput | None = None,
         n_neighbors: int | None = None,
         mode: str = "connectivity",
         *,
-        mask: Any = None,
-    ) -> Any:
-        """Give the result of :meth:`kneighbors` as a graph.
+        mask: ArrayInput | None = None,
+    ) -> SparseMatrix:
+        """Return the result of :meth:`kneighbors` as a graph.
 
         Parameters
         ----------
         {queries}
         n_neighbors : int, default=None
-            How many to find for each query. None takes the estimator's.
+            Number of neighbours to find for each query. None means the estimator's ``n_neighbors``.
         {graph_mode}
         {mask}
 
         Returns
         -------
         CSR matrix of shape (n_queries, ``n_samples_fit_``)
-            Each row has its nearest first.
+            The graph, with the nearest neighbour first in each row.
         """
         check_choice("mode", mode, GRAPH_MODES)
 
-        def graph(X: Any) -> Any:
+        def graph(X: ArrayInput | None) -> SparseMatrix:
             distances, indices = self._nearest(X, n_neighbors, mask)
             values = distances if mode == "distance" else np.ones(indices.shape)
             return lists_as_graph(values, indices, self.n_samples_fit_)
 
-        return _on_array(graph, X)
+        return _call_on_array(graph, X)
 
     @with_shared_docs
     def radius_neighbors_graph(
         self,
-        X: Any = None,
-        radius: Any = None,
+        X: ArrayInput | None = None,
+        radius: ArrayInput | None = None,
         mode: str = "connectivity",
         sort_results: bool = False,
         *,
-        mask: Any = None,
-    ) -> Any:
-        """Give the result of :meth:`radius_neighbors` as a graph.
+        mask: ArrayInput | None = None,
+    ) -> SparseMatrix:
+        """Return the result of :meth:`radius_neighbors` as a graph.
 
         Parameters
         ----------
@@ -304,126 +390,183 @@ class NearestNeighbors(FittedRows):
         Returns
         -------
         CSR matrix of shape (n_queries, ``n_samples_fit_``)
-            An edge for each pair within the radius.
+            The graph, with an edge for each pair within the radius.
         """
         check_choice("mode", mode, GRAPH_MODES)
-        values, indices, starts = _on_array(lambda X: self._within(X, radius, mask), X)
-        values = values if mode == "distance" else np.ones(len(values))
-        graph = as_graph(values, indices, starts, self.n_samples_fit_)
-        if not sort_results:
-            graph.sort_indices()
-        return graph
+        distances, indices, starts = self._within(X, radius, sort_results, mask)
+        values = distances if mode == "distance" else np.ones(len(distances))
+        return as_graph(values, indices, starts, self.n_samples_fit_)
 
-    def _options(self, dtype: Any) -> tuple[Any, ...]:
-        return dtype, "auto", self.device, self.n_jobs, self.working_memory, self.progress
+    def _options(self, dtype: DTypeLike | None) -> RawOptions:
+        # The fields are given by position, as keywords would slow down a lone query.
+        return RawOptions(
+            dtype, "auto", self.device, self.n_jobs, self.working_memory, self.progress
+        )
 
-    def _fit(self, X: Any) -> None:
+    def _fit(self, X: ArrayInput) -> None:
+        draft = self._draft()
+        draft._learn(X)
+        draft._warm_up()
+        self._commit(draft)
+
+    def _check_settings(self) -> None:
         check_choice("algorithm", self.algorithm, _ALGORITHMS)
         check_count("leaf_size", self.leaf_size)
         if self.n_neighbors is not None:
             check_count("n_neighbors", self.n_neighbors)
         if self.radius is not None:
             check_radii(self.radius, find_spec(self.metric).signed)
-        problem = self._among_rows(X, self._options(self.dtype))
-        self._params = self._keep(X, problem)
-        self._dtype, self._n_first = problem.dtype, problem.n_rows
-        self.effective_metric_, self.effective_metric_params_ = self.metric, dict(self._params)
+
+    def _learn(self, X: ArrayInput) -> None:
+        """Set all the fitted attributes, one after another."""
+        self._check_settings()
+        problem = self._problem_to_fit(X, self._options(self.dtype))
+        self._params = self._keep_rows(X, problem)
+        self._dtype = problem.dtype
+        self._n_first = problem.n_rows
+        self._appender = Appender()
+
+        self.effective_metric_params_ = dict(self._params)
         if isinstance(self.metric, str) and self.metric == "minkowski":
-            p, w = self._params["p"], self.effective_metric_params_.setdefault("w", None)
-            if w is None and p in _NAMED_POWERS and len(self._params) < 3:
-                self.effective_metric_, self.effective_metric_params_ = _NAMED_POWERS[p], {}
-                self._metric, self._params = self.effective_metric_, {}
-        self._warm_up()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "_n_first" in state and self._n_first < self.n_samples_fit_:
-            self._view_first_rows()
-
-    def _view_first_rows(self) -> None:
-        # Only a metric that takes a centre reads them, and sparse rows would have to be copied.
-        if isinstance(self._references, np.ndarray) or find_spec(self._metric).samples_references:
-            self._prepared.first = self._kept_operand(self._references[: self._n_first])
+            name = _named_minkowski(self._params)
+            if name is None:
+                self.effective_metric_params_.setdefault("w", None)  # scikit-learn lists it too.
+            else:
+                self._metric = name
+                self._params = {}
+                self.effective_metric_params_ = {}
+        self.effective_metric_ = self._metric
 
     def _warm_up(self) -> None:
-        """Search for some of the rows, which builds the index and compiles the kernels."""
-        spec, options = find_spec(self._metric), (*self._options(self._dtype)[:-1], False)
-        for count in () if spec.is_function or spec is PRECOMPUTED else _WARMING_QUERIES:
-            queries = self._kept_operand(self._prepared.operand.data_of(slice(0, count)))
-            engine = select_engine(self._problem(queries, self._params, options))
-            for request in (KNearest(1), InRadius(0)):
-                engine.run(request)
+        """Build the index and compile the kernels of ``kneighbors``, by a search for a few rows.
 
-    def _append(self, X: Any) -> None:
-        prepared, added = self._prepared, self._queries(X)
-        self._problem(added, self._params, self._options(self._dtype))  # It checks the values.
-        self._references = prepared.appender.joined(prepared.operand, added)
-        self.n_samples_fit_ += added.n_rows
-        prepared.grow_to(self._kept_operand(self._references))
-        self._view_first_rows()
-        update_indexes(prepared)
+        A radius search may never come, so its kernels are left to its first call.
+        """
+        spec = find_spec(self._metric)
+        if spec.is_function or spec is PRECOMPUTED:
+            return
+        options = self._options(self._dtype)._replace(progress=False)
+        for n_queries in _WARM_UP_SIZES:
+            rows = self._prepared.operand.data_of(slice(0, n_queries))
+            problem = self._problem(self._kept_operand(rows), self._params, options)
+            select_engine(problem).run(KNearest(1))
 
-    def _check_mask(self, mask: Any) -> np.ndarray | None:
+    def _append(self, X: ArrayInput) -> None:
+        added = self._queries(X)
+        # Making the problem checks the values of the new rows.
+        self._problem(added, self._params, self._options(self._dtype))
+
+        draft = self._draft()
+        draft._appender = self._appender.copy()
+        draft._references = draft._appender.joined(self._prepared.operand, added)
+        draft.n_samples_fit_ = self.n_samples_fit_ + added.n_rows
+        operand = draft._kept_operand(draft._references)
+        draft._prepared = self._prepared.extended(operand, draft._first_rows(operand))
+        self._commit(draft)
+
+    def _first_rows(self, all_rows: Operand) -> Operand:
+        """Return the rows of the first fit, from which a metric takes its centre.
+
+        Sparse rows would have to be copied, so all of them stand in if the metric takes no centre.
+        """
+        is_view = isinstance(self._references, np.ndarray)
+        if is_view or find_spec(self._metric).samples_references:
+            return self._kept_operand(self._references[: self._n_first])
+        return all_rows
+
+    def _check_fitted(self) -> None:
+        # The test for the attribute is far quicker than scikit-learn's.
         if "_prepared" not in self.__dict__:
             check_is_fitted(self)
-        if mask is None:
-            return None
-        mask = np.asarray(as_constant(mask, "mask"))
-        if mask.dtype != bool or mask.shape != (self.n_samples_fit_,):
+
+    def _check_mask(self, mask: ArrayInput) -> np.ndarray:
+        """Return a mask as a contiguous host array."""
+        array = np.asarray(as_constant(mask, "mask"))
+        if array.dtype != bool or array.shape != (self.n_samples_fit_,):
             raise ValueError(
                 f"mask must have one bool for each of the {self.n_samples_fit_} fitted rows, got "
-                f"dtype {mask.dtype} and shape {mask.shape}."
+                f"dtype {array.dtype} and shape {array.shape}."
             )
-        return np.ascontiguousarray(mask)
+        return np.ascontiguousarray(array)
 
-    def _search_problem(self, X: Any, options: tuple[Any, ...]) -> Problem:
+    def _search_problem(self, X: ArrayInput | None, options: RawOptions) -> Problem:
         queries = self._prepared.operand if X is None else self._queries(X)
         return self._problem(queries, self._params, options)
 
-    def _graph_reader(self, problem: Problem, mask: Any) -> Any:
-        """A sparse precomputed graph needs no distances, so scikit-learn reads it."""
-        if not (problem.spec is PRECOMPUTED and isinstance(problem.x, SparseOperand)):
-            return None
+    def _graph_reader(self, mask: ArrayInput | None) -> neighbors.NearestNeighbors:
+        """Return scikit-learn's estimator, to search a sparse graph of precomputed distances.
+
+        Such a search computes no distance, so there is nothing to gain on it.
+        """
         if mask is not None:
             raise ValueError("mask does not work on a sparse precomputed graph. Drop its entries.")
         return neighbors.NearestNeighbors(metric="precomputed").fit(self._references)
 
-    def _nearest(self, X: Any, k: Any, mask: Any) -> Any:
-        mask, options = self._check_mask(mask), self._options(self._dtype)
-        k = check_count("n_neighbors", self.n_neighbors if k is None else k)
-        # The first values mostly show that there are enough, which saves a pass over the rest.
-        if mask is not None and np.count_nonzero(mask[: 64 * k]) <= k:
-            n_true = np.count_nonzero(mask)
-            if n_true < k + (X is None):
-                own = ", and a row does not find itself" if X is None else ""
-                raise ValueError(
-                    f"n_neighbors={k} is too large: mask has only {n_true} true values{own}."
-                )
-        found = self._nearest_at_once(X, k, mask, self._params, options)
+    def _nearest(
+        self, X: ArrayInput | None, n_neighbors: int | None, mask: ArrayInput | None
+    ) -> tuple[Array, Array]:
+        """Return the distances and the indices of each query's nearest rows."""
+        self._check_fitted()
+        k = check_count("n_neighbors", self.n_neighbors if n_neighbors is None else n_neighbors)
+        skip_self = X is None
+        if mask is None:
+            request = nearest_request(k, skip_self)
+        else:
+            allowed = self._check_mask(mask)
+            _check_enough_allowed(allowed, k, skip_self)
+            request = KNearest(k, _search_filter(skip_self, allowed))
+
+        options = self._options(self._dtype)
+        found = self._on_fast_path(request, X, self._params, options)
         if found is not None:
             return found
-        if mask is not None:  # Only the CPU's kernels read one.
-            options = (*options[:2], "cpu", *options[3:])
         problem = self._search_problem(X, options)
-        if reader := self._graph_reader(problem, mask):
-            return reader.kneighbors(X, k)
-        return solve(problem, KNearest(k, Filter(X is None, mask)))
+        if _is_sparse_graph(problem):
+            return self._graph_reader(mask).kneighbors(X, k)
+        return solve(problem, request)
 
-    def _within(self, X: Any, radius: Any, mask: Any) -> Any:
-        """The values, the indices and the row starts of the graph."""
-        mask = self._check_mask(mask)
-        problem = self._search_problem(X, self._options(self._dtype))
-        radius = check_radii(self.radius if radius is None else radius, problem.spec.signed)
-        if reader := self._graph_reader(problem, mask):
-            if np.ndim(radius):
-                raise ValueError("A sparse precomputed graph takes one radius for all queries.")
-            graph = reader.radius_neighbors_graph(X, radius, "distance", sort_results=True)
-            return graph.data, graph.indices, graph.indptr
-        values, indices, starts = solve(problem, InRadius(radius, Filter(X is None)))
-        if mask is None:
-            return values, indices, starts
-        kept = np.flatnonzero(mask[indices])
-        return values[kept], indices[kept], kept.searchsorted(starts)
+    def _within(
+        self,
+        X: ArrayInput | None,
+        radius: ArrayInput | None,
+        by_distance: bool,
+        mask: ArrayInput | None,
+    ) -> _CsrArrays:
+        """Return the radius graph, with each row in the order of its distances or its indices."""
+        self._check_fitted()
+        allowed = None if mask is None else self._check_mask(mask)
+        is_signed = find_spec(self._metric).signed
+        radii = check_radii(self.radius if radius is None else radius, is_signed)
+        request = InRadius(radii, _search_filter(X is None, allowed))
+        graph = _call_on_array(partial(self._search_radius, request), X)
+        return graph if by_distance else _in_order_of_indices(graph, self.n_samples_fit_)
+
+    def _search_radius(self, request: InRadius, X: ArrayInput | None) -> _CsrArrays:
+        """Return the radius graph, with each row in the order of its distances."""
+        options = self._options(self._dtype)
+        found = self._on_fast_path(request, X, self._params, options)
+        if found is not None:
+            return found
+        problem = self._search_problem(X, options)
+        if not _is_sparse_graph(problem):
+            return solve(problem, request)
+        reader = self._graph_reader(request.filter.allowed)
+        if np.ndim(request.radius) > 0:
+            raise ValueError("A sparse precomputed graph takes one radius for all queries.")
+        graph = reader.radius_neighbors_graph(X, request.radius, "distance", sort_results=True)
+        return graph.data, graph.indices, graph.indptr
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state.pop("_appender", None)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_references" in state:
+            self._appender = Appender()
+            if self._n_first < self.n_samples_fit_:
+                self._prepared.first = self._first_rows(self._prepared.operand)
 
 
 # Pickles name the class by this, so that it can move between private modules.

@@ -1,9 +1,10 @@
-"""Exact neighbour search, which never holds the matrix."""
+"""The public functions of exact neighbour search, none of which holds the matrix."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,37 +12,51 @@ from numpy.typing import DTypeLike
 
 from skdist._backends.cpu import fast_path
 from skdist._core.filters import Filter
-from skdist._core.problem import BATCHED_PAIRWISE, Problem
+from skdist._core.problem import BATCHED_PAIRWISE, Call, Problem
 from skdist._core.results import as_graph
 from skdist._core.searches import InRadius, KNearest
 from skdist._core.validation import make_problem
 from skdist._inputs.arrays import as_array, as_real
 from skdist._inputs.mixed import indexable_data
-from skdist._metrics import PRECOMPUTED, Exchanged, find_spec
+from skdist._inputs.types import Array, ArrayInput, SparseMatrix
+from skdist._metrics import PRECOMPUTED, Exchanged, MetricArgument, find_spec
 from skdist._metrics.spec import Params
 from skdist._ops.entry import make_call
 from skdist._ops.operation import Operation, solve
 from skdist._ops.pytorch.tensors import as_constant, on_arrays
 from skdist._utils.docstrings import with_shared_docs
-from skdist._utils.options import check_count, check_radius, is_integer
+from skdist._utils.options import Radius, RawOptions, check_count, check_radius, is_integer
 
 
-def check_radii(radius: Any, signed: bool) -> Any:
-    """Check one radius, or an array of them."""
-    if not (isinstance(radius, list | tuple) or getattr(radius, "ndim", 0) > 0):
+def check_radii(radius: Any, signed: bool) -> Radius | np.ndarray:
+    """Return one checked radius, or a checked copy of an array of them.
+
+    A radius may be negative only under a metric whose values are ``signed``.
+    """
+    is_array = isinstance(radius, list | tuple) or getattr(radius, "ndim", 0) > 0
+    if not is_array:
         return check_radius(radius, signed)
-    radii = np.array(as_real(as_array(as_constant(radius, "radius"), "radius"), "radius"))
-    check_radius(radii.min(initial=0), signed)
+    on_host = as_array(as_constant(radius, "radius"), "radius")
+    radii = np.array(as_real(on_host, "radius"))
+    check_radius(radii.min(initial=0), signed)  # The minimum is NaN if any radius is.
     return radii
 
 
-def radius_graph(problem: Problem, radius: Any, skip_self: bool) -> Any:
-    request = InRadius(check_radii(radius, problem.spec.signed), Filter(skip_self))
-    values, indices, starts = solve(problem, request)
+def radius_graph(problem: Problem, radius: ArrayInput, skip_self: bool) -> SparseMatrix:
+    """Return the CSR graph of the distances within ``radius``, with each row in rising order."""
+    radius = check_radii(radius, problem.spec.signed)
+    values, indices, starts = solve(problem, InRadius(radius, Filter(skip_self=skip_self)))
     return as_graph(values, indices, starts, problem.n_columns)
 
 
-def _hint_at_n_neighbors(Y: Any, metric: Any, params: Params) -> None:
+@lru_cache(maxsize=64)
+def nearest_request(k: int, skip_self: bool) -> KNearest:
+    """Return the request for a plain search. Building it anew would slow down a small call."""
+    return KNearest(k, Filter(skip_self=skip_self))
+
+
+def _hint_at_n_neighbors(Y: object, metric: MetricArgument, params: Params) -> None:
+    """Raise for the two ways in which other libraries take the number of neighbours."""
     if is_integer(Y):
         raise TypeError(f"Y must hold the references or be None, got {Y}. Pass n_neighbors={Y}.")
     if "k" in params and isinstance(metric, str):
@@ -50,11 +65,11 @@ def _hint_at_n_neighbors(Y: Any, metric: Any, params: Params) -> None:
 
 @with_shared_docs
 def kneighbors(
-    X: Any,
-    Y: Any = None,
+    X: ArrayInput,
+    Y: ArrayInput | None = None,
     n_neighbors: int = 5,
     *,
-    metric: Any = "euclidean",
+    metric: MetricArgument = "euclidean",
     dtype: DTypeLike | None = None,
     method: str = "auto",
     device: str = "auto",
@@ -75,7 +90,7 @@ def kneighbors(
     Y : array-like, sparse matrix or DataFrame of shape (..., m, n_features), default=None
         The references. With None they are the rows of ``X``, and each leaves itself out.
     n_neighbors : int, default=5
-        How many to find for each query.
+        Number of neighbours to find for each query.
     {metric}
     {options}
     {params}
@@ -83,9 +98,9 @@ def kneighbors(
     Returns
     -------
     distances : array of shape (..., n, n_neighbors)
-        In rising order along each row.
+        The distances to the neighbours, in rising order along each row.
     indices : int64 array of shape (..., n, n_neighbors)
-        The rows of ``Y`` that they lead to.
+        The indices of the neighbours among the rows of ``Y``.
 
     Examples
     --------
@@ -94,23 +109,26 @@ def kneighbors(
     (array([[1., 1.]]), array([[1, 2]]))
     """
     options = dtype, method, device, n_jobs, working_memory, progress
-    references, skip_self = (X, True) if Y is None else (Y, False)
-    found = fast_path.nearest(X, references, n_neighbors, skip_self, metric, params, options)
-    if found is not None:
-        return found
+    skip_self = Y is None
+    if type(n_neighbors) is int:
+        request = nearest_request(n_neighbors, skip_self)
+        inputs = (X,) if skip_self else (X, Y)
+        found = fast_path.run(request, inputs, metric, params, options, sklearn=True)
+        if found is not None:
+            return found
     _hint_at_n_neighbors(Y, metric, params)
-    call = make_call(metric, params, options, BATCHED_PAIRWISE)
-    request = KNearest(check_count("n_neighbors", n_neighbors), Filter(skip_self))
+    call = make_call(metric, params, RawOptions._make(options), BATCHED_PAIRWISE)
+    request = nearest_request(check_count("n_neighbors", n_neighbors), skip_self)
     return on_arrays(Operation(call, request).forward, X=X, Y=Y)
 
 
 @with_shared_docs
 def radius_neighbors(
-    X: Any,
-    Y: Any = None,
-    radius: Any = 1.0,
+    X: ArrayInput,
+    Y: ArrayInput | None = None,
+    radius: ArrayInput = 1.0,
     *,
-    metric: Any = "euclidean",
+    metric: MetricArgument = "euclidean",
     dtype: DTypeLike | None = None,
     method: str = "auto",
     device: str = "auto",
@@ -118,7 +136,7 @@ def radius_neighbors(
     working_memory: float | None = None,
     progress: bool = False,
     **params: Any,
-) -> Any:
+) -> SparseMatrix:
     """Find the rows of ``Y`` within ``radius`` of each row of ``X``, exactly.
 
     Parameters
@@ -145,46 +163,75 @@ def radius_neighbors(
     >>> graph.indices.tolist(), graph.data.tolist()
     ([2, 1], [0.0, 1.0])
     """
-    call = make_call(metric, params, (dtype, method, device, n_jobs, working_memory, progress))
-    return on_arrays(
-        lambda X, Y: radius_graph(make_problem(call, X, Y), radius, Y is None), X=X, Y=Y
+    options = RawOptions(
+        dtype=dtype,
+        method=method,
+        device=device,
+        n_jobs=n_jobs,
+        working_memory=working_memory,
+        progress=progress,
     )
+    call = make_call(metric, params, options)
 
-
-def _argmin(
-    X: Any, Y: Any, axis: Any, metric: Any, metric_kwargs: Any, params: Params, options: Any
-) -> tuple[Any, Any]:
-    if not is_integer(axis) or axis not in (0, 1):
-        raise ValueError(f"axis must be 0 or 1, got {axis!r}.")
-    if Y is None:
-        raise TypeError("Y must hold the references, got None. For X alone, use kneighbors.")
-    if metric_kwargs is not None and not isinstance(metric_kwargs, Mapping):
-        raise TypeError(f"metric_kwargs must be a dict or None, got {metric_kwargs!r}.")
-    for name in params.keys() & (metric_kwargs or {}).keys():
-        raise TypeError(f"The parameter {name!r} was given twice, once in metric_kwargs.")
-    call = make_call(metric, {**(metric_kwargs or {}), **params}, options)
-
-    def search(X: Any, Y: Any) -> tuple[Any, Any]:
-        if axis == 1:
-            problem = make_problem(call, X, Y)
-        elif find_spec(metric) is PRECOMPUTED:
-            matrix = indexable_data(make_problem(call, X, Y).x)
-            problem = make_problem(call, matrix.T, matrix)
-        else:
-            problem = make_problem(replace(call, metric=Exchanged(metric), names=("Y", "X")), Y, X)
-        distances, indices = solve(problem, KNearest(1))
-        return indices[:, 0], distances[:, 0]
+    def search(X: ArrayInput, Y: ArrayInput | None) -> SparseMatrix:
+        return radius_graph(make_problem(call, X, Y), radius, skip_self=Y is None)
 
     return on_arrays(search, X=X, Y=Y)
 
 
+def _merged_params(metric_kwargs: Params | None, params: Params) -> Params:
+    """Return the metric's parameters, which may come as a dict, as keywords, or as both."""
+    if metric_kwargs is None:
+        return params
+    if not isinstance(metric_kwargs, Mapping):
+        raise TypeError(f"metric_kwargs must be a dict or None, got {metric_kwargs!r}.")
+    for name in params:
+        if name in metric_kwargs:
+            raise TypeError(f"The parameter {name!r} was given twice, once in metric_kwargs.")
+    return {**metric_kwargs, **params}
+
+
+def _transposed_problem(call: Call, X: ArrayInput, Y: ArrayInput) -> Problem:
+    """Return the problem whose matrix is the transpose of that of ``X`` and ``Y``."""
+    if find_spec(call.metric) is PRECOMPUTED:
+        matrix = indexable_data(make_problem(call, X, Y).x)
+        return make_problem(call, matrix.T, matrix)
+    # The metric may be asymmetric, so its two arguments change places too.
+    exchanged = replace(call, metric=Exchanged(call.metric), names=("Y", "X"))
+    return make_problem(exchanged, Y, X)
+
+
+def _nearest_along_axis(call: Call, axis: int, X: ArrayInput, Y: ArrayInput) -> tuple[Array, Array]:
+    """Return the index and the value of the minimum along one axis of the matrix."""
+    problem = make_problem(call, X, Y) if axis == 1 else _transposed_problem(call, X, Y)
+    distances, indices = solve(problem, KNearest(1))
+    return indices[:, 0], distances[:, 0]
+
+
+def _argmin_min(
+    X: ArrayInput,
+    Y: ArrayInput,
+    axis: int,
+    metric: MetricArgument,
+    params: Params,
+    options: RawOptions,
+) -> tuple[Any, Any]:
+    """Check the arguments of the two argmin functions, and return the indices and distances."""
+    if not is_integer(axis) or axis not in (0, 1):
+        raise ValueError(f"axis must be 0 or 1, got {axis!r}.")
+    if Y is None:
+        raise TypeError("Y must hold the references, got None. For X alone, use kneighbors.")
+    call = make_call(metric, params, options)
+    return on_arrays(partial(_nearest_along_axis, call, axis), X=X, Y=Y)
+
+
 @with_shared_docs
 def pairwise_distances_argmin_min(
-    X: Any,
-    Y: Any,
+    X: ArrayInput,
+    Y: ArrayInput,
     *,
     axis: int = 1,
-    metric: Any = "euclidean",
+    metric: MetricArgument = "euclidean",
     metric_kwargs: Params | None = None,
     dtype: DTypeLike | None = None,
     method: str = "auto",
@@ -205,9 +252,9 @@ def pairwise_distances_argmin_min(
     Returns
     -------
     indices : int64 array of shape (n,)
-        The nearest reference; the first of them if several tie.
+        The index of the nearest reference, which is the lowest one if several tie.
     distances : array of shape (n,)
-        Its distance.
+        The distance to that reference.
 
     Examples
     --------
@@ -215,17 +262,24 @@ def pairwise_distances_argmin_min(
     >>> pairwise_distances_argmin_min([[0], [9]], [[7], [1]])
     (array([1, 0]), array([1., 2.]))
     """
-    options = dtype, method, device, n_jobs, working_memory, progress
-    return _argmin(X, Y, axis, metric, metric_kwargs, params, options)
+    options = RawOptions(
+        dtype=dtype,
+        method=method,
+        device=device,
+        n_jobs=n_jobs,
+        working_memory=working_memory,
+        progress=progress,
+    )
+    return _argmin_min(X, Y, axis, metric, _merged_params(metric_kwargs, params), options)
 
 
 @with_shared_docs
 def pairwise_distances_argmin(
-    X: Any,
-    Y: Any,
+    X: ArrayInput,
+    Y: ArrayInput,
     *,
     axis: int = 1,
-    metric: Any = "euclidean",
+    metric: MetricArgument = "euclidean",
     metric_kwargs: Params | None = None,
     dtype: DTypeLike | None = None,
     method: str = "auto",
@@ -246,7 +300,7 @@ def pairwise_distances_argmin(
     Returns
     -------
     int64 array of shape (n,)
-        The nearest reference; the first of them if several tie.
+        The index of the nearest reference, which is the lowest one if several tie.
 
     Examples
     --------
@@ -254,5 +308,13 @@ def pairwise_distances_argmin(
     >>> pairwise_distances_argmin([[0], [9]], [[7], [1]])
     array([1, 0])
     """
-    options = dtype, method, device, n_jobs, working_memory, progress
-    return _argmin(X, Y, axis, metric, metric_kwargs, params, options)[0]
+    options = RawOptions(
+        dtype=dtype,
+        method=method,
+        device=device,
+        n_jobs=n_jobs,
+        working_memory=working_memory,
+        progress=progress,
+    )
+    indices, _ = _argmin_min(X, Y, axis, metric, _merged_params(metric_kwargs, params), options)
+    return indices

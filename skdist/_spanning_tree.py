@@ -2,26 +2,46 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from skdist._core.problem import Call
 from skdist._core.results import as_graph
 from skdist._core.validation import make_problem
 from skdist._inputs.dask_array import refuse_dask
+from skdist._inputs.types import ArrayInput, SparseMatrix
+from skdist._metrics import MetricArgument
 from skdist._ops.entry import make_call
 from skdist._ops.pytorch.tensors import on_arrays
-from skdist._ops.spanning import spanning_tree
+from skdist._ops.spanning import refuse_condensed, spanning_tree
 from skdist._utils.docstrings import with_shared_docs
-from skdist._utils.options import check_count
+from skdist._utils.options import RawOptions, check_count
+
+
+def _tree_as_graph(call: Call, min_samples: int, X: ArrayInput) -> SparseMatrix:
+    """Check the rows, and return the edges of their tree as a CSR matrix."""
+    refuse_condensed(X, call.metric)
+    problem = make_problem(call, X)
+    n_rows = problem.n_rows
+    if min_samples > n_rows:
+        raise ValueError(f"min_samples={min_samples} is too large: X has only {n_rows} rows.")
+    tree, _ = spanning_tree(problem, min_samples, min_samples)
+
+    # The edges come in the order of their pairs of indices, which is the order of CSR.
+    rows, columns = tree.ends
+    edges_per_row = np.bincount(rows, minlength=n_rows)
+    starts = np.concatenate([[0], edges_per_row.cumsum()])
+    return as_graph(tree.weights, columns, starts, n_rows)
 
 
 @with_shared_docs
 def minimum_spanning_tree(
-    X: Any,
+    X: ArrayInput,
     *,
-    metric: Any = "euclidean",
+    metric: MetricArgument = "euclidean",
     min_samples: int = 1,
     dtype: DTypeLike | None = None,
     method: str = "auto",
@@ -30,7 +50,7 @@ def minimum_spanning_tree(
     working_memory: float | None = None,
     progress: bool = False,
     **params: Any,
-) -> Any:
+) -> SparseMatrix:
     """Join all rows by the edges of the lowest total distance, in memory proportional to the rows.
 
     The tree is that of the ``method="direct"`` matrix, with a tie going to the lower pair of
@@ -63,16 +83,15 @@ def minimum_spanning_tree(
            [0., 0., 0., 2.],
            [0., 0., 0., 0.]])
     """
-    call = make_call(metric, params, (dtype, method, device, n_jobs, working_memory, progress))
+    options = RawOptions(
+        dtype=dtype,
+        method=method,
+        device=device,
+        n_jobs=n_jobs,
+        working_memory=working_memory,
+        progress=progress,
+    )
+    call = make_call(metric, params, options)
     min_samples = check_count("min_samples", min_samples)
     refuse_dask("minimum_spanning_tree", "", X=X)
-
-    def solve(X: Any) -> Any:
-        problem = make_problem(call, X)
-        if min_samples > (n := problem.n_rows):
-            raise ValueError(f"min_samples={min_samples} is too large: X has only {n} rows.")
-        tree, _ = spanning_tree(problem, min_samples, min_samples)
-        rows, columns = tree.ends
-        return as_graph(tree.weights, columns, np.r_[0, np.bincount(rows, None, n).cumsum()], n)
-
-    return on_arrays(solve, X=X)
+    return on_arrays(partial(_tree_as_graph, call, min_samples), X=X)

@@ -1,4 +1,4 @@
-"""The scikit-learn transformer."""
+"""The scikit-learn transformer that turns rows into their distances to the fitted rows."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import math
 from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,15 +16,16 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdist._backends.common.elementwise import decay
 from skdist._backends.cpu import fast_path
-from skdist._core.problem import PAIRWISE, Problem
+from skdist._core.problem import Problem
 from skdist._core.requests import Condensed, Matrix
 from skdist._core.searches import KNearest
 from skdist._fitted import FittedRows, lists_as_graph
 from skdist._inputs.devices import gpu_index, on_host
 from skdist._inputs.mixed import indexable_data
-from skdist._metrics import PRECOMPUTED, find_spec
+from skdist._inputs.types import Array, ArrayInput, SparseMatrix
+from skdist._metrics import PRECOMPUTED, MetricArgument, find_spec
 from skdist._metrics.spec import Params
-from skdist._neighbors import radius_graph
+from skdist._neighbors import nearest_request, radius_graph
 from skdist._ops.connected_graph import connected_graph, graph_of_queries
 from skdist._ops.operation import Operation, solve
 from skdist._ops.pytorch.tensors import on_arrays
@@ -32,6 +33,7 @@ from skdist._utils.chunking import sample_rows
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import (
     FLOAT64,
+    RawOptions,
     check_choice,
     check_count,
     check_number,
@@ -39,23 +41,42 @@ from skdist._utils.options import (
 )
 from skdist._utils.reporting import warn
 
+if TYPE_CHECKING:
+    from sklearn.utils import Tags
+
 _MODES = ("distance", "knn", "radius", "connected", "kernel")
 _MEDIAN_ROWS = 1000
+"""``gamma`` is learned from the distances among at least this many rows, if there are as many."""
 
 
 def _inverse_median(distances: np.ndarray) -> float:
-    distances = abs(distances[np.isfinite(distances)]).astype(FLOAT64)
-    # Where most rows are duplicates, the scale is that of the pairs that differ.
-    for candidates in (distances, distances[distances > 0]):
-        # np.median would add the middle two, which can overflow.
-        if len(candidates) and (median := float(np.quantile(candidates, 0.5))) > 0:
-            if 1 / median == math.inf:
-                raise ValueError(
-                    f"gamma cannot be learned: 1 over the median distance, {median:.3g}, is beyond "
-                    "the range of float64. Scale the data up."
-                )
-            return 1 / median
-    return 1.0
+    """Return 1 over the median size of the finite distances, or 1 if none is above 0."""
+    sizes = abs(distances[np.isfinite(distances)]).astype(FLOAT64)
+    if not sizes.any():
+        return 1.0
+    # np.median would add the middle two, which can overflow.
+    median = float(np.quantile(sizes, 0.5))
+    if median == 0:
+        # Most rows are duplicates, so the scale is that of the pairs that differ.
+        median = float(np.quantile(sizes[sizes > 0], 0.5))
+    if 1 / median == math.inf:
+        raise ValueError(
+            f"gamma cannot be learned: 1 over the median distance, {median:.3g}, is beyond "
+            "the range of float64. Scale the data up."
+        )
+    return 1 / median
+
+
+def _learned_gamma(problem: Problem) -> float:
+    """Return the default ``gamma`` for the problem among the fitted rows."""
+    rows = sample_rows(problem.n_rows, _MEDIAN_ROWS)
+    if problem.spec is PRECOMPUTED:
+        sample = indexable_data(problem.x)[rows, rows]
+    else:
+        sample = problem.x.data_of(rows)
+    call = replace(problem.call, params=problem.fitted_params).with_options(progress=False)
+    distances = Operation(call, Condensed()).forward(sample)
+    return _inverse_median(on_host(distances))
 
 
 @with_shared_docs
@@ -69,19 +90,27 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         The power for ``metric="minkowski"``. Other metrics ignore it, with a warning.
     metric_params : dict, default=None
         The metric's other parameters. ``V``, ``VI`` and gower's ranges are learned if not given.
+        mahalanobis takes either the covariance matrix ``V`` or its inverse ``VI``.
     mode : {"distance", "knn", "radius", "connected", "kernel"}, default="distance"
-        What ``transform`` gives: the dense matrix; a CSR graph of the ``n_neighbors + 1`` nearest,
-        so that a row can be its own first; a CSR graph of those within ``radius``; the symmetric
-        CSR graph of the nearest and of a minimum spanning tree, in which a zero is stored as the
-        smallest normal number; or the dense ``exp(-gamma * distance)``.
+        What ``transform`` returns:
+
+        - ``"distance"``: the dense matrix.
+        - ``"knn"``: a CSR graph of the ``n_neighbors + 1`` nearest rows, so that a fitted row can
+          be its own first neighbour.
+        - ``"radius"``: a CSR graph of the rows within ``radius``.
+        - ``"connected"``: the symmetric CSR graph of the nearest rows and of a minimum spanning
+          tree. A zero is stored as the smallest normal number.
+        - ``"kernel"``: the dense matrix ``exp(-gamma * distance)``.
     n_neighbors : int, default=5
-        For ``mode="knn"``. It must be at least the next estimator's. For ``mode="connected"``
-        it must equal HDBSCAN's ``min_samples``, and be 1 for single linkage.
+        Number of neighbours. Under ``mode="knn"`` it must be at least that of the next estimator.
+        Under ``mode="connected"`` it must equal HDBSCAN's ``min_samples``, or be 1 for single
+        linkage.
     radius : float, default=1.0
-        For ``mode="radius"``. It must be at least the next estimator's.
+        Radius under ``mode="radius"``. It must be at least that of the next estimator.
     gamma : float, default=None
-        For ``mode="kernel"``. None learns 1 over the median distance between fitted rows: all of
-        them if they are fewer than 2,000, and otherwise at least 1,000 evenly spaced ones.
+        Factor of the distance under ``mode="kernel"``. None learns 1 over the median distance
+        between fitted rows: all of them if they are fewer than 2,000, and otherwise at least 1,000
+        evenly spaced ones.
     {options}
 
     Attributes
@@ -89,13 +118,13 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
     effective_metric_params_ : dict
         The metric's parameters, learned ones included.
     gamma_ : float
-        The ``gamma`` in use. Only with ``mode="kernel"``.
+        The ``gamma`` in use. It exists only under ``mode="kernel"``.
     n_samples_fit_ : int
         The number of fitted rows, which is the number of output columns.
     n_features_in_ : int
         The number of features seen in ``fit``.
     feature_names_in_ : ndarray of shape (``n_features_in_``,)
-        Their names, if ``X`` was a DataFrame whose column names are all strings.
+        The names of the features, if ``X`` was a DataFrame whose column names are all strings.
 
     Examples
     --------
@@ -112,7 +141,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
 
     def __init__(
         self,
-        metric: Any = "euclidean",
+        metric: MetricArgument = "euclidean",
         *,
         p: float = 2,
         metric_params: Params | None = None,
@@ -141,8 +170,10 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         self.working_memory = working_memory
         self.progress = progress
 
-    def fit(self, X: Any, y: Any = None) -> PairwiseDistanceTransformer:
+    def fit(self, X: ArrayInput, y: object = None) -> Self:
         """Keep a copy of the rows, and learn the parameters that were not given.
+
+        If this fails or is interrupted, the transformer stays as it was.
 
         Parameters
         ----------
@@ -159,8 +190,8 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         on_arrays(self._fit, X=X)
         return self
 
-    def fit_transform(self, X: Any, y: Any = None) -> Any:
-        """Fit, and give the distances among the fitted rows at half the cost.
+    def fit_transform(self, X: ArrayInput, y: object = None) -> Any:
+        """Fit, and compute the distances among the fitted rows at half the cost.
 
         Parameters
         ----------
@@ -172,12 +203,12 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         Returns
         -------
         array or CSR matrix of shape (n_samples, n_samples)
-            What ``mode`` asks for.
+            The distances, in the form that ``mode`` asks for.
         """
-        return on_arrays(lambda X: self._present(self._fit_transform(X)), X=X)
+        return on_arrays(self._fit_transform, X=X)
 
-    def transform(self, X: Any) -> Any:
-        """Give the distances from ``X`` to the fitted rows.
+    def transform(self, X: ArrayInput) -> Any:
+        """Compute the distances from ``X`` to the fitted rows.
 
         Parameters
         ----------
@@ -187,109 +218,132 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         Returns
         -------
         array or CSR matrix of shape (n_queries, ``n_samples_fit_``)
-            What ``mode`` asks for.
+            The distances, in the form that ``mode`` asks for.
         """
         check_is_fitted(self)
-        return on_arrays(lambda X: self._present(self._transform(X)), X=X)
+        return on_arrays(self._transform, X=X)
 
-    def _fit_transform(self, X: Any) -> Any:
-        problem, graph = self._fit(X)
-        return self._solve(problem) if graph is None else graph
-
-    def _transform(self, X: Any) -> Any:
-        options, params = self._check_settings(), self.effective_metric_params_
-        queries, result = self._queries(X), None
-        if self.mode == "knn":
-            result = self._nearest_at_once(X, int(self.n_neighbors) + 1, None, params, options)
-        elif self.mode in ("distance", "kernel"):
-            given = self._metric, params, options, None, PAIRWISE
-            result = fast_path.matrix(X, self._references, *given)
-        return self._solve(self._problem(queries, params, options)) if result is None else result
-
-    def _check_settings(self) -> tuple[Any, ...]:
-        """Check the transformer's own settings, and return the shared options."""
+    def _check_settings(self) -> RawOptions:
+        """Check the transformer's own settings, and return the options that all functions share."""
         check_choice("mode", self.mode, _MODES)
         check_count("n_neighbors", self.n_neighbors)
         check_radius(self.radius, find_spec(self.metric).signed)
         if self.gamma is not None and check_number("gamma", self.gamma, positive=True) == math.inf:
             raise ValueError("gamma must be finite, got inf.")
-        return self.dtype, self.method, self.device, self.n_jobs, self.working_memory, self.progress
+        return RawOptions(
+            dtype=self.dtype,
+            method=self.method,
+            device=self.device,
+            n_jobs=self.n_jobs,
+            working_memory=self.working_memory,
+            progress=self.progress,
+        )
 
-    def _fit(self, X: Any) -> tuple[Problem, Any]:
-        """Return the problem among the rows, and their graph if the mode has to keep one."""
-        problem = self._among_rows(X, self._check_settings())
-        if "p" not in problem.call.params and not (isinstance(self.p, Real) and self.p == 2):
+    def _fit(self, X: ArrayInput) -> None:
+        draft = self._draft()
+        draft._learn(X)
+        self._commit(draft)
+
+    def _fit_transform(self, X: ArrayInput) -> Array | SparseMatrix:
+        draft = self._draft()
+        problem, graph = draft._learn(X)
+        result = draft._solve(problem) if graph is None else graph
+        output = draft._as_output(result)
+        self._commit(draft)
+        return output
+
+    def _learn(self, X: ArrayInput) -> tuple[Problem, SparseMatrix | None]:
+        """Set all the fitted attributes, one after another.
+
+        Return the problem among the rows, and their graph if the mode has had to compute it.
+        """
+        problem = self._problem_to_fit(X, self._check_settings())
+        is_default_power = isinstance(self.p, Real) and self.p == 2
+        if not is_default_power and "p" not in problem.call.params:
             warn(
                 f"p={self.p!r} has no effect on metric={problem.spec.name!r}. "
                 "Pass metric='minkowski' to use it.",
                 UserWarning,
             )
-        gamma = self._fit_gamma(problem) if self.mode == "kernel" else None
-        graph = None
-        if self.mode == "connected":
-            graph = connected_graph(problem, self._n_listed(problem) - 1)
-        self.effective_metric_params_ = self._keep(X, problem)
+        self.effective_metric_params_ = self._keep_rows(X, problem)
+
+        # An earlier fit may have been in another mode.
+        self.__dict__.pop("gamma_", None)
         self.__dict__.pop("_graph_pattern", None)
-        if graph is not None:
-            self._graph_pattern = graph.indices.copy(), graph.indptr.copy()
-        if gamma is not None:
-            self.gamma_ = gamma
-        elif hasattr(self, "gamma_"):
-            del self.gamma_
+        if self.mode == "kernel":
+            self.gamma_ = _learned_gamma(problem) if self.gamma is None else float(self.gamma)
+        if self.mode != "connected":
+            return problem, None
+        graph = connected_graph(problem, self._n_listed(problem) - 1)
+        self._graph_pattern = (graph.indices.copy(), graph.indptr.copy())
         return problem, graph
 
-    def _fit_gamma(self, problem: Problem) -> float:
-        if self.gamma is not None:
-            return float(self.gamma)
-        rows = sample_rows(problem.n_rows, _MEDIAN_ROWS)
-        x, is_matrix = problem.x, problem.spec is PRECOMPUTED
-        sample = indexable_data(x)[rows, rows] if is_matrix else x.data_of(rows)
-        call = replace(problem.call, params=problem.fitted_params).with_options(progress=False)
-        return _inverse_median(on_host(Operation(call, Condensed()).forward(sample)))
+    def _transform(self, X: ArrayInput) -> Array | SparseMatrix:
+        options = self._check_settings()
+        params = self.effective_metric_params_
+        queries = self._queries(X)
+        result = None
+        if self.mode == "knn":
+            request = nearest_request(int(self.n_neighbors) + 1, skip_self=False)
+            result = self._on_fast_path(request, X, params, options)
+        elif self.mode in ("distance", "kernel"):
+            # The names of the columns have been checked, so the rows can go as a plain array.
+            inputs = (X, self._references)
+            result = fast_path.run(Matrix(), inputs, self._metric, params, options, sklearn=True)
+        if result is None:
+            result = self._solve(self._problem(queries, params, options))
+        return self._as_output(result)
 
     def _solve(self, problem: Problem) -> Any:
+        """Return what the mode needs of a problem: a matrix, lists of neighbours, or a graph."""
+        if self.mode in ("distance", "kernel"):
+            return solve(problem, Matrix())
         if self.mode == "radius":
             return radius_graph(problem, self.radius, skip_self=False)
         if self.mode == "knn":
             return solve(problem, KNearest(self._n_listed(problem)))
-        if self.mode != "connected":
-            return solve(problem, Matrix())
         check_is_fitted(self, "_graph_pattern")
         distances, indices = solve(problem, KNearest(self._n_listed(problem)))
-        nearest = on_host(distances), on_host(indices)
+        nearest = (on_host(distances), on_host(indices))
         return graph_of_queries(problem, nearest, self._graph_pattern)
 
     def _n_listed(self, problem: Problem) -> int:
-        k, n_fit = int(self.n_neighbors) + 1, problem.n_columns
-        if k > n_fit:
+        """Return the number of entries in a row of the "knn" graph, the row's own included."""
+        k = int(self.n_neighbors) + 1
+        if k > problem.n_columns:
             raise ValueError(
                 f"n_neighbors={self.n_neighbors} needs at least {k} fitted rows, since a row's "
-                f"own entry comes on top, but n_samples = {n_fit}."
+                f"own entry comes on top, but n_samples = {problem.n_columns}."
             )
         return k
 
-    def _present(self, result: Any) -> Any:
-        """Turn distances or neighbours into what ``mode`` and ``set_output`` ask for."""
+    def _as_output(self, result: Any) -> Array | SparseMatrix:
+        """Turn the result of ``_solve`` into what ``mode`` and ``set_output`` ask for."""
         if self.mode == "knn":
-            return lists_as_graph(result[0], result[1], self.n_samples_fit_)
+            distances, indices = result
+            return lists_as_graph(distances, indices, self.n_samples_fit_)
         if self.mode == "kernel":
             check_is_fitted(self, "gamma_")
             decay(result, self.gamma_)
-        if gpu_index(result) is None:
-            return result
+        if gpu_index(result) is not None and self._outputs_frames():
+            return on_host(result)
+        return result
+
+    def _outputs_frames(self) -> bool:
+        """Return whether scikit-learn will wrap the result in a frame, which needs a host array."""
         # scikit-learn has no public way to read what set_output was given.
-        output = getattr(self, "_sklearn_output_config", {}).get("transform")
-        return result if (output or get_config()["transform_output"]) == "default" else result.get()
+        own_setting = getattr(self, "_sklearn_output_config", {}).get("transform")
+        return (own_setting or get_config()["transform_output"]) != "default"
 
     @property
     def _n_features_out(self) -> int:
         return self.n_samples_fit_
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         if self.dtype is not None:
-            with contextlib.suppress(TypeError, ValueError):  # It is for fit to refuse.
+            with contextlib.suppress(TypeError, ValueError):  # A bad dtype is an error of fit.
                 tags.transformer_tags.preserves_dtype = [np.dtype(self.dtype).name]
         return tags
 

@@ -1,4 +1,4 @@
-"""What is installed, for bug reports."""
+"""The version of skdist, and a report of what is installed, for bug reports."""
 
 import platform
 from importlib import metadata

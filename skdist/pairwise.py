@@ -6,16 +6,19 @@ They take every kind of input that :func:`skdist.pairwise_distances` takes, and 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from skdist._chunked import pairwise_distances_chunked
 from skdist._core.results import as_graph
 from skdist._inputs.devices import on_host
+from skdist._inputs.types import ArrayInput
 from skdist._matrices import paired_distances, pairwise_distances
+from skdist._metrics import MetricArgument
 from skdist._metrics.similarities import SIMILARITIES, Similarity
 from skdist._neighbors import pairwise_distances_argmin, pairwise_distances_argmin_min
 from skdist._utils.docstrings import with_shared_docs
-from skdist._utils.options import check_flag, is_instance, sklearn_setting
+from skdist._utils.options import check_flag, default_working_memory, is_instance
 
 __all__ = [
     "additive_chi2_kernel",
@@ -28,7 +31,10 @@ __all__ = [
     "linear_kernel",
     "manhattan_distances",
     "nan_euclidean_distances",
+    "paired_cosine_distances",
     "paired_distances",
+    "paired_euclidean_distances",
+    "paired_manhattan_distances",
     "pairwise_distances",
     "pairwise_distances_argmin",
     "pairwise_distances_argmin_min",
@@ -38,17 +44,19 @@ __all__ = [
     "rbf_kernel",
     "sigmoid_kernel",
 ]
+
 _SPARSE_CHUNK_MIB = 32
+"""A sparse result is gathered from dense chunks of rows, each of at most this size."""
 
 
 @with_shared_docs
 def euclidean_distances(
-    X: Any,
-    Y: Any = None,
+    X: ArrayInput,
+    Y: ArrayInput | None = None,
     *,
-    Y_norm_squared: Any = None,
+    Y_norm_squared: ArrayInput | None = None,
     squared: bool = False,
-    X_norm_squared: Any = None,
+    X_norm_squared: ArrayInput | None = None,
 ) -> Any:
     """Compute ‖x − y‖ for each pair of rows.
 
@@ -56,11 +64,11 @@ def euclidean_distances(
     ----------
     {X and Y}
     Y_norm_squared : array-like of m numbers, default=None
-        Not needed. Only its size is checked.
+        Accepted for compatibility with scikit-learn. Only its shape is checked.
     squared : bool, default=False
         Whether to leave out the square root.
     X_norm_squared : array-like of n numbers, default=None
-        Not needed. Only its size is checked.
+        Accepted for compatibility with scikit-learn. Only its shape is checked.
 
     {matrix}
 
@@ -71,13 +79,13 @@ def euclidean_distances(
     array([[5.]])
     """
     norms = {"X_norm_squared": X_norm_squared, "Y_norm_squared": Y_norm_squared}
-    given = {name: value for name, value in norms.items() if value is not None}
+    given: dict[str, Any] = {name: value for name, value in norms.items() if value is not None}
     metric = "sqeuclidean" if check_flag("squared", squared) else "euclidean"
     return pairwise_distances(X, Y, metric, **given)
 
 
 @with_shared_docs
-def manhattan_distances(X: Any, Y: Any = None) -> Any:
+def manhattan_distances(X: ArrayInput, Y: ArrayInput | None = None) -> Any:
     """Compute Σ abs(x − y) for each pair of rows.
 
     Parameters
@@ -96,7 +104,7 @@ def manhattan_distances(X: Any, Y: Any = None) -> Any:
 
 
 @with_shared_docs
-def cosine_distances(X: Any, Y: Any = None) -> Any:
+def cosine_distances(X: ArrayInput, Y: ArrayInput | None = None) -> Any:
     """Compute 1 − x·y / (‖x‖ ‖y‖) for each pair of rows, accurately even at small angles.
 
     Parameters
@@ -115,7 +123,7 @@ def cosine_distances(X: Any, Y: Any = None) -> Any:
 
 
 @with_shared_docs
-def haversine_distances(X: Any, Y: Any = None) -> Any:
+def haversine_distances(X: ArrayInput, Y: ArrayInput | None = None) -> Any:
     """Compute the great-circle angle for each pair of (latitude, longitude) rows, in radians.
 
     Parameters
@@ -135,11 +143,11 @@ def haversine_distances(X: Any, Y: Any = None) -> Any:
 
 @with_shared_docs
 def nan_euclidean_distances(
-    X: Any,
-    Y: Any = None,
+    X: ArrayInput,
+    Y: ArrayInput | None = None,
     *,
     squared: bool = False,
-    missing_values: Any = math.nan,
+    missing_values: float = math.nan,
     copy: bool = True,
 ) -> Any:
     """Compute the euclidean distance over the features that both rows have, scaled up to all.
@@ -152,7 +160,7 @@ def nan_euclidean_distances(
     missing_values : float, default=np.nan
         The value that marks a missing one.
     copy : bool, default=True
-        Not needed, since the input is never changed.
+        Accepted for compatibility with scikit-learn. The input is never changed.
 
     {matrix}
 
@@ -166,29 +174,94 @@ def nan_euclidean_distances(
     return pairwise_distances(X, Y, "nan_euclidean", squared=squared, missing_values=missing_values)
 
 
-def _nonzero_entries(chunk: Any, first_row: int) -> Any:
+@with_shared_docs
+def paired_euclidean_distances(X: ArrayInput, Y: ArrayInput) -> Any:
+    """Compute ‖x − y‖ for each row of ``X`` and the same row of ``Y``.
+
+    Parameters
+    ----------
+    {paired rows}
+
+    {paired values}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import paired_euclidean_distances
+    >>> paired_euclidean_distances([[0, 0], [1, 1]], [[3, 4], [1, 2]])
+    array([5., 1.])
+    """
+    return paired_distances(X, Y, metric="euclidean")
+
+
+@with_shared_docs
+def paired_manhattan_distances(X: ArrayInput, Y: ArrayInput) -> Any:
+    """Compute Σ abs(x − y) for each row of ``X`` and the same row of ``Y``.
+
+    Parameters
+    ----------
+    {paired rows}
+
+    {paired values}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import paired_manhattan_distances
+    >>> paired_manhattan_distances([[0, 0], [1, 1]], [[3, 4], [1, 2]])
+    array([7., 1.])
+    """
+    return paired_distances(X, Y, metric="cityblock")
+
+
+@with_shared_docs
+def paired_cosine_distances(X: ArrayInput, Y: ArrayInput) -> Any:
+    """Compute 1 − x·y / (‖x‖ ‖y‖) for each row of ``X`` and the same row of ``Y``.
+
+    A zero row is at 1 from any non-zero row, where scikit-learn gives 0.5.
+
+    Parameters
+    ----------
+    {paired rows}
+
+    {paired values}
+
+    Examples
+    --------
+    >>> from skdist.pairwise import paired_cosine_distances
+    >>> paired_cosine_distances([[1, 0], [1, 0]], [[2, 0], [0, 3]])
+    array([0., 1.])
+    """
+    return paired_distances(X, Y, metric="cosine")
+
+
+def _is_sparse(value: object) -> bool:
+    return is_instance(value, "scipy.sparse", "sparray", "spmatrix")
+
+
+def _sparse_similarities(similarity: Similarity, X: ArrayInput, Y: ArrayInput | None) -> Any:
+    """Return the values that are not zero as a CSR matrix, without holding the dense one."""
     from scipy import sparse
 
-    return sparse.csr_array(on_host(chunk))
-
-
-def _product(name: str, X: Any, Y: Any, dense_output: bool) -> Any:
-    sides = X, X if Y is None else Y
-    are_sparse = all(is_instance(each, "scipy.sparse", "sparray", "spmatrix") for each in sides)
-    if check_flag("dense_output", dense_output) or not are_sparse:
-        return pairwise_distances(X, Y, Similarity(name))
-    from scipy import sparse
-
-    size = min(sklearn_setting("working_memory", math.inf), _SPARSE_CHUNK_MIB)
     chunks = pairwise_distances_chunked(
-        X, Y, reduce_func=_nonzero_entries, metric=Similarity(name), working_memory=size
+        X,
+        Y,
+        reduce_func=lambda chunk, first_row: sparse.csr_array(on_host(chunk)),
+        metric=similarity,
+        working_memory=min(default_working_memory(), _SPARSE_CHUNK_MIB),
     )
     whole = sparse.vstack(list(chunks), format="csr")
     return as_graph(whole.data, whole.indices, whole.indptr, whole.shape[1])
 
 
+def _inner_products(name: str, X: ArrayInput, Y: ArrayInput | None, dense_output: bool) -> Any:
+    """Return the "linear" or the "cosine" kernel, whose result can be sparse if its inputs are."""
+    dense_output = check_flag("dense_output", dense_output)
+    if not dense_output and _is_sparse(X) and (Y is None or _is_sparse(Y)):
+        return _sparse_similarities(Similarity(name), X, Y)
+    return pairwise_distances(X, Y, Similarity(name))
+
+
 @with_shared_docs
-def linear_kernel(X: Any, Y: Any = None, dense_output: bool = True) -> Any:
+def linear_kernel(X: ArrayInput, Y: ArrayInput | None = None, dense_output: bool = True) -> Any:
     """Compute x·y for each pair of rows.
 
     Parameters
@@ -204,11 +277,11 @@ def linear_kernel(X: Any, Y: Any = None, dense_output: bool = True) -> Any:
     >>> linear_kernel([[1, 2]], [[3, 4]])
     array([[11.]])
     """
-    return _product("linear", X, Y, dense_output)
+    return _inner_products("linear", X, Y, dense_output)
 
 
 @with_shared_docs
-def cosine_similarity(X: Any, Y: Any = None, dense_output: bool = True) -> Any:
+def cosine_similarity(X: ArrayInput, Y: ArrayInput | None = None, dense_output: bool = True) -> Any:
     """Compute x·y / (‖x‖ ‖y‖) for each pair of rows. It lies in [−1, 1], and is 0 for a zero row.
 
     Parameters
@@ -224,12 +297,16 @@ def cosine_similarity(X: Any, Y: Any = None, dense_output: bool = True) -> Any:
     >>> cosine_similarity([[1, 0]], [[2, 0], [0, 3]])
     array([[1., 0.]])
     """
-    return _product("cosine", X, Y, dense_output)
+    return _inner_products("cosine", X, Y, dense_output)
 
 
 @with_shared_docs
 def polynomial_kernel(
-    X: Any, Y: Any = None, degree: float = 3, gamma: float | None = None, coef0: float = 1
+    X: ArrayInput,
+    Y: ArrayInput | None = None,
+    degree: float = 3,
+    gamma: float | None = None,
+    coef0: float = 1,
 ) -> Any:
     """Compute (gamma·x·y + coef0) to the power of ``degree``, for each pair of rows.
 
@@ -240,7 +317,7 @@ def polynomial_kernel(
         The power, which is at least 1.
     {gamma}
     coef0 : float, default=1
-        The offset.
+        The constant that is added to gamma·x·y.
 
     {matrix}
 
@@ -254,7 +331,9 @@ def polynomial_kernel(
 
 
 @with_shared_docs
-def sigmoid_kernel(X: Any, Y: Any = None, gamma: float | None = None, coef0: float = 1) -> Any:
+def sigmoid_kernel(
+    X: ArrayInput, Y: ArrayInput | None = None, gamma: float | None = None, coef0: float = 1
+) -> Any:
     """Compute tanh(gamma·x·y + coef0) for each pair of rows.
 
     Parameters
@@ -262,7 +341,7 @@ def sigmoid_kernel(X: Any, Y: Any = None, gamma: float | None = None, coef0: flo
     {X and Y}
     {gamma}
     coef0 : float, default=1
-        The offset.
+        The constant that is added to gamma·x·y.
 
     {matrix}
 
@@ -276,7 +355,7 @@ def sigmoid_kernel(X: Any, Y: Any = None, gamma: float | None = None, coef0: flo
 
 
 @with_shared_docs
-def rbf_kernel(X: Any, Y: Any = None, gamma: float | None = None) -> Any:
+def rbf_kernel(X: ArrayInput, Y: ArrayInput | None = None, gamma: float | None = None) -> Any:
     """Compute exp(−gamma·‖x − y‖²) for each pair of rows, accurately at any offset.
 
     Parameters
@@ -296,7 +375,7 @@ def rbf_kernel(X: Any, Y: Any = None, gamma: float | None = None) -> Any:
 
 
 @with_shared_docs
-def laplacian_kernel(X: Any, Y: Any = None, gamma: float | None = None) -> Any:
+def laplacian_kernel(X: ArrayInput, Y: ArrayInput | None = None, gamma: float | None = None) -> Any:
     """Compute exp(−gamma·Σ abs(x − y)) for each pair of rows.
 
     Parameters
@@ -316,7 +395,7 @@ def laplacian_kernel(X: Any, Y: Any = None, gamma: float | None = None) -> Any:
 
 
 @with_shared_docs
-def additive_chi2_kernel(X: Any, Y: Any = None) -> Any:
+def additive_chi2_kernel(X: ArrayInput, Y: ArrayInput | None = None) -> Any:
     """Compute −Σ (x − y)² / (x + y) for each pair of non-negative rows.
 
     Parameters
@@ -335,14 +414,14 @@ def additive_chi2_kernel(X: Any, Y: Any = None) -> Any:
 
 
 @with_shared_docs
-def chi2_kernel(X: Any, Y: Any = None, gamma: float = 1.0) -> Any:
+def chi2_kernel(X: ArrayInput, Y: ArrayInput | None = None, gamma: float = 1.0) -> Any:
     """Compute exp(−gamma·Σ (x − y)² / (x + y)) for each pair of non-negative rows.
 
     Parameters
     ----------
     {X and Y}
     gamma : float, default=1.0
-        The scale.
+        The factor in the kernel's formula.
 
     {matrix}
 
@@ -357,9 +436,9 @@ def chi2_kernel(X: Any, Y: Any = None, gamma: float = 1.0) -> Any:
 
 @with_shared_docs
 def pairwise_kernels(
-    X: Any,
-    Y: Any = None,
-    metric: Any = "linear",
+    X: ArrayInput,
+    Y: ArrayInput | None = None,
+    metric: MetricArgument = "linear",
     *,
     filter_params: bool = False,
     n_jobs: int | None = None,
@@ -377,7 +456,7 @@ def pairwise_kernels(
     filter_params : bool, default=False
         Whether to drop the keywords that a named kernel does not take.
     n_jobs : int, default=None
-        CPU threads, as in :func:`skdist.pairwise_distances`.
+        Number of CPU threads, as in :func:`skdist.pairwise_distances`.
     **kwds
         The kernel's parameters, and the options of :func:`skdist.pairwise_distances`.
 
@@ -390,15 +469,17 @@ def pairwise_kernels(
     array([[144.]], dtype=float32)
     """
     check_flag("filter_params", filter_params)
-    if is_instance(metric, "sklearn.gaussian_process.kernels", "Kernel"):
-        return metric(X, Y, **kwds)
+    if callable(metric) and is_instance(metric, "sklearn.gaussian_process.kernels", "Kernel"):
+        kernel: Callable[..., Any] = metric
+        return kernel(X, Y, **kwds)
     if not isinstance(metric, str):
         return pairwise_distances(X, Y, metric, n_jobs=n_jobs, **kwds)
     if metric == "precomputed":
         from sklearn.metrics.pairwise import check_pairwise_arrays
 
         # Unlike distances, the values of a kernel may be negative.
-        return check_pairwise_arrays(X, Y, precomputed=True, copy=True)[0]
+        matrix, _ = check_pairwise_arrays(X, Y, precomputed=True, copy=True)
+        return matrix
     if metric not in SIMILARITIES:
         raise ValueError(
             f"Unknown kernel {metric!r}. metric must be a function, 'precomputed' or one of "
@@ -407,5 +488,5 @@ def pairwise_kernels(
     if filter_params:
         kwds = {name: kwds[name] for name in SIMILARITIES[metric].parameters if name in kwds}
     if metric in ("linear", "cosine") and "dense_output" in kwds:
-        return _product(metric, X, Y, **kwds)
+        return _inner_products(metric, X, Y, **kwds)
     return pairwise_distances(X, Y, Similarity(metric), n_jobs=n_jobs, **kwds)

@@ -13,7 +13,7 @@ from skdist._core.binding import Binding, cached_binding
 from skdist._core.references import PreparedReferences
 from skdist._inputs.dask_array import DaskOperand
 from skdist._inputs.operand import Operand
-from skdist._metrics import PRECOMPUTED
+from skdist._metrics import PRECOMPUTED, MetricArgument
 from skdist._metrics.spec import MetricSpec, Params
 from skdist._utils.cache_keys import to_cache_key
 from skdist._utils.memory import snapshot
@@ -23,15 +23,27 @@ from skdist_kernels.lazy import cached_property
 
 
 class Style(NamedTuple):
-    """A function's names for its inputs, whether it follows scikit-learn, and if it has batches."""
+    """The conventions of a public function.
+
+    Attributes
+    ----------
+    names : tuple of str
+        The names of its inputs, for messages.
+    sklearn : bool
+        Whether it follows scikit-learn in the edge cases, and not SciPy.
+    batched : bool
+        Whether its inputs may have leading batch axes.
+    """
 
     names: tuple[str, ...]
     sklearn: bool
     batched: bool
 
 
-CDIST, PDIST = Style(("XA", "XB"), False, True), Style(("X",), False, True)
-PAIRWISE, BATCHED_PAIRWISE = Style(("X", "Y"), True, False), Style(("X", "Y"), True, True)
+CDIST = Style(names=("XA", "XB"), sklearn=False, batched=True)
+PDIST = Style(names=("X",), sklearn=False, batched=True)
+PAIRWISE = Style(names=("X", "Y"), sklearn=True, batched=False)
+BATCHED_PAIRWISE = Style(names=("X", "Y"), sklearn=True, batched=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,36 +52,62 @@ class Call:
 
     Attributes
     ----------
-    metric, params : as the caller gave them.
-    names, sklearn, batched : the function's ``Style``.
+    metric, params
+        The metric and its parameters, as the caller gave them.
+    options : Options
+        The checked options.
+    names, sklearn, batched
+        The fields of the function's ``Style``.
+    ensure_all_finite : bool or "allow-nan"
+        Whether NaN and infinity in the input are errors. It is False under SciPy's conventions.
     """
 
-    metric: Any
+    metric: MetricArgument
     params: Params
     options: Options
     names: tuple[str, ...]
     sklearn: bool
     batched: bool
-    ensure_all_finite: Any
+    ensure_all_finite: bool | str
 
     def with_options(self, **changes: Any) -> Call:
+        """Return the same call with some options changed. The new values are not checked."""
         return replace(self, options=self.options._replace(**changes))
 
     def with_own_params(self) -> Call:
         """Copy the parameters, for use after the caller has had the chance to change them."""
-        return replace(self, params={name: snapshot(each) for name, each in self.params.items()})
+        copies = {name: snapshot(value) for name, value in self.params.items()}
+        return replace(self, params=copies)
 
 
 @dataclass(eq=False)
 class Problem:
-    """The distances from the rows of ``x`` to those of ``y``, which is ``x`` if there is one input.
+    """The distances from the rows of one validated operand to those of another.
 
     Attributes
     ----------
-    fits_on : the operands that missing parameters are estimated from.
-    may_hold_nan : whether NaN or infinity in the input was let through.
-    references : all of Y, or a sample of it, where ``y`` is only a part. It sets a metric's centre.
-    prepared : what a fitted estimator keeps of ``y`` between calls.
+    call : Call
+        The other arguments of the call.
+    spec : MetricSpec
+        The record of its metric.
+    x, y : Operand
+        The rows and the columns of the matrix. ``y`` is ``x`` if the call has one input.
+    batch : tuple of int
+        The batch axes of the two operands, broadcast against each other.
+    dtype : dtype
+        The dtype of the arithmetic and of the result.
+    fits_on : tuple of Operand
+        The operands from which missing parameters are estimated.
+    may_hold_nan : bool
+        Whether NaN or infinity in the input was let through.
+    references : Operand or None
+        All of Y, or a sample of it, where ``y`` is only a part. It sets a metric's centre.
+    prepared : PreparedReferences or None
+        What a fitted estimator keeps of ``y`` between calls.
+    n_rows, n_columns : int
+        The shape of the matrix of one batch item.
+    is_dask : bool
+        Whether an operand is a Dask array.
     """
 
     call: Call
@@ -84,22 +122,32 @@ class Problem:
     prepared: PreparedReferences | None = None
 
     def __post_init__(self) -> None:
-        self.options, self.n_rows = self.call.options, self.x.n_rows
+        self.options = self.call.options
+        self.n_rows = self.x.n_rows
         self.n_columns = self.x.n_features if self.spec is PRECOMPUTED else self.y.n_rows
         self.is_dask = isinstance(self.x, DaskOperand) or isinstance(self.y, DaskOperand)
 
     @cached_property
     def fitted_params(self) -> Params:
+        """The metric's parameters, with the missing ones estimated from ``fits_on``."""
         if self.spec.fitter is None or not self.fits_on:
             return self.call.params
         return self.spec.fitter(self.fits_on, self.call.params)
 
     @cached_property
     def binding(self) -> Binding:
-        call, params, options = self.call, self.fitted_params, (self.dtype, *self.options[1:])
-        given = call.metric, call.sklearn, self.x.dtype, self.y.dtype, self.x.n_features, options
-        key = None if self.spec.is_function else to_cache_key(params)
-        return Binding(*given, params) if key is None else cached_binding(*given, key)
+        """The binding, which comes from the cache if the metric and parameters can be its key."""
+        key = None if self.spec.is_function else to_cache_key(self.fitted_params)
+        make_binding = Binding if key is None else cached_binding
+        return make_binding(
+            self.call.metric,
+            self.call.sklearn,
+            self.x.dtype,
+            self.y.dtype,
+            self.x.n_features,
+            self.options._replace(dtype=self.dtype),
+            self.fitted_params if key is None else key,
+        )
 
     @cached_property
     def encoded(self) -> tuple[Operand, Operand]:
@@ -115,20 +163,22 @@ class Problem:
 
     @property
     def has_zero_diagonal(self) -> bool:
+        """Whether the diagonal is set to 0, as scikit-learn sets it when there is one input."""
         return self.y is self.x and self.call.sklearn and self.spec.zero_diagonal
 
     @property
     def fits_by_item(self) -> bool:
         """Whether each batch item has parameters of its own, and so must be solved alone."""
-        return bool(self.batch and self.spec.fitter) and self.references is None
+        is_batch = len(self.batch) > 0
+        return is_batch and self.spec.fitter is not None and self.references is None
 
     def items(self) -> Iterator[tuple[tuple[int, ...], Problem]]:
-        """Each batch item as a problem with no progress bar of its own."""
+        """Yield the index of each batch item, and its problem, which shows no progress bar."""
         quiet = replace(self, batch=(), call=self.call.with_options(progress=False))
         for index in np.ndindex(self.batch):
             x = self.x.item(index)
             y = x if self.y is self.x else self.y.item(index)
-            fits_on = tuple(x if each is self.x else y for each in self.fits_on)
+            fits_on = tuple(x if operand is self.x else y for operand in self.fits_on)
             yield index, replace(quiet, x=x, y=y, fits_on=fits_on)
 
     def by_item(self, solve: Callable[[tuple[int, ...], Problem], object]) -> None:

@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from typing import Any, Self
 
-from skdist._inputs.appending import Appender
 from skdist._inputs.operand import Operand
+
+
+class Extensible(ABC):
+    """Something derived from references, such as an index, that stays of use when rows are added."""
+
+    @abstractmethod
+    def extended(self, operand: Operand) -> Self:
+        """Return the like for rows that begin with the present ones, and leave this one as it is."""
 
 
 class PreparedReferences:
@@ -13,21 +22,33 @@ class PreparedReferences:
 
     Attributes
     ----------
-    operand : all the rows. Appending replaces it with a longer one.
-    first : the rows before any were appended. They set a metric's centre.
-    is_eager : whether to build an index at once, and not when the searches so far have earned it.
-    derived : what the back ends keep, each under keys of its own. It is never pickled.
+    operand : Operand
+        All the rows.
+    first : Operand
+        The rows before any were appended. They set a metric's centre.
+    is_eager : bool
+        Whether the first search builds an index, and not the first for which it pays.
+    derived : dict
+        What the back ends keep, each under keys of its own. It is never pickled.
     """
 
     def __init__(self, operand: Operand, is_eager: bool = False) -> None:
-        self.operand = self.first = operand
-        self.is_eager = is_eager
-        self.derived: dict[Any, Any] = {}
-        self.appender = Appender()
-
-    def grow_to(self, operand: Operand) -> None:
-        """Take rows that begin with the present ones."""
-        old, new = self.operand.data, operand.data
-        if (type(old), old.dtype) != (type(new), new.dtype):
-            self.derived = {}
         self.operand = operand
+        self.first = operand
+        self.is_eager = is_eager
+        self.derived: dict[Hashable, Any] = {}
+
+    def extended(self, operand: Operand, first: Operand) -> PreparedReferences:
+        """Return the references for rows that begin with the present ones, which stay as they are.
+
+        What was derived is carried over if it is ``Extensible`` and the rows are stored as before.
+        """
+        longer = PreparedReferences(operand, self.is_eager)
+        longer.first = first
+        old, new = self.operand.data, operand.data
+        if type(old) is type(new) and old.dtype == new.dtype:
+            # The items are listed first, as a search on another thread may add to them.
+            for key, derived in list(self.derived.items()):
+                if isinstance(derived, Extensible):
+                    longer.derived[key] = derived.extended(operand)
+        return longer

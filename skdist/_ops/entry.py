@@ -1,4 +1,4 @@
-"""From the arguments of a public function to an operation, on arrays or on tensors."""
+"""The start of the general path, which takes a public function's arguments to an operation."""
 
 from __future__ import annotations
 
@@ -6,41 +6,64 @@ from typing import Any
 
 from skdist._core.problem import PAIRWISE, Call, Style
 from skdist._core.requests import Request
-from skdist._metrics import find_spec
+from skdist._metrics import MetricArgument, find_spec
 from skdist._metrics.spec import Params
 from skdist._ops.operation import Operation
 from skdist._ops.pytorch.tensors import as_constant, is_tensor, untraced
-from skdist._utils.options import check_options
+from skdist._utils.options import RawOptions, check_options
 
 
 def make_call(
-    metric: Any,
+    metric: MetricArgument,
     params: Params,
-    options: tuple[Any, ...],
+    options: RawOptions,
     style: Style = PAIRWISE,
-    ensure_all_finite: Any = True,
+    ensure_all_finite: bool | str = True,
 ) -> Call:
-    """``options`` are the arguments of ``check_options``."""
-    checked = check_options(*options)
+    """Check the options, and gather all the arguments of a call but its inputs.
+
+    A parameter that is a tensor or a GPU array becomes a host array, unless the metric is a Python
+    function, which gets its parameters as they were given.
+    """
+    checked_options = check_options(options)
     if params and not find_spec(metric).takes_any_rows:
         params = {name: as_constant(value, name) for name, value in params.items()}
-    return Call(metric, params, checked, *style, style.sklearn and ensure_all_finite)
+    return Call(
+        metric=metric,
+        params=params,
+        options=checked_options,
+        names=style.names,
+        sklearn=style.sklearn,
+        batched=style.batched,
+        ensure_all_finite=ensure_all_finite if style.sklearn else False,
+    )
 
 
-def compute(call: Call, request: Request, *inputs: Any, out: Any = None) -> Any:
-    """Run a request. On tensors the result is differentiable."""
-    if not any(map(is_tensor, (*inputs, out))):
-        return Operation(call, request).forward(*inputs, out=out)
-    from skdist._ops.pytorch import autograd as torch_autograd
-
-    return untraced(torch_autograd.forward, Operation(call, request), inputs, out)
+def _has_tensor(*values: object) -> bool:
+    return any(map(is_tensor, values))
 
 
-def compute_gradients(call: Call, request: Request, grad: Any, result: Any, *inputs: Any) -> Any:
-    """The gradient with respect to each input."""
+def compute(call: Call, request: Request, *inputs: object, out: object = None) -> Any:
+    """Return the result of a request, as the inputs' kind. On tensors it is differentiable."""
     operation = Operation(call, request)
-    if not any(map(is_tensor, (grad, result, *inputs))):
-        return operation.vjp("xy"[: len(inputs)], grad, result, *inputs)
-    from skdist._ops.pytorch import autograd as torch_autograd
+    if not _has_tensor(*inputs, out):
+        return operation.forward(*inputs, out=out)
+    from skdist._ops.pytorch import autograd
 
-    return untraced(torch_autograd.gradients, operation, grad, result, inputs)
+    return untraced(autograd.forward, operation, inputs, out)
+
+
+def compute_gradients(
+    call: Call, request: Request, grad: object, result: object, *inputs: object
+) -> tuple[Any, ...]:
+    """Return the gradient for each input, from the gradient ``grad`` for the request's result.
+
+    ``result`` is that of the forward pass, or None if the caller has not kept it.
+    """
+    operation = Operation(call, request)
+    if not _has_tensor(grad, result, *inputs):
+        wrt = "x" if len(inputs) == 1 else "xy"
+        return operation.vjp(wrt, grad, result, *inputs)
+    from skdist._ops.pytorch import autograd
+
+    return untraced(autograd.gradients, operation, grad, result, inputs)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 Documented = TypeVar("Documented", bound=Callable[..., Any])
 
+# A text is indented as in the docstring of a function. It may use the names that come after it.
 _SHARED = {
     "argmin": """X : array-like, sparse matrix or DataFrame of shape (n, n_features)
         The queries.
@@ -22,6 +23,14 @@ _SHARED = {
         The first rows.
     Y : array-like, sparse matrix or DataFrame of shape (m, n_features), default=None
         The second rows. None means ``X`` again.""",
+    "paired rows": """X : array-like, sparse matrix or DataFrame of shape (n, n_features)
+        The first row of each pair.
+    Y : array-like, sparse matrix or DataFrame of shape (n, n_features)
+        The second row of each pair.""",
+    "paired values": """Returns
+    -------
+    array of shape (n,)
+        The distance from each row of ``X`` to the same row of ``Y``.""",
     "labelled": """X : array-like, sparse matrix or DataFrame of shape (n, n_features)
         The rows, or their square matrix under ``metric="precomputed"``.
     labels : array-like of shape (n,) or (n_labelings, n)
@@ -29,7 +38,8 @@ _SHARED = {
     "queries": """X : array-like, sparse matrix or DataFrame of shape (n_queries, n_features)
         The queries. With None they are the fitted rows, and each leaves itself out.""",
     "radii": """radius : float or array-like of shape (n_queries,), default=None
-        The largest distance to keep, for all queries or for each. None takes the estimator's.""",
+        The largest distance to keep, for all queries or for each. None means the estimator's
+        ``radius``.""",
     "mask": """mask : bool array of shape (``n_samples_fit_``,), default=None
         Only the fitted rows for which it is true can be found.""",
     "graph_rows": """X : array-like, sparse matrix or DataFrame of shape (n_samples, n_features)
@@ -37,7 +47,7 @@ _SHARED = {
     "graph_mode": """mode : {"connectivity", "distance"}, default="connectivity"
         Whether an edge holds 1 or its distance. A distance of 0 is stored explicitly.""",
     "graph_settings": """metric : str, Metric or callable, default="minkowski"
-        Any that :func:`pairwise_distances` takes.
+        The metric, which may be any that :func:`pairwise_distances` takes.
     p : float, default=2
         The power for ``metric="minkowski"``.
     metric_params : dict, default=None
@@ -48,7 +58,7 @@ _SHARED = {
         ``n_jobs``, ``dtype``, ``device``, ``working_memory`` and ``progress``, as for
         :class:`NearestNeighbors`.""",
     "gamma": """gamma : float, default=None
-        The scale. None means 1 / n_features.""",
+        The factor in the kernel's formula. None means 1 / n_features.""",
     "dense_output": """dense_output : bool, default=True
         If False, and both inputs are sparse, the result is a CSR matrix.""",
     "matrix": """Returns
@@ -69,11 +79,11 @@ _SHARED = {
         Where to compute. Under ``"auto"`` a call runs where its arrays are, so host arrays go
         to a GPU only under ``"cuda"``.
     n_jobs : int, default=None
-        CPU threads; -1 means all cores. None means all cores too, unless ``OMP_NUM_THREADS``,
+        Number of CPU threads. -1 means all cores. So does None, unless ``OMP_NUM_THREADS``,
         ``NUMBA_NUM_THREADS`` or ``threadpoolctl`` allows fewer.
     working_memory : float, default=None
-        MiB of scratch memory, beyond the inputs and the result. By default scikit-learn's
-        ``working_memory`` setting.
+        Scratch memory in MiB, beyond the inputs and the result. None means scikit-learn's
+        ``working_memory`` setting. Below the size of one tile, one tile is used.
     progress : bool, default=False
         Whether to show a progress bar.""",
     "params": """**params
@@ -82,12 +92,12 @@ _SHARED = {
 
 
 def with_shared_docs(target: Documented) -> Documented:
-    """Fill in each name of ``_SHARED`` that stands in braces."""
+    """Replace each name of ``_SHARED`` that stands in braces in the docstring by its text."""
     text = target.__doc__ or ""
-    # Python 3.13 removes a docstring's indentation.
-    heading = re.search(r"\n *(?=Parameters)", text)
-    indent = heading[0] if heading else "\n"
+    # The indentation is read from a heading, as it depends on the nesting and on Python's version.
+    before_heading = re.search(r"\n *(?=Parameters)", text)
+    line_break = before_heading[0] if before_heading else "\n"
     for name, shared in _SHARED.items():
-        text = text.replace(f"{{{name}}}", shared.replace("\n    ", indent))
+        text = text.replace("{" + name + "}", shared.replace("\n    ", line_break))
     target.__doc__ = text
     return target

@@ -8,9 +8,11 @@ import pandas as pd
 import polars as pl
 import pytest
 import sklearn
+from scipy import sparse
 
 import skdist
 from helpers import (
+    FUNCTIONS,
     assert_same_bits,
     make_transformer,
     memory_allowed,
@@ -22,6 +24,7 @@ from helpers import (
 )
 from reference import assert_accurate
 from registry import PLAIN_CASES, for_each
+from routes import on_general_path
 from samples import LAYOUTS, normal
 
 ALLOWED = memory_allowed(1)
@@ -201,3 +204,33 @@ def test_a_radius_graph_too_large_for_the_machine():
             skdist.radius_neighbors(X, n_jobs=2)
     """
     run_python(code, timeout=120)
+
+
+@pytest.mark.parametrize("setting", [0, -1])
+def test_no_working_memory_in_scikit_learns_setting_means_one_tile(setting):
+    X, Y, labels = normal(40, 3), normal(40, 3, seed=1), np.arange(40) % 3
+    tall = sparse.csr_array(X.clip(0))
+
+    def results():
+        model = skdist.NearestNeighbors().fit(Y[:30]).partial_fit(Y[30:])
+        return [
+            *(outputs(function, X, Y) for function in FUNCTIONS),
+            skdist.cdist_backward(np.ones((40, 40)), X, Y),
+            skdist.pdist_backward(np.ones(780), X),
+            skdist.pairwise_reduce(X, Y),
+            skdist.pairwise_histogram(X, bins=[0, 1, 2]),
+            skdist.silhouette_samples(X, labels),
+            skdist.minimum_spanning_tree(X).toarray(),
+            skdist.pairwise.rbf_kernel(X, Y),
+            skdist.pairwise.cosine_similarity(tall, dense_output=False).toarray(),
+            model.kneighbors(X),
+            model.radius_neighbors_graph(X, mode="distance").toarray(),
+        ]
+
+    expected = results()
+    with sklearn.config_context(working_memory=setting):
+        assert_same_bits(results(), expected)
+        assert_same_bits(on_general_path(results), expected)
+        assert {len(chunk) for chunk in skdist.pairwise_distances_chunked(X)} == {1}
+        with rejected("working_memory must be a positive number"):
+            skdist.cdist(X, Y, working_memory=setting)

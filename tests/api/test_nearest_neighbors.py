@@ -281,3 +281,29 @@ def test_a_frame_of_one_embedding_column_counts_its_features():
     assert model.n_features_in_ == 4
     assert_same_bits(model.kneighbors(Y[:2]), skdist.kneighbors(Y[:2], Y))
     assert_same_bits(model.kneighbors(pd.DataFrame({"embedding": list(Y)})), model.kneighbors(Y))
+
+
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_mahalanobis_takes_the_covariance_as_scikit_learn_does(as_frame):
+    X, Y = (normal(n, 3, seed=n) @ normal(3, 3) for n in (9, 60))
+    V = np.cov(normal(3, 8, seed=7))
+    peer = neighbors.NearestNeighbors(metric="mahalanobis", metric_params={"V": V}).fit(Y)
+    distances, indices = peer.kneighbors(X)
+    if as_frame:
+        X, Y = (pd.DataFrame(rows, columns=list("abc")) for rows in (X, Y))
+        V = pd.DataFrame(V, list("abc"), list("abc")).loc[list("cab"), list("cab")]
+    found = NearestNeighbors(metric="mahalanobis", metric_params={"V": V}).fit(Y).kneighbors(X)
+    np.testing.assert_allclose(found[0], distances, rtol=1e-12)
+    np.testing.assert_array_equal(found[1], indices)
+    matrix = PairwiseDistanceTransformer("mahalanobis", metric_params={"V": V}).fit(Y).transform(X)
+    np.testing.assert_allclose(np.sort(matrix)[:, :5], distances, rtol=1e-12)
+
+
+def test_a_covariance_is_checked_unless_its_inverse_is_given():
+    def fit(**params):
+        return NearestNeighbors(metric="mahalanobis", metric_params=params).fit(normal(9, 2))
+
+    for V, cause in ((np.ones((2, 2)), "pinv"), (np.eye(3), "shape"), (np.eye(2) * np.nan, "NaN")):
+        with rejected("V must", cause):
+            fit(V=V)
+    assert_same_bits(fit(V=np.eye(3), VI=np.eye(2)).effective_metric_params_["VI"], np.eye(2))

@@ -19,7 +19,8 @@ from routes import guarded_form
 from samples import normal
 from skdist import pairwise as ours
 
-OWN = [name for name in ours.__all__ if not hasattr(skdist, name)]
+PAIRED = [f"paired_{name}_distances" for name in ("euclidean", "manhattan", "cosine")]
+OWN = [name for name in ours.__all__ if not hasattr(skdist, name) and name not in PAIRED]
 KERNELS = [name for name in OWN if name.endswith(("_kernel", "_similarity"))]
 each_kernel = pytest.mark.parametrize("name", KERNELS)
 
@@ -37,13 +38,20 @@ def assert_close(result, name, X, Y, **params):
     assert_allclose(result, expected, tol, tol)
 
 
-@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("name", OWN + PAIRED)
 def test_signatures_are_scikit_learns(name):
     def described(module):
         parameters = inspect.signature(getattr(module, name)).parameters.values()
         return [(each.name, each.kind, repr(each.default)) for each in parameters]
 
     assert described(ours) == described(theirs)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("name", PAIRED)
+def test_paired_values_are_scikit_learns(name, kind):
+    X, Y = kind(normal(9, 20).clip(0)), kind(normal(9, 20, seed=1).clip(0))
+    assert_allclose(getattr(ours, name)(X, Y), getattr(theirs, name)(X, Y), 1e-13)
 
 
 @pytest.mark.parametrize("name", OWN)

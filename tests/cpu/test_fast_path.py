@@ -9,12 +9,18 @@ import pytest
 from scipy import sparse
 
 import skdist
+from costs import changed_costs
 from helpers import assert_same_bits, rejected
 from registry import ALL_CASES, for_each
 from routes import on_fast_path, on_general_path
 from samples import awkward, normal
-from skdist._backends.cpu import blocks
+from skdist._backends.cpu import blocks, fast_path
+from skdist._core.filters import Filter
+from skdist._core.requests import Matrix, Request
+from skdist._core.searches import KNearest
 from skdist._metrics import METRICS, registry
+from skdist._utils.options import RawOptions
+from skdist._utils.routes import RouteName, recorded_routes
 from skdist_kernels.cpu.sinks.selections import Nearest
 
 
@@ -39,7 +45,13 @@ def test_the_fast_path_gives_the_bits_of_the_general_one(monkeypatch, n, m, d, m
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"n_jobs": 1}, {"device": "cpu"}, {"method": "direct", "dtype": np.float64}]
+    "options",
+    [
+        {},
+        {"n_jobs": 1, "working_memory": 64},
+        {"device": "cpu"},
+        {"method": "direct", "dtype": np.float64},
+    ],
 )
 @for_each([case for case in ALL_CASES if case.metric != "gower"])
 def test_every_metric_takes_the_fast_path_under_both_conventions(case, options):
@@ -58,7 +70,9 @@ def test_the_transformer_takes_the_fast_path(mode):
     assert_same_on_both(lambda X: sparse.csr_array(fitted.transform(X)).toarray(), normal(3, 8))
 
 
-@pytest.mark.parametrize("options", [{"working_memory": 1}, {"progress": True}])
+@pytest.mark.parametrize(
+    "options", [{"working_memory": 1}, {"working_memory": 63.9}, {"progress": True}]
+)
 def test_some_options_need_the_general_path(options):
     assert_same_on_both(skdist.pdist, normal(4, 3), is_fast=False, **options)
 
@@ -83,8 +97,7 @@ def test_a_call_binds_its_metric_once_on_either_path(monkeypatch):
     monkeypatch.setitem(registry._BY_NAME, "counted", spec)
     for path in (on_fast_path, on_general_path):
         built.clear()
-        for _ in range(3):
-            path(skdist.cdist, X, X, "counted", w=w)
+        path(lambda: [skdist.cdist(X, X, "counted", w=w) for _ in range(3)])
         assert len(built) == 1
 
 
@@ -249,3 +262,71 @@ def test_the_fast_path_leaves_self_distances_that_can_be_halved():
     X = normal(700, 20, dtype=np.float32)
     assert_same_on_both(skdist.cdist, X, X[::-1].copy())
     assert_same_on_both(skdist.cdist, X, X.copy(), is_fast=False)
+
+
+@pytest.mark.parametrize("n_threads", [2, 5, 16])
+@pytest.mark.parametrize(("n", "m"), [(401, 390), (3, 9001), (9001, 7), (40, 41)])
+def test_the_blocks_of_any_number_of_threads_cover_the_result(n, m, n_threads):
+    XA, XB = normal(n, 3), normal(m, 3, seed=1)
+    with changed_costs(blocks={"min_threaded_ns": 1000, "min_thread_work_ns": 100}):
+        calls = [(skdist.cdist, XA, XB), (skdist.pdist, XA[:401])] if n > 3 else []
+        for function, *inputs in [(skdist.cdist, XB, XA), *calls]:
+            expected = on_general_path(function, *inputs)
+            out = np.full_like(expected, np.nan)
+            assert_same_bits(on_fast_path(function, *inputs, out=out, n_jobs=n_threads), expected)
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_table_of_costs_switches_the_fast_path(is_enabled):
+    X = normal(4, 3)
+    for call in (
+        lambda: skdist.cdist(X, X),
+        lambda: skdist.pdist(X[None]),
+        lambda: skdist.paired_distances(X, X),
+        lambda: skdist.kneighbors(X, X, 2),
+        lambda: skdist.pdist_backward(np.ones(6), X),
+    ):
+        with changed_costs(fast_path={"is_enabled": is_enabled}), recorded_routes() as routes:
+            call()
+        assert (RouteName.FAST_PATH in routes) == is_enabled
+
+
+def test_the_door_hands_on_what_it_cannot_honour():
+    X = normal(4, 3)
+
+    def run(request):
+        return fast_path.run(request, (X, X), "euclidean", {}, RawOptions(), sklearn=True)
+
+    assert run(Matrix()) is not None and run(KNearest(1)) is not None
+    groups = np.array([0, 0, 1, 1], np.int32)
+    for request in (
+        Request(),
+        Matrix(rows=slice(1, 2)),
+        KNearest(1, Filter(allowed=groups > 0)),
+        KNearest(1, Filter(among="other", query_groups=groups, groups=groups)),
+    ):
+        assert run(request) is None
+
+
+@pytest.mark.parametrize("working_memory", [None, 1024])
+@pytest.mark.parametrize(("m", "d"), [(40, 5), (20_000, 2), (3000, 40)])
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_a_few_fitted_queries_take_the_fast_path_to_the_same_bits(metric, m, d, working_memory):
+    Y = normal(m, d, dtype=np.float32).round(1)
+    model = skdist.NearestNeighbors(metric=metric, working_memory=working_memory)
+    model.fit(Y[:-9]).partial_fit(Y[-9:])
+
+    def within(X, radius, sort_results, mask):
+        graph = model.radius_neighbors_graph(X, radius, "distance", sort_results, mask=mask)
+        distances, indices = model.radius_neighbors(X, radius, True, sort_results, mask=mask)
+        assert_same_bits(np.concatenate(distances), graph.data)
+        assert_same_bits(np.concatenate(indices), graph.indices.astype(np.int64))
+        assert sort_results or all((np.diff(row) > 0).all() for row in indices)
+        return graph.data, graph.indices, graph.indptr
+
+    for X, mask in itertools.product([Y[-1:], Y[:2].astype("f8")], [None, np.arange(m) % 3 > 0]):
+        assert_same_on_both(model.kneighbors, X, 7, mask=mask)
+        radii = model.kneighbors(X, 7, mask=mask)[0][:, -1]
+        for radius, sort_results in itertools.product([radii, float(radii[0]), 0], [False, True]):
+            assert_same_on_both(within, X, radius, sort_results, mask)
+        assert np.diff(within(X, radii, True, mask)[2]).min() >= 7

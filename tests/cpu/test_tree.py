@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import skdist
+from costs import changed_costs
 from helpers import assert_same_bits, check_neighbors, sorted_neighbors
 from registry import for_each, plain_cases
 from samples import GEOMETRIES, Case, awkward, normal
@@ -28,12 +29,12 @@ def steps(monkeypatch):
 
 @pytest.fixture
 def forced(monkeypatch, steps):
-    monkeypatch.setattr("skdist._backends.cpu.shortcut.ENABLED", False)
     for name in ("_MIN_REFERENCES", "_ORDER_NS"):
         monkeypatch.setattr(kd_tree, name, 0)
     monkeypatch.setattr(index, "_MIN_TREE_PAIRS", 0)
     monkeypatch.setattr(index.DenseBlocks, "searched_pair_ns", 1e9)
-    yield
+    with changed_costs(fast_path={"is_enabled": False}):
+        yield
     assert steps
 
 

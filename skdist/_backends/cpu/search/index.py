@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -16,8 +17,8 @@ from skdist._backends.cpu.search.segments import Searched, Segment, Wanted
 from skdist._backends.cpu.sources.base import BlockSource, Search
 from skdist._backends.cpu.sources.dense import DenseBlocks
 from skdist._core.binding import Binding
-from skdist._core.references import PreparedReferences
-from skdist._inputs.operand import DenseOperand
+from skdist._core.references import Extensible, PreparedReferences
+from skdist._inputs.operand import DenseOperand, Operand
 from skdist._utils.chunking import UNBATCHED, length, sample_rows
 from skdist_kernels.cpu.sinks.base import Sink
 from skdist_kernels.cpu.sinks.selections import Selection
@@ -80,7 +81,7 @@ def _best_segment(searched: Searched, span: slice) -> Segment:
     return Codes(searched, span, coder, n_threads=n_threads)
 
 
-class Index:
+class Index(Extensible):
     """Each segment has more than twice the rows of the next.
 
     So there are few of them, and a row that was appended is built into a new one only a few times.
@@ -120,11 +121,17 @@ class Index:
             self.query_ns = sum(each.pair_ns * each.n_rows for each in self.segments)
             self.is_pruning, self.n_rows = isinstance(self.segments[0], Tree | Codes), m
 
-
-def update_indexes(references: PreparedReferences) -> None:
-    for derived in list(references.derived.values()):
-        if isinstance(derived, Index):
-            derived.update()
+    def extended(self, operand: Operand) -> Index:
+        index = copy.copy(self)
+        index._lock = threading.Lock()
+        index.searched = copy.copy(self.searched)
+        index.searched.references = PreparedReferences(operand, self.searched.references.is_eager)
+        index.segments = [copy.copy(segment) for segment in self.segments]
+        for segment in index.segments:
+            segment.searched = index.searched
+        if index.segments:
+            index.update()
+        return index
 
 
 def scan(

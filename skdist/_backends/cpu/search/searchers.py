@@ -198,6 +198,7 @@ class RadiusSearcher(Searcher):
             source,
             threading.Lock(),
         )
+        self._allowed = ALL_COLUMNS if request.filter.allowed is None else request.filter.allowed
         typical = np.sort(self._radii[sample_rows(problem.n_rows, 16)])
         typical = typical[len(typical) // 2 :][:1]
         super().__init__(problem, source, Wanted(WITHIN, lambda n: WITHIN.counting(typical), 0, 0))
@@ -285,6 +286,7 @@ class RadiusSearcher(Searcher):
         (rows, columns), count = block, np.zeros(1, np.int64)
         radii = np.ascontiguousarray(self._radii[rows])
         given = WithinArguments(rows.start, columns.start, radii, count, *lists, self._skip_self)
+        given = given._replace(allowed=self._allowed)
         yield from (((lists[0][:0], lists[1][:0]), 0) for _ in offer(columns, given) or ())
         return int(count[0])
 

@@ -12,6 +12,7 @@ from skdist._backends.cpu.blocks import even_step
 from skdist._backends.cpu.sources.base import BlockSource, Search
 from skdist._core.binding import Binding
 from skdist._core.problem import Problem
+from skdist._core.references import Extensible
 from skdist._inputs.operand import Entries, Operand, as_contiguous
 from skdist._inputs.sparse import SparseOperand
 from skdist._metrics.spec import BoundMetric
@@ -78,6 +79,13 @@ def _true_entries(entries: Entries, n_bits: int | None) -> Entries:
     return Entries(starts, columns, np.ones(len(columns), bool))
 
 
+class _FittedPanels(dict[int, tuple[int, SparseRows, Index]], Extensible):
+    """The panels of fitted references by their first row: the end, the rows and their index."""
+
+    def extended(self, operand: Operand) -> _FittedPanels:
+        return _FittedPanels(self)
+
+
 class SparseBlocks(BlockSource):
     """Blocks are cut again by their entries, since a few rows may hold most of those."""
 
@@ -113,7 +121,10 @@ class SparseBlocks(BlockSource):
         self._fitted: dict[int, tuple[int, SparseRows, Index]] | None = None
         if problem.prepared is not None and self.y is problem.prepared.operand:
             key = SparseBlocks, problem.binding.context
-            self._fitted, self.holds_columns = problem.prepared.derived.setdefault(key, {}), True
+            self._fitted, self.holds_columns = (
+                problem.prepared.derived.setdefault(key, _FittedPanels()),
+                True,
+            )
         self.row_bytes, self.pair_bytes = 64 + 8 * self.sparse.n_facts, 0
 
     def _prepare(self, side: str, rows: slice) -> SparseRows:
