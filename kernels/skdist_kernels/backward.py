@@ -21,7 +21,9 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -58,12 +60,16 @@ from skdist_kernels.lazy import bounded_cache, cached_property
 
 
 def _pair_leaf(name: str) -> Expr:
-    """A leaf with one value for each pair."""
+    """Return a leaf with one value for each pair."""
     return Expr("pair", label=name)
 
 
-GRAD, DISTANCE, TIES = map(_pair_leaf, ("grad", "distance", "ties"))
+GRAD = _pair_leaf("grad")
+DISTANCE = _pair_leaf("distance")
+TIES = _pair_leaf("ties")
+
 _POLYNOMIAL = {"x", "y", "add", "sub", "mul", "neg", "sum"}
+"""The operations of which a polynomial in the rows is made."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +88,7 @@ class Backward:
     masked_term : the same, but 0 and not NaN where the coefficients are 0 and a row is not finite.
     exact : from ``GRAD``, ``X``, ``Y`` and parameters alone. Its reductions nest.
     squared_gap : where ``term`` is one coefficient times ``X - Y``, and ``inputs`` give the
-        squared euclidean distance, that distance. It can guard a expanded (GEMM) form.
+        squared euclidean distance, that distance. It can guard an expanded (GEMM) form.
     """
 
     side: str
@@ -103,8 +109,9 @@ class Backward:
             self.needs_recompute,
             self.masked_term,
             self.exact,
+            self.squared_gap,
         ]
-        return [root for root in (*roots, self.squared_gap) if root is not None]
+        return [root for root in roots if root is not None]
 
     @cached_property
     def parameters(self) -> Parameters:
@@ -123,15 +130,19 @@ def _is_size(node: Expr) -> bool:
 
 
 def _undo(node: Expr, value: Expr) -> tuple[Expr, Expr] | None:
-    """The one argument of ``node`` that depends on the rows, and its value from the node's."""
-    varying = [arg for arg in node.args if arg.sides]
+    """Invert one operation, given the ``value`` of its node, or return None if that cannot be done.
+
+    The result is the node's one argument that depends on the rows, and that argument's value.
+    """
     if node.op == "sqrt":
         return node.args[0], square(value)
     if node.op == "mul" and node.args[0] == node.args[1] and _is_size(node.args[0]):
         return node.args[0], sqrt(value)
+    varying = [arg for arg in node.args if arg.sides]
     if node.op not in ("mul", "div", "pow") or len(varying) != 1:
         return None
-    [inner], [fixed] = varying, [arg for arg in node.args if not arg.sides]
+    [inner] = varying
+    [fixed] = [arg for arg in node.args if not arg.sides]
     if node.op == "mul":
         return inner, value / fixed
     if inner != node.args[0]:
@@ -139,162 +150,231 @@ def _undo(node: Expr, value: Expr) -> tuple[Expr, Expr] | None:
     if node.op == "div":
         return inner, value * fixed
     exponent = Product.of(fixed).reciprocal()
-    return inner, power(value, exponent.expr() if fixed.op != "constant" else exponent.constant)
+    return inner, power(value, exponent.constant if fixed.op == "constant" else exponent.expr())
 
 
 def _unclamped(value: Expr) -> tuple[Expr, list[Expr]]:
-    """``value`` without the choices that replace it by a fixed number, and those numbers."""
-    choices = value.args[1:] if value.op == "where" else ()
+    """Return ``value`` without the choices that replace it by a fixed number, and those numbers."""
+    if value.op != "where":
+        return value, []
+    choices = value.args[1:]
     fixed = [choice for choice in choices if not choice.sides]
     if len(fixed) != 1:
         return value, []
-    inner, limits = _unclamped(*(choice for choice in choices if choice.sides))
+    [varying] = [choice for choice in choices if choice.sides]
+    inner, limits = _unclamped(varying)
     return inner, fixed + limits
 
 
 def _from_distance(value: Expr) -> dict[Expr, Expr]:
-    """The nodes of an epilogue that follow from the distance."""
-    node, known = value, {value: DISTANCE}
+    """Return the nodes of an epilogue that follow from the distance, in terms of ``DISTANCE``."""
+    known = {value: DISTANCE}
     # Ties are found by equality, which no rounding may disturb.
-    if all(reduction.op == "sum" for reduction in reductions([value])):
-        while step := _undo(node, known[node]):
-            node, known[step[0]] = step
+    if any(reduction.op != "sum" for reduction in reductions([value])):
+        return known
+    node = value
+    while undone := _undo(node, known[node]):
+        node, node_value = undone
+        known[node] = node_value
     return known
 
 
+def _is_polynomial_step(node: Expr) -> bool:
+    divides_by_parameter = node.op == "div" and not node.args[1].sides
+    return node.op in _POLYNOMIAL or not node.sides or divides_by_parameter
+
+
 def _is_flat_at_zero(value: Expr) -> bool:
-    """Whether the plain derivative serves at zero distance, which then needs no test."""
-    is_smooth = all(
-        node.op in _POLYNOMIAL or not node.sides or (node.op == "div" and not node.args[1].sides)
-        for node in walk([value])
-    )
-    if value.op == "sum" and value.args[0].op == "mul":
-        return is_smooth or all(arg.op in ("vector", "abs") for arg in value.args[0].args)
-    return is_smooth or (value.op == "sum" and _is_size(value))
+    """Say whether the plain derivative serves at zero distance, which then needs no test."""
+    if all(map(_is_polynomial_step, walk([value]))):
+        return True
+    if value.op != "sum":
+        return False
+    [term] = value.args
+    if term.op == "mul":
+        return all(factor.op in ("vector", "abs") for factor in term.args)
+    return _is_size(term)
 
 
 def _safest(formula: Formula) -> Expr:
-    """The value of the last fallback, which holds for every pair."""
+    """Return the value of the last fallback, which holds for every pair."""
     return _safest(formula.fallback) if formula.fallback else formula.value
 
 
 def _slope_and_scale(formula: Formula, leaf: Expr) -> tuple[Expr, list[Expr]]:
-    """One feature of a pair's gradient as a sum, and the scale, if any, that all its parts share.
+    """Return one feature of a pair's gradient as a sum, and the scale, if any, of all its parts.
 
     With that taken out, a gradient past the range is infinite, and neither NaN nor 0.
     """
     value = _safest(formula)
-    parts, maxima = gradient_parts(value, leaf), scales_in(value)
-    shared = [
-        node
-        for node in (parts[0][0].over if len(parts) > 1 else ())
-        if node.op == "where"
-        and set(reductions([node])) <= maxima
-        and all(node in once.over for once, _ in parts)
-    ][:1]
-    rest = Product(under=tuple(shared))
-    terms = [finite_or_zero((once * rest).expr()) * each.expr() for once, each in parts]
-    return add_all(terms), shared
+    parts = gradient_parts(value, leaf)
+    maxima = scales_in(value)
+
+    def is_shared_scale(factor: Expr) -> bool:
+        is_scale = factor.op == "where" and set(reductions([factor])) <= maxima
+        return is_scale and all(factor in once.over for once, _ in parts)
+
+    scales = []
+    if len(parts) > 1:
+        first_number, _ = parts[0]
+        scales = [factor for factor in first_number.over if is_shared_scale(factor)][:1]
+    unscaling = Product(under=tuple(scales))
+    terms = [finite_or_zero((once * unscaling).expr()) * each.expr() for once, each in parts]
+    return add_all(terms), scales
 
 
 def _slope(formula: Formula, leaf: Expr) -> Expr:
-    """One feature of a pair's gradient, where its distance is neither 0 nor NaN."""
+    """Return one feature of a pair's gradient, where its distance is neither 0 nor NaN."""
     slope, scales = _slope_and_scale(formula, leaf)
     return math.prod(scales, start=slope)
 
 
 def _for_any_pair(formula: Formula, derivative: Expr, weight: Expr = GRAD) -> Expr:
-    """``weight`` times a derivative, with its stated values at a distance of 0 or NaN."""
+    """Return ``weight`` times a derivative, with its stated values at a distance of 0 or NaN."""
     value = _safest(formula)
     result = weight * where(isnan(value), value, derivative)
     return result if _is_flat_at_zero(formula.value) else where(value.eq(0), 0, result)
 
 
-def _sources(formula: Formula) -> tuple[Expr, dict[Expr, Formula], dict[Expr, Expr], list[Expr]]:
-    """What to differentiate, the forward passes, the nodes they give, and when all that holds."""
-    value, limits = _unclamped(formula.value)
-    known, conditions = _from_distance(value), [DISTANCE.ne(limit) for limit in limits]
-    tests = [test for test in formula.guards if not reductions([substitute(test, known)])]
-    if set(reductions([value])) <= known.keys() and (tests or not formula.guards):
-        inputs = {DISTANCE: formula}
-    else:
-        value, tests, conditions = formula.value, list(formula.guards[:1]), []
-        needed = reductions([value, *tests])
-        known = {node: _pair_leaf(f"reduction{index}") for index, node in enumerate(needed)}
-        inputs = {name: Formula(node) for node, name in known.items()}
+class _Sources(NamedTuple):
+    """What a backward pass takes from forward passes.
+
+    Attributes
+    ----------
+    value : the expression to differentiate.
+    inputs : the formula of the forward pass that supplies each leaf.
+    known : the nodes of ``value`` that follow from those leaves, in terms of them.
+    conditions : what must hold of the leaves for all that to be accurate.
+    """
+
+    value: Expr
+    inputs: dict[Expr, Formula]
+    known: dict[Expr, Expr]
+    conditions: list[Expr]
+
+
+def _with_guards(sources: _Sources, guards: Sequence[Expr]) -> _Sources:
+    """Add the condition that one of the guards holds."""
     # The derivative of a plain sum does not read the sum, so its range is of no account.
-    if tests and value.op != "sum":
-        conditions.append(substitute(functools.reduce(operator.or_, tests), known))
-    return value, inputs, known, conditions
+    if not guards or sources.value.op == "sum":
+        return sources
+    condition = substitute(functools.reduce(operator.or_, guards), sources.known)
+    return sources._replace(conditions=[*sources.conditions, condition])
+
+
+def _sources(formula: Formula) -> _Sources:
+    """Take the distance alone if all else follows from it, and otherwise each reduction."""
+    value, limits = _unclamped(formula.value)
+    known = _from_distance(value)
+    guards = [guard for guard in formula.guards if not reductions([substitute(guard, known)])]
+    can_be_guarded = bool(guards) or not formula.guards
+    if set(reductions([value])) <= known.keys() and can_be_guarded:
+        # A distance that was clamped says nothing of what it was before.
+        is_unclamped = [DISTANCE.ne(limit) for limit in limits]
+        return _with_guards(_Sources(value, {DISTANCE: formula}, known, is_unclamped), guards)
+
+    needed = reductions(formula.first_pass_roots)
+    leaves = {node: _pair_leaf(f"reduction{index}") for index, node in enumerate(needed)}
+    inputs = {leaf: Formula(node) for node, leaf in leaves.items()}
+    return _with_guards(_Sources(formula.value, inputs, leaves, []), formula.guards[:1])
+
+
+def _classify_pair(
+    formula: Formula, sources: _Sources, weights: list[Expr], dtype: np.dtype
+) -> tuple[Expr, Expr]:
+    """Return whether a pair's coefficients are accurate, and whether it adds nothing anyway."""
+    conditions = list(sources.conditions)
+    is_idle = GRAD.eq(0)
+    if not _is_flat_at_zero(formula.value):
+        distance = substitute(sources.value, sources.known)
+        conditions.append(abs(distance) > 0)
+        # A sum that may have underflowed is no evidence of zero distance.
+        if DISTANCE in sources.inputs or not formula.guards:
+            is_idle |= distance.eq(0)
+    for weight in weights:
+        if weight.args:  # The product with a constant is as accurate as GRAD is.
+            size = abs(GRAD * weight)
+            conditions.append((size >= float(np.finfo(dtype).tiny)) & (size < math.inf))
+    return functools.reduce(operator.and_, conditions, GRAD.ne(0)), is_idle
 
 
 @bounded_cache
 def backward(formula: Formula, side: str, dtype: np.dtype) -> Backward:
     """Derive the backward pass of ``formula``, whose own reductions must not nest."""
-    leaf, ties = X if side == "x" else Y, None
-    value, inputs, known, conditions = _sources(formula)
-    for node in reductions([value]):
+    leaf = X if side == "x" else Y
+    sources = _sources(formula)
+    known = sources.known
+    ties = None
+    for node in reductions([sources.value]):
         if node.op == "max":
             ties = substitute(n_tied(node), known)
             known[n_tied(node)] = TIES
 
-    parts = gradient_parts(value, leaf)
+    # Each part of the gradient is a weight for the pair, times a factor for the feature.
+    parts = gradient_parts(sources.value, leaf)
     weights = [substitute(once.expr(), known) for once, _ in parts]
-    distance, idle = substitute(value, known), GRAD.eq(0)
-    if not _is_flat_at_zero(formula.value):
-        conditions.append(abs(distance) > 0)
-        # A sum that may have underflowed is no evidence of zero distance.
-        if DISTANCE in inputs or not formula.guards:
-            idle |= distance.eq(0)
-    for size in (abs(GRAD * weight) for weight in weights if weight.args):
-        conditions.append((size >= float(np.finfo(dtype).tiny)) & (size < math.inf))
-    sound = functools.reduce(operator.and_, conditions, GRAD.ne(0))
+    factors = [each.expr() for _, each in parts]
+    is_accurate, is_idle = _classify_pair(formula, sources, weights, dtype)
+    needs_recompute = ~(is_accurate | is_idle)
 
-    coefficients, terms, are_used = {}, [], []
-    for index, (weight, (_, each)) in enumerate(zip(weights, parts, strict=True)):
-        name = _pair_leaf(f"coefficient{index}")
-        coefficients[name] = where(sound, GRAD * weight, 0)
-        coefficients |= {known[node]: known[node] for node in reductions([each.expr()])}
-        terms.append(name * substitute(each.expr(), known))
-        are_used.append(name.ne(0))
+    names = [_pair_leaf(f"coefficient{index}") for index in range(len(parts))]
+    coefficients = {}
+    terms = []
+    for name, weight, factor in zip(names, weights, factors, strict=True):
+        coefficients[name] = where(is_accurate, GRAD * weight, 0)
+        # A factor may read an input as it is, such as the maximum that a feature attains.
+        for node in reductions([factor]):
+            coefficients[known[node]] = known[node]
+        terms.append(name * substitute(factor, known))
+    term = add_all(terms)
+    masked_term = term
+    if names:
+        is_used = functools.reduce(operator.or_, [name.ne(0) for name in names])
+        masked_term = where(is_used, term, 0)
 
-    is_gap = [each.expr() for _, each in parts] == [X - Y]
-    squared_gap = known.get(total(square(X - Y))) if is_gap else None
-    needs_recompute, term = ~(sound | idle), add_all(terms)
-    used = set(walk(filter(None, [needs_recompute, ties, *coefficients.values(), squared_gap])))
-    inputs = {name: source for name, source in inputs.items() if name in used}
-    masked = where(functools.reduce(operator.or_, are_used), term, 0) if terms else term
+    squared_gap = known.get(total(square(X - Y))) if factors == [X - Y] else None
+    per_pair = [needs_recompute, ties, *coefficients.values(), squared_gap]
+    read_nodes = set(walk(root for root in per_pair if root is not None))
     slope, scales = _slope_and_scale(formula, leaf)
-    exact = math.prod(scales, start=_for_any_pair(formula, slope))
     return Backward(
-        side, inputs, ties, coefficients, needs_recompute, term, masked, exact, squared_gap
+        side=side,
+        inputs={name: source for name, source in sources.inputs.items() if name in read_nodes},
+        ties=ties,
+        coefficients=coefficients,
+        needs_recompute=needs_recompute,
+        term=term,
+        masked_term=masked_term,
+        exact=math.prod(scales, start=_for_any_pair(formula, slope)),
+        squared_gap=squared_gap,
     )
 
 
 @bounded_cache
 def pair_gradient(formula: Formula, side: str, dtype: np.dtype, has_distance: bool) -> Formula:
-    """One feature of what a pair adds to the gradient, from ``GRAD`` and perhaps ``DISTANCE``."""
+    """Return one feature of a pair's gradient, from ``GRAD`` and perhaps ``DISTANCE``."""
     derived = backward(formula, side, dtype)
     exact = Formula(where(GRAD.eq(0), 0, derived.exact))
     if not has_distance:
         return exact
+    # Each leaf of the backward pass is replaced by what it stands for.
     known = {leaf: source.value for leaf, source in derived.inputs.items() if leaf != DISTANCE}
     if derived.ties is not None:
         known[TIES] = substitute(derived.ties, known)
     known |= {leaf: substitute(node, known) for leaf, node in derived.coefficients.items()}
-    is_sound = ~substitute(derived.needs_recompute, known)
-    return Formula(substitute(derived.masked_term, known), (is_sound,), exact)
+    is_accurate = ~substitute(derived.needs_recompute, known)
+    return Formula(substitute(derived.masked_term, known), guards=(is_accurate,), fallback=exact)
 
 
 @bounded_cache
 def pair_hvp(formula: Formula, side: str) -> Formula:
-    """The derivative of :func:`pair_gradient` along the tangents: a Hessian-vector product."""
-    second = tangent(_slope(formula, X if side == "x" else Y), scales_in(_safest(formula)))
+    """Return the derivative of :func:`pair_gradient` along the tangents (an HVP)."""
+    first = _slope(formula, X if side == "x" else Y)
+    second = tangent(first, scales_in(_safest(formula)))
     return Formula(where(GRAD.eq(0), 0, _for_any_pair(formula, second)))
 
 
 @bounded_cache
 def pair_jvp(formula: Formula) -> Formula:
-    """The derivative of a pair's distance along the tangents."""
+    """Return the derivative of a pair's distance along the tangents."""
     change = total(_slope(formula, X) * X_TANGENT + _slope(formula, Y) * Y_TANGENT)
     return Formula(_for_any_pair(formula, change, as_expr(1)))

@@ -34,13 +34,21 @@ from skdist_kernels.lazy import bounded_cache
 
 _AGREEMENT = 1e-3
 """Slopes from the left and the right that differ by less than this part differ by rounding."""
-X_TANGENT, Y_TANGENT = Expr("x", label="tangent"), Expr("y", label="tangent")
+X_TANGENT = Expr("x", label="tangent")
+Y_TANGENT = Expr("y", label="tangent")
 """One feature of the direction in which each row moves."""
 
 
 @dataclass(frozen=True)
 class Product:
-    """``constant`` times the ``over`` divided by the ``under``; 0 unless all ``provided`` hold."""
+    """An expression as a fraction whose factors can still cancel.
+
+    Attributes
+    ----------
+    constant : the factor that is a plain number.
+    over, under : the factors of the numerator and of the denominator.
+    provided : conditions. The product is 0 unless all of them hold.
+    """
 
     constant: float = 1.0
     over: tuple[Expr, ...] = ()
@@ -49,6 +57,7 @@ class Product:
 
     @classmethod
     def of(cls, node: Expr) -> Product:
+        """Take an expression apart into its factors."""
         if isinstance(node.label, float):
             return cls(node.label)
         # A scaled feature stays whole, as its two factors may be far out of range.
@@ -62,15 +71,17 @@ class Product:
         other = other if isinstance(other, Product) else Product.of(as_expr(other))
         if not (self.constant and other.constant):
             return ZERO
-        over, under = Counter(self.over + other.over), Counter(self.under + other.under)
+        over = Counter(self.over + other.over)
+        under = Counter(self.under + other.under)
+        # A factor over its own root is written as two roots, of which one then cancels.
         for node in [node for node in over if sqrt(node) in under]:
             over[node] -= 1
             over[sqrt(node)] += 2
         return Product(
-            self.constant * other.constant,
-            _in_order((over - under).elements()),
-            _in_order((under - over).elements()),
-            _in_order({*self.provided, *other.provided}),
+            constant=self.constant * other.constant,
+            over=_in_order((over - under).elements()),
+            under=_in_order((under - over).elements()),
+            provided=_in_order({*self.provided, *other.provided}),
         )
 
     def __truediv__(self, node: Expr) -> Product:
@@ -99,13 +110,14 @@ class Product:
         return self * Product(provided=(condition,))
 
     def split(self, accept: Callable[[Expr], bool]) -> tuple[Product, Product]:
-        """The accepted factors and conditions, and the others with the constant."""
+        """Return the accepted factors and conditions, and the others with the constant."""
         parts = self.over, self.under, self.provided
         taken = (tuple(node for node in part if accept(node)) for part in parts)
         left = (tuple(node for node in part if not accept(node)) for part in parts)
         return Product(1.0, *taken), Product(self.constant, *left)
 
     def expr(self) -> Expr:
+        """Multiply the product out."""
         factors = list(self.over)
         if self.constant != 1 or not factors:
             factors.insert(0, as_expr(self.constant))
@@ -116,7 +128,8 @@ class Product:
         return value
 
 
-ZERO, ONE = Product(0.0), Product()
+ZERO = Product(0.0)
+ONE = Product(1.0)
 
 
 def _in_order(nodes: Iterable[Expr]) -> tuple[Expr, ...]:
@@ -124,7 +137,7 @@ def _in_order(nodes: Iterable[Expr]) -> tuple[Expr, ...]:
 
 
 def _common_factor(a: Product, b: Product) -> tuple[Product, Expr, Expr]:
-    """The factors that ``a`` and ``b`` share, and what is left of each."""
+    """Return the factors that ``a`` and ``b`` share, and what is left of each."""
     over = _in_order((Counter(a.over) & Counter(b.over)).elements())
     under = _in_order((Counter(a.under) & Counter(b.under)).elements())
     common = Product(1.0, over, under)
@@ -132,6 +145,7 @@ def _common_factor(a: Product, b: Product) -> tuple[Product, Expr, Expr]:
 
 
 def _choice(condition: Expr, if_true: Product, if_false: Product) -> Product:
+    """Return the ``where`` of two products, with their common factors outside it."""
     if if_true == if_false:
         return if_true
     if not (if_true.constant and if_false.constant):
@@ -184,16 +198,19 @@ _RULES: dict[str, Callable[..., Product]] = {
     "cos": lambda node, da: -da * apply("sin", *node.args),
     "pow": _power_rule,
 }
+"""For each smooth operation, the slope of a node, given the slopes da and db of its arguments."""
 
 
 class _Slopes:
-    """Slopes with respect to ``variable``, with every other reduction held still.
+    """The slopes of nodes with respect to ``variable``, with every other reduction held still.
 
     With a ``direction`` of 1 or -1, ties break as they would just to the right or to the left.
+    ``kinks`` collects the absolute values and the comparisons at which a slope may jump.
     """
 
     def __init__(self, variable: Expr, direction: int = 0) -> None:
-        self.direction, self._known = direction, {variable: ONE}
+        self.direction = direction
+        self._known = {variable: ONE}
         self.kinks: list[Expr] = []
 
     def of(self, node: Expr) -> Product:
@@ -202,6 +219,7 @@ class _Slopes:
         return self._known[node]
 
     def _derive(self, node: Expr) -> Product:
+        """Apply the chain rule to one node."""
         if node.op in REDUCTIONS or node.kind != "float":
             return ZERO
         slopes = [self.of(arg) for arg in node.args]
@@ -209,7 +227,8 @@ class _Slopes:
             return ZERO
         if node.op == "abs":
             self.kinks.append(node)
-            [a], [da] = node.args, slopes
+            [a] = node.args
+            [da] = slopes
             if self.direction:
                 return _choice(self._holds(a < 0), -da, da)
             return da * sign(a)
@@ -221,6 +240,7 @@ class _Slopes:
         return _RULES[node.op](node, *slopes)
 
     def _holds(self, condition: Expr) -> Expr:
+        """Return a condition as it is a little way off in ``direction``, and note its kinks."""
         if condition.op in ("and", "or", "not"):
             return apply(condition.op, *map(self._holds, condition.args))
         if condition.op not in ("lt", "le"):
@@ -236,16 +256,19 @@ class _Slopes:
 
 
 def slope(root: Expr, variable: Expr) -> Product:
-    """The derivative of ``root`` by a leaf or a reduction. It is 0 at a kink or a jump."""
+    """Return the derivative of ``root`` by a leaf or a reduction. It is 0 at a kink or a jump."""
     plain = _Slopes(variable)
     result = plain.of(root)
     if not result.constant:
         return ZERO
+    # A slope that has the sign of an absolute value's argument as a factor is 0 at that kink.
     if not all(kink.op == "abs" and sign(*kink.args) in result.over for kink in plain.kinks):
-        sided = (_Slopes(variable, direction).of(root) for direction in (1, -1))
-        common, right, left = _common_factor(*sided)
+        from_right = _Slopes(variable, direction=1).of(root)
+        from_left = _Slopes(variable, direction=-1).of(root)
+        common, right, left = _common_factor(from_right, from_left)
         agree = ~(abs(right - left) > _AGREEMENT * abs(right))
         result = (common * Product(over=(right,))).given(agree)
+    # Rounding to the nearest periodic image jumps halfway between two images.
     for node in walk([root], lambda node: node.op in REDUCTIONS):
         if node.op == "round" and len(node.sides) == 2 and plain.of(*node.args).constant:
             result = result.given(abs(node.args[0] - node).ne(0.5))
@@ -253,7 +276,7 @@ def slope(root: Expr, variable: Expr) -> Product:
 
 
 def term_slope(reduction: Expr, variable: Expr) -> Product:
-    """What one feature adds to the derivative of ``reduction``; 0 where that is infinite.
+    """Return what one feature adds to the derivative of ``reduction``, or 0 if that is infinite.
 
     NaN in a row is passed on.
     """
@@ -263,9 +286,11 @@ def term_slope(reduction: Expr, variable: Expr) -> Product:
         return ZERO
     bare = {X, Y} - set(result.under)
     risky, rest = result.split(lambda node: node.per_feature and node not in bare)
-    # These are finite wherever a distance is, and the most used, so they go untested.
+    # A weight, the sign of a gap and a bare gap are finite wherever a distance is. They are the
+    # slopes that are used most, so they go untested.
     unweighted = tuple(node for node in risky.over if node.op != "vector")
-    if risky.under or not (unweighted in ((), (sign(X - Y),)) or risky.over == (X - Y,)):
+    is_plain = unweighted in ((), (sign(X - Y),)) or risky.over == (X - Y,)
+    if risky.under or not is_plain:
         value = replace(risky, provided=()).expr()
         zero_or_nan = add_all([leaf * 0 for leaf in (X, Y) if leaf.sides <= value.sides])
         risky = replace(risky, over=(where(is_finite(value), value, zero_or_nan),), under=())
@@ -276,19 +301,24 @@ def term_slope(reduction: Expr, variable: Expr) -> Product:
 
 
 def n_tied(maximum: Expr) -> Expr:
-    """How many features attain a maximum. They share its slope equally."""
+    """Count the features that attain a maximum. They share its slope equally."""
     return total(where(maximum.args[0].eq(maximum), 1, 0))
 
 
 def scales_in(root: Expr) -> set[Expr]:
-    """A maximum inside another reduction is taken for a scale, which cancels out of ``root``."""
+    """Return the maxima inside other reductions. Each is a scale, which cancels out of ``root``."""
     nested = (node for node in walk([root]) if node.op in REDUCTIONS)
     return {inner for outer in nested for inner in reductions(outer.args) if inner.op == "max"}
 
 
 def gradient_parts(root: Expr, leaf: Expr) -> list[tuple[Product, Product]]:
-    """Pairs (one number, one for each feature) whose products add up to the gradient."""
-    nested, scales = [node for node in walk([root]) if node.op in REDUCTIONS], scales_in(root)
+    """Return the gradient as a sum of products. Each has one number, and one for each feature.
+
+    This is reverse-mode differentiation over the reductions, from the outermost inwards. The
+    *adjoint* of a reduction is the derivative of ``root`` by its value.
+    """
+    nested = [node for node in walk([root]) if node.op in REDUCTIONS]
+    scales = scales_in(root)
     adjoints: dict[Expr, Product] = {}
     for node in reversed(nested):
         if node in scales or not leaf.sides <= node.sides:
@@ -335,7 +365,7 @@ class _Tangents(_Slopes):
 
 
 def tangent(root: Expr, scales: set[Expr]) -> Expr:
-    """The derivative of ``root`` along ``X_TANGENT`` and ``Y_TANGENT``; 0 where it is infinite.
+    """Return the derivative of ``root`` along the two tangents, or 0 where it is infinite.
 
     The ``scales`` are held still. A tangent that is not finite gives NaN, so an overflow shows.
     """
@@ -349,6 +379,7 @@ def _is_zero_row(row: Expr) -> Expr:
 
 
 def _pulled_back(prepared: Expr) -> Expr:
+    """Return the gradient by ``X`` of the sum of ``prepared`` times ``Y``."""
     parts = gradient_parts(total(prepared * Y), X)
     # With the row's size taken out of the sum, a gradient past the range is infinite and not NaN.
     return sum((once * each for once, each in parts), ZERO).expr()
@@ -356,7 +387,7 @@ def _pulled_back(prepared: Expr) -> Expr:
 
 @bounded_cache
 def row_vjp(prepared: Expr) -> Expr:
-    """The VJP of the row map ``prepared``, with ``X`` as its input and ``Y`` as the gradient.
+    """Return the VJP of a row map, with ``X`` as its input and ``Y`` as the gradient.
 
     A row that the loss does not read gets 0, even if the map gives NaN for it.
     """
@@ -365,13 +396,13 @@ def row_vjp(prepared: Expr) -> Expr:
 
 @bounded_cache
 def row_jvp(prepared: Expr) -> Expr:
-    """The JVP of a row map, along ``X_TANGENT``."""
+    """Return the JVP of a row map, along ``X_TANGENT``."""
     return tangent(prepared, scales_in(total(prepared)))
 
 
 @bounded_cache
 def row_vjp_tangent(prepared: Expr) -> Expr:
-    """The derivative of :func:`row_vjp` along the tangents of the row and of the gradient."""
+    """Return the derivative of :func:`row_vjp` along the tangents of row and gradient."""
     first = _pulled_back(prepared)
     second = where(isnan(first), first, tangent(first, scales_in(total(prepared))))
     return where(_is_zero_row(Y) & _is_zero_row(Y_TANGENT), 0, second)

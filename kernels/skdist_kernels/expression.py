@@ -21,9 +21,20 @@ from typing import Literal
 
 Kind = Literal["float", "bool", "word"]
 REDUCTIONS = ("sum", "max")
-ROUGH_ENDS, MAX_ROUGH_POWER = "rough ends", 1000
-SHARED_DIVISION, MAX_SHARED_DIVISOR = "shared division", 2.0**120
+
+# These labels let a renderer take a cheaper form. `with_rough_ends` and `with_shared_division` set
+# them, and say what the two limits mean.
+ROUGH_ENDS = "rough ends"
+MAX_ROUGH_POWER = 1000
+SHARED_DIVISION = "shared division"
+MAX_SHARED_DIVISOR = 2.0**120
+
 _MAX_MULTIPLIED_POWER = 8
+"""Up to this exponent, a few products and a root are faster than a logarithm."""
+_HASH_DIGITS = 15
+"""So many hexadecimal digits of a digest fit into Python's hash."""
+_DIGEST_DIGITS = 24
+"""With these 96 bits, two different kernels never share a name by chance."""
 
 
 class Expr:
@@ -31,6 +42,10 @@ class Expr:
 
     Attributes
     ----------
+    op, args : the operation, and the nodes that it is applied to.
+    kind : whether the value is a float, a truth or a 32-bit word.
+    label : the value of a constant, the name of a parameter, or a hint to the renderer.
+    digest : a name for the computation, which is the same in every process.
     sides : which of the two rows, "x" and "y", the value depends on.
     per_feature : whether the node has a value for each feature, or one for the whole row.
     """
@@ -40,15 +55,18 @@ class Expr:
     def __init__(
         self, op: str, *args: Expr, kind: Kind = "float", label: str | float | None = None
     ) -> None:
-        self.op, self.args, self.kind, self.label = op, args, kind, label
-        self.sides: frozenset[str] = frozenset([op] if op in ("x", "y") else []).union(
-            *(arg.sides for arg in args)
-        )
-        self.per_feature: bool = op in ("x", "y", "vector") or (
-            op not in REDUCTIONS and any(arg.per_feature for arg in args)
-        )
+        self.op = op
+        self.args = args
+        self.kind = kind
+        self.label = label
+
+        is_row = op in ("x", "y")
+        own_sides = frozenset([op]) if is_row else frozenset()
+        self.sides: frozenset[str] = own_sides.union(*(arg.sides for arg in args))
+        maps_features = op not in REDUCTIONS and any(arg.per_feature for arg in args)
+        self.per_feature: bool = is_row or op == "vector" or maps_features
         self.digest: str = digest_of(op, kind, label, *(arg.digest for arg in args))
-        self._hash = int(self.digest[:15], 16)
+        self._hash = int(self.digest[:_HASH_DIGITS], 16)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.digest == other.digest
@@ -125,8 +143,8 @@ Term = Expr | float
 
 
 def digest_of(*parts: object) -> str:
-    """A name for ``parts`` that is the same in every process."""
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+    """Return a name for ``parts`` that is the same in every process."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:_DIGEST_DIGITS]
 
 
 def as_expr(term: Term) -> Expr:
@@ -134,6 +152,7 @@ def as_expr(term: Term) -> Expr:
 
 
 def apply(op: str, *terms: Term) -> Expr:
+    """Return the node for an operation. It mostly has the kind of its last argument."""
     args = [as_expr(term) for term in terms]
     kind: Kind = args[-1].kind
     if op in ("lt", "le", "eq", "ne"):
@@ -143,8 +162,11 @@ def apply(op: str, *terms: Term) -> Expr:
     return Expr(op, *args, kind=kind)
 
 
-X, Y = Expr("x"), Expr("y")
-X_WORD, Y_WORD = Expr("x", kind="word"), Expr("y", kind="word")
+# One feature of each of the two rows, as a float and as a word of packed bits.
+X = Expr("x")
+Y = Expr("y")
+X_WORD = Expr("x", kind="word")
+Y_WORD = Expr("y", kind="word")
 
 
 def scalar(name: str) -> Expr:
@@ -156,12 +178,12 @@ def vector(name: str) -> Expr:
 
 
 def total(term: Term) -> Expr:
-    """The sum of ``term`` over the features."""
+    """Return the sum of ``term`` over the features."""
     return apply("sum", term)
 
 
 def largest(term: Term) -> Expr:
-    """The maximum of ``term`` over the features; fastest, and 0 for no features, on ``abs``."""
+    """Return the maximum over the features. That of an ``abs`` is fastest, and 0 for none."""
     return apply("max", term)
 
 
@@ -205,7 +227,7 @@ def isnan(term: Expr) -> Expr:
 
 
 def at_most(term: Expr, ceiling: Term) -> Expr:
-    """``term``, lowered to ``ceiling``. One instruction, and a NaN ``term`` stays NaN."""
+    """Lower ``term`` to ``ceiling``. That takes one instruction, and a NaN ``term`` stays NaN."""
     return where(term > ceiling, ceiling, term)
 
 
@@ -214,7 +236,7 @@ def at_least(term: Expr, floor: Term) -> Expr:
 
 
 def count_bits(word: Expr) -> Expr:
-    """The number of set bits in ``word``, over the features."""
+    """Return the number of set bits in ``word``, summed over the features."""
     return apply("to_float", total(apply("popcount", word)))
 
 
@@ -224,7 +246,7 @@ def is_multiplied_out(exponent: float) -> bool:
 
 
 def power(base: Expr, exponent: Term) -> Expr:
-    """``base ** exponent``. Only a small whole exponent allows a negative base."""
+    """Return ``base ** exponent``. Only a small whole exponent allows a negative base."""
     if isinstance(exponent, Expr) or not is_multiplied_out(exponent):
         return apply("pow", base, exponent)
     if exponent == 0.5:
@@ -255,16 +277,17 @@ def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> I
 
 
 def outermost(roots: Iterable[Expr], accept: Callable[[Expr], bool]) -> list[Expr]:
-    """The accepted nodes that are reached without passing through another."""
+    """Return the accepted nodes that are reached without passing through another."""
     return [node for node in walk(roots, accept) if accept(node)]
 
 
 def reductions(roots: Iterable[Expr]) -> list[Expr]:
-    """The outermost reductions."""
+    """Return the outermost reductions."""
     return outermost(roots, lambda node: node.op in REDUCTIONS)
 
 
 def substitute(root: Expr, replacements: dict[Expr, Expr]) -> Expr:
+    """Return ``root`` with some nodes replaced. Nothing is replaced inside a replacement."""
     rebuilt = dict(replacements)
     for node in walk([root], replacements.__contains__):
         if node not in rebuilt:
@@ -274,7 +297,7 @@ def substitute(root: Expr, replacements: dict[Expr, Expr]) -> Expr:
 
 
 def with_numbers_as_scalars(root: Expr) -> tuple[Expr, dict[str, float]]:
-    """``root`` with a scalar for each use of a constant, and their values.
+    """Return ``root`` with a scalar for each use of a constant, and their values.
 
     Expressions that differ only in their numbers then share a kernel. Each use has its own scalar,
     as two numbers may be equal by chance.
@@ -296,10 +319,11 @@ def with_numbers_as_scalars(root: Expr) -> tuple[Expr, dict[str, float]]:
 
 _COSTS = {"div": 6, "sqrt": 8, "pow": 45, "sin": 200, "cos": 200, "fmod": 200, "popcount": 6}
 _COSTS |= dict.fromkeys(("log", "log1p", "exp", "expm1", "atan"), 25)
+"""About how many simple instructions each slow operation is worth. All others count as one."""
 
 
 def cost(roots: Iterable[Expr], given: Iterable[Expr] = ()) -> int:
-    """Roughly the vector instructions that ``roots`` take, once the ``given`` nodes are known."""
+    """Estimate the vector instructions that ``roots`` take, once the ``given`` nodes are known."""
     known = set(given)
     nodes = walk(roots, known.__contains__)
     return sum(_COSTS.get(node.op, 1) for node in nodes if node.args and node not in known)

@@ -24,6 +24,7 @@ from skdist_kernels.expression import (
 from skdist_kernels.lazy import cached_property
 
 Values = Mapping[str, Any]
+"""A number for each scalar and an array for each vector, by their names."""
 
 
 class Parameters:
@@ -43,12 +44,14 @@ class Parameters:
         scalars = [values[str(node.label)] for node in self.scalars]
         vectors = [values[str(node.label)] for node in self.vectors]
         n_items = max((len(vector) for vector in vectors if vector.ndim == 2), default=1)
-        start, width = len(scalars), vectors[0].shape[-1] if vectors else 0
-        param_buffer = np.empty((n_items, start + len(vectors) * width), dtype)
+        n_scalars = len(scalars)
+        width = vectors[0].shape[-1] if vectors else 0
+        param_buffer = np.empty((n_items, n_scalars + len(vectors) * width), dtype)
         with np.errstate(over="ignore", under="ignore"):
-            param_buffer[:, :start] = scalars
+            param_buffer[:, :n_scalars] = scalars
             for index, vector in enumerate(vectors):
-                param_buffer[:, start + index * width : start + (index + 1) * width] = vector
+                start = n_scalars + index * width
+                param_buffer[:, start : start + width] = vector
         return param_buffer
 
 
@@ -72,7 +75,13 @@ class Formula:
     @cached_property
     def roots(self) -> tuple[Expr, ...]:
         """Every expression, the fallback's included."""
-        return (self.value, *self.guards, *(self.fallback.roots if self.fallback else ()))
+        fallback_roots = () if self.fallback is None else self.fallback.roots
+        return (self.value, *self.guards, *fallback_roots)
+
+    @property
+    def first_pass_roots(self) -> list[Expr]:
+        """The expressions that every pair needs: the value, and the first guard if there is one."""
+        return [self.value, *self.guards[:1]]
 
     @cached_property
     def digest(self) -> str:
@@ -97,7 +106,7 @@ class Formula:
         return self.substituted({X: Y, Y: X, X_WORD: Y_WORD, Y_WORD: X_WORD})
 
     def substituted(self, replacements: dict[Expr, Expr]) -> Formula:
-        """The formula with these nodes replaced, in its guards and its fallback too."""
+        """Return the formula with these nodes replaced, in its guards and its fallback too."""
         value, *guards = (substitute(root, replacements) for root in (self.value, *self.guards))
         fallback = self.fallback and self.fallback.substituted(replacements)
         return Formula(value, tuple(guards), fallback, self.any_order)
@@ -130,18 +139,21 @@ class Contraction:
         self.epilogue_cost = cost(roots, found)
 
     def _channels(self, side: str) -> list[Expr]:
-        def one_sided(node: Expr) -> bool:
+        """Choose the values of one side that are worth storing for each feature."""
+
+        def is_one_sided(node: Expr) -> bool:
             return node.sides == {side} and node.kind != "bool"
 
-        found = outermost([node.args[0] for node in self.joint], one_sided)
-        # Loading a channel is no cheaper than one instruction on a channel that is there already.
-        return [
-            node
-            for node in found
-            if cost([node], [other for other in found if other != node]) > 1
-            or not node.args
-            or not any(arg in found for arg in node.args)
-        ]
+        terms = [node.args[0] for node in self.joint]
+        candidates = outermost(terms, is_one_sided)
+        channels = []
+        for node in candidates:
+            # Loading a channel is no cheaper than one instruction on a channel that is there.
+            others = [other for other in candidates if other != node]
+            reads_channel = any(arg in candidates for arg in node.args)
+            if not reads_channel or cost([node], given=others) > 1:
+                channels.append(node)
+        return channels
 
 
 BOUND = Expr("bound")

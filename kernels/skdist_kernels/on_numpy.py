@@ -8,7 +8,7 @@ import numpy as np
 
 from skdist_kernels.expression import Expr, walk
 
-NUMPY_NAMES = {
+_NUMPY_NAMES = {
     "sub": "subtract",
     "mul": "multiply",
     "div": "divide",
@@ -27,6 +27,12 @@ NUMPY_NAMES = {
 """NumPy's name for each operation that it does not know by ours."""
 
 
+def _count_bits(words: np.ndarray) -> np.ndarray:
+    """Count the set bits of 32-bit words. NumPy has this function only from version 2 on."""
+    places = np.arange(32, dtype=np.int32)
+    return ((words[..., None] >> places) & 1).sum(axis=-1, dtype=np.int32)
+
+
 def evaluate_on_numpy(roots: Sequence[Expr], leaves: Mapping[Expr, np.ndarray]) -> list[np.ndarray]:
     """Evaluate element-wise expressions, given an array for each leaf that is not a constant."""
     known = dict(leaves)
@@ -34,8 +40,10 @@ def evaluate_on_numpy(roots: Sequence[Expr], leaves: Mapping[Expr, np.ndarray]) 
         for node in walk(roots, leaves.__contains__):
             if node in leaves:
                 continue
-            if node.args:
-                function = getattr(np, NUMPY_NAMES.get(node.op, node.op))
+            if node.op == "popcount":
+                known[node] = _count_bits(np.asarray(known[node.args[0]]))
+            elif node.args:
+                function = getattr(np, _NUMPY_NAMES.get(node.op, node.op))
                 known[node] = function(*(known[arg] for arg in node.args))
             else:
                 known[node] = np.asarray(node.label, np.float64)

@@ -25,13 +25,17 @@ from skdist_kernels.expression import (
 
 MAX_STEPS = 800
 """Expressions are walked by recursion, for which Python allows 1,000 frames."""
+_TANH_SATURATION = 20
+"""Past this, tanh rounds to 1 in float64, and its exponential would soon overflow in float32."""
 
 
 def _number(node: Expr) -> Expr:
+    """Take a truth as 1 or 0."""
     return where(node, 1, 0) if node.kind == "bool" else node
 
 
 def _truth(node: Expr) -> Expr:
+    """Take a number as true unless it is 0."""
     return node if node.kind == "bool" else node.ne(0)
 
 
@@ -44,30 +48,37 @@ def _sign(a: Expr) -> Expr:
 
 
 def _power(base: Expr, exponent: Expr) -> Expr:
-    if not isinstance(exponent.label, float):
-        whole = apply("round", exponent).eq(exponent)
-        odd = whole & apply("round", exponent / 2).ne(exponent / 2)
-        size = power(where(whole, abs(base), base), exponent)
-        return where(exponent.eq(0), 1, where(odd & (base < 0), -size, size))
-    number = exponent.label
-    if number == 0:
+    """Raise to a power as NumPy does, which allows a negative base under a whole exponent."""
+    if isinstance(exponent.label, float):
+        return _constant_power(base, exponent.label)
+    is_whole = apply("round", exponent).eq(exponent)
+    is_odd = is_whole & apply("round", exponent / 2).ne(exponent / 2)
+    size = power(where(is_whole, abs(base), base), exponent)
+    return where(exponent.eq(0), 1, where(is_odd & (base < 0), -size, size))
+
+
+def _constant_power(base: Expr, exponent: float) -> Expr:
+    if exponent == 0:
         return as_expr(1)
-    if number < 0:
-        return 1 / _power(base, as_expr(-number))
-    direct = power(base, number)
-    if direct.op != "pow" or number % 1:
+    if exponent < 0:
+        return 1 / _constant_power(base, -exponent)
+    direct = power(base, exponent)
+    is_whole = exponent % 1 == 0
+    if direct.op != "pow" or not is_whole:
         return direct
-    return power(abs(base), number) * _sign(base) if number % 2 else power(abs(base), number)
+    size = power(abs(base), exponent)
+    is_odd = exponent % 2 == 1
+    return size * _sign(base) if is_odd else size
 
 
 def _tanh(a: Expr) -> Expr:
-    # Past 20 the result rounds to 1, and the exponential would overflow.
-    grown = apply("expm1", 2 * at_most(a, 20))
+    grown = apply("expm1", 2 * at_most(a, _TANH_SATURATION))
     return grown / (grown + 2)
 
 
 def _arctan2(a: Expr, b: Expr) -> Expr:
-    angle = apply("atan", where(a.eq(0) & b.eq(0), 0, a / where(b.eq(0), 0, b)))
+    divisor = where(b.eq(0), 0, b)  # This turns -0 into +0.
+    angle = apply("atan", where(a.eq(0) & b.eq(0), 0, a / divisor))
     return where(b < 0, angle + where(a < 0, -math.pi, math.pi), angle)
 
 
@@ -81,7 +92,8 @@ def _remainder(a: Expr, b: Expr) -> Expr:
 
 
 def _hypot(a: Expr, b: Expr) -> Expr:
-    big, small = apply("maximum", abs(a), abs(b)), apply("minimum", abs(a), abs(b))
+    big = apply("maximum", abs(a), abs(b))
+    small = apply("minimum", abs(a), abs(b))
     return where(big.eq(0) | big.eq(math.inf), big, big * sqrt(1 + square(small / big)))
 
 
@@ -147,7 +159,7 @@ _ON_TRUTHS: dict[str, Callable[..., Expr]] = {
 
 
 class _UntraceableError(TypeError):
-    """Its message goes on from "A Metric cannot"."""
+    """A use of a traced number that has no expression. Its message follows "A Metric cannot"."""
 
 
 class _Traced(NDArrayOperatorsMixin):
@@ -156,7 +168,9 @@ class _Traced(NDArrayOperatorsMixin):
     def __init__(self, node: Expr) -> None:
         self.node = node
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> _Traced:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object
+    ) -> _Traced:
         name = ufunc.__name__
         # Augmented assignment passes its left side as `out`, and takes the result all the same.
         if method != "__call__" or set(kwargs) - {"out"}:
@@ -167,7 +181,13 @@ class _Traced(NDArrayOperatorsMixin):
             _unsupported(f"np.{name}")
         return _Traced(_ON_NUMBERS[name](*(_number(_node(arg)) for arg in args)))
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...],
+        kwargs: dict[str, object],
+    ) -> object:
         if function is np.where and len(args) == 3:
             condition, *choices = map(_node, args)
             return _Traced(where(_truth(condition), *map(_number, choices)))
@@ -197,7 +217,7 @@ class _Traced(NDArrayOperatorsMixin):
         _unsupported(f"the method .{name}()")
 
     @classmethod
-    def __torch_function__(cls, *arguments: Any) -> NoReturn:
+    def __torch_function__(cls, *arguments: object) -> NoReturn:
         _unsupported("PyTorch's functions or tensors")
 
     def __getitem__(self, index: object) -> NoReturn:
@@ -212,6 +232,7 @@ def _unsupported(what: str) -> NoReturn:
 
 
 def _node(value: object) -> Expr:
+    """Return the expression for a traced number or a plain one."""
     if isinstance(value, _Traced):
         return value.node
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
@@ -222,19 +243,20 @@ def _node(value: object) -> Expr:
 
 
 def _is_deeper_than(root: Expr, limit: int) -> bool:
-    level, depth = {root}, 0
-    while level and depth <= limit:
-        level, depth = {arg for node in level for arg in node.args}, depth + 1
+    """Measure the depth a level at a time, since a recursion might not survive it."""
+    level = {root}
+    for _ in range(limit + 1):
+        level = {arg for node in level for arg in node.args}
     return bool(level)
 
 
 def trace(
-    function: Callable[..., Any],
+    function: Callable[..., object],
     *args: Expr,
     subject: str = "A Metric",
     way_out: str = "pass a function of two rows as the metric",
 ) -> Expr:
-    """The number that ``function`` computes from ``args``. The keywords are for messages."""
+    """Return the number that ``function`` computes from ``args``. The keywords are for messages."""
     try:
         result = _number(_node(function(*map(_Traced, args))))
     except _UntraceableError as error:

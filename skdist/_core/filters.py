@@ -2,7 +2,8 @@
 
 To add a filter, give ``Filter`` a field for each of its arrays, write a ``Rule`` for the sink in
 ``skdist_kernels.cpu.sinks.rules``, and list that in ``Filter.rules``. The structures of a search,
-batches and Dask need no edit: they cut and pass on the arrays that the rules name.
+batches and Dask need no edit: they cut and pass on the arrays that the rules name. The CUDA engine
+hands a rule that its kernels do not know to the CPU.
 """
 
 from __future__ import annotations
@@ -14,7 +15,15 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 
 from skdist._utils.options import FLOAT64
-from skdist_kernels.cpu.sinks.rules import FLOORS, OTHER_GROUPS, SAME_GROUP, Rule
+from skdist_kernels.cpu.sinks.rules import (
+    ALL_COLUMNS,
+    FLOORS,
+    NO_FILTER,
+    OTHER_GROUPS,
+    SAME_GROUP,
+    Rule,
+    SinkFilter,
+)
 
 _GROUP_RULES = {"same": SAME_GROUP, "other": OTHER_GROUPS}
 
@@ -71,11 +80,6 @@ class Filter:
         return self.allowed is not None or bool(self.rules)
 
     @property
-    def needs_cpu(self) -> bool:
-        """Whether the CUDA kernels, which know only ``skip_self``, cannot apply the filter."""
-        return self.excludes_any
-
-    @property
     def varies_by_item(self) -> bool:
         """Whether the items of a batch have arrays of their own."""
         return any(array.values.ndim > 1 for array in self._arrays())
@@ -120,6 +124,18 @@ class Filter:
         changes = {array.name: _of_item(array.values, index) for array in self._arrays()}
         return replace(self, **changes) if changes else self  # type: ignore[arg-type]
 
+    def for_sink(self, dtype: np.dtype) -> SinkFilter:
+        """The filter as a kernel reads it, for distances of ``dtype``. It must have no batch."""
+        if self is ALL_PAIRS:  # A lone query takes microseconds, and most have no filter.
+            return NO_FILTER
+        rules = self.rules
+        arrays = {}
+        for rule in rules:
+            for name, own_dtype in rule.arrays(dtype).items():
+                arrays[name] = np.ascontiguousarray(getattr(self, name), own_dtype)
+        allowed = ALL_COLUMNS if self.allowed is None else np.ascontiguousarray(self.allowed, bool)
+        return SinkFilter(skip_self=self.skip_self, allowed=allowed, rules=rules, arrays=arrays)
+
     def fewest_allowed(self, batch: tuple[int, ...], n_references: int) -> int:
         """The number of references that are left to the query which may find the fewest."""
         if self.varies_by_item:
@@ -131,7 +147,7 @@ class Filter:
             return n_references - 1 if self.skip_self else n_references
 
         allowed = np.ones(n_references, bool) if self.allowed is None else self.allowed
-        counts = np.count_nonzero(allowed)
+        counts = np.asarray(np.count_nonzero(allowed))
         finds_itself = allowed
         if self.among is not None:
             assert self.groups is not None and self.query_groups is not None

@@ -104,6 +104,8 @@ class Problem:
         All of Y, or a sample of it, where ``y`` is only a part. It sets a metric's centre.
     prepared : PreparedReferences or None
         What a fitted estimator keeps of ``y`` between calls.
+    shared_structures : dict or None
+        Where the searches of one call keep what they build of ``y``, by its type, if they are many.
     n_rows, n_columns : int
         The shape of the matrix of one batch item.
     is_dask : bool
@@ -120,6 +122,7 @@ class Problem:
     may_hold_nan: bool
     references: Operand | None = None
     prepared: PreparedReferences | None = None
+    shared_structures: dict[type, Any] | None = None
 
     def __post_init__(self) -> None:
         self.options = self.call.options

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
 from typing import Any, Self
 
 from skdist._inputs.operand import Operand
 
 
 class Extensible(ABC):
-    """Something derived from references, such as an index, that stays of use when rows are added."""
+    """Something derived from references, such as an index, that can follow added rows."""
 
     @abstractmethod
     def extended(self, operand: Operand) -> Self:
-        """Return the like for rows that begin with the present ones, and leave this one as it is."""
+        """Return its like for rows that begin with the present ones. This one stays as it is."""
 
 
 class PreparedReferences:
@@ -36,7 +35,7 @@ class PreparedReferences:
         self.operand = operand
         self.first = operand
         self.is_eager = is_eager
-        self.derived: dict[Hashable, Any] = {}
+        self.derived: dict[object, Any] = {}
 
     def extended(self, operand: Operand, first: Operand) -> PreparedReferences:
         """Return the references for rows that begin with the present ones, which stay as they are.

@@ -3,45 +3,86 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 import numpy as np
 
 from skdist._core.filters import ALL_PAIRS, Filter
 from skdist._core.problem import Problem
 from skdist._core.requests import Reduction, Run
-from skdist._inputs.sparse import SparseOperand
-from skdist._metrics import PRECOMPUTED
+from skdist._inputs.devices import device_context
 from skdist._utils.chunking import length
 from skdist._utils.compare import rounded_down
+from skdist._utils.options import Radius
 
+if TYPE_CHECKING:
+    from skdist._inputs.types import Array
 
-def _refuse_graph(problem: Problem) -> None:
-    if problem.spec is PRECOMPUTED and isinstance(problem.x, SparseOperand):
-        raise TypeError(
-            f"{problem.x.name} is a sparse matrix of precomputed distances, whose absent entries "
-            "would all count as neighbours at distance 0. Pass a dense matrix."
-        )
+NeighborLists: TypeAlias = tuple["Array", "Array"]
+"""The distances and the indices of each query's neighbours, both of shape (..., queries, k)."""
+GraphArrays: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""The values, the indices and the row starts of a CSR graph."""
+
+NO_INDEX = int(np.iinfo(np.int64).max)
+"""The index of a place in a list that no reference has filled. It sorts after all others."""
 
 
 @dataclass(frozen=True, eq=False)
 class KNearest(Reduction):
-    """The distances and the indices of each row's first k columns in a stable sort.
+    """The first k allowed columns of each row in a stable sort, as ``NeighborLists``.
 
-    Only the CPU takes a mask, ``allowed``, with a bool for each column.
+    Attributes
+    ----------
+    k : int
+        The length of a list.
+    filter : Filter
+        The pairs that may be found.
+    max_distance : number or None
+        If given, only references within it are found, and a list may stay short.
+    padding_index : int or None
+        The index that fills a short list up, with a distance of infinity. With None, such a place
+        keeps ``NO_INDEX``, and a distance that sorts it last.
     """
+
+    refuses_sparse_graph: ClassVar[bool] = True
 
     k: int
     filter: Filter = ALL_PAIRS
+    max_distance: Radius | None = None
+    padding_index: int | None = None
+
+    @property
+    def may_be_short(self) -> bool:
+        """Whether a list may stay short, although there are k references or more."""
+        return self.max_distance is not None or self.filter.excludes_any
+
+    def bound(self, dtype: np.dtype) -> float:
+        """Return the largest distance of that dtype that may be found, or NaN if any may."""
+        if self.max_distance is None:
+            return np.nan
+        return float(rounded_down(self.max_distance, dtype))
 
     def check(self, problem: Problem) -> None:
-        _refuse_graph(problem)
-        if self.k > (available := problem.n_columns - self.filter.skip_self):
-            others = " other than itself" if self.filter.skip_self else ""
+        super().check(problem)
+        self.filter.check_shapes(problem.n_rows, problem.n_columns)
+        if self.max_distance is None:
+            self.check_enough_allowed(problem.batch, problem.n_columns)
+
+    def check_enough_allowed(self, batch: tuple[int, ...], n_references: int) -> None:
+        """Raise ValueError if the filter leaves some query fewer than k references."""
+        n_allowed = self.filter.fewest_allowed(batch, n_references)
+        if self.k <= n_allowed:
+            return
+        others = " other than itself" if self.filter.skip_self else ""
+        if self.filter.excludes_any:
             raise ValueError(
-                f"n_neighbors={self.k} is too large: each query has only {available} "
-                f"references{others}."
+                f"n_neighbors={self.k} is too large: some query is allowed only {n_allowed} "
+                f"references{others}. To get padded lists, pass max_distance=np.inf."
             )
+        raise ValueError(
+            f"n_neighbors={self.k} is too large: each query has only {n_allowed} "
+            f"references{others}."
+        )
 
     def shape(self, problem: Problem) -> tuple[int, ...]:
         return *problem.batch, problem.n_rows, self.k
@@ -49,56 +90,91 @@ class KNearest(Reduction):
     def dtypes(self, problem: Problem) -> tuple[np.dtype, ...]:
         return problem.dtype, np.dtype(np.int64)
 
-    def distances_in(self, result: Any) -> Any:
-        return result[0].reshape(-1, self.k) if result[0].size else None
+    def distances_in(self, result: NeighborLists) -> Array | None:
+        distances, _ = result
+        return distances.reshape(-1, self.k) if distances.size else None
 
-    def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Any:
-        skip_self = self.filter.skip_self and is_diagonal
-        k = min(self.k, length(columns) - skip_self)
-        # A lone row that leaves itself out finds nothing, but a search needs a k of 1 or more.
-        distances, indices = run(KNearest(max(k, 1), Filter(skip_self and k > 0)))
-        return distances[:, :k], indices[:, :k] + columns.start
+    def for_item(self, index: tuple[int, ...]) -> KNearest:
+        return replace(self, filter=self.filter.for_item(index))
 
-    def merge(self, *parts: Any) -> Any:
-        distances, indices = (np.concatenate(arrays, axis=1) for arrays in zip(*parts))
-        order = np.argsort(distances, axis=1, kind="stable")[:, : self.k]
+    def for_block(self, rows: slice, columns: slice) -> KNearest:
+        return replace(self, filter=self.filter.for_block(rows, columns))
+
+    def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> NeighborLists:
+        k = min(self.k, length(columns))
+        distances, indices = run(replace(self, k=k, padding_index=None))
+        # A block may leave places empty, even if the whole matrix does not.
+        np.add(indices, columns.start, out=indices, where=indices != NO_INDEX)
+        return distances, indices
+
+    def merge(self, *parts: NeighborLists) -> NeighborLists:
+        distances = np.concatenate([distances for distances, _ in parts], axis=1)
+        indices = np.concatenate([indices for _, indices in parts], axis=1)
+        order = np.lexsort((indices, distances), axis=1)[:, : self.k]
         return np.take_along_axis(distances, order, 1), np.take_along_axis(indices, order, 1)
+
+    def finish(self, merged: NeighborLists) -> NeighborLists:
+        """Pad the short lists, on the host or on a GPU."""
+        if self.padding_index is None:
+            return merged
+        distances, indices = merged
+        n_missing = self.k - indices.shape[-1]
+        if n_missing:  # All of Dask's blocks together had fewer than k columns.
+            widths = [(0, 0), (0, n_missing)]
+            distances = np.pad(distances, widths)
+            indices = np.pad(indices, widths, constant_values=NO_INDEX)
+        with device_context(indices):
+            is_empty = indices == NO_INDEX
+            padded_distances = np.where(is_empty, distances.dtype.type(np.inf), distances)
+            padded_indices = np.where(is_empty, self.padding_index, indices)
+        return padded_distances, padded_indices
 
 
 @dataclass(frozen=True, eq=False)
 class InRadius(Reduction):
-    """The values, indices and row starts of the sorted radius graph, always on the host.
+    """The allowed pairs within a radius, as the ``GraphArrays`` of a sorted graph on the host.
 
-    ``radius`` is a number, or an array with one for each row.
+    Attributes
+    ----------
+    radius : number or ndarray
+        One radius, or one for each query.
+    filter : Filter
+        The pairs that may be found.
     """
 
-    radius: Any
+    refuses_sparse_graph: ClassVar[bool] = True
+
+    radius: Radius | np.ndarray
     filter: Filter = ALL_PAIRS
 
     def check(self, problem: Problem) -> None:
-        _refuse_graph(problem)
+        super().check(problem)
+        self.filter.check_shapes(problem.n_rows, problem.n_columns)
         if np.shape(self.radius) not in ((), (problem.n_rows,)):
             raise ValueError(
                 f"radius must be a number or have shape ({problem.n_rows},), one for each query, "
-                f"got shape {self.radius.shape}."
+                f"got shape {np.shape(self.radius)}."
             )
 
-    def bound(self, dtype: np.dtype) -> Any:
-        """For each radius, the largest number of that dtype which NumPy would call <= it."""
+    def bound(self, dtype: np.dtype) -> np.ndarray:
+        """Return for each radius the largest number of that dtype which NumPy would call <= it."""
         return rounded_down(self.radius, dtype)[()]
 
     def for_block(self, rows: slice, columns: slice) -> InRadius:
-        return replace(self, radius=self.radius[rows]) if np.ndim(self.radius) else self
+        radius = self.radius
+        if isinstance(radius, np.ndarray) and radius.ndim:
+            radius = radius[rows]
+        return replace(self, radius=radius, filter=self.filter.for_block(rows, columns))
 
-    def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> Any:
-        values, indices, starts = run(
-            replace(self, filter=Filter(self.filter.skip_self and is_diagonal))
-        )
+    def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> GraphArrays:
+        values, indices, starts = run(self)
         return values, indices.astype(np.int64) + columns.start, starts.astype(np.int64)
 
-    def merge(self, *parts: Any) -> Any:
-        values, indices, starts = zip(*parts)
-        rows = np.concatenate([np.arange(len(each) - 1).repeat(np.diff(each)) for each in starts])
-        distances = np.concatenate(values)
-        order = np.lexsort((distances, rows))  # It is stable, as the tie rule needs.
-        return distances[order], np.concatenate(indices)[order], np.sum(starts, axis=0)
+    def merge(self, *parts: GraphArrays) -> GraphArrays:
+        part_values, part_indices, part_starts = zip(*parts)
+        row_numbers = np.arange(len(part_starts[0]) - 1)
+        rows = np.concatenate([row_numbers.repeat(np.diff(starts)) for starts in part_starts])
+        values = np.concatenate(part_values)
+        indices = np.concatenate(part_indices)
+        order = np.lexsort((values, rows))  # It is stable, as the tie rule needs.
+        return values[order], indices[order], np.sum(part_starts, axis=0)

@@ -40,17 +40,6 @@ class BlockCosts:
     budget_margin_bytes: int = 4 * _MIB
     """The threads' smallest blocks may together exceed ``working_memory`` by this much."""
 
-    min_filtered_columns: int = 1024
-    """A search among fewer columns stores every distance, and then selects (``neighbours``)."""
-    min_filtered_to_wanted_ratio: int = 256
-    """So does a search with fewer columns than this for each one that it keeps."""
-    budget_to_fed_ratio: int = 256
-    """``working_memory`` over the distances that a thread of such a search holds at a time."""
-    min_fed_bytes: int = _MIB // 8
-    """The lower limit of those distances, below which Python's overhead would dominate."""
-    max_fed_bytes: int = _MIB
-    """Their upper limit, which keeps them in the cache. It is an estimate."""
-
     scan_chunk_bytes: int = _MIB
     """A scan for a difference or for NaN can stop after each chunk of this size (``gradients``)."""
     scan_thread_bytes: int = 4 * _MIB

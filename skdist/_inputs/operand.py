@@ -265,7 +265,7 @@ class Operand:
         """Turn an index into the broadcast batch into one into this operand's own batch axes."""
         if not self.batch:
             return ()
-        own: list[int | slice] = []
+        own: list[int | slice | None] = []
         for index, size in zip(items[-len(self.batch) :], self.batch, strict=True):
             if size > 1:
                 own.append(index)

@@ -97,6 +97,3 @@ def equal_rows(operand: Operand, rows: np.ndarray, others: np.ndarray, budget: i
             are_both_nan = (first != first) & (second != second)
             is_equal[part] = ((first == second) | are_both_nan).all(axis=1)
     return is_equal
-
-
-MIB = 0  # TRANSITIONAL: tests/api/test_spanning_tree.py patches this name.

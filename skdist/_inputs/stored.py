@@ -77,6 +77,3 @@ def is_read_by_block(stored: StoredArray) -> bool:
 def load_whole(stored: StoredArray, name: str) -> np.ndarray:
     """Return all values of a stored array, which may have no axes."""
     return _load(stored, slice(None) if stored.shape else (), name)
-
-
-_MAX_LOADED_VALUES = 0  # TRANSITIONAL: tests/api/test_spanning_tree.py patches this name.

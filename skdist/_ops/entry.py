@@ -6,6 +6,7 @@ from typing import Any
 
 from skdist._core.problem import PAIRWISE, Call, Style
 from skdist._core.requests import Request
+from skdist._inputs.types import ArrayInput
 from skdist._metrics import MetricArgument, find_spec
 from skdist._metrics.spec import Params
 from skdist._ops.operation import Operation
@@ -43,7 +44,9 @@ def _has_tensor(*values: object) -> bool:
     return any(map(is_tensor, values))
 
 
-def compute(call: Call, request: Request, *inputs: object, out: object = None) -> Any:
+def compute(
+    call: Call, request: Request, *inputs: ArrayInput | None, out: ArrayInput | None = None
+) -> Any:
     """Return the result of a request, as the inputs' kind. On tensors it is differentiable."""
     operation = Operation(call, request)
     if not _has_tensor(*inputs, out):
@@ -54,7 +57,7 @@ def compute(call: Call, request: Request, *inputs: object, out: object = None) -
 
 
 def compute_gradients(
-    call: Call, request: Request, grad: object, result: object, *inputs: object
+    call: Call, request: Request, grad: ArrayInput, result: ArrayInput | None, *inputs: ArrayInput
 ) -> tuple[Any, ...]:
     """Return the gradient for each input, from the gradient ``grad`` for the request's result.
 

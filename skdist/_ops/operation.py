@@ -241,12 +241,8 @@ class Operation:
                 return gradients
         return self.vjp(wrt, grad, result, *inputs)
 
-    def jvp(
-        self, tangents: Sequence[Array | None], inputs: Sequence[ArrayInput], *old: Array
-    ) -> Array:
+    def jvp(self, tangents: Sequence[Array | None], inputs: Sequence[ArrayInput]) -> Array:
         """Compute the tangent of the result. Each input has a tangent, where None means zeros."""
-        if old:  # TRANSITIONAL, with the argument `old`
-            return self.jvp((tangents, inputs), old)
         problem = self._differentiable_problem(inputs)
         engine = self._engine_for_tangents(problem)
         tangent = engine.jvp(self.request, _tangent_operands(problem, tangents))

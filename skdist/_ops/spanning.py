@@ -8,20 +8,24 @@ from functools import partial
 
 import numpy as np
 
-from skdist._backends.common.boruvka import Edges, Forest, Lists
+from skdist._backends.common.boruvka import Edges, Forest
 from skdist._backends.dispatch import select_engine
 from skdist._backends.spanning import SpanningSearch
 from skdist._core.problem import Problem
 from skdist._core.requests import Paired
-from skdist._core.searches import KNearest
+from skdist._core.searches import KNearest, NeighborLists
 from skdist._core.subproblems import for_pairs
+from skdist._costs import costs
 from skdist._inputs.devices import on_host
 from skdist._inputs.picking import equal_rows, read_at
 from skdist._metrics import METRICS, PRECOMPUTED, MetricArgument, find_spec
 from skdist._utils.chunking import sample_rows
 from skdist._utils.reporting import progress_bar
 
-_SPARE_NEIGHBORS = 5  # With fewer, more rows are searched again. More slow the first pass.
+_SYMMETRY_SAMPLE_ROWS = 32
+"""All pairs of so many rows are tested for symmetry before any search."""
+_MAX_ROWS_NAMED = 5
+"""An error lists at most this many rows."""
 _NEEDS_SYMMETRY = "A spanning tree needs a symmetric metric"
 
 
@@ -44,7 +48,7 @@ def refuse_condensed(X: object, metric: MetricArgument) -> None:
 
 
 def distances_of(problem: Problem, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Single entries of the matrix, on the host."""
+    """Return single entries of the matrix, on the host."""
     if problem.spec is PRECOMPUTED:
         return read_at(problem.x, rows, columns).astype(problem.dtype)
     distances = np.empty(len(rows), problem.dtype)
@@ -53,12 +57,18 @@ def distances_of(problem: Problem, rows: np.ndarray, columns: np.ndarray) -> np.
     return distances
 
 
-def _copies(problem: Problem, lists: Lists) -> np.ndarray:
-    """The rows that equal their nearest row, if that has a lower index."""
-    (distances, indices), own = lists, np.arange(problem.n_rows)
+def _redundant_copies(problem: Problem, nearest: NeighborLists, floors: np.ndarray) -> np.ndarray:
+    """Return the rows whose only edge in the tree is that to an equal row with a lower index.
+
+    If the floors do not raise that edge, it comes before all others of the copy. Each of those is
+    then the last of a triangle, as the equal row has an edge of the same weight and a lower pair.
+    """
     if problem.spec.takes_any_rows or problem.n_rows == 1:
-        return own[:0]
-    rows = np.flatnonzero((indices[:, 0] < own) & (distances[:, 0] == distances[:, 1]))
+        return np.empty(0, np.int64)
+    distances, indices = nearest
+    has_earlier_nearest = indices[:, 0] < np.arange(problem.n_rows)
+    is_tie = distances[:, 0] == distances[:, 1]
+    rows = np.flatnonzero(has_earlier_nearest & is_tie & (floors <= distances[:, 0]))
     # A distance of 0 proves nothing, as it may come from an underflow or from missing values.
     return rows[equal_rows(problem.x, rows, indices[rows, 0], problem.options.budget)]
 
@@ -67,11 +77,12 @@ def _check_symmetry(problem: Problem, rows: np.ndarray, columns: np.ndarray) -> 
     """Compare some pairs with their mirror images, unless the metric is known to be symmetric."""
     if problem.spec.symmetric:
         return
-    there, back = distances_of(problem, rows, columns), distances_of(problem, columns, rows)
+    there = distances_of(problem, rows, columns)
+    back = distances_of(problem, columns, rows)
     # A user's formula or matrix may round differently in the two directions.
-    tolerance = np.sqrt(np.finfo(problem.dtype).eps)
-    scale = abs(there[np.isfinite(there)]).max(initial=0)
-    differs = ~np.isclose(there, back, 0, tolerance * scale, equal_nan=True)
+    largest = abs(there[np.isfinite(there)]).max(initial=0)
+    tolerance = np.sqrt(np.finfo(problem.dtype).eps) * largest
+    differs = ~np.isclose(there, back, rtol=0, atol=tolerance, equal_nan=True)
     if differs.any():
         first = differs.argmax()
         raise ValueError(
@@ -79,6 +90,19 @@ def _check_symmetry(problem: Problem, rows: np.ndarray, columns: np.ndarray) -> 
             f"{rows[first]} to row {columns[first]}, and {back[first]} back. Use the mean of the "
             "two directions."
         )
+
+
+def refuse_asymmetric(problem: Problem) -> None:
+    """Raise ValueError if the metric is asymmetric by its definition, or on a sample of rows."""
+    spec = problem.spec
+    if METRICS.get(spec.name) is spec and not spec.symmetric:
+        raise ValueError(
+            f"{_NEEDS_SYMMETRY}, and metric={spec.name!r} is not. For distributions, "
+            "'jensenshannon' and 'hellinger' are."
+        )
+    sample = np.arange(problem.n_rows)[sample_rows(problem.n_rows, _SYMMETRY_SAMPLE_ROWS)]
+    earlier, later = np.triu_indices(len(sample), 1)
+    _check_symmetry(problem, sample[earlier], sample[later])
 
 
 def _nan_error(problem: Problem, what: str) -> ValueError:
@@ -90,39 +114,49 @@ def _nan_error(problem: Problem, what: str) -> ValueError:
     )
 
 
-def spanning_tree(problem: Problem, min_samples: int, k: int) -> tuple[Edges, Lists]:
-    """The tree's edges in the order of their pairs, and the ``k >= min_samples`` nearest rows."""
-    n, spec = problem.n_rows, problem.spec
+def _grow_tree(problem: Problem, forest: Forest) -> Edges:
+    """Grow a forest until it is one tree, and return all its edges."""
+    parts = [Edges(np.empty(0, problem.dtype), np.empty(0, np.int64))]
+    with progress_bar(problem.options.progress, problem.n_rows - 1, "edge") as report:
+        while forest.n_components > 1:
+            added = forest.grow()
+            if not len(added.pairs):
+                smallest = np.bincount(forest.labels).argmin()
+                rows = np.flatnonzero(forest.labels == smallest)[:_MAX_ROWS_NAMED].tolist()
+                what = f"only NaN joins a group with the rows {rows} to the others"
+                raise _nan_error(problem, what)
+            parts.append(added)
+            report(len(added.pairs))
+    return Edges.joined(*parts)
+
+
+def spanning_tree(problem: Problem, min_samples: int, k: int) -> tuple[Edges, NeighborLists]:
+    """Return the tree's edges in the order of their pairs, and each row's k nearest rows.
+
+    ``k`` must be at least ``min_samples``.
+    """
+    n_rows = problem.n_rows
     KNearest(k).check(problem)
-    if METRICS.get(spec.name) is spec and not spec.symmetric:
-        raise ValueError(
-            f"{_NEEDS_SYMMETRY}, and metric={spec.name!r} is not. For distributions, "
-            "'jensenshannon' and 'hellinger' are."
-        )
-    sample = np.arange(n)[sample_rows(n, 32)]
-    _check_symmetry(problem, *(sample[each] for each in np.triu_indices(len(sample), 1)))
+    refuse_asymmetric(problem)
 
     search = SpanningSearch(problem)
-    lists = search.nearest(min(max(k, min_samples + _SPARE_NEIGHBORS), n))
-    if len(lacking := np.flatnonzero(np.isnan(lists[0][:, k - 1]))):
-        what = f"the rows {lacking[:5].tolist()} have fewer than {k} distances that are not NaN"
+    n_neighbors = max(k, min_samples + costs().search.spare_neighbors)
+    distances, indices = search.nearest(min(n_neighbors, n_rows))
+    lacking = np.flatnonzero(np.isnan(distances[:, k - 1]))[:_MAX_ROWS_NAMED].tolist()
+    if lacking:
+        what = f"the rows {lacking} have fewer than {k} distances that are not NaN"
         raise _nan_error(problem, what)
-    floors = np.full(n, -np.inf, problem.dtype)
+    floors = np.full(n_rows, -np.inf, problem.dtype)
     if min_samples > 1:
-        floors[:] = lists[0][:, min_samples - 1]
+        floors[:] = distances[:, min_samples - 1]
 
-    forest = Forest(lists, floors, _copies(problem, lists), partial(search.outside, floors))
-    lists = lists[0][:, :k].copy(), lists[1][:, :k].copy()  # That frees the spare neighbours.
-    parts = [Edges(np.empty(0, problem.dtype), np.empty(0, np.int64))]
-    with progress_bar(problem.options.progress, n - 1, "edge") as report:
-        while forest.n_components > 1:
-            parts.append(forest.grow())
-            if not len(parts[-1].pairs):
-                apart = np.flatnonzero(forest.labels == np.bincount(forest.labels).argmin())
-                what = f"only NaN joins a group with the rows {apart[:5].tolist()} to the others"
-                raise _nan_error(problem, what)
-            report(len(parts[-1].pairs))
-    tree = Edges.joined(*parts)
+    copies = _redundant_copies(problem, (distances, indices), floors)
+    forest = Forest((distances, indices), floors, copies, partial(search.outside, floors))
+    # The copies free the memory of the spare neighbours.
+    distances = distances[:, :k].copy()
+    indices = indices[:, :k].copy()
+
+    tree = _grow_tree(problem, forest)
     tree = tree.at(np.argsort(tree.pairs))
     _check_symmetry(problem, *tree.ends)
-    return tree, lists
+    return tree, (distances, indices)

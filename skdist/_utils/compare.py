@@ -165,7 +165,7 @@ def widened(array: np.ndarray) -> np.ndarray:
     return wide.view(np.float32)
 
 
-def rounded_down(values: np.ndarray | float, dtype: np.dtype) -> np.ndarray:
+def rounded_down(values: np.ndarray | np.number | float, dtype: np.dtype) -> np.ndarray:
     """Return, for each value, the largest number of that dtype which NumPy would call <= it."""
     with np.errstate(over="ignore", under="ignore"):
         nearest = np.asarray(values, dtype)

@@ -242,16 +242,3 @@ def run_tasks(
         del run.work, run.tasks  # A queued helper must not keep the caller's arrays alive.
     if run.errors:
         raise run.errors.pop(0)
-
-
-def run_yielding_tasks(  # TRANSITIONAL: call run_tasks.
-    work: Callable[[Task], Iterable[int]],
-    tasks: Iterable[Task],
-    n_threads: int,
-    report: Callable[[int], object] | None = None,
-) -> None:
-    def stepped(task: Task, progress: Progress) -> None:
-        for amount in work(task):
-            progress.step(amount)
-
-    run_tasks(stepped, tasks, n_threads, report)

@@ -14,16 +14,17 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import skdist
+import structures
+from costs import changed_costs
 from helpers import assert_same_bits, rejected, sorted_neighbors
 from registry import for_each, plain_cases
 from samples import GEOMETRIES, awkward, normal
 from skdist import NearestNeighbors, PairwiseDistanceTransformer
-from skdist._backends.cpu.search import index
-from skdist._backends.cpu.search.kd_tree import Tree
-from skdist._backends.cpu.search.prefilter import Coder, Codes, code_types
-from skdist._backends.cpu.search.projection import Projection
+from skdist._backends.cpu.search import index, plan
+from skdist._backends.cpu.search.kd_tree import TreeSegment
+from skdist._utils.routes import RouteName
 
-STRUCTURES = ["tree", "coarse codes", "fine codes", "projected codes"]
+STRUCTURES = ["KD_TREE", "CODES_8", "CODES_16", "PROJECTED_CODES"]
 
 
 def segments_of(model):
@@ -53,18 +54,10 @@ def check(model, X, Y, k=6, mask=None, **params):
 
 
 @pytest.fixture(params=STRUCTURES)
-def width(request, monkeypatch):
+def width(request):
     """Force a structure on any data, and give a width that suits it."""
-
-    def coder(plain):
-        kinds, sample = code_types(plain.searched.metric, plain.searched.width), plain.sample()
-        is_projected = request.param == "projected codes" and kinds[0].p == 2
-        projections = Projection.principal(sample, [7]) if is_projected else []
-        return Coder(kinds[-(request.param == "fine codes")], sample, *projections)
-
-    monkeypatch.setattr(index, "_best_coder", coder)
-    monkeypatch.setattr(Tree, "takes_less", lambda *_: True)
-    return 3 if request.param == "tree" else 21
+    with changed_costs(**structures.SETTINGS[RouteName[request.param]]):
+        yield 3 if request.param == "KD_TREE" else 21
 
 
 @parametrize_with_checks([NearestNeighbors(), NearestNeighbors(metric="precomputed")])
@@ -92,19 +85,19 @@ def test_outliers_ties_masks_and_rows_from_elsewhere(width, metric, seed):
     model = NearestNeighbors(metric=metric).fit(Y[:900])
     for part in np.split(Y[900:], [300, 301, 340]):
         model.partial_fit(part)
-    assert isinstance(segments_of(model)[0], Tree | Codes)
+    assert segments_of(model)[0].has_structure
     check(model, X, Y)
     check(model, X, Y, k=150, mask=rng.random(len(Y)) < 0.3)
 
 
 @pytest.mark.parametrize("scale", [1, 1e-20, 1e15])
 @pytest.mark.parametrize("shift", [0, 40])
-def test_a_periodic_tree(monkeypatch, scale, shift):
-    monkeypatch.setattr(Tree, "takes_less", lambda *_: True)
+def test_a_periodic_tree(scale, shift):
     X, Y = ((normal(n, 3, seed=n).round(1) * scale).astype(np.float32) for n in (40, 2000))
     box = np.array([1, 2.5, 0.7]) * scale
-    model = NearestNeighbors(metric="euclidean", metric_params={"boxsize": box}).fit(Y)
-    assert isinstance(segments_of(model)[0], Tree)
+    with structures.forced(RouteName.KD_TREE):
+        model = NearestNeighbors(metric="euclidean", metric_params={"boxsize": box}).fit(Y)
+    assert isinstance(segments_of(model)[0], TreeSegment)
     check(model, X + np.float32(shift * scale), Y, boxsize=box)
 
 
@@ -122,7 +115,7 @@ def test_narrow_rows_are_searched_as_they_are_stored(stored, metric):
     given = torch.tensor(Y).to(stored) if stored is torch.bfloat16 else Y.astype(stored)
     model = NearestNeighbors(metric=metric).fit(given)
     assert model._references.nbytes == given.nbytes
-    assert segments_of(model)[0]._stored is not None
+    assert segments_of(model)[0].stored is not None
     check(model, X, given.float().numpy() if stored is torch.bfloat16 else given)
 
 
@@ -134,7 +127,7 @@ def test_rows_with_few_strong_directions_are_projected_and_take_little_memory(co
     kept = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert kept < 1.25 * Y.nbytes
-    assert segments_of(model)[0].coder.width <= 16
+    assert segments_of(model)[0].quantizer.width <= 16
     code_scans.clear()
     model.kneighbors(X)
     assert 0 < sum(refined for *_, refined in code_scans) < 0.01 * len(X) * len(Y)
@@ -184,8 +177,8 @@ def test_appending_keeps_what_was_learned_and_widens_what_is_stored():
 
 
 def test_appending_builds_each_row_into_few_segments(monkeypatch):
-    built, build = [], index._best_segment
-    monkeypatch.setattr(index, "_best_segment", lambda *a: built.append(a[1]) or build(*a))
+    built, build = [], plan.best_segment
+    monkeypatch.setattr(plan, "best_segment", lambda *a: built.append(a[1]) or build(*a))
     model = NearestNeighbors()
     for part in np.split(normal(40_000, 3), 200):
         model.partial_fit(part)

@@ -14,16 +14,14 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import skdist
+from costs import changed_costs
 from gpus import put
 from helpers import memory_allowed, peak_memory, rejected
 from samples import normal
 from skdist import minimum_spanning_tree
-from skdist._backends.cpu.search import kd_tree
 from skdist._backends.spanning import SpanningSearch
-from skdist._inputs import picking, stored
+from skdist._inputs import picking
 from skdist._inputs.sparse import SparseOperand
-from skdist_kernels.cpu.search.tree_loop import TreeLoop
-from skdist_kernels.cpu.sinks.selections import NEAREST_OUTSIDE
 from spanning import assert_tree, check_tree, clusters, copies, kruskal, lattice
 
 each_shape = pytest.mark.parametrize("make", [normal, clusters, lattice, copies])
@@ -31,9 +29,10 @@ OPTIONS = {"n_jobs": 1}, {"n_jobs": 3, "working_memory": 0.01}
 
 
 @pytest.fixture(autouse=True)
-def _small_picks(monkeypatch):
+def _small_picks():
     """Under a small working_memory, even these few rows are then searched in several parts."""
-    monkeypatch.setattr(picking, "MIB", 2**11)
+    with changed_costs(inputs={"min_picked_bytes": 2**11}):
+        yield
 
 
 @pytest.fixture
@@ -49,19 +48,16 @@ def searched(monkeypatch):
     return counts
 
 
-@pytest.fixture
-def tree_steps(monkeypatch):
-    """The steps of each search of a k-d tree: for the nearest, and for another component."""
-    steps, call = {False: [], True: []}, TreeLoop.__call__
+def tree_steps(tree_runs, is_outside):
+    """The steps of each search of a k-d tree for another component, or else for the nearest."""
+    return [steps for sink, steps in tree_runs if sink.skips_own_group == is_outside]
 
-    def recorded(loop, *arguments):
-        n_steps, done = call(loop, *arguments)
-        if arguments[-1] == kd_tree._MAX_STEPS:
-            steps[loop.sink is NEAREST_OUTSIDE].append(n_steps)
-        return n_steps, done
 
-    monkeypatch.setattr(TreeLoop, "__call__", recorded)
-    return steps[False], steps[True]
+@pytest.mark.parametrize("seed", range(8))
+def test_a_tie_among_a_few_equal_rows_goes_to_the_lower_pair(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(10):
+        check_tree(rng.integers(5, size=(40, 3)).astype(float), min_samples=(4, 9))
 
 
 @each_shape
@@ -72,9 +68,10 @@ def test_few_rows(make, d):
 
 
 @each_shape
-def test_through_the_k_d_tree(make, tree_steps):
+def test_through_the_k_d_tree(make, tree_runs):
     check_tree(make(1100, 2), options=[{"n_jobs": 1}, {"n_jobs": 3}])
-    assert all(tree_steps)
+    assert tree_steps(tree_runs, is_outside=False)
+    assert tree_steps(tree_runs, is_outside=True)
 
 
 @pytest.mark.parametrize("make", [clusters, lattice])
@@ -144,11 +141,11 @@ def test_a_row_at_distance_zero_need_not_be_a_copy():
     check_tree(X, "gower", min_samples=(1,))
 
 
-def test_a_frame_of_numbers_and_a_file(tmp_path, monkeypatch):
+def test_a_frame_of_numbers_and_a_file(tmp_path):
     X = lattice(150, 2)
     check_tree(pd.DataFrame({"a": X[:, 0], "b": pd.array(X[:, 1], "Int64")}), options=OPTIONS)
-    monkeypatch.setattr(stored, "_MAX_LOADED_VALUES", 0)
-    with h5py.File(tmp_path / "rows.h5", "w") as file:
+    unloaded = changed_costs(inputs={"max_loaded_values": 0})
+    with unloaded, h5py.File(tmp_path / "rows.h5", "w") as file:
         check_tree(file.create_dataset("X", data=X), options=OPTIONS)
 
 
@@ -184,11 +181,12 @@ def test_copies_are_searched_once(searched):
     assert 0 < max(searched) < 20
 
 
-def test_a_search_skips_its_own_cluster_and_the_copies_in_others(tree_steps):
+def test_a_search_skips_its_own_cluster_and_the_copies_in_others(tree_runs):
     X = clusters(20_000, 2)
     X[::5] = X[0]
     minimum_spanning_tree(X)
-    assert all(0 < sum(steps) < 100 * len(X) for steps in tree_steps)
+    for is_outside in (False, True):
+        assert 0 < sum(tree_steps(tree_runs, is_outside)) < 100 * len(X)
 
 
 def test_memory_is_proportional_to_the_rows():

@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 
 import skdist
+from costs import changed_costs
 from helpers import assert_graph, assert_same_bits, sorted_neighbors
 from routes import GUARDED, on_general_path
 from samples import GEOMETRIES, awkward, normal
 
 
 @pytest.fixture(autouse=True)
-def _with_few_queries(monkeypatch):
-    monkeypatch.setattr("skdist._backends.cpu.sources.dense._CODED_VALUES", 0)
+def _with_few_queries():
+    with changed_costs(search={"narrow_coded_values": 0, "coded_setup_pairs": 0}):
+        yield
 
 
 @pytest.mark.parametrize("metric", GUARDED)

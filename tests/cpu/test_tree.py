@@ -4,38 +4,25 @@ import numpy as np
 import pytest
 
 import skdist
+import structures
 from costs import changed_costs
 from helpers import assert_same_bits, check_neighbors, sorted_neighbors
 from registry import for_each, plain_cases
 from samples import GEOMETRIES, Case, awkward, normal
-from skdist._backends.cpu.search import index, kd_tree
-from skdist_kernels.cpu.search.tree_loop import FAN, TreeLoop
+from skdist._backends.cpu.search import kd_tree
+from skdist._utils.routes import RouteName
+from skdist_kernels.cpu.search.tree_loop import FAN
+
+
+def n_steps(tree_runs):
+    return sum(steps for _, steps in tree_runs)
 
 
 @pytest.fixture
-def steps(monkeypatch):
-    """The steps of each run of the loop that was not a trial."""
-    taken, call = [], TreeLoop.__call__
-
-    def recorded(loop, *arguments):
-        n_steps, done = call(loop, *arguments)
-        if arguments[-1] == kd_tree._MAX_STEPS:
-            taken.append(n_steps)
-        return n_steps, done
-
-    monkeypatch.setattr(TreeLoop, "__call__", recorded)
-    return taken
-
-
-@pytest.fixture
-def forced(monkeypatch, steps):
-    for name in ("_MIN_REFERENCES", "_ORDER_NS"):
-        monkeypatch.setattr(kd_tree, name, 0)
-    monkeypatch.setattr(index, "_MIN_TREE_PAIRS", 0)
-    monkeypatch.setattr(index.DenseBlocks, "searched_pair_ns", 1e9)
-    with changed_costs(fast_path={"is_enabled": False}):
+def forced(tree_runs):
+    with structures.forced(RouteName.KD_TREE):
         yield
-    assert steps
+    assert tree_runs
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)
@@ -81,40 +68,39 @@ def test_a_query_with_nan_and_zero_rows_under_cosine(forced):
         check_neighbors(X, Y[6:], [3], "correlation")
 
 
-def test_a_long_search_is_cut_into_steps(forced, monkeypatch, steps):
-    monkeypatch.setattr(kd_tree, "_MAX_STEPS", 3000)
-    monkeypatch.setattr(kd_tree.Tree, "takes_less", lambda *_: True)
+def test_a_long_search_is_cut_into_steps(forced, tree_runs):
     # So many hits overflow the lists of a radius search, which then takes fewer queries at a time.
-    check_neighbors(normal(60, 2), normal(1500, 2, seed=1), [400], working_memory=0.5)
-    assert len(steps) > 20
+    with changed_costs(search={"tree_run_steps": 3000}):
+        check_neighbors(normal(60, 2), normal(1500, 2, seed=1), [400], working_memory=0.5)
+    assert len(tree_runs) > 20
 
 
 @pytest.mark.parametrize("n_threads", [1, 3])
-def test_the_order_splits_at_medians(monkeypatch, n_threads):
-    monkeypatch.setattr(kd_tree, "_MAX_TASK", 256)
+def test_the_order_splits_at_medians(n_threads):
     rows = np.round(normal(1001, 1), 1)
-    ordered = rows[kd_tree.build_tree(rows, n_threads).order, 0]
+    with changed_costs(search={"tree_task_rows": 256}):
+        ordered = rows[kd_tree.build_tree(rows, n_threads).order, 0]
     leaves = [np.sort(ordered[first : first + FAN]) for first in range(0, len(rows), FAN)]
     np.testing.assert_array_equal(np.concatenate(leaves), np.sort(rows[:, 0]))
 
 
-def test_the_work_for_a_query_hardly_grows_with_the_references(steps):
+def test_the_work_for_a_query_hardly_grows_with_the_references(tree_runs):
     X = normal(3000, 3)
     for m in (3000, 100_000):
-        steps.clear()
+        tree_runs.clear()
         skdist.kneighbors(X, normal(m, 3, seed=1), 5)
-        assert 0 < sum(steps) < 100 * len(X)
+        assert 0 < n_steps(tree_runs) < 100 * len(X)
 
 
 @pytest.mark.parametrize("n_distinct", [1, 7])
-def test_copies_that_cannot_be_found_are_not_visited(steps, n_distinct):
+def test_copies_that_cannot_be_found_are_not_visited(tree_runs, n_distinct):
     Y = normal(n_distinct, 3)[np.random.default_rng(0).integers(n_distinct, size=3000)]
     found = skdist.kneighbors(Y)
-    assert 0 < sum(steps) < 30 * len(Y)
+    assert 0 < n_steps(tree_runs) < 30 * len(Y)
     assert_same_bits(found, [each[:, :5] for each in sorted_neighbors(Y, None)])
 
 
 @pytest.mark.parametrize(("d", "options"), [(16, {}), (3, {"working_memory": 0.1})])
-def test_no_tree_is_used_where_it_would_be_slow_or_too_large(steps, d, options):
+def test_no_tree_is_used_where_it_would_be_slow_or_too_large(tree_runs, d, options):
     skdist.kneighbors(normal(5000, d), None, 5, **options)
-    assert not steps
+    assert not tree_runs

@@ -8,17 +8,17 @@ from sklearn.metrics import pairwise as theirs
 from sklearn.metrics import silhouette_samples
 
 import skdist
+import structures
 from gradient_cases import assert_close, reference_gradients
 from helpers import assert_same_bits, check_neighbors, make_transformer
 from reference import assert_accurate
 from routes import guarded_form, lattice_form
 from samples import normal, rows
 from skdist import pairwise
-from skdist._backends.cpu.search import index, kd_tree
 from skdist._core.requests import Paired
 from skdist._ops.entry import compute_gradients, make_call
 from skdist._ops.operation import Operation
-from skdist_kernels.cpu.search.tree_loop import TreeLoop
+from skdist._utils.routes import RouteName
 from spanning import check_tree, lattice
 
 
@@ -86,15 +86,11 @@ def test_an_index_of_rows_in_a_narrow_dtype():
     assert_same_bits(model.kneighbors(X[:1]), skdist.kneighbors(X[:1], Y, metric="cosine"))
 
 
-def test_the_tree(monkeypatch):
-    for name in ("_MIN_REFERENCES", "_ORDER_NS"):
-        monkeypatch.setattr(kd_tree, name, 0)
-    monkeypatch.setattr(index, "_MIN_TREE_PAIRS", 0)
-    monkeypatch.setattr(index.DenseBlocks, "searched_pair_ns", 1e9)
-    runs, call = [], TreeLoop.__call__
-    monkeypatch.setattr(TreeLoop, "__call__", lambda *given: runs.append(0) or call(*given))
-    check_neighbors(normal(40, 3, dtype=np.float32), normal(700, 3, dtype=np.float32), [6, 200])
-    assert runs
+def test_the_tree(tree_runs):
+    X, Y = normal(40, 3, dtype=np.float32), normal(700, 3, dtype=np.float32)
+    with structures.forced(RouteName.KD_TREE):
+        check_neighbors(X, Y, [6, 200])
+    assert tree_runs
 
 
 def test_a_spanning_tree():
@@ -122,7 +118,7 @@ def test_one_pair_at_a_time():
     call = make_call("euclidean", {}, (None, "auto", "auto", None, None, False))
     directions = (X - Y) / np.linalg.norm(X - Y, axis=1, keepdims=True)
     assert_allclose(compute_gradients(call, Paired(), 1, None, X, Y)[0], directions, 1e-13)
-    tangent = Operation(call, Paired()).jvp(directions, -directions, X, Y)
+    tangent = Operation(call, Paired()).jvp((directions, -directions), (X, Y))
     assert_allclose(tangent, 2, 1e-13)
 
 

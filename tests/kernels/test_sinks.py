@@ -10,8 +10,10 @@ from scipy import sparse
 import skdist
 from samples import normal
 from skdist._backends.cpu.engine import CpuEngine
+from skdist._backends.cpu.sources.dense import DenseBlocks
 from skdist._core.validation import make_problem
 from skdist._ops.entry import make_call
+from skdist_kernels.cpu.dense.tile_loop import tile_loop
 from skdist_kernels.cpu.llvm.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.sinks.base import Sink
 
@@ -38,8 +40,13 @@ class ScaledRowSum(Sink):
 def row_sums(X, Y, metric="euclidean", scale=1.0):
     call = make_call(metric, {}, (None, "auto", "auto", None, None, False))
     source, sums = CpuEngine(make_problem(call, X, Y)).source, np.zeros(X.shape[0])
-    offer = source.search(slice(0, X.shape[0]), ScaledRowSum(scale), 0)
-    offer(slice(0, Y.shape[0]), SumArguments(0, 0, sums))
+    sink, arguments = ScaledRowSum(scale), SumArguments(0, 0, sums)
+    if not isinstance(source, DenseBlocks):
+        source.feed_rows(slice(0, X.shape[0]), sink)(slice(0, Y.shape[0]), arguments)
+    elif len(Y) < 100:
+        source.route.feed(X, Y, sink, arguments)
+    else:
+        tile_loop(source.route.formula, X.dtype, sink)(X, Y, source.route.param_buffer, arguments)
     return sums
 
 

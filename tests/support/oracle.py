@@ -155,10 +155,23 @@ class Oracle:
         bounds = np.where((exact != 0) & (abs(exact) < tiny) & np.isinf(bounds), tiny, bounds)
         if self.metric == "neg_inner_product":
             bounds = np.maximum(bounds, tiny)
+        if self.metric == "mahalanobis":
+            bounds = bounds + self._whitening_errors(x, y)
         if self.metric in ("sqeuclidean", "cityblock") and not self.params:
             is_whole = (x == np.rint(x)).all() and (y == np.rint(y)).all()
             bounds[is_whole & (exact < _EXACT_INTEGERS[self.dtype])] = 0
         return bounds
+
+    def _whitening_errors(self, x, y):
+        """Return the error that the manual's page on accuracy admits for mahalanobis.
+
+        Rows are whitened about a median of the references, and then rounded. So a pair errs by a
+        few eps times the distances of its rows from that centre.
+        """
+        median = np.sort(y, axis=0)[[len(y) // 2]]
+        of_x, of_y = (self._exact(median, rows)[0] for rows in (x, y))
+        # The library's median is that of a sample, which may lie as far off as a typical row.
+        return 4 * np.finfo(self.dtype).eps * (of_x[:, None] + of_y + 2 * np.median(of_y))
 
     def _take_in_reference(self, places):
         """Replace some rows of ``values`` and ``bounds`` by what the reference gives."""

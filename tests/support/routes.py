@@ -11,13 +11,16 @@ import pytest
 from costs import changed_costs
 from samples import normal
 from skdist._backends.common import expanded
-from skdist._backends.cpu.search.prefilter import Codes
+from skdist._backends.cpu.search.prefilter import QuantizedSegment
+from skdist._costs import costs
 from skdist._inputs.operand import DenseOperand
 from skdist._metrics.registry import find_spec
 from skdist._metrics.spec import Context
 from skdist._utils.routes import RouteName, recorded_routes
 from skdist_kernels.cpu.dense.shorts import ShortPacker
 from skdist_kernels.cpu.dense.tile_loop import TileLoop
+from skdist_kernels.cpu.search.code_loop import BudgetSlot
+from skdist_kernels.cpu.search.tree_loop import TreeLoop
 
 GUARDED = ["euclidean", "sqeuclidean", "cityblock", "cosine"]
 
@@ -153,15 +156,34 @@ def tile_runs():
 @pytest.fixture
 def code_scans(monkeypatch):
     """For each scan of codes: their bits, its pairs, and the pairs that it refined."""
-    scans, scan = [], Codes._scan
+    scans, scan = [], QuantizedSegment.scan_codes
 
-    def recorded(codes, budget, x, *arguments):
-        allowed, n_pairs = budget[0], len(x) * codes._panels[:, 0].size
-        yield from scan(codes, budget, x, *arguments)
-        scans.append((codes.coder.kind.bits, n_pairs, allowed + budget[1] * n_pairs - budget[0]))
+    def recorded(segment, x, sink, arguments, budget, progress):
+        before = budget[BudgetSlot.PAIRS_LEFT]
+        n_pieces = scan(segment, x, sink, arguments, budget, progress)
+        n_pairs = len(x) * n_pieces * len(segment._order)
+        gained = budget[BudgetSlot.GAIN_PER_PAIR] * n_pairs
+        n_refined = before + gained - budget[BudgetSlot.PAIRS_LEFT]
+        scans.append((segment.quantizer.code_type.bits, n_pairs, n_refined))
+        return n_pieces
 
-    monkeypatch.setattr(Codes, "_scan", recorded)
+    monkeypatch.setattr(QuantizedSegment, "scan_codes", recorded)
     return scans
+
+
+@pytest.fixture
+def tree_runs(monkeypatch):
+    """For each run of the tree's loop that was no trial: its sink, and the steps that it took."""
+    runs, call = [], TreeLoop.__call__
+
+    def recorded(loop, *arguments):
+        n_steps, n_done = call(loop, *arguments)
+        if arguments[-1] == costs().search.tree_run_steps:
+            runs.append((loop.sink, n_steps))
+        return n_steps, n_done
+
+    monkeypatch.setattr(TreeLoop, "__call__", recorded)
+    return runs
 
 
 @pytest.fixture

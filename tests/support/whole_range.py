@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from reference import MISSING_DATA_METRICS
-from skdist._metrics import METRICS
+from skdist._metrics import find_spec
 
 STORED_DTYPES = {
     "float64": np.dtype(np.float64),
@@ -38,6 +38,7 @@ class Domain:
     ----------
     largest, smallest : the greatest size of a value, and the least size of a normal one.
     is_signed, has_zeros, has_nan : whether values may be negative, 0 and missing.
+    mixes_scales : whether one row may hold both ends of the range.
     """
 
     largest: float
@@ -45,6 +46,7 @@ class Domain:
     is_signed: bool = True
     has_zeros: bool = True
     has_nan: bool = False
+    mixes_scales: bool = True
 
 
 def domain_of(metric, arithmetic, n_features):
@@ -57,13 +59,14 @@ def domain_of(metric, arithmetic, n_features):
     if metric == "haversine":
         largest = 1.5  # A latitude is at most pi / 2.
     needs_positive = metric in _POSITIVE_METRICS
-    refuses_negative = metric in METRICS and METRICS[metric].non_negative_input
     return Domain(
         largest=largest,
         smallest=float(limits.tiny),
-        is_signed=not (needs_positive or refuses_negative),
+        is_signed=not (needs_positive or find_spec(metric).non_negative_input),
         has_zeros=not needs_positive,
         has_nan=metric in MISSING_DATA_METRICS,
+        # A share of such a row underflows, which is a fault that the cross test pins as known.
+        mixes_scales=metric != "kl_divergence",
     )
 
 
@@ -129,12 +132,11 @@ def _float_rows(dtype, shape, domain, rng, typical_size):
 
 
 def _next_to(value):
-    """Return the value that differs from this one in its last bit."""
-    if value.dtype.kind == "b":
-        return ~value
-    if value.dtype.kind in "iu":
-        return value - value.dtype.type(1) if value > 1 else value
-    return np.nextafter(value, value.dtype.type(1))
+    """Return a value that differs from this one in its last bit, and is 0 only if this is."""
+    one = value.dtype.type(1)
+    if value.dtype.kind in "biu":
+        return value - one if value > 1 else value
+    return np.nextafter(value, one) if value != 0 else value
 
 
 def whole_range_rows(dtype, shape, domain, rng, typical_size=_ORDINARY_SIZE):
@@ -161,6 +163,8 @@ def whole_range_rows(dtype, shape, domain, rng, typical_size=_ORDINARY_SIZE):
     for row in (0, n_rows - 1):
         rows[row, 0] = high
         rows[row, -1] = low
+        if is_float and not domain.mixes_scales:
+            rows[row, 1:] = high / 2
     # A constant row is an edge case of several metrics.
     rows[(rows == rows[:, :1]).all(axis=1)] = rows[0]
     if is_float and domain.has_nan:

@@ -44,6 +44,7 @@ _SHORT_FLOATS = {"float16": "Half", "bfloat16": "Bfloat"}
 _FIXED_TYPES: dict[str, np.dtype] = {
     "Index": np.dtype(np.int64),
     "int": np.dtype(np.int32),
+    "Byte": np.dtype(np.uint8),
     "double": np.dtype(np.float64),
 }
 """The types in a kernel's signature that are the same in every compilation."""

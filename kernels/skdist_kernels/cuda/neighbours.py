@@ -38,9 +38,22 @@ class Neighbours:
     indices: DeviceArray
 
     @classmethod
-    def empty(cls, gpu: Gpu, shape: tuple[int, ...], dtype: np.dtype) -> Neighbours:
-        """Return lists whose entries all sort after any real neighbour."""
-        return cls(gpu.xp.full(shape, np.nan, dtype), gpu.xp.full(shape, _NO_INDEX, _INDEX))
+    def empty(
+        cls, gpu: Gpu, shape: tuple[int, ...], dtype: np.dtype, max_distance: float
+    ) -> Neighbours:
+        """Return lists whose entries sort after any neighbour within ``max_distance``.
+
+        If that is NaN or infinite, they sort after any neighbour at all.
+        """
+        bound = np.nan
+        if max_distance < np.inf:
+            # The bound is never subnormal, as CuPy would flush that to 0.
+            least_normal = np.finfo(dtype).tiny
+            with np.errstate(over="ignore"):
+                bound = np.nextafter(dtype.type(max_distance), dtype.type(np.inf))
+            if abs(bound) < least_normal:
+                bound = least_normal
+        return cls(gpu.xp.full(shape, bound, dtype), gpu.xp.full(shape, _NO_INDEX, _INDEX))
 
     def __getitem__(self, key: tuple[int | slice, ...]) -> Neighbours:
         return Neighbours(self.distances[key], self.indices[key])

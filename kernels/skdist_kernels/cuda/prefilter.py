@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from skdist_kernels.cuda.filters import DeviceFilter
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.launch import Kernel, ceil_div, team_grid
 from skdist_kernels.cuda.neighbours import Neighbours
@@ -53,8 +54,8 @@ class SearchState:
         The prepared queries.
     panels : array
         The same, centred and packed.
-    skipped : array of shape (1, 1, queries), or empty
-        The reference that each query may not find.
+    pair_filter : DeviceFilter
+        The pairs that these queries may find.
     k : int
         The number of neighbours wanted.
     found : Neighbours of shape (1, queries, capacity)
@@ -65,7 +66,7 @@ class SearchState:
 
     rows: DeviceArray
     panels: DeviceArray
-    skipped: DeviceArray
+    pair_filter: DeviceFilter
     k: int
     found: Neighbours
     counts: DeviceArray
@@ -101,15 +102,21 @@ class PrefilterKernels:
         self.refine = Kernel("refine", types, scope.text)
 
     def start(
-        self, gpu: Gpu, rows: DeviceArray, param_buffers: DeviceArray, skipped: DeviceArray, k: int
+        self,
+        gpu: Gpu,
+        rows: DeviceArray,
+        param_buffers: DeviceArray,
+        pair_filter: DeviceFilter,
+        k: int,
     ) -> SearchState:
         """Return the state of some queries that have found nothing yet."""
         n_queries = rows.shape[1]
+        shape = (1, n_queries, list_capacity(k))
         return SearchState(
             rows=rows,
-            skipped=skipped,
+            pair_filter=pair_filter,
             k=k,
-            found=Neighbours.empty(gpu, (1, n_queries, list_capacity(k)), self._dtype),
+            found=Neighbours.empty(gpu, shape, self._dtype, pair_filter.max_distance),
             counts=gpu.xp.full((1, 1, n_queries), k, np.int32),
             panels=self.pack(gpu, "x", rows, param_buffers),
         )
@@ -187,7 +194,7 @@ class PrefilterKernels:
             param_buffers,
             first_index,
             spacing,
-            state.skipped,
+            *state.pair_filter,
             grid.team_size,
             state.k,
             state.found.distances,

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from skdist_kernels.cuda.filters import DeviceFilter
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.launch import RUN, Kernel, ceil_div, empty_argument, plain_kernel
 from skdist_kernels.cuda.neighbours import Neighbours
@@ -39,9 +40,6 @@ _SPLIT_PRODUCT_RUN = 1024
 
 _MIRROR_TILE = 32
 """The side of the tile of src/mirror.cu."""
-
-_NO_DIAGONAL = 2**62
-"""A difference between a column and a row that no pair has."""
 
 
 @dataclass(frozen=True)
@@ -190,13 +188,12 @@ class TileLoop:
         param_buffers: DeviceArray,
         lists: Neighbours,
         first_index: int,
-        skipped: DeviceArray,
+        pair_filter: DeviceFilter,
     ) -> None:
         """Offer the rows of ``y``, whose indices start at ``first_index``, to the lists of ``x``.
 
         ``lists`` has shape (rows, partial lists, k). Blocks of y must come in rising order, which
-        is what breaks ties. ``skipped`` holds the index that each row may not find. Its shape is
-        (1, 1, rows), unless it is empty.
+        is what breaks ties.
         """
         n_lists = lists.distances.shape[1]
         n_blocks = n_lists * self._count_tiles(x)
@@ -209,8 +206,8 @@ class TileLoop:
             x.totals,
             y.totals,
             param_buffers,
+            *pair_filter,
             first_index,
-            skipped,
             lists.distances,
             lists.indices,
             candidates,
@@ -223,22 +220,20 @@ class TileLoop:
         y: TileRows,
         param_buffers: DeviceArray,
         *,
-        radius: float,
-        skipped_diagonal: int | None,
+        first_index: int,
+        pair_filter: DeviceFilter,
         capacity: int,
     ) -> Hits | None:
-        """Wait for the pairs within ``radius``. Return None if there are more than ``capacity``.
+        """Wait for the pairs that a filter admits. Return None if they exceed ``capacity``.
 
-        The pairs (i, i + ``skipped_diagonal``) are left out.
+        The filter's ``max_distance`` is the radius. The columns count from ``first_index``.
         """
         count = gpu.xp.zeros((1, 1, 1), np.int64)
         positions = gpu.xp.empty((1, 2, capacity), np.int64)
         distances = gpu.xp.empty((1, 1, capacity), self.dtype)
-        diagonal = _NO_DIAGONAL if skipped_diagonal is None else skipped_diagonal
         kernel = self.kernel("within")
-        self.run_on_tiles(
-            gpu, kernel, 1, x, y, param_buffers, radius, diagonal, count, positions, distances
-        )
+        lists = (count, positions, distances)
+        self.run_on_tiles(gpu, kernel, 1, x, y, param_buffers, *pair_filter, first_index, *lists)
 
         wait_for_count = gpu.download(count)
         n_hits = wait_for_count().item()

@@ -13,22 +13,33 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skdist._core.searches import NeighborLists
 from skdist_kernels.cpu.search.edge_loop import INDEX_BITS, cheapest_edge_loop
 
 _NO_PAIR = np.iinfo(np.int64).max
 
-Lists = tuple[np.ndarray, np.ndarray]
-"""The distances and indices of some rows' neighbours, in the order of a stable sort."""
-SearchOutside = Callable[[np.ndarray, np.ndarray], Lists]
-"""From some rows, and the component of every row, to the cheapest edge of each out of its own."""
+SearchOutside = Callable[[np.ndarray, np.ndarray], NeighborLists]
+"""Takes some rows and the component of every row, and finds each one's cheapest edge out."""
 
 
 class Edges(NamedTuple):
+    """Undirected edges.
+
+    Attributes
+    ----------
+    weights : ndarray
+        The weight of each edge.
+    pairs : int64 ndarray
+        The lower index of each edge in the high bits, and the higher index in the low bits. So the
+        numbers are in the order of the pairs.
+    """
+
     weights: np.ndarray
     pairs: np.ndarray
 
     @classmethod
     def between(cls, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> Edges:
+        """Return the edges between indices that broadcast to the shape of ``weights``."""
         pairs = np.minimum(rows, columns, dtype=np.int64)
         pairs <<= INDEX_BITS
         pairs |= np.maximum(rows, columns)
@@ -36,7 +47,9 @@ class Edges(NamedTuple):
 
     @classmethod
     def joined(cls, *parts: Edges) -> Edges:
-        return cls(*map(np.concatenate, zip(*parts)))
+        weights = np.concatenate([part.weights for part in parts])
+        pairs = np.concatenate([part.pairs for part in parts])
+        return cls(weights, pairs)
 
     def at(self, places: np.ndarray | slice) -> Edges:
         return Edges(self.weights[places], self.pairs[places])
@@ -48,71 +61,103 @@ class Edges(NamedTuple):
 
 
 class Forest:
-    """It starts from each row's nearest rows. An edge weighs at least the ``floors`` of its ends.
+    """A spanning forest, which starts without edges and grows a round at a time.
 
-    ``copies`` are rows that equal their nearest row, which has a lower index. Every other edge of
-    a copy is the last in a triangle with that row, so a copy is never searched.
+    Parameters
+    ----------
+    nearest : NeighborLists
+        The nearest rows of each row.
+    floors : ndarray
+        An edge weighs the largest of its length and the floors of its two ends.
+    unsearched : ndarray
+        Rows that have no edge in the tree beyond those in ``nearest``.
+    search : callable
+        The search for the edges that ``nearest`` lacks.
 
     Attributes
     ----------
-    labels, n_components : the component of each row, counted from 0, and their number.
+    labels : int32 ndarray
+        The component of each row, counted from 0.
+    n_components : int
+        The number of components.
     """
 
     def __init__(
-        self, lists: Lists, floors: np.ndarray, copies: np.ndarray, search: SearchOutside
+        self,
+        nearest: NeighborLists,
+        floors: np.ndarray,
+        unsearched: np.ndarray,
+        search: SearchOutside,
     ) -> None:
-        (distances, indices), rows = lists, np.arange(len(floors))
-        self.labels, self.n_components, self._search = rows.astype(np.int32), len(rows), search
+        distances, indices = nearest
+        rows = np.arange(len(floors))
+        self.labels = rows.astype(np.int32)
+        self.n_components = len(rows)
+        self._search = search
+
         weights = floors.take(indices)
-        for lower in (floors[:, None], distances):
-            np.maximum(weights, lower, out=weights)
+        np.maximum(weights, floors[:, None], out=weights)
+        np.maximum(weights, distances, out=weights)
         self._known = Edges.between(rows[:, None], indices, weights)
         self._horizons = Edges.between(rows, indices[:, -1], distances[:, -1])
-        self._horizons.weights[copies] = np.nan
+        self._horizons.weights[unsearched] = np.nan  # NaN comes before no edge.
 
     def grow(self) -> Edges:
         """Run one round, and return the edges that it adds. With none, only NaN leads further."""
-        count, dtype = self.n_components, self._known.weights.dtype
-        best = Edges(np.full(count, np.inf, dtype), np.full(count, _NO_PAIR))
-        self._known = self._offer(self._known, best)
-        rows = self._unsure_rows(best)
+        cheapest = Edges(
+            weights=np.full(self.n_components, np.inf, self._known.weights.dtype),
+            pairs=np.full(self.n_components, _NO_PAIR),
+        )
+        self._known = self._offer(self._known, cheapest)
+        rows = self._unsure_rows(cheapest)
         # The component with the most to search can wait, since every other one still merges.
         waiting = np.bincount(self.labels[rows], minlength=1).argmax()
         is_waiting = self.labels[rows] == waiting
-        self._look_outside(rows[~is_waiting], best)
+        self._look_outside(rows[~is_waiting], cheapest)
         if is_waiting.any():
-            best.pairs[waiting] = _NO_PAIR
-        return self._merge(best)
+            cheapest.pairs[waiting] = _NO_PAIR
+        return self._merge(cheapest)
 
-    def _offer(self, edges: Edges, best: Edges) -> Edges:
-        """Update each component's ``best``, and return the edges that are not within one."""
-        n_kept = cheapest_edge_loop(edges.weights.dtype)((self.labels, *edges, *best))
+    def _offer(self, edges: Edges, cheapest: Edges) -> Edges:
+        """Update each component's ``cheapest``, and return the edges that are not within one."""
+        keep_cheapest = cheapest_edge_loop(edges.weights.dtype)
+        n_kept = keep_cheapest((self.labels, *edges, *cheapest))
         return edges.at(slice(n_kept))
 
-    def _unsure_rows(self, best: Edges) -> np.ndarray:
-        rows = np.flatnonzero(self._horizons.weights <= best.weights.take(self.labels))
-        horizons, own = self._horizons.at(rows), best.at(self.labels[rows])
+    def _unsure_rows(self, cheapest: Edges) -> np.ndarray:
+        """Return the rows whose horizon comes before the cheapest edge of their component."""
+        rows = np.flatnonzero(self._horizons.weights <= cheapest.weights.take(self.labels))
+        horizons = self._horizons.at(rows)
+        own = cheapest.at(self.labels[rows])
         return rows[(horizons.weights < own.weights) | (horizons.pairs < own.pairs)]
 
-    def _look_outside(self, rows: np.ndarray, best: Edges) -> None:
+    def _look_outside(self, rows: np.ndarray, cheapest: Edges) -> None:
+        """Find the cheapest edge of each of these rows, which becomes its new horizon."""
         if not len(rows):
             return
         weights, columns = self._search(rows, self.labels)
         found = Edges.between(rows[:, None], columns, weights)
-        self._horizons.weights[rows], self._horizons.pairs[rows] = found
-        self._known = Edges.joined(self._known, self._offer(found, best))
+        self._horizons.weights[rows] = found.weights
+        self._horizons.pairs[rows] = found.pairs
+        self._known = Edges.joined(self._known, self._offer(found, cheapest))
 
-    def _merge(self, best: Edges) -> Edges:
+    def _merge(self, cheapest: Edges) -> Edges:
+        """Join the components by their cheapest edges, and return each of those edges once."""
         from scipy import sparse
         from scipy.sparse.csgraph import connected_components
 
-        has_edge = best.pairs != _NO_PAIR
+        has_edge = cheapest.pairs != _NO_PAIR
         owners = np.flatnonzero(has_edge)
-        edges = best.at(owners)
-        low, high = (self.labels[end] for end in edges.ends)
-        others, starts = np.where(low == owners, high, low), np.r_[0, has_edge.cumsum()]
-        graph = sparse.csr_array((np.ones(len(owners)), others, starts), (len(has_edge),) * 2)
-        self.n_components, merged = connected_components(graph, directed=False)
-        self.labels = merged.take(self.labels)
-        # An edge that both of its components chose counts once.
-        return edges.at(np.flatnonzero((best.pairs[others] != edges.pairs) | (owners < others)))
+        edges = cheapest.at(owners)
+        low_ends, high_ends = edges.ends
+        low_labels = self.labels[low_ends]
+        partners = np.where(low_labels == owners, self.labels[high_ends], low_labels)
+
+        starts = np.concatenate([[0], has_edge.cumsum()])
+        shape = (self.n_components, self.n_components)
+        graph = sparse.csr_array((np.ones(len(owners)), partners, starts), shape)
+        self.n_components, new_labels = connected_components(graph, directed=False)
+        self.labels = new_labels.take(self.labels)
+
+        is_mutual = cheapest.pairs[partners] == edges.pairs
+        return edges.at(np.flatnonzero(~is_mutual | (owners < partners)))

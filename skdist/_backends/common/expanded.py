@@ -33,15 +33,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from skdist._core.problem import Problem
 from skdist._costs import costs
 from skdist._metrics.minkowski import HIGH, LOW
 from skdist._metrics.spec import SQUARES, BoundMetric, Euclidean, Params
 from skdist._utils.chunking import sample_rows
 from skdist_kernels.expression import Expr, X, Y, scalar, square, substitute, total, vector, where
 from skdist_kernels.formula import Formula
-
-MIN_ROWS = costs().forms.min_rows  # TRANSITIONAL
 
 Operands = TypeVar("Operands", Expr, np.ndarray)
 
@@ -167,13 +164,6 @@ def guarded_formula(
     if metric.formula == CITYBLOCK:
         return _MINIMUM_FORMULA
     return metric.guarded
-
-
-def candidate_formula(  # TRANSITIONAL: call choose_guarded.
-    problem: Problem, metric: BoundMetric, width: int
-) -> Formula | None:
-    sizes = math.prod(problem.batch), problem.n_rows, problem.n_columns, width
-    return guarded_formula(metric, problem.options.method, *sizes)
 
 
 def guard_values(metric: BoundMetric, sample: np.ndarray) -> Params:

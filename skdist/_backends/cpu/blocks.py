@@ -6,16 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from skdist._costs import costs
 from skdist._utils.chunking import Block, gen_slices, item_groups, length, round_up
 from skdist._utils.options import Options
 from skdist._utils.threads import count_threads
-
-MIN_THREADED_NS = costs().blocks.min_threaded_ns  # TRANSITIONAL
-MAX_BLOCK_NS = costs().blocks.max_block_ns  # TRANSITIONAL
-CACHED_BYTES = costs().blocks.cached_bytes  # TRANSITIONAL
 
 _TILE_SIDE = 16
 """The side of the smallest block, which is about one register tile."""
@@ -46,9 +40,6 @@ class Workload:
     holds_columns: bool = False
 
 
-Costs = Workload  # TRANSITIONAL
-
-
 def even_step(count: int, limit: float, multiple: int = 1) -> int:
     """Return the step that cuts ``count`` evenly into pieces of at most about ``limit``."""
     n_pieces = math.ceil(count / max(limit, 1))
@@ -56,20 +47,6 @@ def even_step(count: int, limit: float, multiple: int = 1) -> int:
     if step > _MIN_ROUNDED_MULTIPLES * multiple:
         return round_up(step, multiple)
     return step
-
-
-def keeps_many(m: int, n_wanted: int) -> bool:
-    """Say whether a search keeps so many of ``m`` columns that no prefilter would pay."""
-    table = costs().blocks
-    return m < max(table.min_filtered_to_wanted_ratio * n_wanted, table.min_filtered_columns)
-
-
-def fed_pairs(options: Options, dtype: np.dtype) -> int:
-    """Return how many distances each thread of a search without a prefilter may hold."""
-    table = costs().blocks
-    n_bytes = options.budget // table.budget_to_fed_ratio
-    n_bytes = min(max(n_bytes, table.min_fed_bytes), table.max_fed_bytes)
-    return n_bytes // dtype.itemsize
 
 
 def threads_for(duration: float, n_jobs: int | None) -> int:

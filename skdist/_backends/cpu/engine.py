@@ -12,10 +12,12 @@ from skdist._backends.cpu.backward import CpuBackwardPass, CpuPairPass
 from skdist._backends.cpu.blocks import Limits, cut_matrix
 from skdist._backends.cpu.histogram import count_pairs
 from skdist._backends.cpu.reductions import fold_rows, silhouette
-from skdist._backends.cpu.search.searchers import NearestSearcher, RadiusSearcher, nearest_in_batch
+from skdist._backends.cpu.search.nearest import find_nearest, find_nearest_in_batch
+from skdist._backends.cpu.search.radius import find_within
 from skdist._backends.cpu.sources.base import BlockSource
 from skdist._backends.cpu.sources.dense import DenseBlocks
-from skdist._backends.cpu.sources.functions import FunctionBlocks, PrecomputedBlocks
+from skdist._backends.cpu.sources.functions import CompiledFunctionBlocks, PythonFunctionBlocks
+from skdist._backends.cpu.sources.precomputed import PrecomputedBlocks
 from skdist._backends.cpu.sources.sparse import sparse_blocks
 from skdist._core.folds import RowFold
 from skdist._core.histogram import Histogram
@@ -56,19 +58,21 @@ class CpuEngine(LocalEngine):
         metric = problem.binding.metric
         if isinstance(metric, BoundMetric):
             return sparse_blocks(problem, metric) or DenseBlocks(problem, metric)
-        if isinstance(metric, BoundFunction):
-            return FunctionBlocks(problem, metric)
-        return PrecomputedBlocks(problem)
+        if not isinstance(metric, BoundFunction):
+            return PrecomputedBlocks(problem)
+        if problem.spec.takes_any_rows:
+            return PythonFunctionBlocks(problem, metric)
+        return CompiledFunctionBlocks(problem, metric)
 
     @by_item_if_needed
     def run_nearest(self, request: KNearest) -> Result:
         if not self.problem.batch:
-            return NearestSearcher(self.problem, self.source, request).run()
-        found = nearest_in_batch(self.problem, self.source, request)
-        return self.reduce_by_item(request) if found is None else found
+            return request.finish(find_nearest(self.problem, self.source, request))
+        found = find_nearest_in_batch(self.problem, self.source, request)
+        return self.reduce_by_item(request) if found is None else request.finish(found)
 
     def run_in_radius(self, request: InRadius) -> Result:
-        return RadiusSearcher(self.problem, self.source, request).run()
+        return find_within(self.problem, self.source, request)
 
     def run_silhouette(self, request: Silhouette) -> np.ndarray:
         return silhouette(self.problem, self.source, request)

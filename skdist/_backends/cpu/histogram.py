@@ -7,7 +7,7 @@ import threading
 import numpy as np
 
 from skdist._backends.cpu.feeder import Feeder
-from skdist._backends.cpu.search.searchers import RadiusSearcher
+from skdist._backends.cpu.search.radius import Hits, visit_pairs_within
 from skdist._backends.cpu.sources.base import BlockSource
 from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
@@ -54,19 +54,13 @@ def _count_near_pairs(
     """Count only the pairs within the last edge if a tree can find them, and say whether so."""
     if problem.batch:
         return False
-    near = RadiusSearcher(problem, source, InRadius(request.edges[-1]))  # TRANSITIONAL
-    if near.source is source:
-        return False
+    feed = feed_loop(COUNT, problem.dtype)
 
-    def work(strip):  # type: ignore[no-untyped-def]
-        for (pairs, values), n_pairs in near._find(strip):
-            above = pairs[:, 1] > pairs[:, 0] + strip[0].start
-            kept = values[above] if request.is_upper else values
-            feed_loop(COUNT, problem.dtype)((kept, *counts.arguments()))
-            yield n_pairs
+    def count(hits: Hits) -> None:
+        values = hits.values[hits.columns > hits.rows] if request.is_upper else hits.values
+        feed((values, *counts.arguments()))
 
-    near._run(work, near._strips())
-    return True
+    return visit_pairs_within(problem, source, InRadius(request.edges[-1]), count)
 
 
 def _pairs_accounted_for(block: Block, is_upper: bool) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 from skdist._backends.common.engine import Drivers, LocalEngine
 from skdist._backends.cuda import matrices, reductions
 from skdist._backends.cuda.backward import CudaBackwardPass, CudaPairPass
+from skdist._backends.cuda.filters import kernels_apply
 from skdist._backends.cuda.nearest import find_nearest
 from skdist._backends.cuda.radius import RadiusSearch
 from skdist._backends.cuda.resident import with_resident_references
@@ -62,7 +63,7 @@ class CudaEngine(LocalEngine):
 
     def run_nearest(self, request: KNearest) -> Result:
         problem = self.problem
-        if request.filter.needs_cpu:
+        if not kernels_apply(request.filter):
             return self._run_on_cpu(request)
         if problem.batch:
             return self.reduce_by_item(request)
@@ -74,10 +75,10 @@ class CudaEngine(LocalEngine):
             find_nearest(route, budget, request, distances, indices)
 
         self._run_job(search)
-        return distances, indices
+        return request.finish((distances, indices))
 
     def run_in_radius(self, request: InRadius) -> Result:
-        if request.filter.needs_cpu:
+        if not kernels_apply(request.filter):
             return self._run_on_cpu(request)
         return self._run_job(lambda route, budget: RadiusSearch(route, budget, request).run())
 

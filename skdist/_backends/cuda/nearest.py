@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from skdist._backends.common.bounds import UNDERFLOW, squared_limit
 from skdist._backends.common.expanded import guard_values
-from skdist._backends.cuda.filters import check_filter
+from skdist._backends.cuda.filters import upload_filter
 from skdist._backends.cuda.preparation import upload_params
 from skdist._backends.cuda.route import Route
 from skdist._backends.cuda.streaming import ResultQueue, queued_results
@@ -15,8 +13,9 @@ from skdist._costs import costs
 from skdist._inputs.types import Array
 from skdist._utils.chunking import UNBATCHED, gen_slices, length
 from skdist._utils.routes import RouteName, note_route
-from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import ceil_div, empty_argument
+from skdist_kernels.cuda.filters import DeviceFilter
+from skdist_kernels.cuda.gpu import DeviceArray
+from skdist_kernels.cuda.launch import ceil_div
 from skdist_kernels.cuda.neighbours import Neighbours, entry_bytes, mergeable_count
 from skdist_kernels.cuda.panels import packed_row_bytes
 from skdist_kernels.cuda.prefilter import list_capacity, prefilter_kernels
@@ -30,8 +29,9 @@ def find_nearest(
     route: Route, budget: int, request: KNearest, distances: Array, indices: Array
 ) -> None:
     """Fill ``distances`` and ``indices``, of shape (queries, k), on the GPU or on the host."""
-    check_filter(request.filter)
     n, m = route.x.n_rows, route.y.n_rows
+    max_distance = request.bound(route.dtype)
+    pair_filter = upload_filter(route.gpu, request.filter, n, route.dtype, max_distance)
     search: _DirectSearch | _PrefilteredSearch
     if _prefilter_is_faster(route, request.k):
         search = _PrefilteredSearch(route, budget, request.k)
@@ -42,21 +42,12 @@ def find_nearest(
     with queued_results(route.gpu, route.problem.options, n * m) as queue:
         for rows in gen_slices(0, n, height):
             queries = route.prepare(route.x, UNBATCHED, rows)
-            skipped = _skipped_references(route.gpu, rows, request.filter.skip_self)
-            found = search.run(queue, queries, skipped)
+            found = search.run(queue, queries, pair_filter.for_queries(rows))
             queue.send(found.distances, distances[rows])
             queue.send(found.indices, indices[rows])
             queue.end_block(0)
             # These are freed before the next strip is made.
             del queries, found
-
-
-def _skipped_references(gpu: Gpu, rows: slice, skip_self: bool) -> DeviceArray:
-    """Return the reference that each query may not find, of shape (1, 1, queries) or empty."""
-    if not skip_self:
-        return empty_argument(gpu, np.int64)
-    own_indices = np.arange(rows.start, rows.stop, dtype=np.int64)
-    return gpu.upload(own_indices[None, None])
 
 
 def _prefilter_is_faster(route: Route, k: int) -> bool:
@@ -91,24 +82,28 @@ class _DirectSearch:
         self._pairs = route.direct(UNBATCHED, self.limits)
 
     def run(
-        self, queue: ResultQueue, queries: DeviceArray, skipped: DeviceArray, reports: bool = True
+        self,
+        queue: ResultQueue,
+        queries: DeviceArray,
+        pair_filter: DeviceFilter,
+        reports: bool = True,
     ) -> Neighbours:
         """Return the sorted neighbours, of shape (queries, k), of a block of prepared queries.
 
-        ``skipped`` is from :func:`_skipped_references`. With ``reports``, the pairs count towards
-        the progress bar.
+        With ``reports``, the pairs count towards the progress bar.
         """
         gpu = self._route.gpu
         pairs = self._pairs
         n, m = queries.shape[1], self._route.y.n_rows
         width = min(self.limits.columns, max(self.limits.pairs // n, pairs.loop.tile))
         n_lists = self._count_partial_lists(n, min(width, m))
-        lists = Neighbours.empty(gpu, (n, n_lists, self._k), self._route.dtype)
+        shape = (n, n_lists, self._k)
+        lists = Neighbours.empty(gpu, shape, self._route.dtype, pair_filter.max_distance)
 
         x = pairs.loop.block(gpu, "x", queries, pairs.param_buffers)
         for columns in gen_slices(0, m, width):
             pairs.loop.nearest(
-                gpu, x, pairs.y(columns), pairs.param_buffers, lists, columns.start, skipped
+                gpu, x, pairs.y(columns), pairs.param_buffers, lists, columns.start, pair_filter
             )
             queue.end_block(n * length(columns) if reports else 0)
         return lists.merged(gpu)
@@ -155,7 +150,9 @@ class _PrefilteredSearch:
         reference_bytes = panel_bytes + panel_bytes // 8
         self.limits = route.limits(budget, row_bytes=(query_bytes, reference_bytes))
 
-    def run(self, queue: ResultQueue, queries: DeviceArray, skipped: DeviceArray) -> Neighbours:
+    def run(
+        self, queue: ResultQueue, queries: DeviceArray, pair_filter: DeviceFilter
+    ) -> Neighbours:
         """Return the sorted neighbours, as :meth:`_DirectSearch.run` does."""
         note_route(RouteName.CUDA_PREFILTER)
         route = self._route
@@ -164,7 +161,7 @@ class _PrefilteredSearch:
         max_pairs = costs().cuda.prefilter_speedup_factor * self.limits.pairs
         width = min(self.limits.columns, max_pairs // n_queries + 1)
 
-        state = self._kernels.start(gpu, queries, self._param_buffers, skipped, self._k)
+        state = self._kernels.start(gpu, queries, self._param_buffers, pair_filter, self._k)
         for columns in gen_slices(0, route.y.n_rows, width):
             references = route.prepare(route.y, UNBATCHED, columns)
             self._kernels.offer(gpu, state, references, self._param_buffers, columns.start)
@@ -175,8 +172,7 @@ class _PrefilteredSearch:
         overflowed = state.overflowed_queries(gpu)
         for part in gen_slices(0, len(overflowed), self._direct.limits.rows):
             chosen = gpu.upload(overflowed[part])
-            chosen_skipped = skipped[:, :, chosen] if skipped.size else skipped
             found[chosen] = self._direct.run(
-                queue, queries[:, chosen], chosen_skipped, reports=False
+                queue, queries[:, chosen], pair_filter.for_queries(chosen), reports=False
             )
         return found

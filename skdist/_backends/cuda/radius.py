@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from skdist._backends.cuda.filters import check_filter
+from skdist._backends.cuda.filters import upload_filter
 from skdist._backends.cuda.route import Pairs, Route
 from skdist._core.results import graph_index_dtype
 from skdist._core.searches import InRadius
@@ -34,10 +34,9 @@ class RadiusSearch:
     """
 
     def __init__(self, route: Route, budget: int, request: InRadius) -> None:
-        check_filter(request.filter)
         self._route = route
         self._radii = np.broadcast_to(request.bound(route.dtype), route.x.n_rows)
-        self._skip_self = request.filter.skip_self
+        self._filter = upload_filter(route.gpu, request.filter, route.x.n_rows, route.dtype)
         self._limits = route.limits(budget)
         affordable_hits = min(budget // 2 // _HIT_BYTES, costs().cuda.max_strip_hits)
         # The hits of one query always fit.
@@ -75,15 +74,16 @@ class RadiusSearch:
         width = min(self._limits.columns, self._limits.pairs // length(rows))
         room = self._max_hits
         parts = []
+        # The kernel takes one radius, so each query's own is applied afterwards.
+        pair_filter = self._filter.for_queries(rows)._replace(max_distance=radii.max())
         for columns in gen_slices(0, route.y.n_rows, width):
-            # The kernel takes one radius, so each query's own is applied afterwards.
             hits = pairs.loop.within(
                 route.gpu,
                 pairs.x(rows),
                 pairs.y(columns),
                 pairs.param_buffers,
-                radius=radii.max(),
-                skipped_diagonal=rows.start - columns.start if self._skip_self else None,
+                first_index=columns.start,
+                pair_filter=pair_filter,
                 capacity=min(room, length(rows) * length(columns)),
             )
             if hits is None:
@@ -92,7 +92,7 @@ class RadiusSearch:
             is_kept = hits.distances <= radii[hits.rows]
             kept = Hits(
                 rows=hits.rows[is_kept],
-                columns=hits.columns[is_kept] + columns.start,
+                columns=hits.columns[is_kept],
                 distances=hits.distances[is_kept],
             )
             parts.append(kept)

@@ -399,7 +399,8 @@ def forward(
         inputs = [value if is_tensor(value) else snapshot(value) for value in inputs]
     x, y, vector = _all_inputs(inputs)
     if is_tracked:
-        operation = operation.tracked(tracks_operands=_requires_grad(x) or _requires_grad(y))
+        tracks_operands = vector is None or _requires_grad(x) or _requires_grad(y)
+        operation = operation.tracked(tracks_operands)
     return node.call(OnTensors(operation), x, y, vector)
 
 

@@ -41,20 +41,16 @@ def is_making_graph() -> bool:
     return any(native._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
 
 
-def any_is_wrapped(tensors: Iterable[Tensor]) -> bool:
-    """Whether a transform has wrapped one of the tensors, which then has no memory of its own."""
-    functorch = sys.modules["torch"]._C._functorch
-    for tensor in tensors:
-        if functorch.is_functorch_wrapped_tensor(tensor):
-            return True
-        if functorch.is_legacy_batchedtensor(tensor):
+def any_is_wrapped(values: Iterable[object]) -> bool:
+    """Whether a value is a tensor that a transform has wrapped, which has no memory of its own."""
+    torch = sys.modules["torch"]
+    tensor_class = torch.Tensor  # A wrapper is never of a subclass.
+    is_func_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+    is_legacy_wrapper = torch._C._functorch.is_legacy_batchedtensor
+    for value in values:
+        if type(value) is tensor_class and (is_func_wrapper(value) or is_legacy_wrapper(value)):
             return True
     return False
-
-
-def without_dead_wrappers(values: tuple[object, ...]) -> tuple[object, ...]:
-    """Unwrap the tensors that have outlived the ``torch.func`` transform that wrapped them."""
-    return sys.modules["torch"]._functorch.utils.unwrap_dead_wrappers(values)
 
 
 def apply_directly(node: type[Function], arguments: tuple[object, ...]) -> Any:

@@ -36,7 +36,9 @@ class _GatheredNeighbors:
         positions = indices.movedim(-1, 0) + first_of_item.reshape(*batch, 1)
         self._paired_shape = (*positions.shape, self._n_features)
         self._n_pairs = positions.numel()
-        self._positions = positions.reshape(self._n_pairs)
+        # To decide whether to copy, reshape would compare strides that may be unknown symbols too.
+        contiguous = positions.clone(memory_format=torch.contiguous_format)
+        self._positions = contiguous.view(self._n_pairs)
 
     def gather(self, queries: Tensor, references: Tensor) -> tuple[Tensor, Tensor]:
         """Return the two rows of each pair. The tangents of the rows are gathered alike."""

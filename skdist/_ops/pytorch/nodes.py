@@ -51,15 +51,12 @@ def detached(value: Value) -> Value:
 
 def save(ctx: Context, *values: object) -> None:
     """Keep values for the derivatives. PyTorch holds the tensors, and notices changes to them."""
-    tensors: list[Tensor | None] = []
-    others: list[object] = []
-    for value in values:
-        if is_tensor(value):
-            tensors.append(value)
-            others.append(None)
-        else:
-            tensors.append(None)
-            others.append(value)
+    tensors: list[Tensor | None] = [None] * len(values)
+    others = list(values)
+    for position, value in enumerate(values):
+        if value is not None and isinstance(value, Tensor):
+            tensors[position] = value
+            others[position] = None
     ctx.saved_others = others
     ctx.save_for_backward(*tensors)
     ctx.save_for_forward(*tensors)
@@ -81,13 +78,14 @@ class Node(Function):
     @classmethod
     def call(cls, *arguments: object) -> Any:
         """Run the node as ``apply`` does, but faster, and also under PyTorch's older vmap."""
-        legacy_level = compat.legacy_vmap_level(arguments)
-        if legacy_level:
-            return run_under_legacy_vmap(cls.call_mapped, arguments, legacy_level)
+        if compat.any_is_wrapped(arguments):
+            legacy_level = compat.legacy_vmap_level(arguments)
+            if legacy_level:
+                return run_under_legacy_vmap(cls.call_mapped, arguments, legacy_level)
+            return cls.apply(*arguments)
         if is_transforming():
             return cls.apply(*arguments)
         # The search of `apply` for default arguments would take a tenth of a small call.
-        arguments = compat.without_dead_wrappers(arguments)
         if torch.is_grad_enabled() or compat.is_forward_mode_active():
             return compat.apply_directly(cls, arguments)
         return cls.forward(*arguments)

@@ -42,13 +42,9 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, tensor_class)
 
 
-def _is_tracing() -> bool:
-    return sys.modules["torch"].jit.is_tracing()
-
-
 def is_placeholder(tensor: Tensor) -> bool:
     """Whether the tensor only stands for an input of a graph that is being recorded."""
-    return tensor.is_meta or _is_tracing() or compat.is_making_graph()
+    return tensor.is_meta or sys.modules["torch"].jit.is_tracing() or compat.is_making_graph()
 
 
 def _are_readable(tensors: list[Tensor]) -> bool:
@@ -56,7 +52,8 @@ def _are_readable(tensors: list[Tensor]) -> bool:
 
     PyTorch cannot see what is done with an array, so a recording would keep a stale result.
     """
-    return not (compat.any_is_wrapped(tensors) or _is_tracing() or compat.is_making_graph())
+    is_recording = sys.modules["torch"].jit.is_tracing() or compat.is_making_graph()
+    return not (is_recording or compat.any_is_wrapped(tensors))
 
 
 def to_array(tensor: Tensor, name: str) -> Array:
@@ -64,13 +61,14 @@ def to_array(tensor: Tensor, name: str) -> Array:
 
     A floating-point dtype that NumPy lacks is copied to float32, except for bfloat16 on the CPU.
     """
-    import torch
-
+    torch = sys.modules["torch"]
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(
             f"{name} must be a plain dense tensor, not a sparse, nested or quantized one. "
             "Make it dense, or pass a SciPy sparse array."
         )
+    if tensor.is_cpu and tensor.itemsize > 2:
+        return tensor.numpy(force=True)  # The usual case needs none of the tests below.
     if not (tensor.is_cpu or tensor.is_cuda):
         raise ValueError(
             f"{name} is on the device {tensor.device}. Move it to the CPU or to a CUDA GPU."
@@ -150,19 +148,21 @@ def check_partners(*values: object) -> list[Tensor]:
 
     The tensors must be on one device, and the other arrays must be on the host.
     """
-    tensors = []
+    tensor_class = getattr(sys.modules.get("torch"), "Tensor", ())
+    tensors: list[Tensor] = []
     others = []
     for value in values:
-        if is_tensor(value):
+        if isinstance(value, tensor_class):
             tensors.append(value)
         elif value is not None:
             others.append(value)
     if not tensors:
         return tensors
-    devices = {tensor.device for tensor in tensors}
-    if len(devices) > 1:
-        names = " and ".join(sorted(map(str, devices)))
-        raise ValueError(f"The tensors must be on one device, got {names}.")
+    device = tensors[0].device
+    for tensor in tensors[1:]:
+        if tensor.device != device:
+            names = " and ".join(sorted({str(each.device) for each in tensors}))
+            raise ValueError(f"The tensors must be on one device, got {names}.")
     for value in others:
         package = type(value).__module__.partition(".")[0]
         if package in ("cupy", "dask") or gpu_index(value) is not None:
@@ -226,13 +226,15 @@ def to_arrays(inputs: Mapping[str, object]) -> list[Any]:
     A tensor that is given twice gives the same array twice, so that its distances to itself are
     recognised as such.
     """
+    tensor_class = getattr(sys.modules.get("torch"), "Tensor", ())
     array_by_id: dict[int, Array] = {}
     converted = []
     for name, value in inputs.items():
-        if is_tensor(value):
-            if id(value) not in array_by_id:
-                array_by_id[id(value)] = to_array(value, name)
-            value = array_by_id[id(value)]
+        if isinstance(value, tensor_class):
+            key = id(value)
+            if key not in array_by_id:
+                array_by_id[key] = to_array(value, name)
+            value = array_by_id[key]
         converted.append(value)
     return converted
 
@@ -250,10 +252,15 @@ def on_plain_tensors(
     function: Callable[..., Returned], inputs: Mapping[str, object]
 ) -> Tensor | tuple[Tensor, ...] | Returned:
     """Call a function of arrays on tensors that no transform has wrapped, and return tensors."""
-    if _is_tracing():
+    if sys.modules["torch"].jit.is_tracing():
         # The tracer has recorded the node that calls this, and need not look inside.
         with compat.tracer_paused():
             return on_plain_tensors(function, inputs)
+    tensors = check_partners(*inputs.values())
+    is_plain = not (compat.any_is_wrapped(tensors) or compat.is_making_graph())
+    if tensors and tensors[0].is_cpu and is_plain:
+        # This is what `as_guest` comes to on the CPU, and saves a small training step its context.
+        return map_arrays(_from_numpy, function(*to_arrays(inputs)))
     with as_guest(*inputs.values()) as to_tensor:
         result = function(*to_arrays(inputs))
         return map_arrays(to_tensor, result)

@@ -1,4 +1,4 @@
-"""The loop over single rows: preparations and per-row numbers."""
+"""The loops over single rows, which prepare them or give a number for each."""
 
 from __future__ import annotations
 
@@ -26,14 +26,12 @@ class RowLoop:
     """
 
     def __init__(self, root: Expr, dtype: np.dtype, result_dtype: np.dtype) -> None:
-        self.root, self.result_dtype, self.parameters = root, result_dtype, Parameters([root])
-        arguments = [
-            ArrayType(dtype, 3),
-            ArrayType(dtype, 3),
-            ArrayType(dtype, 2),
-            ArrayType(result_dtype, 3),
-        ]
-        self._kernel: Kernel = build_kernel(self._write, arguments, "rows", root.digest)
+        self.root = root
+        self.result_dtype = result_dtype
+        self.parameters = Parameters([root])
+        rows = ArrayType(dtype, 3)
+        types = [rows, rows, ArrayType(dtype, 2), ArrayType(result_dtype, 3)]
+        self._kernel: Kernel = build_kernel(self._write, types, "rows", root.digest)
 
     def _write(self, code: Code, x: Array, y: Array, param_buffer: Array, out: Array) -> None:
         with code.loop(0, out.shape[0]) as item, code.loop(0, x.shape[1]) as index:
@@ -50,8 +48,9 @@ class RowLoop:
                 store(0, row.evaluate(self.root))
 
     def mapping(self, param_buffer: np.ndarray) -> Callable[..., np.ndarray]:
-        """A quicker function of ``x`` and perhaps ``y``, for a root with a value a feature."""
-        kernel, dtype = self._kernel, self.result_dtype
+        """Return a quicker function of ``x`` and perhaps ``y``, for a root that gives a row."""
+        kernel = self._kernel
+        dtype = self.result_dtype
 
         def mapped(x: np.ndarray, y: np.ndarray | None = None) -> np.ndarray:
             y = x if y is None else y
@@ -83,13 +82,14 @@ def row_loop(root: Expr, dtype: np.dtype, result_dtype: np.dtype | None = None) 
 
 @cache
 def finite_loop(dtype: np.dtype) -> Kernel:
-    """A kernel of two contiguous 1-D arrays, which gives 1 if all their values are finite."""
+    """Return a kernel of two contiguous 1-D arrays, which gives 1 if both are all finite."""
 
-    def write(code: Code, *arrays: Array) -> Value:
-        sizes = [
-            AlongRows.of(Parameters([]), each.data, each.shape[0], x=each.data).evaluate(_MAX_ABS)
-            for each in arrays
-        ]
-        return ((sizes[0] < math.inf) & (sizes[1] < math.inf)).cast(I64)
+    def is_finite(array: Array) -> Value:
+        # There are no parameters, so the array itself can stand in for their buffer.
+        row = AlongRows.of(Parameters([]), array.data, array.shape[0], x=array.data)
+        return row.evaluate(_MAX_ABS) < math.inf
+
+    def write(code: Code, first: Array, second: Array) -> Value:
+        return (is_finite(first) & is_finite(second)).cast(I64)
 
     return build_kernel(write, [ArrayType(dtype, 1)] * 2, "finite")

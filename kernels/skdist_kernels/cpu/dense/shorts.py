@@ -5,28 +5,28 @@ Two features share a 32-bit word of a panel, and x86 multiplies and adds both in
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
-
 import numpy as np
 
-from skdist_kernels.cpu.dense.along_rows import AlongRows
-from skdist_kernels.cpu.dense.packing import Features, Packer, Rows, outline
-from skdist_kernels.cpu.llvm.ir import I16, I32, Code, Pointer, Value
+from skdist_kernels.cpu.dense.packing import Count, Features, Packer, Rows
+from skdist_kernels.cpu.llvm.ir import I16, I32, Code, Element, Pointer, Value
 from skdist_kernels.cpu.llvm.render import Reducer, Scope
 from skdist_kernels.cpu.llvm.small_integers import CodeType
 from skdist_kernels.expression import Expr, total
 
 MAX_NORMS = 2**30
-_LABEL, _EDGE = "short factors", 2**15 - 1
-_WORDS = CodeType(bits=16, p=2)
+"""While the squared norms of two rows sum to less than this, no sum of products leaves 31 bits."""
 WORD_BYTES = 4
+
+_LABEL = "short factors"
+_MAX_SHORT = 2**15 - 1
+_WORDS = CodeType(bits=16, p=2)
 
 
 def short_dot(x: Expr, y: Expr) -> Expr:
-    """Σ x·y for whole numbers, rounded once. It is right if Σx² + Σy² is below ``MAX_NORMS``.
+    """Return Σ x·y for whole numbers, rounded once.
 
-    It must be a formula's only reduction over both rows.
+    It is right if Σx² + Σy² is below ``MAX_NORMS``. It must be
+    a formula's only reduction over both rows.
     """
     return total(Expr("mul", x, y, label=_LABEL))
 
@@ -36,16 +36,16 @@ def is_short_dot(reduction: Expr) -> bool:
 
 
 def shorts_are_faster(dtype: np.dtype) -> bool:
-    """Without that instruction, they are no faster than float32."""
+    """Say whether shorts beat floats of this dtype. Only x86's instruction beats float32."""
     return dtype.itemsize > WORD_BYTES or not _WORDS.keeps_pairs
 
 
 class ShortDot(Reducer):
-    """One run takes all the terms, since it rounds nothing."""
+    """Sums the products of shorts in 32 bits. That rounds nothing, so one run takes all terms."""
 
     max_run = 2**62
 
-    def __init__(self, node: Expr, element: Any) -> None:
+    def __init__(self, node: Expr, element: Element) -> None:
         super().__init__(node, element)
         self.n_registers = 2 if _WORDS.keeps_pairs else 1
 
@@ -61,42 +61,51 @@ class ShortDot(Reducer):
 
 
 class ShortPacker(Packer):
-    """Rounds a panel's rows into the place of the next panel, and packs their words from there."""
+    """Packs two features to a word.
+
+    The rows of a panel are first converted into the place of the next panel. From there their words
+    are packed as any others are.
+    """
 
     n_spare = 1
 
-    def positions(self, n_features: Any) -> Any:
+    def positions(self, n_features: Count) -> Count:
         return (n_features + 1) // 2
 
     def panel(self, panels: Pointer, first_row: Value, n_features: Value) -> Pointer:
         return super().panel(panels.view(I32), first_row, n_features)
 
-    def pack(self, rows: Rows, features: Features, panels: Pointer, totals: Pointer) -> None:
-        copier = Packer(self.side, self.width, self.lanes, WORD_BYTES, [], [], self.parameters)
-
-        def write(code: Code, rows: Rows, features: Features, panels: Pointer) -> None:
-            n_words = self.positions(features.count)
-            with code.loop(0, rows.count, self.width) as first:
-                staged = self.panel(panels, first + self.width, features.count)
-                with code.loop(0, self.width) as lane:
-                    words = staged + lane * n_words
-                    words[n_words - 1] = 0
-                    self._write_row(rows[first + lane], features, words.view(I16))
-                copier.pack(
-                    Rows(staged, n_words * WORD_BYTES, code.constant(self.width)),
-                    replace(features, count=n_words),
-                    self.panel(panels, first, features.count),
-                    panels,
-                )
-
-        outline(write, rows, features, panels)
+    def _write_packing(
+        self, rows: Rows, features: Features, panels: Pointer, totals: Pointer
+    ) -> None:
+        code = panels.code
+        word_packer = Packer(
+            side=self.side,
+            width=self.width,
+            lanes=self.lanes,
+            itemsize=WORD_BYTES,
+            channels=[],
+            totals=[],
+            parameters=self.parameters,
+        )
+        n_words = self.positions(features.n_features)
+        with code.loop(0, rows.n_rows, self.width) as first:
+            staged = self.panel(panels, first + self.width, features.n_features)
+            with code.loop(0, self.width) as lane:
+                words = staged + lane * n_words
+                words[n_words - 1] = 0  # An odd number of features leaves half of it unwritten.
+                self._write_row(rows.at(first + lane), features, words.view(I16))
+            staged_rows = Rows(staged, n_words * WORD_BYTES, code.constant(self.width))
+            panel = self.panel(panels, first, features.n_features)
+            word_packer.pack(staged_rows, features._replace(n_features=n_words), panel, totals)
 
     def _write_row(self, row: Pointer, features: Features, shorts: Pointer) -> None:
+        """Convert the channel of one row to shorts."""
+
         def store(feature: Value, values: Value) -> None:
             # LLVM leaves the conversion undefined for NaN and for a number out of range.
-            clipped = (values > -_EDGE).select(values, -_EDGE).at_most(_EDGE)
+            clipped = (values > -_MAX_SHORT).select(values, -_MAX_SHORT).at_most(_MAX_SHORT)
             shorts[feature] = clipped.cast(I32).cast(I16)
 
-        [channel], rows = self.channels, {self.side: row}
-        along = AlongRows.of(self.parameters, features.param_buffer, features.count, **rows)
-        along.each_feature(channel, store)
+        [channel] = self.channels
+        self._along(row, features).each_feature(channel, store)

@@ -10,7 +10,7 @@ takes one slot. An array takes one for its address, and then a length and a stri
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -38,6 +38,13 @@ _STRIDES_FIELD = 3
 
 _NOT_AN_ARRAY = -1
 """Stands for an integer, in a table of the arguments' numbers of axes."""
+
+Argument: TypeAlias = Any
+"""A field in a record of a kernel's arguments.
+
+One record serves three times, so that the three cannot disagree: it holds each argument's
+``ArgumentType``, the array or integer of a call, and the ``Array`` or ``Value`` inside the kernel.
+"""
 
 
 class ArgumentType:

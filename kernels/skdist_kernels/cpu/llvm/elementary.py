@@ -7,30 +7,66 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 
 from skdist_kernels.cpu.llvm.ir import F32, Value
 
 _LN2 = math.log(2)
-# The first part has so few bits that its product with any exponent is exact.
-_LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
+# ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = -2.1219444005469058e-4
+
+_MAX_HORNER_TERMS = 8
+"""A longer polynomial is split in two, as independent halves have half the latency."""
+_EXPONENT_BITS = 12
+"""The binary exponent of any float fits in so many bits, with its sign."""
+_SPARE_BINADES = 8
+"""An argument is clipped this far beyond the point where the result is 0 or infinite anyway."""
+
+
+class _SeriesLengths(NamedTuple):
+    """The terms of each series that bring its error down to the rounding error of a dtype."""
+
+    log: int
+    exp: int
+    atan: int
+
+
+def _lengths(value: Value) -> _SeriesLengths:
+    if value.element == F32:
+        return _SeriesLengths(log=4, exp=8, atan=9)
+    return _SeriesLengths(log=10, exp=14, atan=20)
 
 
 def _format(value: Value) -> np.finfo:
     return np.finfo(np.float32 if value.element == F32 else np.float64)
 
 
+def _bias(value: Value) -> int:
+    """Return what a float adds to its binary exponent in order to store it."""
+    return _format(value).maxexp - 1
+
+
+def _shifter(value: Value) -> float:
+    """Return a number whose sum with a small float is rounded to an integer, in the lowest bits."""
+    return 1.5 * 2.0 ** _format(value).nmant
+
+
 def _economised(series: list[float], low: float, high: float) -> list[float]:
     """Drop the last term of a series at the least cost on an interval, by Chebyshev's method."""
-    chebyshev: Any = np.polynomial.Polynomial(series).convert((low, high), np.polynomial.Chebyshev)
-    return chebyshev.cutdeg(len(series) - 2).convert(kind=np.polynomial.Polynomial).coef.tolist()
+    as_chebyshev = Polynomial(series).convert(domain=(low, high), kind=Chebyshev)
+    shortened = as_chebyshev.cutdeg(len(series) - 2)
+    return shortened.convert(kind=Polynomial).coef.tolist()  # type: ignore[return-value]
 
 
 def _polynomial(value: Value, coefficients: Sequence[float]) -> Value:
-    if len(coefficients) > 8:  # Two independent halves have half the latency of Horner's rule.
-        even, odd = (_polynomial(value * value, coefficients[first::2]) for first in (0, 1))
+    """Evaluate a polynomial, whose constant term comes first."""
+    if len(coefficients) > _MAX_HORNER_TERMS:
+        even = _polynomial(value * value, coefficients[0::2])
+        odd = _polynomial(value * value, coefficients[1::2])
         return odd.fma(value, even)
     result = value.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -38,123 +74,172 @@ def _polynomial(value: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
+def _log_series(value: Value, unit: float) -> list[float]:
+    """Return the series in r² of ``unit`` · log(m) / r, where r = (m − 1) / (m + 1)."""
+    n_terms = _lengths(value).log
+    series = [2 * unit / (2 * k + 1) for k in range(n_terms + 1)]
+    if value.element != F32:
+        return series[:n_terms]
+    # This spreads the error of the term that is left out over the whole range of m.
+    largest_ratio = 3 - math.sqrt(8)  # It is r for m = √2.
+    return _economised(series, 0, largest_ratio**2)
+
+
 def _normal_log_parts(value: Value, unit: float) -> tuple[Value, Value]:
-    """Split a positive normal number into 2**e * m with m near 1; give e and ``unit`` * log(m)."""
-    info = _format(value)
+    """Write a positive normal number as 2ᵉ·m with √½ ≤ m < √2. Return e and ``unit`` · log(m)."""
+    n_fraction_bits = _format(value).nmant
+    # This sum carries into the exponent exactly where the number's own mantissa reaches √2.
     lowest = value.like(math.sqrt(0.5)).bits()
     moved = value.bits() + (value.like(1).bits() - lowest)
-    mantissa = ((moved & (2**info.nmant - 1)) + lowest).view(value.element)
+    mantissa = ((moved & (2**n_fraction_bits - 1)) + lowest).view(value.element)
+
     # An integer in the low bits of a large float converts without an instruction that AVX2 lacks.
-    biased = ((moved >> info.nmant) | value.like(2.0**info.nmant).bits()).view(value.element)
+    large = 2.0**n_fraction_bits
+    biased = ((moved >> n_fraction_bits) | value.like(large).bits()).view(value.element)
     ratio = (mantissa - 1) / (mantissa + 1)
-    series = [2 * unit / (2 * k + 1) for k in range(4 if value.element == F32 else 10)]
-    if value.element == F32:  # This spreads the error of the term left out over the whole range.
-        series = _economised([*series, 2 * unit / 9], 0, (3 - math.sqrt(8)) ** 2)
-    exponent = biased - (2.0**info.nmant + info.maxexp - 1)
-    return exponent, ratio * _polynomial(ratio * ratio, series)
+    exponent = biased - (large + _bias(value))
+    return exponent, ratio * _polynomial(ratio * ratio, _log_series(value, unit))
 
 
-def _log_parts(value: Value, unit: float) -> tuple[Value, Value]:
-    """The same for any number. The second part carries infinity and NaN."""
+def _log_parts(value: Value, unit: float, rough_ends: bool) -> tuple[Value, Value]:
+    """Split any number as ``_normal_log_parts`` does. The second part carries infinity and NaN."""
+    if rough_ends:
+        return _normal_log_parts(value, unit)
     info = _format(value)
-    subnormal = value < float(info.tiny)
-    normal = subnormal.select(value * 2.0**info.nmant, value)
+    is_subnormal = value < float(info.tiny)
+    normal = is_subnormal.select(value * 2.0**info.nmant, value)
     exponent, fraction = _normal_log_parts(normal, unit)
-    exponent -= subnormal.select(value.like(info.nmant), 0)
-    special = value.eq(0).select(-math.inf, (value < 0).select(math.nan, value))
-    return exponent, ((value > 0) & (value < math.inf)).select(fraction, special)
+    exponent -= is_subnormal.select(value.like(info.nmant), 0)
+
+    if_special = value.eq(0).select(-math.inf, (value < 0).select(math.nan, value))
+    is_ordinary = (value > 0) & (value < math.inf)
+    return exponent, is_ordinary.select(fraction, if_special)
 
 
 def log(value: Value, rough_ends: bool = False) -> Value:
-    exponent, fraction = (_normal_log_parts if rough_ends else _log_parts)(value, 1)
+    """Return the natural logarithm. With ``rough_ends`` it is right for normal numbers alone."""
+    exponent, fraction = _log_parts(value, 1, rough_ends)
     return exponent.fma(_LN2, fraction)
 
 
 def log1p(value: Value) -> Value:
-    # The quotient undoes the rounding of the sum.
+    """Return log(1 + value). The quotient in it undoes the rounding of the sum."""
     moved = value + 1
-    unchanged = moved.eq(1) | moved.eq(math.inf)
-    return unchanged.select(value, log(moved) * (value / (moved - 1)))
+    is_own_logarithm = moved.eq(1) | moved.eq(math.inf)
+    return is_own_logarithm.select(value, log(moved) * (value / (moved - 1)))
 
 
 def _within_range(value: Value, unit: float) -> Value:
-    """Keep ``unit`` * value, which counts binades, just past the range of the dtype."""
+    """Clip a value so that ``unit`` · value, which counts binades, is at most just out of range."""
     info = _format(value)
-    limit = (info.maxexp + info.nmant + 8) / unit
+    limit = (info.maxexp + info.nmant + _SPARE_BINADES) / unit
     return value.at_least(-limit).at_most(limit)
 
 
-def _nearest_exponent(value: Value, unit: float) -> tuple[Value, Value]:
-    """The integer nearest to ``unit`` * value, as a float and as an integer."""
-    shifter = value.like(1.5 * 2.0 ** _format(value).nmant)
+def _nearest_integer(value: Value, unit: float) -> tuple[Value, Value]:
+    """Return the integer nearest to ``unit`` · value, as a float and as an integer."""
+    shifter = value.like(_shifter(value))
     shifted = value.fma(unit, shifter)
     return shifted - shifter, shifted.bits() - shifter.bits()
 
 
 def _exp_series(value: Value, unit: float, first: int = 0) -> Value:
-    """The series of exp(``unit`` * value), from term ``first`` on and divided by its power."""
-    count = 8 if value.element == F32 else 14
-    return _polynomial(value, [unit**k / math.factorial(k) for k in range(first, count)])
+    """Sum the series of exp(``unit`` · value) from term ``first`` on, over that term's power."""
+    terms = range(first, _lengths(value).exp)
+    return _polynomial(value, [unit**k / math.factorial(k) for k in terms])
+
+
+def _power_of_two(biased_exponent: Value, like: Value) -> Value:
+    """Return the float that has this stored exponent and no fraction."""
+    return (biased_exponent << _format(like).nmant).view(like.element)
 
 
 def _scaled_exp(rest: Value, unit: float, exponent: Value) -> Value:
-    """exp(``unit`` * rest) * 2**exponent, in two steps so that it can overflow and underflow."""
-    info = _format(rest)
+    """Return exp(``unit`` · rest) · 2 ** exponent.
+
+    The power of two is applied in two halves. Each is a normal number, even where the result
+    overflows or is subnormal.
+    """
     result = _exp_series(rest, unit)
-    biased = exponent + 2 * (info.maxexp - 1)
-    half = biased >> 1
-    for part in (half, biased - half):
-        result = result * (part << info.nmant).view(rest.element)
-    return result
+    both_biased = exponent + 2 * _bias(rest)
+    first_half = both_biased >> 1
+    second_half = both_biased - first_half
+    return result * _power_of_two(first_half, rest) * _power_of_two(second_half, rest)
 
 
 def exp(value: Value) -> Value:
+    """Return the exponential, as 2ⁿ · exp(rest) with value = n · ln 2 + rest."""
     value = _within_range(value, 1 / _LN2)
-    whole, exponent = _nearest_exponent(value, 1 / _LN2)
-    return _scaled_exp(whole.fma(-_LN2_LOW, whole.fma(-_LN2_HIGH, value)), 1, exponent)
+    whole, exponent = _nearest_integer(value, 1 / _LN2)
+    rest = whole.fma(-_LN2_HIGH, value)
+    rest = whole.fma(-_LN2_LOW, rest)
+    return _scaled_exp(rest, 1, exponent)
 
 
 def expm1(value: Value) -> Value:
-    return (abs(value) < _LN2 / 2).select(value * _exp_series(value, 1, first=1), exp(value) - 1)
+    """Return exp(value) − 1. Near 0 the series leaves its first term out, so nothing cancels."""
+    is_near_zero = abs(value) < _LN2 / 2
+    return is_near_zero.select(value * _exp_series(value, 1, first=1), exp(value) - 1)
 
 
 def power(base: Value, exponent: Value, rough_ends: bool = False) -> Value:
-    """``base ** exponent`` for base >= 0 and exponent != 0, as accurate at 1e30 as at 1."""
+    """Return ``base ** exponent`` for base >= 0 and exponent != 0, as accurately at 1e30 as at 1.
+
+    The result is 2 to the power exponent · (binade + fraction), where the bracket is log₂(base).
+    That product can be in the hundreds, and its rounding error would be the result's relative
+    error. So it is kept as an exact ``large`` part and a ``small`` one, and the nearest integer is
+    taken from the large part before the two are added.
+    """
     base, exponent = base.code.align(base, exponent)
-    binade, fraction = (_normal_log_parts if rough_ends else _log_parts)(base, 1 / _LN2)
-    # With its last 12 bits cleared, the exponent times a binade is exact.
-    high = (exponent.bits() & -(2**12)).view(base.element)
-    large, small = high * binade, exponent.fma(fraction, (exponent - high) * binade)
-    if not rough_ends:
-        whole, shift = _nearest_exponent(_within_range(large + small, 1), 1)
-        return _scaled_exp(((large - whole) + small).at_least(-1).at_most(1), _LN2, shift)
+    binade, fraction = _log_parts(base, 1 / _LN2, rough_ends)
+    # With its last bits cleared, the exponent times a binade is exact.
+    short_exponent = (exponent.bits() & -(2**_EXPONENT_BITS)).view(base.element)
+    large = short_exponent * binade
+    small = exponent.fma(fraction, (exponent - short_exponent) * binade)
+    if rough_ends:
+        return _rough_exp2(large, small)
+    whole, shift = _nearest_integer(_within_range(large + small, 1), 1)
+    rest = (large - whole) + small
+    # The rest is beyond ±1 only if the sum was clipped, and the result is then 0 or infinite.
+    return _scaled_exp(rest.at_least(-1).at_most(1), _LN2, shift)
+
+
+def _rough_exp2(large: Value, small: Value) -> Value:
+    """Return 2 ** (large + small), or 0 or infinity if that is near an end of the range."""
     # The low bits of this sum are the biased exponent, which saturates to give 0 and infinity.
-    info = _format(base)
-    lowest = 1.5 * 2.0**info.nmant
-    shifter = lowest + info.maxexp - 1
-    shifted = (large + small) + shifter
-    biased = shifted.at_least(lowest).at_most(lowest + 2 * info.maxexp - 1).bits()
-    rest = (large - (shifted - shifter)) + small
-    return _exp_series(rest, _LN2) * (biased << info.nmant).view(base.element)
+    for_zero = _shifter(large)
+    for_one = for_zero + _bias(large)
+    for_infinity = for_one + _bias(large) + 1
+    shifted = (large + small) + for_one
+    biased = shifted.at_least(for_zero).at_most(for_infinity).bits()
+    whole = shifted - for_one
+    rest = (large - whole) + small
+    return _exp_series(rest, _LN2) * _power_of_two(biased, large)
 
 
 def atan(value: Value) -> Value:
+    """Return the arctangent, by a series about the nearest of the angles 0, π/4 and π/2."""
     size = abs(value)
-    far, middle = size > math.tan(3 * math.pi / 8), size > math.tan(math.pi / 8)
-    above = far.select(-1, middle.select(size - 1, size))
-    below = far.select(size, middle.select(size + 1, 1))
-    start = far.select(math.pi / 2, middle.select(size.like(math.pi / 4), 0))
-    ratio = above / below
-    series = [(-1) ** k / (2 * k + 1) for k in range(9 if value.element == F32 else 20)]
-    return ratio.fma(_polynomial(ratio * ratio, series), start).intrinsic("copysign", value)
+    is_steep = size > math.tan(3 * math.pi / 8)
+    is_past_flat = size > math.tan(math.pi / 8)
+    # The tangent of what is left of the angle is -1 / size, (size - 1) / (size + 1) or size.
+    numerator = is_steep.select(-1, is_past_flat.select(size - 1, size))
+    denominator = is_steep.select(size, is_past_flat.select(size + 1, 1))
+    start = is_steep.select(math.pi / 2, is_past_flat.select(size.like(math.pi / 4), 0))
+    tangent = numerator / denominator
+
+    series = [(-1) ** k / (2 * k + 1) for k in range(_lengths(value).atan)]
+    angle = tangent.fma(_polynomial(tangent * tangent, series), start)
+    return angle.intrinsic("copysign", value)
 
 
 def fmod(value: Value, divisor: Value) -> Value:
-    """Exact. It takes the C library only where the multiple of the divisor might be rounded."""
-    code, whole = value.code, (value / divisor).intrinsic("trunc")
-    rest = code.variable((value - whole * divisor).intrinsic("copysign", value))
+    """Return the exact remainder. It calls the C library only where a product might be rounded."""
+    code = value.code
+    multiple = (value / divisor).intrinsic("trunc")
+    rest = code.variable((value - multiple * divisor).intrinsic("copysign", value))
     is_power_of_two = (divisor.bits() & (2 ** _format(value).nmant - 1)).eq(0)
-    is_exact = ((abs(whole) <= 2) | is_power_of_two) & (abs(rest.value) < math.inf)
+    is_exact = ((abs(multiple) <= 2) | is_power_of_two) & (abs(rest.value) < math.inf)
     with code.when((~is_exact).any(), likely=False):
         rest.value = value % divisor
     return rest.value

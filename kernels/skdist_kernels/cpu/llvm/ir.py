@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -25,6 +25,9 @@ I64 = ir.IntType(64)
 F32 = ir.FloatType()
 F64 = ir.DoubleType()
 ADDRESS = I8.as_pointer()
+
+Element: TypeAlias = ir.Type
+"""The type of one lane, such as ``F32``."""
 
 CACHE_LINE = 64
 """The bytes in a cache line."""
@@ -67,10 +70,9 @@ def _arithmetic(on_floats: str | None, on_integers: str | None, swap: bool = Fal
         if instruction is None:
             raise TypeError(f"{on_floats or on_integers} does not apply to {self.element}.")
         left, right = self.code.align(self, other)
-        if swap:
-            left, right = right, left
         emit = getattr(self.code.builder, instruction)
-        return Value(self.code, emit(left.raw, right.raw))
+        raw = emit(right.raw, left.raw) if swap else emit(left.raw, right.raw)
+        return Value(self.code, raw)
 
     return operation
 
@@ -505,6 +507,18 @@ class Code:
             index = counter.value
             yield index
             counter.value = index + step
+
+    def vector_loop(self, start: Operand, stop: Value, width: int) -> Iterator[tuple[Value, int]]:
+        """Write a loop over whole vectors, and then one over the single elements that are left.
+
+        The body of the Python loop runs once for each, and gets the index and the number of lanes.
+        ``width`` is a power of two, and ``stop`` is no less than ``start``.
+        """
+        first_single = ((stop - start) & -width) + start
+        with self.loop(start, first_single, width) as index:
+            yield index, width
+        with self.loop(first_single, stop) as index:
+            yield index, 1
 
     @contextmanager
     def each_bit(self, flags: Value) -> Iterator[Value]:

@@ -16,6 +16,10 @@ from skdist_kernels.cpu.llvm.ir import I8, I16, I32, Value
 from skdist_kernels.cpu.llvm.target import current_cpu
 from skdist_kernels.cpu.llvm.transpose import joined
 
+_WORD_BITS = 32
+_SEVEN_BIT_OFFSET = 64
+"""The ``offset`` of the instructions that add two products in 16 bits, and need 7-bit codes."""
+
 
 class _ByteDot(NamedTuple):
     """An instruction for the four products in each word, on vectors of ``lanes`` words.
@@ -41,12 +45,14 @@ _BYTE_DOTS = (
 
 @cache
 def byte_dot() -> _ByteDot | None:
+    """Return the best such instruction of the CPU that kernels are compiled for, if it has one."""
     features = current_cpu().features
     return next((each for each in _BYTE_DOTS if each.feature in features), None)
 
 
 def add_adjacent_lanes(lanes: Value) -> Value:
-    even, odd = (lanes.shuffle(range(first, lanes.width, 2)) for first in (0, 1))
+    even = lanes.shuffle(range(0, lanes.width, 2))
+    odd = lanes.shuffle(range(1, lanes.width, 2))
     return even + odd
 
 
@@ -56,7 +62,11 @@ def wide_products(a: Value, b: Value) -> Value:
 
 @dataclass(frozen=True)
 class CodeType:
-    """Codes of 8 or 16 ``bits``, under the norm ``p``, which is 1 or 2."""
+    """Codes of 8 or 16 ``bits``, under the norm ``p``, which is 1 or 2.
+
+    A code is a row of small integers, packed into 32-bit words. Two codes are compared by the sum
+    of their products if p is 2, and by the sum of their minima if p is 1.
+    """
 
     bits: int
     p: int
@@ -72,17 +82,20 @@ class CodeType:
         return ir.IntType(self.bits)
 
     def n_words(self, width: int) -> int:
-        return -(-width * self.bits // 32)
+        """Return the words that hold ``width`` integers."""
+        return math.ceil(width * self.bits / _WORD_BITS)
 
-    def edge(self, width: int) -> int:
-        """The largest integer, which keeps every sum within 31 bits."""
-        room = 2**30 // (width + 4)
-        most = (self.offset or 2 ** (self.bits - 1)) - 1
-        return min(most, math.isqrt(room) if self.p == 2 else room // 2)
+    def max_code(self, width: int) -> int:
+        """Return the largest integer of a code, which keeps every sum within 31 bits."""
+        # The last word may have up to three integers of padding.
+        max_term = 2**30 // (width + 4)
+        for_sums = math.isqrt(max_term) if self.p == 2 else max_term // 2
+        for_storage = (self.offset or 2 ** (self.bits - 1)) - 1
+        return min(for_sums, for_storage)
 
     @property
     def keeps_pairs(self) -> bool:
-        """x86 adds neighbouring products for free. Elsewhere that is left until the end."""
+        """Whether a word has two running sums, because only x86 adds their products for free."""
         return not current_cpu().is_x86 and not self._has_byte_dot
 
     @property
@@ -90,10 +103,13 @@ class CodeType:
         return self.bits == 8 and byte_dot() is not None
 
     def start(self, bias: Value) -> Value:
-        """The running sums for a vector of words, in the form that ``step`` takes."""
+        """Return the running sums for a vector of words, in the form that ``step`` takes."""
         if not self.keeps_pairs:
             return bias
-        lanes = [lane // 2 + lane % 2 * bias.width for lane in range(2 * bias.width)]
+        # The first sum of each word starts at its bias, and the second at 0.
+        lanes = []
+        for word in range(bias.width):
+            lanes += [word, bias.width + word]
         return bias.shuffle(lanes, bias.like(0))
 
     def close(self, sums: Value) -> Value:
@@ -102,16 +118,19 @@ class CodeType:
     @property
     def words_at_once(self) -> int:
         """With 7-bit codes, the terms of two words can be added before they are widened."""
-        return 2 if self.offset == 64 else 1
+        return 2 if self.offset == _SEVEN_BIT_OFFSET else 1
 
     def step(self, sums: Value, x: Sequence[Value], y: Sequence[Value]) -> Value:
         """Add the terms of some words of a query, and of a vector of references' words for each."""
         factors = []
         for word, words in zip(x, y, strict=True):
-            a, b = words.view(self.element), word.spread(words.width).view(self.element)
-            factors.append((a, b))
+            of_references = words.view(self.element)
+            of_query = word.spread(words.width).view(self.element)
+            factors.append((of_references, of_query))
         if self.p == 1:
-            minima = (a.intrinsic("umin" if self.offset else "smin", b) for a, b in factors)
+            # The minima are added up as products with 1.
+            minimum = "umin" if self.offset else "smin"
+            minima = [a.intrinsic(minimum, b) for a, b in factors]
             total = functools.reduce(operator.add, minima)
             factors = [(total, total.like(1))]
         if self._has_byte_dot:
@@ -124,21 +143,32 @@ class CodeType:
 
 
 def _add_byte_dots(sums: Value, factors: list[tuple[Value, Value]]) -> Value:
-    """Each pair of ``factors`` holds unsigned bytes, and then signed ones."""
-    code, dot, parts = sums.code, byte_dot(), []
+    """Add the four products in each word. A pair of factors has unsigned bytes, then signed ones.
+
+    The instruction takes one register at a time, so wider vectors are cut up.
+    """
+    dot = byte_dot()
     assert dot is not None
-    element = I32 if "vpdpbusd" in dot.intrinsic else I8
+    operand_element = I32 if "vpdpbusd" in dot.intrinsic else I8
+    parts = []
     for first in range(0, sums.width, dot.lanes):
         lanes = range(first, first + dot.lanes)
-        total = sums.shuffle(lanes)
-        raws = [[v.view(I32).shuffle(lanes).view(element).raw for v in pair] for pair in factors]
-        if dot.offset == 64:
-            kind = ir.VectorType(I16, 2 * dot.lanes)
-            each = (Value(code, code.external(dot.intrinsic, kind, pair)) for pair in raws)
-            halves = functools.reduce(operator.add, each)
-            parts.append(total + add_adjacent_lanes(wide_products(halves, halves.like(1))))
-        else:
-            [pair] = raws
-            raw = code.external(dot.intrinsic, total.raw.type, [total.raw, *pair])
-            parts.append(Value(code, raw))
+        operands = [
+            [factor.view(I32).shuffle(lanes).view(operand_element).raw for factor in pair]
+            for pair in factors
+        ]
+        parts.append(_add_in_register(dot, sums.shuffle(lanes), operands))
     return joined(parts)
+
+
+def _add_in_register(dot: _ByteDot, sums: Value, operands: list[list[ir.Value]]) -> Value:
+    """Add the products of some pairs of registers to one register of sums."""
+    code = sums.code
+    if dot.offset != _SEVEN_BIT_OFFSET:
+        [pair] = operands
+        return Value(code, code.external(dot.intrinsic, sums.raw.type, [sums.raw, *pair]))
+    # This instruction gives two 16-bit sums for each word, which are widened and added here.
+    short_sums = ir.VectorType(I16, 2 * dot.lanes)
+    results = [Value(code, code.external(dot.intrinsic, short_sums, pair)) for pair in operands]
+    halves = functools.reduce(operator.add, results)
+    return sums + add_adjacent_lanes(wide_products(halves, halves.like(1)))

@@ -14,11 +14,28 @@ from skdist_kernels.cpu.llvm.compile import Kernel, build_kernel
 from skdist_kernels.cpu.llvm.ir import F32, F64, I8, I32, Array, Code, Pointer, Value
 
 _AT_ONCE = 16
+"""So many numbers are converted at a time, which fills a 512-bit vector of float32."""
+
+# A float16 has a sign, 5 bits of exponent with a bias of 15, and 10 bits of fraction.
+_HALF_SIGN = 0x8000
+_HALF_INFINITY = 0x7C00
+_HALF_SMALLEST_NORMAL = 0x0400
+_HALF_SUBNORMAL_UNIT = 2.0**-24
+_MORE_FRACTION_BITS = 23 - 10
+_MORE_BIAS = (127 - 15) << 23
+"""A float32 has that many more bits of fraction, and this much more bias in its exponent."""
 
 
 @dataclass(frozen=True)
 class Number:
-    """How a number is stored. ``kind`` is NumPy's letter, or "E" for bfloat16."""
+    """The form in which a number is stored.
+
+    Attributes
+    ----------
+    kind : NumPy's letter for the dtype, or "E" for bfloat16.
+    size : its bytes.
+    swapped : whether they are in the other order than this machine's.
+    """
 
     kind: str
     size: int
@@ -31,7 +48,7 @@ class Number:
         return np.dtype("u2" if is_half else f"{self.kind}{self.size}")
 
     def load(self, at: Pointer, width: int) -> list[Value]:
-        """The real parts of ``width`` adjacent numbers, then any imaginary parts."""
+        """Load the real parts of ``width`` adjacent numbers, then any imaginary parts."""
         n_parts = 2 if self.kind == "c" else 1
         size = self.size // n_parts
         # It is read as bytes, because NumPy allows an array to start anywhere.
@@ -52,27 +69,30 @@ class Number:
 
 
 def _from_half(bits: Value) -> Value:
-    """LLVM's own conversion calls a helper that numba cannot link on some CPUs."""
-    size = bits & 0x7FFF
-    normal = ((size << 13) + (112 << 23)).view(F32)
-    special = size.eq(0x7C00).select(normal.like(math.inf), math.nan)
-    value = (size < 0x400).select(size.cast(F32) * 2.0**-24, normal)
-    value = (size >= 0x7C00).select(special, value)
-    return (value.bits() | ((bits & 0x8000) << 16)).view(F32)
+    """Convert the bits of a float16, given as 32-bit integers, to float32.
+
+    LLVM's own conversion calls a helper that numba cannot link on some CPUs.
+    """
+    size = bits & (_HALF_SIGN - 1)
+    if_normal = ((size << _MORE_FRACTION_BITS) + _MORE_BIAS).view(F32)
+    if_special = size.eq(_HALF_INFINITY).select(if_normal.like(math.inf), math.nan)
+    if_subnormal = size.cast(F32) * _HALF_SUBNORMAL_UNIT
+    value = (size < _HALF_SMALLEST_NORMAL).select(if_subnormal, if_normal)
+    value = (size >= _HALF_INFINITY).select(if_special, value)
+    sign = (bits & _HALF_SIGN) << 16
+    return (value.bits() | sign).view(F32)
 
 
 def convert_row(stored: Number, source: Pointer, target: Pointer, width: Value) -> None:
     """Convert real numbers to the target's type, as NumPy does."""
-    whole = width & -_AT_ONCE
-    for lanes, first, stop in ((_AT_ONCE, 0, whole), (1, whole, width)):
-        with source.code.loop(first, stop, lanes) as index:
-            (values,) = stored.load(source + index, lanes)
-            target[index] = values.cast(target.element, signed=stored.kind == "i")
+    for index, n_lanes in source.code.vector_loop(0, width, _AT_ONCE):
+        [values] = stored.load(source + index, n_lanes)
+        target[index] = values.cast(target.element, signed=stored.kind == "i")
 
 
 @cache
 def convert_loop(stored: Number, dtype: np.dtype) -> Kernel:
-    """A kernel of ``(source, target)``, which have shape (items, rows, features)."""
+    """Return a kernel of ``(source, target)``, which have shape (items, rows, features)."""
 
     def write(code: Code, source: Array, target: Array) -> None:
         with code.loop(0, source.shape[0]) as item, code.loop(0, source.shape[1]) as i:

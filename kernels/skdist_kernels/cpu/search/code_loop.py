@@ -8,7 +8,8 @@
                 for each panel: sum over the words in registers, and list the pairs that pass
                 refine the listed pairs that still pass, and tighten their queries' thresholds
 
-A *score* is the sum over the words less half the reference's bias, so a near pair scores high.
+A pair's *score* is the sum over the words less half the reference's bias. The distance of the two
+codes, to the power p, is then the query's bias less twice the score, so a near pair scores high.
 A reference is refined from its stored row, which is widened and prepared on the spot.
 """
 
@@ -18,68 +19,106 @@ import functools
 import itertools
 import operator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
 from skdist_kernels.cpu.dense.along_rows import AlongRows, pair_value, scalar_scope
-from skdist_kernels.cpu.llvm.arguments import INTEGER, ArrayType
+from skdist_kernels.cpu.llvm.arguments import INTEGER, Argument, ArrayType
 from skdist_kernels.cpu.llvm.compile import Kernel, build_kernel
-from skdist_kernels.cpu.llvm.ir import CACHE_LINE, F64, I32, I64, Code, Pointer, Value
+from skdist_kernels.cpu.llvm.ir import CACHE_LINE, F64, I32, I64, Array, Code, Pointer, Value
 from skdist_kernels.cpu.llvm.small_integers import CodeType, byte_dot
 from skdist_kernels.cpu.llvm.stored import Number, convert_row
 from skdist_kernels.cpu.llvm.target import current_target
 from skdist_kernels.cpu.search.codes import panel_lanes
-from skdist_kernels.cpu.sinks.selections import ZOOM, Selection
+from skdist_kernels.cpu.sinks.selections import Selection
 from skdist_kernels.expression import Expr, scalar
 from skdist_kernels.formula import BOUND, Formula, Parameters
 from skdist_kernels.lazy import bounded_cache, cached_property
 
-_CACHED_BYTES = 2**17
-_MAX_LISTED = 24  # So many rows can be on their way from memory at once.
+ERROR_SLACK = 1.01
+"""A rounding error is itself a float32 sum of up to 2¹⁴ terms, which is off by less than 1%."""
+
+_SCALE = scalar("code_scale")
+_MARGIN = scalar("code_margin")
+_STRETCH_BYTES = 2**17
+"""The codes that all tiles of queries scan in turn, while they stay in the second-level cache."""
+_MAX_LISTED = 24
+"""So many rows can be on their way from memory at once."""
 _PREFETCHED_LINES = 6
-_LOWEST, _HIGHEST = -(2**31), 2**31 - 1
-MARGIN = scalar("margin")
+_ALL_PASS = -(2**31)
+_NONE_PASS = 2**31 - 1
+"""The lowest threshold and the highest."""
+_SHORT_TILE = 4
+_TALL_TILE = 12
 
 
-class Scan(NamedTuple):
+class BudgetSlot(IntEnum):
+    """The places in the float64 array that tells a scan when to give up."""
+
+    PAIRS_LEFT = 0
+    """The pairs that may yet be refined. The scan updates it, and stops once it is negative."""
+    GAIN_PER_PAIR = 1
+    """What each scanned pair adds to that."""
+
+
+class _ListSlot(IntEnum):
+    """The places in an entry of the list of pairs that have passed."""
+
+    QUERY = 0
+    REFERENCE = 1
+    SCORE = 2
+
+
+class ScanArguments(NamedTuple):
     """The kernel's arguments, before those of the sink.
 
     Attributes
     ----------
     x, x_codes, x_errors : the prepared queries, and what ``encode_loop`` made of them.
     rows, panels : the stored references, and their codes.
+    y_error : one float64, the largest rounding error of a reference.
     starts, step, order : where each place of a piece is among ``rows``, as in ``encode_loop``.
-    budget : float64: the pairs that may yet be refined, what each scanned pair adds to that, and
-        the largest rounding error of a reference.
-    thresholds, scratch : room for an int32 for each query, padded to a tile, and for two rows.
+    param_buffer : the values of the loop's ``parameters``.
+    budget : an array with the places of ``BudgetSlot``.
+    thresholds : room for an int32 for each query, and for one more tile of queries.
+    scratch : room for two prepared rows, each padded to whole vectors.
     """
 
-    x: Any
-    x_codes: Any
-    x_errors: Any
-    rows: Any
-    panels: Any
-    starts: Any
-    step: Any
-    order: Any
-    param_buffer: Any
-    budget: Any
-    thresholds: Any
-    scratch: Any
+    x: Argument
+    x_codes: Argument
+    x_errors: Argument
+    rows: Argument
+    panels: Argument
+    y_error: Argument
+    starts: Argument
+    step: Argument
+    order: Argument
+    param_buffer: Argument
+    budget: Argument
+    thresholds: Argument
+    scratch: Argument
 
 
 @dataclass(frozen=True)
 class CodeLoop:
-    """Rows whose value is within ``BOUND`` are at most ``radius`` apart in the codes' norm.
+    """A compiled scan, whose kernel returns the number of pieces that it has scanned.
 
-    ``maps`` prepare a ``stored`` row. The loop returns the number of pieces that it has scanned.
+    Besides the metric's parameters it reads two scalars. ``code_scale`` leads from the units of
+    prepared rows to those of codes, and ``code_margin`` covers the floating-point error of that.
+
+    Attributes
+    ----------
+    radius : rows whose value is within ``BOUND`` are at most so far apart, in the codes' norm.
+    maps, stored : the steps that prepare a reference, and the form in which it is stored.
+    height : the queries in a tile.
     """
 
     formula: Formula
     radius: Expr
     maps: tuple[Expr, ...]
-    kind: CodeType
+    code_type: CodeType
     stored: Number
     dtype: np.dtype
     sink: Selection
@@ -87,129 +126,204 @@ class CodeLoop:
 
     @cached_property
     def parameters(self) -> Parameters:
-        return Parameters([*self.formula.roots, *self.maps, self.radius, ZOOM, MARGIN])
+        return Parameters([*self.formula.roots, *self.maps, self.radius, _SCALE, _MARGIN])
 
     @cached_property
     def kernel(self) -> Kernel:
-        reals, codes = ArrayType(self.dtype, 2), ArrayType(np.int32, 3)
-        doubles, integers = ArrayType(np.float64, 1), ArrayType(np.int64, 1)
-        own = [reals, codes, doubles, ArrayType(self.stored.storage, 2), codes, integers, INTEGER]
-        own += [integers, reals, doubles, ArrayType(np.int32, 1), reals]
-        digests = self.formula.digest, [each.digest for each in (self.radius, *self.maps)]
+        own_types = ScanArguments(
+            x=ArrayType(self.dtype, 2),
+            x_codes=ArrayType(np.int32, 3),
+            x_errors=ArrayType(np.float64, 1),
+            rows=ArrayType(self.stored.storage, 2),
+            panels=ArrayType(np.int32, 3),
+            y_error=ArrayType(np.float64, 1),
+            starts=ArrayType(np.int64, 1),
+            step=INTEGER,
+            order=ArrayType(np.int64, 1),
+            param_buffer=ArrayType(self.dtype, 2),
+            budget=ArrayType(np.float64, 1),
+            thresholds=ArrayType(np.int32, 1),
+            scratch=ArrayType(self.dtype, 2),
+        )
 
-        def write(code: Code, *arguments: Any) -> Value:
-            sink = self.sink.bind(code, code.constant(0), arguments[len(own) :])
-            return _Writer(self, Scan(*arguments[: len(own)]), sink).write()
+        def write(code: Code, *arguments: Array | Value) -> Value:
+            own = ScanArguments._make(arguments[: len(own_types)])
+            sink = self.sink.bind(code, code.constant(0), arguments[len(own_types) :])
+            return _ScanWriter(self, own, sink).write()
 
-        identity = "codes", digests, self.sink.digest, self.kind, self.stored, self.height
-        return build_kernel(write, [*own, *self.sink.types(self.dtype)], *identity)
+        types = [*own_types, *self.sink.types(self.dtype)]
+        digests = [self.formula.digest, self.sink.digest, self.radius.digest]
+        digests += [expression.digest for expression in self.maps]
+        return build_kernel(
+            write, types, "codes", digests, self.code_type, self.stored, self.height
+        )
 
 
 code_loop = bounded_cache(CodeLoop)
 
 
 def tile_height(n_queries: int) -> int:
-    """As many queries as leave registers for a panel and for the step's own work."""
-    dot = byte_dot()
-    if n_queries < 4:
+    """The queries in a tile: as many as leave registers for a panel and for the step's own work."""
+    if n_queries < _SHORT_TILE:
         return 1
-    return 12 if current_target().registers == 32 and dot and dot.offset == 128 else 4
+    dot = byte_dot()
+    # Only the VNNI instructions, whose offset is 128, add to their sums with no spare register.
+    has_vnni = dot is not None and dot.offset == 128
+    return _TALL_TILE if has_vnni and current_target().registers == 32 else _SHORT_TILE
 
 
-class _Writer:
-    def __init__(self, loop: CodeLoop, scan: Scan, sink: Selection) -> None:
-        self.loop, self.scan, self.sink, self.code = loop, scan, sink, sink.code
-        self.lanes, self.thresholds = panel_lanes(), scan.thresholds.data
-        self.scope = scalar_scope(loop.parameters, scan.param_buffer.data)
-        self.scores = self.code.stack(I32, loop.height * self.lanes)
-        # An entry is a query, a reference and their score.
-        self.listed = self.code.stack(I64, 3 * (_MAX_LISTED + loop.height * self.lanes))
-        self.n_listed, self.n_refined = self.code.variable(0), self.code.variable(0)
+class _ScanWriter:
+    """Writes the kernel of a :class:`CodeLoop`."""
+
+    def __init__(self, loop: CodeLoop, args: ScanArguments, sink: Selection) -> None:
+        self.loop = loop
+        self.args = args
+        self.sink = sink
+        self.code = sink.code
+        self.lanes = panel_lanes()
+        self.thresholds = args.thresholds.data
+        self.scope = scalar_scope(loop.parameters, args.param_buffer.data)
+
+        tile_size = loop.height * self.lanes
+        self.scores = self.code.stack(I32, tile_size)
+        # A list that is not yet full must have room for a whole tile.
+        self.listed = self.code.stack(I64, len(_ListSlot) * (_MAX_LISTED + tile_size))
+        self.n_listed = self.code.variable(0)
+        self.n_refined = self.code.variable(0)
 
     def write(self) -> Value:
-        code, scan, height, budget = self.code, self.scan, self.loop.height, self.scan.budget.data
-        n, n_panels = scan.x.shape[0], scan.order.shape[0] // self.lanes
-        with code.loop(0, n + height) as i:
-            self.thresholds[i] = _HIGHEST
-            with code.when(i < n):
+        code = self.code
+        args = self.args
+        budget = args.budget.data
+        n_queries = args.x.shape[0]
+        with code.loop(0, n_queries + self.loop.height) as i:
+            self.thresholds[i] = _NONE_PASS  # That stays for the padding of the last tile.
+            with code.when(i < n_queries):
                 self._update_threshold(i)
-        stretch = code.constant(_CACHED_BYTES) // scan.panels.strides[0] + 1
+
         piece = code.variable(0)
-        with code.repeat_while(lambda: (piece.value < scan.starts.shape[0]) & (budget[0] >= 0)):
+        with code.repeat_while(
+            lambda: (piece.value < args.starts.shape[0]) & (budget[BudgetSlot.PAIRS_LEFT] >= 0)
+        ):
             self.n_refined.value = code.constant(0)
-            with code.loop(0, n_panels, stretch) as first, code.loop(0, n, height) as top:
-                stop, panel = (first + stretch).at_most(n_panels), code.variable(first)
-                # The inner loop has no call, so its operands stay in registers.
-                with code.repeat_while(lambda: panel.value < stop):
-                    with code.repeat_while(
-                        lambda: (panel.value < stop) & (self.n_listed.value < _MAX_LISTED)
-                    ):
-                        self._write_tile(top, piece.value, panel.value, n_panels)
-                        panel.value = panel.value + 1
-                    self._write_refine()
-            n_pairs = (n * scan.order.shape[0]).cast(F64)
-            budget[0] = budget[0] + budget[1] * n_pairs - self.n_refined.value.cast(F64)
+            self._scan_piece(piece.value)
+            n_scanned = (n_queries * args.order.shape[0]).cast(F64)
+            balance = budget[BudgetSlot.PAIRS_LEFT] + budget[BudgetSlot.GAIN_PER_PAIR] * n_scanned
+            budget[BudgetSlot.PAIRS_LEFT] = balance - self.n_refined.value.cast(F64)
             piece.value = piece.value + 1
         return piece.value
 
+    def _scan_piece(self, piece: Value) -> None:
+        code = self.code
+        n_panels = self.args.order.shape[0] // self.lanes
+        stretch = code.constant(_STRETCH_BYTES) // self.args.panels.strides[0] + 1
+        with (
+            code.loop(0, n_panels, stretch) as first,
+            code.loop(0, self.args.x.shape[0], self.loop.height) as top,
+        ):
+            stop = (first + stretch).at_most(n_panels)
+            panel = code.variable(first)
+            with code.repeat_while(lambda: panel.value < stop):
+                # This inner loop has no call, so its operands stay in registers.
+                with code.repeat_while(
+                    lambda: (panel.value < stop) & (self.n_listed.value < _MAX_LISTED)
+                ):
+                    self._scan_tile(top, piece, panel.value, n_panels)
+                    panel.value = panel.value + 1
+                self._refine_listed()
+
     def _update_threshold(self, i: Value) -> None:
-        scan, scope = self.scan, self.scope.given({BOUND: self.sink.bound(i)})
-        radius, zoom, margin = (
-            scope.evaluate(n).cast(F64) for n in (self.loop.radius, ZOOM, MARGIN)
-        )
-        # The factor covers the rounding of the errors themselves.
-        reach = radius * zoom + (scan.x_errors.data[i] + scan.budget.data[2]) * 1.01 + margin
-        limit = reach if self.loop.kind.p == 1 else reach * reach
-        threshold = (scan.x_codes.row(i)[0].cast(F64) - limit) * 0.5 - 1
-        self.thresholds[i] = (threshold > _LOWEST).select(threshold, _LOWEST).cast(I32)
+        """Set the lowest score at which a reference may be within the bound of query ``i``."""
+        args = self.args
+        scope = self.scope.given({BOUND: self.sink.bound(i)})
+        radius = scope.evaluate(self.loop.radius).cast(F64)
+        scale = scope.evaluate(_SCALE).cast(F64)
+        margin = scope.evaluate(_MARGIN).cast(F64)
+        rounding_errors = args.x_errors.data[i] + args.y_error.data[0]
+        farthest = radius * scale + rounding_errors * ERROR_SLACK + margin
+        limit = farthest if self.loop.code_type.p == 1 else farthest * farthest
 
-    def _write_tile(self, top: Value, piece: Value, panel: Value, n_panels: Value) -> None:
-        code, scan, kind, lanes = self.code, self.scan, self.loop.kind, self.lanes
-        words, rows = scan.panels.row(piece * n_panels + panel), range(self.loop.height)
-        last = scan.x.shape[0] - 1
-        queries = [scan.x_codes.row((top + row).at_most(last)) for row in rows]
-        sums = [code.variable(kind.start(words.load(0, lanes))) for _ in rows]
+        # A pair passes if bias − 2 · score ≤ limit. The 1 covers the halving of the reference's
+        # bias, and the cast. A limit of NaN or infinity lets every pair pass.
+        query_bias = args.x_codes.row(i)[0].cast(F64)
+        threshold = (query_bias - limit) * 0.5 - 1
+        self.thresholds[i] = (threshold > _ALL_PASS).select(threshold, _ALL_PASS).cast(I32)
 
-        def add(word: Value, count: int) -> None:
-            y = [words.load((word + k) * lanes, lanes) for k in range(count)]
+    def _score_tile(self, top: Value, panel_words: Pointer) -> list[Value]:
+        """For each query of the tile that starts at ``top``, its scores with a panel."""
+        code = self.code
+        code_type = self.loop.code_type
+        lanes = self.lanes
+        last_query = self.args.x.shape[0] - 1
+        queries = [
+            self.args.x_codes.row((top + row).at_most(last_query))
+            for row in range(self.loop.height)
+        ]
+        sums = [code.variable(code_type.start(panel_words.load(0, lanes))) for _ in queries]
+
+        def add_words(first: Value, count: int) -> None:
+            y = [panel_words.load((first + word) * lanes, lanes) for word in range(count)]
             for query, running in zip(queries, sums, strict=True):
-                running.value = kind.step(running.value, [query[word + k] for k in range(count)], y)
+                x = [query[first + word] for word in range(count)]
+                running.value = code_type.step(running.value, x, y)
 
-        at_once, stop = kind.words_at_once, scan.panels.shape[1]
-        rest = stop - (stop - 1) % at_once
-        with code.loop(1, rest, at_once) as word:
-            add(word, at_once)
-        with code.loop(rest, stop) as word:
-            add(word, 1)
-        scores = [kind.close(running.value) for running in sums]
-        passes = [score >= self.thresholds[top + row] for row, score in zip(rows, scores)]
+        # Place 0 holds the biases, so the words run from 1.
+        at_once = code_type.words_at_once
+        stop = self.args.panels.shape[1]
+        first_single = stop - (stop - 1) % at_once
+        with code.loop(1, first_single, at_once) as word:
+            add_words(word, at_once)
+        with code.loop(first_single, stop) as word:
+            add_words(word, 1)
+        return [code_type.close(running.value) for running in sums]
+
+    def _scan_tile(self, top: Value, piece: Value, panel: Value, n_panels: Value) -> None:
+        """Score a tile of queries against a panel, and list the pairs that pass."""
+        code = self.code
+        scores = self._score_tile(top, self.args.panels.row(piece * n_panels + panel))
+        passes = [score >= self.thresholds[top + row] for row, score in enumerate(scores)]
         with code.when(functools.reduce(operator.or_, passes).any(), likely=False):
-            hit_rows = code.constant(0)
-            for row, score in zip(rows, scores):
-                self.scores[row * lanes] = score
-                hit_rows |= passes[row].any().cast(I64) << row
-            with code.each_bit(hit_rows) as hit:
-                self._write_list(top + hit, self.scores + hit * lanes, piece, panel)
+            rows_that_pass = code.constant(0)
+            for row, score in enumerate(scores):
+                self.scores[row * self.lanes] = score
+                rows_that_pass |= passes[row].any().cast(I64) << row
+            with code.each_bit(rows_that_pass) as passing_row:
+                own_scores = self.scores + passing_row * self.lanes
+                self._list_pairs(top + passing_row, own_scores, piece, panel)
 
-    def _write_list(self, i: Value, scores: Pointer, piece: Value, panel: Value) -> None:
-        code, scan = self.code, self.scan
-        with code.each_bit((scores.load(0, self.lanes) >= self.thresholds[i]).as_flags()) as lane:
-            j = scan.starts.data[piece] + scan.order.data[panel * self.lanes + lane] * scan.step
-            with code.when(j < scan.rows.shape[0]), code.when(self.sink.needs_distance(i, j)):
-                entry = self.listed + 3 * self.n_listed.value
-                entry[0], entry[1], entry[2] = i, j, scores[lane].cast(I64)
+    def _list_pairs(self, i: Value, scores: Pointer, piece: Value, panel: Value) -> None:
+        """List the references of a panel that pass for query ``i``, and prefetch their rows."""
+        code = self.code
+        args = self.args
+        passes = scores.load(0, self.lanes) >= self.thresholds[i]
+        with code.each_bit(passes.as_flags()) as lane:
+            j = args.starts.data[piece] + args.order.data[panel * self.lanes + lane] * args.step
+            with code.when(j < args.rows.shape[0]), code.when(self.sink.needs_distance(i, j)):
+                entry = self.listed + len(_ListSlot) * self.n_listed.value
+                entry[_ListSlot.QUERY] = i
+                entry[_ListSlot.REFERENCE] = j
+                entry[_ListSlot.SCORE] = scores[lane].cast(I64)
                 self.n_listed.value = self.n_listed.value + 1
                 for line in range(_PREFETCHED_LINES):
-                    scan.rows.row(j).advance(line * CACHE_LINE).prefetch()
+                    args.rows.row(j).advance(line * CACHE_LINE).prefetch()
 
-    def _write_refine(self) -> None:
-        code, scan = self.code, self.scan
+    def _refine_listed(self) -> None:
+        """Compute the listed pairs that still pass, hand them to the sink, and empty the list."""
+        code = self.code
+        args = self.args
+        distance = code.function(self._write_distance)
         with code.loop(0, self.n_listed.value) as place:
-            i, j, score = (self.listed[3 * place + field] for field in range(3))
-            with code.when(score >= self.thresholds[i].cast(I64)):
-                given = scan.param_buffer.data, scan.x.shape[1], scan.x.row(i), scan.rows.row(j)
-                value = code.function(self._distance)(
-                    *given, scan.scratch.row(0), scan.scratch.row(1)
+            entry = self.listed + len(_ListSlot) * place
+            i = entry[_ListSlot.QUERY]
+            j = entry[_ListSlot.REFERENCE]
+            with code.when(entry[_ListSlot.SCORE] >= self.thresholds[i].cast(I64)):
+                value = distance(
+                    args.param_buffer.data,
+                    args.x.shape[1],
+                    args.x.row(i),
+                    args.rows.row(j),
+                    args.scratch.row(0),
+                    args.scratch.row(1),
                 )
                 self.n_refined.value = self.n_refined.value + 1
                 with code.when(~(value > self.sink.bound(i))):
@@ -217,15 +331,27 @@ class _Writer:
                     self._update_threshold(i)
         self.n_listed.value = code.constant(0)
 
-    def _distance(
-        self, code: Code, param_buffer: Pointer, width: Value, x: Pointer, y: Pointer, *spare: Any
+    def _write_distance(
+        self,
+        code: Code,
+        param_buffer: Pointer,
+        width: Value,
+        x: Pointer,
+        y: Pointer,
+        first_spare: Pointer,
+        second_spare: Pointer,
     ) -> Value:
         """The direct value for a stored row, to the bit as the other routes prepare and sum it."""
-        loop, targets = self.loop, itertools.cycle(spare)
+        loop = self.loop
+        # Each step reads the last one's row, and writes the other spare row.
+        targets = itertools.cycle([first_spare, second_spare])
         if loop.stored != Number("f", loop.dtype.itemsize):
-            y, source = next(targets), y
-            convert_row(loop.stored, source, y, width)
+            target = next(targets)
+            convert_row(loop.stored, y, target, width)
+            y = target
         for expression in loop.maps:
-            row, y = AlongRows.of(loop.parameters, param_buffer, width, x=y), next(targets)
-            row.each_feature(expression, y.__setitem__)
+            target = next(targets)
+            row = AlongRows.of(loop.parameters, param_buffer, width, x=y)
+            row.each_feature(expression, target.__setitem__)
+            y = target
         return pair_value(loop.formula, loop.parameters, param_buffer, width, x, y)

@@ -12,34 +12,45 @@ from skdist_kernels.cpu.llvm.ir import I64, Array, Code, Value
 
 INDEX_BITS = 32
 """A *pair* is one integer, with the lower index above these bits and the higher one in them."""
+INDEX_MASK = 2**INDEX_BITS - 1
+
+
+def _write(
+    code: Code, labels: Array, weights: Array, pairs: Array, best_weights: Array, best_pairs: Array
+) -> Value:
+    n_kept = code.variable(0)
+    with code.loop(0, weights.shape[0]) as edge:
+        weight = weights.data[edge]
+        pair = pairs.data[edge]
+        lower_component = labels.data[pair >> INDEX_BITS].cast(I64)
+        higher_component = labels.data[pair & INDEX_MASK].cast(I64)
+        is_between = lower_component.ne(higher_component)
+
+        # Every edge is written, and only those that count are kept, so that no branch is needed.
+        weights.data[n_kept.value] = weight
+        pairs.data[n_kept.value] = pair
+        n_kept.value = n_kept.value + is_between.cast(I64)
+
+        for component in (lower_component, higher_component):
+            best_weight = best_weights.data[component]
+            with (
+                code.when(is_between & (weight <= best_weight), likely=False),
+                code.when((weight < best_weight) | (pair < best_pairs.data[component])),
+            ):
+                best_weights.data[component] = weight
+                best_pairs.data[component] = pair
+    return n_kept.value
 
 
 @cache
 def cheapest_edge_loop(dtype: np.dtype) -> Kernel:
     """A kernel of ``(labels, weights, pairs, best_weights, best_pairs)``.
 
-    An edge between two components replaces the best of each if it has a lower weight, or the same
-    and a lower pair. Those edges move to the front of the list, and their number is returned.
+    ``labels`` has the component of each row. An edge between two components replaces the best edge
+    of each if it has a lower weight, or the same weight and a lower pair. The edges between
+    components move to the front of the list, and the kernel returns their number.
     """
-
-    def write(code: Code, labels: Array, *arrays: Array) -> Value:
-        weights, pairs, best_weights, best_pairs = (each.data for each in arrays)
-        n_kept = code.variable(0)
-        with code.loop(0, arrays[0].shape[0]) as edge:
-            weight, pair = weights[edge], pairs[edge]
-            rows = pair >> INDEX_BITS, pair & (2**INDEX_BITS - 1)
-            ends = [labels.data[row].cast(I64) for row in rows]
-            is_between = ends[0].ne(ends[1])
-            weights[n_kept.value], pairs[n_kept.value] = weight, pair
-            n_kept.value = n_kept.value + is_between.cast(I64)
-            for end in ends:
-                best = best_weights[end]
-                with (
-                    code.when(is_between & (weight <= best), likely=False),
-                    code.when((weight < best) | (pair < best_pairs[end])),
-                ):
-                    best_weights[end], best_pairs[end] = weight, pair
-        return n_kept.value
-
-    edges = [ArrayType(dtype, 1), ArrayType(np.int64, 1)]
-    return build_kernel(write, [ArrayType(np.int32, 1), *edges, *edges], "cheapest edges")
+    labels = ArrayType(np.int32, 1)
+    weights = ArrayType(dtype, 1)
+    pairs = ArrayType(np.int64, 1)
+    return build_kernel(_write, [labels, weights, pairs, weights, pairs], "cheapest edges")

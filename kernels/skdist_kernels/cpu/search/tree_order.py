@@ -13,73 +13,94 @@ from skdist_kernels.cpu.llvm.compile import Kernel, build_kernel
 from skdist_kernels.cpu.llvm.ir import GOLDEN_RATIO, I64, Array, Code, Pointer, Value
 
 _SAMPLED_ROWS = 12
+"""At most so many rows of a run choose the feature along which it is split."""
 
 
 def _widest_feature(rows: Array, order: Pointer, count: Value) -> Value:
-    """The feature over which a sample of the rows spreads most."""
-    code, real = order.code, rows.data.element
-    widest, spread = code.variable(0), code.variable(code.constant(0, real))
+    """The feature over which a sample of the first ``count`` rows in ``order`` spreads most."""
+    code = order.code
+    real = rows.data.element
+    widest = code.variable(0)
+    widest_spread = code.variable(code.constant(0, real))
     with code.loop(0, rows.shape[1]) as feature:
-        low, high = (code.variable(code.constant(end, real)) for end in (math.inf, -math.inf))
+        low = code.variable(code.constant(math.inf, real))
+        high = code.variable(code.constant(-math.inf, real))
         with code.loop(0, count, count // _SAMPLED_ROWS + 1) as place:
             value = rows.row(order[place])[feature]
-            low.value, high.value = low.value.at_most(value), high.value.at_least(value)
-        widest.value = (high.value - low.value > spread.value).select(feature, widest.value)
-        spread.value = spread.value.at_least(high.value - low.value)
+            low.value = low.value.at_most(value)
+            high.value = high.value.at_least(value)
+        spread = high.value - low.value
+        widest.value = (spread > widest_spread.value).select(feature, widest.value)
+        widest_spread.value = widest_spread.value.at_least(spread)
     return widest.value
 
 
-def _select(keys: Pointer, order: Pointer, count: Value, rank: Value) -> None:
+def _median_of_three(a: Value, b: Value, c: Value) -> Value:
+    return c.at_least(a.at_most(b)).at_most(a.at_least(b))
+
+
+def _quickselect(keys: Pointer, order: Pointer, count: Value, rank: Value) -> None:
     """Move the ``rank`` lowest keys to the front, and ``order`` with them. No key may be NaN."""
     code = keys.code
-    start, stop, seed = code.variable(0), code.variable(count), code.variable(count)
+    start = code.variable(0)
+    stop = code.variable(count)
+    seed = code.variable(count)
 
     def partition(goes_first: Callable[[Value], Value]) -> Value:
-        """Every key is swapped, so that no branch depends on one."""
-        edge = code.variable(start.value)
+        """Move some keys to the front of the open range, and return where the others begin."""
+        boundary = code.variable(start.value)
+        # Every key is swapped, so that no branch depends on a key.
         with code.loop(start.value, stop.value) as place:
-            key, row = keys[place], order[place]
-            keys[place], order[place] = keys[edge.value], order[edge.value]
-            keys[edge.value], order[edge.value] = key, row
-            edge.value = edge.value + goes_first(key).cast(I64)
-        return edge.value
+            key = keys[place]
+            row = order[place]
+            keys[place] = keys[boundary.value]
+            order[place] = order[boundary.value]
+            keys[boundary.value] = key
+            order[boundary.value] = row
+            boundary.value = boundary.value + goes_first(key).cast(I64)
+        return boundary.value
 
     def random_key() -> Value:
+        """A key of the open range. The high 32 bits of the seed act as a fraction of its length."""
         seed.value = seed.value * GOLDEN_RATIO + 1
-        return keys[start.value + (((seed.value >> 32) * (stop.value - start.value)) >> 32)]
+        offset = ((seed.value >> 32) * (stop.value - start.value)) >> 32
+        return keys[start.value + offset]
 
     with code.repeat_while(lambda: (start.value < rank) & (rank < stop.value)):
-        a, b, c = (random_key() for _ in range(3))
-        pivot = c.at_least(a.at_most(b)).at_most(a.at_least(b))
-        edge = partition(lambda key: key < pivot)
-        with code.branch(edge > start.value, likely=True) as (then, otherwise):
-            with then:
-                start.value = (edge <= rank).select(edge, start.value)
-                stop.value = (edge <= rank).select(stop.value, edge)
-            with otherwise:  # The pivot is the lowest key, and those that equal it need no order.
+        pivot = _median_of_three(random_key(), random_key(), random_key())
+        boundary = partition(lambda key: key < pivot)
+        with code.branch(boundary > start.value, likely=True) as (has_lower_keys, is_lowest):
+            with has_lower_keys:
+                start.value = (boundary <= rank).select(boundary, start.value)
+                stop.value = (boundary <= rank).select(stop.value, boundary)
+            with is_lowest:  # The keys that equal the pivot need no order among themselves.
                 start.value = partition(lambda key: key <= pivot)
+
+
+def _write(
+    code: Code, rows: Array, order: Array, keys: Array, size: Value, final_size: Value
+) -> None:
+    half = code.variable(size >> 1)
+    with code.repeat_while(lambda: half.value >= final_size):
+        # A last run with no more than half its entries needs no split.
+        with code.loop(0, order.shape[0] - half.value, 2 * half.value) as first:
+            run = order.data + first
+            count = (order.shape[0] - first).at_most(2 * half.value)
+            feature = _widest_feature(rows, run, count)
+            with code.loop(0, count) as place:
+                keys.data[place] = rows.row(run[place])[feature]
+            _quickselect(keys.data, run, count, half.value)
+        half.value = half.value >> 1
 
 
 @cache
 def ordering_loop(dtype: np.dtype) -> Kernel:
-    """A kernel of ``(rows, order, keys, size, smallest)``, where ``keys`` is scratch.
+    """A kernel of ``(rows, order, keys, size, final_size)``, where ``keys`` is scratch.
 
     It splits each run of ``size`` entries of ``order`` into the halves that lie lower and higher
-    along one feature, and so on until the runs have ``smallest`` entries.
+    along one feature, and so on until the runs have ``final_size`` entries.
     """
-
-    def write(
-        code: Code, rows: Array, order: Array, keys: Array, size: Value, smallest: Value
-    ) -> None:
-        half = code.variable(size >> 1)
-        with code.repeat_while(lambda: half.value >= smallest):
-            with code.loop(0, order.shape[0] - half.value, 2 * half.value) as first:
-                run, count = order.data + first, (order.shape[0] - first).at_most(2 * half.value)
-                feature = _widest_feature(rows, run, count)
-                with code.loop(0, count) as place:
-                    keys.data[place] = rows.row(run[place])[feature]
-                _select(keys.data, run, count, half.value)
-            half.value = half.value >> 1
-
-    arguments = [ArrayType(dtype, 2), ArrayType(np.int64, 1), ArrayType(dtype, 1), INTEGER, INTEGER]
-    return build_kernel(write, arguments, "tree order")
+    rows = ArrayType(dtype, 2)
+    order = ArrayType(np.int64, 1)
+    keys = ArrayType(dtype, 1)
+    return build_kernel(_write, [rows, order, keys, INTEGER, INTEGER], "tree order")

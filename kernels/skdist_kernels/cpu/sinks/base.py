@@ -9,25 +9,31 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from skdist_kernels.cpu.llvm.arguments import INTEGER, ArrayType
+from skdist_kernels.cpu.llvm.arguments import INTEGER, Argument, ArrayType
 from skdist_kernels.cpu.llvm.ir import CACHE_LINE, Code, Pointer, Value, size_of
 from skdist_kernels.expression import digest_of
 from skdist_kernels.layout import Layout
 
+BlockArguments: TypeAlias = Any
+"""The named tuple of a sink's arguments. Each sink has a class of its own for it."""
+
 _PREFETCH_BYTES = 4 * CACHE_LINE
+"""A stored row is asked for this far ahead, so that the later tiles of a strip find it cached."""
 
 
 def condensed_start(row: Value, n: Value) -> Value:
-    """Where column 0 of ``row`` would stand among the pairs j > i of ``n`` rows."""
+    """Return where column 0 of ``row`` would stand among the pairs j > i of ``n`` rows."""
     return row * (n - 1) - ((row * (row + 1)) >> 1) - 1
 
 
 class Sink:
-    """In its methods, the row ``i`` and the column ``j`` count from the start of the block.
+    """The consumer of the values of a block.
+
+    In its methods, the row ``i`` and the column ``j`` count from the start of the block.
 
     Attributes
     ----------
@@ -39,7 +45,7 @@ class Sink:
     filters = False
     code: Code
     item: Value
-    args: Any
+    args: BlockArguments
 
     def __init__(self, *identity: str | float) -> None:
         self.digest = digest_of(type(self).__module__, type(self).__qualname__, identity)
@@ -50,18 +56,19 @@ class Sink:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sink) and self.digest == other.digest
 
-    def types(self, dtype: np.dtype) -> Any:
+    def types(self, dtype: np.dtype) -> BlockArguments:
         """The named tuple of arguments, with the type of each in place of its value."""
         raise NotImplementedError
 
-    def bind(self, code: Code, item: Value, arguments: Sequence[Any]) -> Self:
+    def bind(self, code: Code, item: Value, arguments: Sequence[Argument]) -> Self:
         """A copy that writes into ``code``, for one batch item."""
         bound = copy.copy(self)
-        bound.code, bound.item = code, item
+        bound.code = code
+        bound.item = item
         bound.args = self.types(np.dtype(float))._make(arguments)
         return bound
 
-    def prime(self, values: np.ndarray, arguments: Any) -> None:
+    def prime(self, values: np.ndarray, arguments: BlockArguments) -> None:
         """Look, outside any kernel, at a block that the sink is about to be fed."""
 
     def take(self, i: Value, j: Value, value: Value) -> None:
@@ -106,29 +113,41 @@ class Sink:
 
         ``held_back`` has a bit for each lane whose value is inaccurate, and will come to ``take``.
         """
-        code, spare = self.code, self.code.stack(values.element, values.width)
+        code = self.code
+        spare = code.stack(values.element, values.width)
         spare[0] = values
+        n_skipped = (self.first_column(i) - j).at_least(0)
         wanted = code.first_lanes(values.width, stop - j)
-        wanted &= ~code.first_lanes(values.width, (self.first_column(i) - j).at_least(0))
+        wanted &= ~code.first_lanes(values.width, n_skipped)
         with code.each_bit(wanted.as_flags() & ~held_back) as lane:
             self.take(i, j + lane, spare[lane])
 
 
 class StoreArguments(NamedTuple):
-    """``out`` has shape (items, rows, columns). A condensed ``layout`` needs the side ``n``."""
+    """The arguments of :class:`Store`.
 
-    row0: Any
-    column0: Any
-    out: Any
-    layout: Any = int(Layout.FULL)
-    n: Any = 0
+    Attributes
+    ----------
+    row0, column0 : the place of the block in ``out``.
+    out : the result, of shape (items, rows, columns), or (items, 1, pairs) if it is condensed.
+    layout : a ``Layout``.
+    n : the side of the square matrix, which only the condensed layout needs.
+    """
+
+    row0: Argument
+    column0: Argument
+    out: Argument
+    layout: Argument = int(Layout.FULL)
+    n: Argument = 0
 
 
 class Store(Sink):
     """Fills a matrix, its upper triangle, or the condensed form of that."""
 
     def types(self, dtype: np.dtype) -> StoreArguments:
-        return StoreArguments(INTEGER, INTEGER, ArrayType(dtype, 3), INTEGER, INTEGER)
+        return StoreArguments(
+            row0=INTEGER, column0=INTEGER, out=ArrayType(dtype, 3), layout=INTEGER, n=INTEGER
+        )
 
     def first_column(self, i: Value) -> Value:
         diagonal = self.args.row0 + i - self.args.column0
@@ -137,11 +156,16 @@ class Store(Sink):
 
     def _offset(self, i: Value) -> Value:
         """The bytes from the start of ``out`` to column 0 of the block in row ``i``."""
-        args, row, size = self.args, self.args.row0 + i, size_of(self.args.out.data.element)
-        condensed, full = condensed_start(row, args.n) * size, row * args.out.strides[1]
-        return args.layout.eq(Layout.CONDENSED).select(condensed, full) + args.column0 * size
+        args = self.args
+        row = args.row0 + i
+        itemsize = size_of(args.out.data.element)
+        if_condensed = condensed_start(row, args.n) * itemsize
+        if_full = row * args.out.strides[1]
+        row_offset = args.layout.eq(Layout.CONDENSED).select(if_condensed, if_full)
+        return row_offset + args.column0 * itemsize
 
     def row(self, i: Value) -> Pointer:
+        """The address of the block's column 0 in row ``i``."""
         return self.args.out.item(self.item).data.advance(self._offset(i))
 
     def take(self, i: Value, j: Value, value: Value) -> None:
@@ -159,7 +183,8 @@ class Store(Sink):
         self, i: Value, j: Value, values: Value, stop: Value, held_back: Value, state: list[Value]
     ) -> None:
         # The lanes that are held back are stored too, since `take` overwrites them.
-        code, (offset, start) = self.code, state
+        code = self.code
+        offset, start = state
         row = self.args.out.item(self.item).data.advance(offset)
         is_whole = (start <= j) & (j + values.width <= stop)
         with code.branch(is_whole, likely=True) as (then, otherwise):

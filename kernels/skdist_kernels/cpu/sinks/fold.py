@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from skdist_kernels.backward import DISTANCE, GRAD
 from skdist_kernels.cpu.dense.along_rows import scalar_scope
-from skdist_kernels.cpu.llvm.arguments import INTEGER, ArrayType
+from skdist_kernels.cpu.llvm.arguments import INTEGER, Argument, ArrayType
 from skdist_kernels.cpu.llvm.compile import Kernel, build_kernel
 from skdist_kernels.cpu.llvm.ir import F64, I32, Array, Code, Pointer, Value
 from skdist_kernels.cpu.llvm.render import Scope
@@ -51,16 +51,16 @@ class FoldArguments(NamedTuple):
     column_offsets : array of shape (items, columns)
     """
 
-    row0: Any
-    column0: Any
-    diagonal: Any
-    states: Any
-    spare: Any
-    runs: Any
-    param_buffer: Any
-    weights: Any
-    row_offsets: Any
-    column_offsets: Any
+    row0: Argument
+    column0: Argument
+    diagonal: Argument
+    states: Argument
+    spare: Argument
+    runs: Argument
+    param_buffer: Argument
+    weights: Argument
+    row_offsets: Argument
+    column_offsets: Argument
 
 
 def lanes_for(dtype: np.dtype) -> int:

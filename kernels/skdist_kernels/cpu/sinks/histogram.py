@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from skdist_kernels.cpu.llvm.arguments import INTEGER, ArrayType
+from skdist_kernels.cpu.llvm.arguments import INTEGER, Argument, ArrayType
 from skdist_kernels.cpu.llvm.compile import Kernel, build_kernel
 from skdist_kernels.cpu.llvm.ir import F64, I32, I64, Array, Code, Pointer, Value
 from skdist_kernels.cpu.sinks.span import SpanSink
@@ -41,14 +41,14 @@ class CountArguments(NamedTuple):
         The counts that the block is added to.
     """
 
-    row0: Any
-    column0: Any
-    is_upper: Any
-    spare: Any
-    edges: Any
-    scale: Any
-    half_width: Any
-    counts: Any
+    row0: Argument
+    column0: Argument
+    is_upper: Argument
+    spare: Argument
+    edges: Argument
+    scale: Argument
+    half_width: Argument
+    counts: Argument
 
 
 class Count(SpanSink):

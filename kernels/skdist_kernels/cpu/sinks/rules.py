@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,6 +35,10 @@ class Rule:
     def reference_arrays(self, dtype: np.dtype) -> dict[str, np.dtype]:
         """The name and dtype of each array with an element for every reference."""
         return {}
+
+    def arrays(self, dtype: np.dtype) -> dict[str, np.dtype]:
+        """The name and dtype of all the rule's arrays, for distances of ``dtype``."""
+        return self.query_arrays(dtype) | self.reference_arrays(dtype)
 
     def allows(self, pair: RuleValues) -> Value:
         """Whether the pair may be found."""
@@ -81,3 +86,26 @@ class FloorRule(Rule):
 SAME_GROUP = GroupRule(is_same=True)
 OTHER_GROUPS = GroupRule(is_same=False)
 FLOORS = FloorRule()
+
+ALL_COLUMNS = np.empty(0, bool)
+"""The value of ``allowed`` that allows every column."""
+
+
+class SinkFilter(NamedTuple):
+    """A filter in the form that the sink of a search takes.
+
+    Attributes
+    ----------
+    skip_self : whether row i may not find column i.
+    allowed : a bool for each column of the whole matrix, or ``ALL_COLUMNS``.
+    rules : the rules for which the sink is compiled.
+    arrays : the contiguous arrays that those rules read, by name.
+    """
+
+    skip_self: bool = False
+    allowed: np.ndarray = ALL_COLUMNS
+    rules: tuple[Rule, ...] = ()
+    arrays: Mapping[str, np.ndarray] = {}
+
+
+NO_FILTER = SinkFilter()

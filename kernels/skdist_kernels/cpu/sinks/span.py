@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
+from skdist_kernels.cpu.llvm.arguments import Argument
 from skdist_kernels.cpu.llvm.ir import Code, Pointer, Value, Variable
 from skdist_kernels.cpu.sinks.base import Sink
 
@@ -42,7 +43,7 @@ class SpanSink(Sink):
         """Take ``values[j]`` for the columns j from ``start`` to ``stop`` of row ``i``."""
         raise NotImplementedError
 
-    def bind(self, code: Code, item: Value, arguments: Sequence[Any]) -> Self:
+    def bind(self, code: Code, item: Value, arguments: Sequence[Argument]) -> Self:
         bound = super().bind(code, item, arguments)
         bound._span_start = code.variable(0)
         return bound

@@ -7,12 +7,14 @@ symmetric term gives a result that is symmetric to the bit.
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import NamedTuple
 
-from skdist_kernels.cpu.llvm.ir import F64, I64, Code, Pointer, Value
+from skdist_kernels.cpu.llvm.ir import F64, I64, Code, Element, Pointer, Value
 from skdist_kernels.cpu.llvm.render import reducer_for
 from skdist_kernels.cpu.llvm.transpose import by_lane
 from skdist_kernels.expression import Expr, walk
@@ -21,46 +23,75 @@ Values = Sequence[Value]
 EachTerm = Callable[[], AbstractContextManager[tuple[Value, Pointer]]]
 """Opens a loop over the terms of one row alone, each with the place for its entry's marks."""
 
+# A sum is accurate if it is at least a certain share of the size of the terms alone, which cancel.
+_NARROW_SHARE = 2.0**-12
+"""The share for float32 terms. They are added in float64, whose 29 more bits cover this loss and
+the roundings of a row of 10,000 entries."""
+_WIDE_SHARE = 1 / 32
+"""The share for float64 terms. A few roundings of 2⁻⁵³, times 32, stay well below 1e-13."""
+_EXACT_INTEGER_LIMIT = 2.0**53
+_LARGE_WIDE_SHARE = 1 / 4
+"""Totals of integers are rounded from 2⁵³ on, yet a result below 2⁵¹ has to be exact. So from that
+size on, only a result of 2⁵¹ or more can pass."""
+
+
+class Entry(NamedTuple):
+    """What a tally knows of one row at a shared column: its term alone, and its marks."""
+
+    alone: Value
+    marks: Values
+
 
 class Tally:
-    """``n_facts`` numbers describe a row and ``n_marks`` an entry. ``n_cells`` follow a pair."""
+    """Writes the code for one reduction over both rows.
+
+    Attributes
+    ----------
+    n_facts : the numbers that describe a row.
+    n_marks : the numbers that describe an entry.
+    n_cells : the running numbers of a pair.
+    """
 
     n_facts: int
     n_cells: int
     n_marks = 0
 
-    def __init__(self, node: Expr, real: Any) -> None:
-        self.node, self.term = node, node.args[0]
+    def __init__(self, node: Expr, real: Element) -> None:
+        self.node = node
+        self.term = node.args[0]
 
     def alone(self, term: Value) -> Value:
+        """Convert a term alone to the form in which it is tallied."""
         return term.cast(F64)
 
     def joint(self, term: Value) -> Value:
+        """Convert a joint term to the form in which it is tallied."""
         return term.cast(F64)
 
     def facts(self, code: Code, each_term: EachTerm, share_stored: Value) -> Values:
-        """The facts of a row. NaN in the first has all of its pairs recomputed."""
+        """Return the facts of a row. NaN in the first has all of its pairs recomputed."""
         raise NotImplementedError
 
-    def step(self, cells: Values, joint: Value, alone: Values, marks: Sequence[Values]) -> Values:
-        """The cells after one more shared column. ``alone`` and ``marks`` have x's, then y's."""
+    def step(self, cells: Values, joint: Value, x: Entry, y: Entry) -> Values:
+        """Return the cells after one more shared column."""
         raise NotImplementedError
 
-    def epilogue(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
-        """The reduction, and whether it is accurate."""
+    def epilogue(self, cells: Values, x_facts: Values, y_facts: Values) -> tuple[Value, Value]:
+        """Return the reduction, and whether it is accurate."""
         raise NotImplementedError
 
 
 class _Sum(Tally):
     """Both rows' totals alone, corrected at each shared column by joint − alone − alone.
 
-    Float64 terms are added with their rounding errors kept, so that the only error which a
-    cancelling total magnifies is a few roundings of the totals, however long the rows are.
+    The facts of a row are its total, and the total of its terms' sizes. Float64 terms are added
+    with their rounding errors kept in a second cell. So the only error which a cancelling total
+    magnifies is a few roundings of the totals, however long the rows are.
     """
 
     n_facts = 2
 
-    def __init__(self, node: Expr, real: Any) -> None:
+    def __init__(self, node: Expr, real: Element) -> None:
         super().__init__(node, real)
         self._is_wide = real == F64 and node.kind == "float"
         self.n_cells = 2 if self._is_wide else 1
@@ -69,105 +100,153 @@ class _Sum(Tally):
         total = cells[0] + term
         if not self._is_wide:
             return [total]
-        taken = total - cells[0]
-        return [total, cells[1] + ((cells[0] - (total - taken)) + (term - taken))]
+        # Knuth's two-sum gives the rounding error of that addition exactly.
+        previous, errors = cells
+        term_as_added = total - previous
+        previous_as_added = total - term_as_added
+        error = (previous - previous_as_added) + (term - term_as_added)
+        return [total, errors + error]
 
     def facts(self, code: Code, each_term: EachTerm, share_stored: Value) -> Values:
-        size, *cells = (code.variable(code.constant(0, F64)) for _ in range(1 + self.n_cells))
+        size = code.variable(code.constant(0, F64))
+        cells = [code.variable(code.constant(0, F64)) for _ in range(self.n_cells)]
         with each_term() as (term, _):
             size.value = size.value + abs(term)
-            for cell, value in zip(cells, self._add([each.value for each in cells], term)):
+            added = self._add([cell.value for cell in cells], term)
+            for cell, value in zip(cells, added, strict=True):
                 cell.value = value
-        return [sum((cell.value for cell in cells[1:]), cells[0].value), size.value]
+        total = functools.reduce(operator.add, [cell.value for cell in cells])
+        return [total, size.value]
 
-    def step(self, cells: Values, joint: Value, alone: Values, marks: Sequence[Values]) -> Values:
-        return self._add(cells, joint - (alone[0] + alone[1]))
+    def step(self, cells: Values, joint: Value, x: Entry, y: Entry) -> Values:
+        return self._add(cells, joint - (x.alone + y.alone))
 
-    def epilogue(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
-        total, size = sum(cells, x[0] + y[0]), x[1] + y[1]
-        if not self._is_wide:
-            return total, abs(total) >= size * 2.0**-12
-        # Totals of integers are rounded from 2⁵³ on, and a result below 2⁵¹ has to be exact.
-        least = (size < 2.0**53).select(size * (1 / 32), size * (1 / 4))
-        return total, abs(total) >= least
+    def epilogue(self, cells: Values, x_facts: Values, y_facts: Values) -> tuple[Value, Value]:
+        x_total, x_size = x_facts
+        y_total, y_size = y_facts
+        total = sum(cells, start=x_total + y_total)
+        size = x_size + y_size
+        if self._is_wide:
+            is_small = size < _EXACT_INTEGER_LIMIT
+            least_total = is_small.select(size * _WIDE_SHARE, size * _LARGE_WIDE_SHARE)
+        else:
+            least_total = size * _NARROW_SHARE
+        return total, abs(total) >= least_total
 
 
 class _UnboundedSum(_Sum):
-    """For terms that can be infinite alone, as x·log(x/y) is.
+    """A sum whose terms can be infinite alone, as x·log(x/y) is.
 
     Infinity cannot be taken away again, so a number that dwarfs all the others stands for it.
     """
 
-    _INFINITY, _LARGEST = 2.0**900, 2.0**800
+    _INFINITY = 2.0**900
+    _LARGEST_TERM = 2.0**800
+    """No number of such terms comes near the stand-in. A larger one has its pair recomputed."""
 
     def alone(self, term: Value) -> Value:
-        finite = self.joint(term)
-        return term.eq(math.inf).select(self._INFINITY, finite)
+        if_finite = self.joint(term)
+        return term.eq(math.inf).select(self._INFINITY, if_finite)
 
     def joint(self, term: Value) -> Value:
         term = term.cast(F64)
-        return (abs(term) < self._LARGEST).select(term, math.nan)
+        return (abs(term) < self._LARGEST_TERM).select(term, math.nan)
 
-    def epilogue(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
-        total, is_accurate = super().epilogue(cells, x, y)
+    def epilogue(self, cells: Values, x_facts: Values, y_facts: Values) -> tuple[Value, Value]:
+        total, is_accurate = super().epilogue(cells, x_facts, y_facts)
         is_infinite = total > self._INFINITY / 2
         return is_infinite.select(math.inf, total), is_accurate | is_infinite
+
+
+class _RankedRow(NamedTuple):
+    """The facts of a row under :class:`_Maximum`."""
+
+    total_marks: Value
+    share_stored: Value
+    highest_terms: Values
+
+    @classmethod
+    def of(cls, facts: Values) -> _RankedRow:
+        total_marks, share_stored, *highest_terms = facts
+        return cls(total_marks, share_stored, highest_terms)
 
 
 class _Maximum(Tally):
     """The highest joint term, and each row's highest term alone at a column that is not shared.
 
-    A row lists its ``_LISTED`` highest terms alone, and marks the n-th with 2⁻ⁿ. So the first bit
-    of the marks that are not shared is a place in that list. Equal terms take the mark of the last
-    of them, and however many end the list, their marks add up to less than any other.
+    A row lists its highest terms alone, and marks the n-th with 2⁻ⁿ. A pair's cells hold the
+    highest joint term, and each row's sum of marks at the shared columns. The first bit of what
+    is left of a row's marks is then the place in its list of the highest term that is not shared.
+
+    Equal terms take the mark of the last of them. However many end the list, their marks add up to
+    less than any other.
     """
 
-    _LISTED, _LAST_MARK = 16, 2.0**-52
-    n_facts, n_cells, n_marks = 2 + _LISTED, 3, 1
+    _N_LISTED = 16
+    _LAST_MARK = 2.0**-52
+    n_facts = 2 + _N_LISTED
+    n_cells = 3
+    n_marks = 1
 
-    def __init__(self, node: Expr, real: Any) -> None:
+    def __init__(self, node: Expr, real: Element) -> None:
         super().__init__(node, real)
         self._higher = reducer_for(node, F64).merge
 
     def _mark(self, term: Value, listed: Value) -> Value:
+        """Return the mark of a term, which is 0 if it is not listed, and NaN if it is NaN."""
         place = (listed >= term).as_flags().intrinsic("ctpop").cast(I64)
-        mark = (place.like(1 << self._LISTED) >> place).cast(F64) * 2.0**-self._LISTED
-        last = listed.shuffle([self._LISTED - 1])
-        mark = (term > last).select(mark, term.eq(last).select(term.like(self._LAST_MARK), 0))
+        if_above_last = (place.like(1 << self._N_LISTED) >> place).cast(F64) * 2.0**-self._N_LISTED
+        last = listed.shuffle([self._N_LISTED - 1])
+        otherwise = term.eq(last).select(term.like(self._LAST_MARK), 0)
+        mark = (term > last).select(if_above_last, otherwise)
         return term.eq(term).select(mark, math.nan)
 
     def facts(self, code: Code, each_term: EachTerm, share_stored: Value) -> Values:
-        listed, total = (code.variable(code.constant(0, F64, n)) for n in (self._LISTED, 1))
+        listed = code.variable(code.constant(0, F64, self._N_LISTED))
+        total_marks = code.variable(code.constant(0, F64))
         with each_term() as (term, _):
-            above = listed.value.shuffle([0, *range(self._LISTED - 1)]).with_lane(0, term)
+            # This inserts the term into the falling list. Each place keeps its own term, or takes
+            # the new one, or the one above it.
+            above = listed.value.shuffle([0, *range(self._N_LISTED - 1)]).with_lane(0, term)
             listed.value = listed.value.at_least(term.at_most(above))
         with each_term() as (term, marks):
-            marks[0] = mark = self._mark(term, listed.value)
-            total.value = total.value + mark
-        return [total.value, share_stored, *by_lane(listed.value, 1)]
+            mark = self._mark(term, listed.value)
+            marks[0] = mark
+            total_marks.value = total_marks.value + mark
+        return [total_marks.value, share_stored, *by_lane(listed.value, 1)]
 
-    def step(self, cells: Values, joint: Value, alone: Values, marks: Sequence[Values]) -> Values:
-        shared = (cell + mark for cell, [mark] in zip(cells[1:], marks, strict=True))
-        return [self._higher(cells[0], joint), *shared]
+    def step(self, cells: Values, joint: Value, x: Entry, y: Entry) -> Values:
+        highest, x_shared, y_shared = cells
+        return [self._higher(highest, joint), x_shared + x.marks[0], y_shared + y.marks[0]]
 
-    def epilogue(self, cells: Values, x: Values, y: Values) -> tuple[Value, Value]:
-        best = cells[0]
-        for shared, (total, _, *listed) in zip(cells[1:], (x, y), strict=True):
-            unshared = total - shared
-            alone = (unshared > 0).select(listed[-1], 0)
-            for place in reversed(range(1, self._LISTED)):
-                alone = (unshared >= 2.0**-place).select(listed[place - 1], alone)
-            best = best.at_least(alone)
-        # No term that is not listed can be higher.
-        is_accurate = (best >= x[-1]) & (best >= y[-1]) & (x[0] + y[0] >= 0)
+    def _highest_unshared(self, row: _RankedRow, shared_marks: Value) -> Value:
+        """Return a row's highest listed term at a column that is not shared, or else 0."""
+        unshared_marks = row.total_marks - shared_marks
+        term = (unshared_marks > 0).select(row.highest_terms[-1], 0)
+        for place in reversed(range(1, self._N_LISTED)):
+            term = (unshared_marks >= 2.0**-place).select(row.highest_terms[place - 1], term)
+        return term
+
+    def epilogue(self, cells: Values, x_facts: Values, y_facts: Values) -> tuple[Value, Value]:
+        highest, x_shared, y_shared = cells
+        x = _RankedRow.of(x_facts)
+        y = _RankedRow.of(y_facts)
+        highest = highest.at_least(self._highest_unshared(x, x_shared))
+        highest = highest.at_least(self._highest_unshared(y, y_shared))
+
+        beats_unlisted = (highest >= x.highest_terms[-1]) & (highest >= y.highest_terms[-1])
+        has_no_nan = x.total_marks + y.total_marks >= 0
+        is_accurate = beats_unlisted & has_no_nan
         if self.term.op == "abs":
-            return best, is_accurate
+            return highest, is_accurate
         # The 0 that the cells start at is a term only if some column is zero in both rows.
-        return best, is_accurate & ((best > 0) | (x[1] + y[1] < 1))
+        has_common_zero = x.share_stored + y.share_stored < 1
+        return highest, is_accurate & ((highest > 0) | has_common_zero)
 
 
-def tally_for(node: Expr, real: Any) -> Tally:
+def tally_for(node: Expr, real: Element) -> Tally:
+    """Return the tally for a reduction over both rows, whose terms are computed in ``real``."""
     if node.op == "max":
         return _Maximum(node, real)
     has_poles = any(each.op in ("log", "div") for each in walk([node]))
-    return (_UnboundedSum if has_poles else _Sum)(node, real)
+    return _UnboundedSum(node, real) if has_poles else _Sum(node, real)

@@ -4,6 +4,7 @@
 // A block has one tile of rows and one list of each, and takes every n_lists-th tile of columns.
 // For each tile, all its threads set aside the pairs that beat their row's bound. Then one thread
 // for each row, its owner, inserts those in the row's heap.
+#include "filter.cuh"
 #include "neighbours.cuh"
 #include "tile.cuh"
 
@@ -22,7 +23,8 @@ struct Candidates {
         unsigned first_column;
 
         void take(int offset, Real value) const {
-            // A tie loses to the lower index, which came first. An unfilled list's bound is NaN.
+            // A tie loses to the lower index, which came first. An unfilled list's bound is NaN,
+            // or just above the largest distance that may be found.
             if (value >= bound) return;
             const unsigned column = first_column + offset;
             values[column] = value;
@@ -37,17 +39,18 @@ struct Candidates {
     }
 };
 
-// Moves one row's candidates to its heap, clears their flags and lowers the row's bound. If it were
-// inlined, it would take registers from the tile.
+// Moves one row's candidates to its heap if the filter admits them, clears their flags and lowers
+// the row's bound. If it were inlined, it would take registers from the tile.
 __noinline__ void insert_candidates(
     Neighbours<Real> heap, Index k, unsigned* flags, const Real* values, Index first_index,
-    Index skipped, Real& bound
+    const Filter<Real>& filter, Index query, Real& bound
 ) {
     for (int word = 0; word < FLAG_WORDS; ++word) {
         for (unsigned& pending = flags[word]; pending; pending &= pending - 1) {
             const int column = 32 * word + __ffsll(pending) - 1;
             const Index index = first_index + column;
-            if (index != skipped) heap.offer({values[column], index}, k);
+            Real distance = values[column];
+            if (filter.admits(query, index, distance)) heap.offer({distance, index}, k);
             bound = heap.distances[0];
         }
     }
@@ -58,12 +61,13 @@ __noinline__ void insert_candidates(
 // next. `candidates` is scratch of shape (1, blocks, TILE * TILE).
 KERNEL(BLOCKS_AT_ONCE) nearest(
     In<Element> x, In<Element> y, In<double> x_totals, In<double> y_totals, In<Real> param_buffers,
-    Index first_index, In<Index> skipped, Out<Real> distances, Out<Index> indices,
-    Out<Real> candidates
+    In<Index> skipped, In<int> query_groups, In<Real> query_floors, In<Byte> allowed,
+    In<int> groups, In<Real> floors, Index wants_same_group, Real max_distance,
+    Index first_index, Out<Real> distances, Out<Index> indices, Out<Real> candidates
 ) {
     __shared__ Real bounds[TILE];
     __shared__ unsigned flags[TILE][FLAG_WORDS];
-    __shared__ Index skipped_indices[TILE];
+    __shared__ Filter<Real> filter;
     const unsigned n_lists = distances.rows;
     const unsigned list = blockIdx.x % n_lists;
     const unsigned row = threadIdx.x;
@@ -72,9 +76,14 @@ KERNEL(BLOCKS_AT_ONCE) nearest(
     Real* const volatile values = candidates.row(0, blockIdx.x).data;
     const auto owns_row = [&] { return row < TILE && top + row < x.rows; };
 
+    if (threadIdx.x == 0) {
+        filter = make_filter(
+            skipped, query_groups, query_floors, allowed, groups, floors, wants_same_group,
+            max_distance
+        );
+    }
     if (owns_row()) {
         bounds[row] = distances.row(top + row, list)[0];
-        skipped_indices[row] = skipped_index(skipped, top + row);
         for (int word = 0; word < FLAG_WORDS; ++word) flags[row][word] = 0;
     }
     for (unsigned tile = list; tile < ceil_div(y.rows, TILE); tile += n_lists) {
@@ -88,7 +97,7 @@ KERNEL(BLOCKS_AT_ONCE) nearest(
         if (!owns_row()) continue;
         insert_candidates(
             list_at(distances, indices, top + row, list), distances.columns, flags[row],
-            values + row * TILE, first_index + left, skipped_indices[row], bounds[row]
+            values + row * TILE, first_index + left, filter, top + row, bounds[row]
         );
     }
 }

@@ -75,8 +75,3 @@ template <class T>
 Neighbours<T> list_at(Out<T> distances, Out<Index> indices, Index item, Index row) {
     return {distances.row(item, row).data, indices.row(item, row).data};
 }
-
-// Returns the index that a row may not find, or -1. `skipped` is (1, 1, rows), or empty.
-inline Index skipped_index(In<Index> skipped, Index row) {
-    return skipped.columns ? skipped.row(0, 0)[row] : -1;
-}

@@ -2,6 +2,7 @@
 // here needs one.
 
 using Index = long long;
+using Byte = unsigned char;
 
 constexpr int THREADS = 256;
 

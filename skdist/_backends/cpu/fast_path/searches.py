@@ -89,7 +89,7 @@ def _nearest_fitted(
     if search is None:
         return None
     path, index, x = search
-    distances, indices = nearest_in_index(index, x, request.k, request.filter)
+    distances, indices = nearest_in_index(index, x, request)
     if path.spec.nan_cause:
         warn_of_nan(path.spec, may_hold_nan=False, distances=distances)
     return distances, indices
@@ -114,7 +114,7 @@ def _nearest_of_arrays(
     if rows is None:
         return None
     x, y = rows
-    distances, indices = nearest_of_all_pairs(path.route, x, y, request.k, request.filter)
+    distances, indices = nearest_of_all_pairs(path.route, x, y, request)
     if path.spec.nan_cause:
         warn_of_nan(path.spec, may_hold_nan=False, distances=distances)
     return distances, indices

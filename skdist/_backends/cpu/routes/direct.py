@@ -27,8 +27,6 @@ from skdist_kernels.formula import Formula
 from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
-ITEM_NS = costs().blocks.item_ns  # TRANSITIONAL
-
 _FULL = int(Layout.FULL)  # A plain integer is quicker to look up and to compare.
 
 # The pair loop's fourth argument says which pairs it computes.

@@ -100,15 +100,3 @@ def choose_guarded(
         if route.is_faster_for(read_x(x_rows)):
             return route
     return None
-
-
-def fastest_guarded(  # TRANSITIONAL: call choose_guarded.
-    prepare: CpuPreparation,
-    method: str,
-    n_pairs: int,
-    formula: Formula | None,
-    read_x: Callable[[], np.ndarray],
-    read_y: Callable[[], np.ndarray],
-) -> GuardedRoute | None:
-    routes = _candidates(prepare, method, n_pairs, formula, read_y)
-    return next((route for route in routes if route.is_faster_for(read_x())), None)

@@ -28,7 +28,6 @@ from skdist_kernels.expression import X, Y, scalar, sqrt, square, total
 from skdist_kernels.formula import Formula
 from skdist_kernels.lazy import bounded_cache
 
-MIN_PAIRS = costs().forms.min_rescaled_pairs  # TRANSITIONAL
 _EUCLIDEAN_EPILOGUE = sqrt(SQUARES)
 
 

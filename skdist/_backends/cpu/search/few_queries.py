@@ -1,91 +1,117 @@
-"""Searches that are so brief that they need no strips and no threads, for the fast path."""
+"""Searches that are so brief that they need no strips and no threads, for the fast path.
+
+They take prepared queries, and use the same index, segments and sinks as any other search. A lone
+query takes a few microseconds, so every call and every allocation here counts.
+"""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 
 from skdist._backends.cpu.routes.direct import DirectRoute
-from skdist._backends.cpu.search.index import Index, scan
+from skdist._backends.cpu.search.index import Index
+from skdist._backends.cpu.search.nearest import mark_empty_places
+from skdist._backends.cpu.search.plan import index_of
 from skdist._core.binding import Binding
 from skdist._core.filters import Filter
 from skdist._core.references import PreparedReferences
+from skdist._core.searches import GraphArrays, KNearest, NeighborLists
+from skdist._costs import costs
+from skdist._utils.threads import NO_PROGRESS
 from skdist_kernels.cpu.search.sort_loop import sort_loop
-from skdist_kernels.cpu.sinks.selections import (
-    ALL_COLUMNS,
-    NEAREST,
-    WITHIN,
-    NearestArguments,
-    Selection,
-    WithinArguments,
-)
-
-_HITS_PER_QUERY = 1024
+from skdist_kernels.cpu.sinks.selections import Nearest, nearest_sink, within_sink
 
 
 def ready_index(
     binding: Binding, references: PreparedReferences, n_queries: int, max_ns: float
 ) -> Index | None:
     """The index of fitted references, if it is built and more threads would not be worth waking."""
-    index = Index.of(binding, references)
-    if not index.segments and not index.update_if_earned(n_queries):
+    index = index_of(binding, references)
+    if not index.segments and not index.build_if_amortized(n_queries):
         return None
     # One query in a tree or in codes cannot be shared among threads, however long it takes.
-    n_shareable = n_queries - 1 if index.is_pruning else n_queries
+    n_shareable = n_queries - 1 if index.segments[0].has_structure else n_queries
     return index if n_shareable * index.query_ns <= max_ns else None
 
 
-def _allowed(pair_filter: Filter) -> np.ndarray:
-    return ALL_COLUMNS if pair_filter.allowed is None else pair_filter.allowed
-
-
-def _scan(index: Index, x: np.ndarray, sink: Selection, arguments: Any, n_wanted: int) -> None:
-    for _ in scan(index.segments, x, sink, arguments, n_wanted):
-        pass
-
-
-def _sorted(distances: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _sort_heaps(distances: np.ndarray, indices: np.ndarray) -> None:
+    """Sort lists that are too long for the sink to have kept them in order."""
     n_queries, k = distances.shape
-    if k > NEAREST.MAX_SORTED:
-        starts = np.arange(n_queries + 1, dtype=np.int64) * k
-        sort_loop(distances.dtype, indices.dtype)(distances.ravel(), indices.ravel(), starts)
-    return distances, indices
+    mark_empty_places(indices)
+    starts = np.arange(n_queries + 1, dtype=np.int64) * k
+    sort_loop(distances.dtype, indices.dtype)(distances.ravel(), indices.ravel(), starts)
 
 
 def nearest_of_all_pairs(
-    route: DirectRoute, x: np.ndarray, y: np.ndarray, k: int, pair_filter: Filter
-) -> tuple[np.ndarray, np.ndarray]:
+    route: DirectRoute, x: np.ndarray, y: np.ndarray, request: KNearest
+) -> NeighborLists:
     """The k nearest of the prepared rows ``y``, from one stored block of distances."""
-    lists = NEAREST.new_lists(len(x), k, route.dtype)
-    route.feed(x, y, NEAREST, NearestArguments(0, 0, *lists, 0, pair_filter.skip_self))
-    return _sorted(*lists)
+    k = request.k
+    sink_filter = request.filter.for_sink(route.dtype)
+    sink = nearest_sink(sink_filter.rules)
+    distances, indices = sink.new_lists(len(x), k, route.dtype, request.bound(route.dtype))
+    route.feed(x, y, sink, sink.arguments(sink_filter, distances, indices))
+    if k > Nearest.MAX_SORTED:
+        _sort_heaps(distances, indices)
+    return request.finish((distances, indices))
 
 
-def nearest_in_index(
-    index: Index, x: np.ndarray, k: int, pair_filter: Filter
-) -> tuple[np.ndarray, np.ndarray]:
+def nearest_in_index(index: Index, x: np.ndarray, request: KNearest) -> NeighborLists:
     """The k nearest references of a built index."""
-    lists = NEAREST.new_lists(len(x), k, index.searched.dtype)
-    _scan(index, x, NEAREST, NearestArguments(0, 0, *lists, 0, 0, _allowed(pair_filter)), k)
-    return _sorted(*lists)
+    k = request.k
+    pair_filter = request.filter
+    dtype = index.references.dtype
+    sink_filter = pair_filter.for_sink(dtype)
+    sink = nearest_sink(sink_filter.rules)
+    distances, indices = sink.new_lists(len(x), k, dtype, request.bound(dtype))
+    arguments = sink.arguments(sink_filter, distances, indices)
+    for segment in index.segments:
+        if sink_filter.rules:
+            segment = segment.for_filter(pair_filter)
+        segment.scan(x, sink, arguments, k, NO_PROGRESS)
+    if k > Nearest.MAX_SORTED:
+        _sort_heaps(distances, indices)
+    return request.finish((distances, indices))
 
 
 def within_in_index(
     index: Index, x: np.ndarray, radii: np.ndarray, pair_filter: Filter
-) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
-    """The sorted radius graph from a built index, or None if it has too many entries."""
-    pairs, values = WITHIN.new_lists(_HITS_PER_QUERY * len(x), index.searched.dtype)
-    n_found = np.zeros(1, np.int64)
-    arguments = WithinArguments(0, 0, radii, n_found, pairs, values, 0, _allowed(pair_filter))
-    _scan(index, x, WITHIN, arguments, 0)
-    if n_found[0] > len(values):
-        return None
-    rows = pairs[: n_found[0], 0]
+) -> GraphArrays | None:
+    """The sorted radius graph from a built index, or None if it has too many entries to be brief.
+
+    ``radii`` has the dtype of the distances, and one element or one for each query.
+    """
+    table = costs().search
+    dtype = index.references.dtype
+    sink_filter = pair_filter.for_sink(dtype)
+    sink = within_sink(sink_filter.rules)
+
+    # The sink counts all hits, so if the first lists are too short, the second are just right.
+    capacity = table.first_hit_entries * len(x)
+    while True:
+        pairs, values = sink.new_lists(capacity, dtype)
+        arguments = sink.arguments(sink_filter, radii, pairs, values)
+        for segment in index.segments:
+            if sink_filter.rules:
+                segment = segment.for_filter(pair_filter)
+            segment.scan(x, sink, arguments, 0, NO_PROGRESS)
+        n_hits = int(arguments.n_found[0])
+        if n_hits <= capacity:
+            break
+        if n_hits > table.max_brief_hit_entries:
+            return None
+        capacity = n_hits
+
     starts = np.zeros(len(x) + 1, np.int64)
-    starts[1:] = np.bincount(rows, minlength=len(x)).cumsum()
-    by_row = rows.argsort()
-    values = values[by_row]
-    indices = pairs[by_row, 1]
-    sort_loop(values.dtype, indices.dtype)(values, indices, starts)
+    if len(x) == 1:
+        starts[1] = n_hits
+        values = values[:n_hits].copy()
+        indices = pairs[:n_hits, 1].copy()
+    else:
+        rows = pairs[:n_hits, 0]
+        starts[1:] = np.bincount(rows, minlength=len(x)).cumsum()
+        by_row = rows.argsort()
+        values = values[by_row]
+        indices = pairs[by_row, 1]
+    sort_loop(dtype, indices.dtype)(values, indices, starts)
     return values, indices, starts

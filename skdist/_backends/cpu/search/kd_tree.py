@@ -1,61 +1,84 @@
-"""A k-d tree for rows with few features, where bounding boxes rule out nearly every pair."""
+"""A k-d tree for rows with few features, where bounding boxes rule out nearly every pair.
+
+``skdist_kernels.cpu.search.tree_loop`` describes the tree's arrays, and searches them.
+"""
 
 from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from skdist._backends.common.bounds import generous
 from skdist._backends.cpu.blocks import threads_for
-from skdist._backends.cpu.search.projection import robust_box
-from skdist._backends.cpu.search.segments import Searched, Segment, Wanted, moved
+from skdist._backends.cpu.search.estimate import SearchEstimate, SinkArguments
+from skdist._backends.cpu.search.projection import Cube
+from skdist._backends.cpu.search.segments import BoundReferences, Segment
+from skdist._core.filters import Filter
+from skdist._costs import costs
 from skdist._utils.chunking import gen_slices, sample_rows
 from skdist._utils.compare import all_finite
 from skdist._utils.routes import RouteName, note_route
-from skdist._utils.threads import run_yielding_tasks
-from skdist_kernels.cpu.search.tree_loop import FAN, MAX_FEATURES, MIXED, KDTree, tree_loop
+from skdist._utils.threads import Progress, run_tasks
+from skdist_kernels.cpu.search.tree_loop import (
+    FAN,
+    HIGH_CORNERS,
+    LOW_CORNERS,
+    MAX_FEATURES,
+    MIXED,
+    KDTree,
+    tree_loop,
+)
 from skdist_kernels.cpu.search.tree_order import ordering_loop
+from skdist_kernels.cpu.sinks.rules import OTHER_GROUPS
 from skdist_kernels.cpu.sinks.selections import Nearest, Selection
 
-_MIN_REFERENCES = 256
-_MAX_REFERENCES = 2**24  # One split of so many ends well within a second, for Ctrl-C.
-_MAX_TASK = 2**16
-_ORDER_NS, _STEP_NS = 60, 20
-_MAX_STEPS = 2**20
-_COPIES_TO_SORT = 16  # A visit to so many copies takes about as long as sorting one row.
-_REACH = 2.0**20
-"""The zoomed size of the data. Squared in float32, far smaller and far larger gaps still count."""
+_SCALED_HALF_WIDTH = 2.0**20
+"""The size to which the data is scaled. Squared in float32, gaps 2⁸⁰ times smaller and 2⁴⁰ times
+larger still stay in range."""
+_IMAGE_ROUNDINGS = 16
+"""Wrapping two rows into a periodic box, and finding their nearest images in the metric and in the
+tree, takes fewer roundings than this. Each changes a coordinate by at most ε times the box."""
+_COPY_SAMPLE_FACTOR = 8
+"""Among 8·√m of m rows, two copies meet often enough to be counted if rows have many."""
+
+BoundSearch = partial[tuple[int, int]]
+"""A ``TreeLoop`` with its tree and its parameters, as a function of its other arguments."""
 
 
-def _ordered(rows: np.ndarray, n_threads: int) -> np.ndarray:
+def _tree_order(rows: np.ndarray, n_threads: int) -> np.ndarray:
     """The indices of ``rows`` in the order of a tree."""
-    m, split = len(rows), ordering_loop(rows.dtype)
-    order, keys = np.arange(m, dtype=np.int64), np.empty(m, rows.dtype)
-    size = 1 << (m - 1).bit_length()
+    n_rows = len(rows)
+    split_runs = ordering_loop(rows.dtype)
+    order = np.arange(n_rows, dtype=np.int64)
+    keys = np.empty(n_rows, rows.dtype)
 
-    def work(part: slice) -> Iterator[int]:
-        yield split((rows, order[part], keys[part], size, smallest))
+    def split(size: int, final_size: int, run: slice, progress: Progress) -> None:
+        split_runs((rows, order[run], keys[run], size, final_size))
 
+    # Runs are halved one level at a time, until they are brief and every thread has one. Each is
+    # then split all the way down by one task.
+    size = 1 << (n_rows - 1).bit_length()
     while size > FAN:
-        is_last = size <= _MAX_TASK and (n_threads == 1 or size * n_threads <= m)
-        smallest = FAN if is_last else size // 2
-        run_yielding_tasks(work, gen_slices(0, m, size), min(n_threads, math.ceil(m / size)))
-        size = smallest
+        has_enough_runs = n_threads == 1 or size * n_threads <= n_rows
+        is_last = has_enough_runs and size <= costs().search.tree_task_rows
+        final_size = FAN if is_last else size // 2
+        runs = list(gen_slices(0, n_rows, size))
+        run_tasks(partial(split, size, final_size), runs, min(n_threads, len(runs)))
+        size = final_size
     return order
 
 
 def _in_nodes(entries: np.ndarray) -> np.ndarray:
-    """Cut the first axis into nodes. The last node repeats the last entry."""
-    places = np.arange(len(entries) + -len(entries) % FAN).reshape(-1, FAN)
-    return entries.take(places, 0, mode="clip")
+    """Cut the first axis into nodes of ``FAN`` entries. The last node repeats the last entry."""
+    n_nodes = math.ceil(len(entries) / FAN)
+    places = np.arange(n_nodes * FAN).reshape(n_nodes, FAN)
+    return entries.take(places, axis=0, mode="clip")
 
 
-def _folded(extreme: np.ufunc, nodes: np.ndarray) -> np.ndarray:
+def _extreme_of_nodes(extreme: np.ufunc, nodes: np.ndarray) -> np.ndarray:
     """Reduce the last axis, which is too short for NumPy's own reduction to be quick."""
     while nodes.shape[-1] > 1:
         nodes = extreme(nodes[..., ::2], nodes[..., 1::2])
@@ -63,119 +86,172 @@ def _folded(extreme: np.ufunc, nodes: np.ndarray) -> np.ndarray:
 
 
 def build_tree(rows: np.ndarray, n_threads: int) -> KDTree:
-    order, counts = _ordered(rows, n_threads), [math.ceil(len(rows) / FAN)]
-    while counts[-1] > 1:
-        counts.append(math.ceil(counts[-1] / FAN))
-    # A row is both corners of its own box.
-    starts = np.cumsum([0, counts[0], *np.repeat(counts[1:], 2)])
-    levels = np.r_[0, starts[:-1]].astype(np.int64).reshape(-1, 2)
-    boxes = np.empty((starts[-1], rows.shape[1], FAN), rows.dtype)
+    """Order finite rows, and compute the boxes of all levels from the bottom up."""
+    order = _tree_order(rows, n_threads)
+    node_counts = [math.ceil(len(rows) / FAN)]
+    while node_counts[-1] > 1:
+        node_counts.append(math.ceil(node_counts[-1] / FAN))
 
-    def fill(first: int, entries: np.ndarray) -> None:
-        """Write entries of shape (count, features)."""
+    # A row is both corners of its own box, so level 0 is stored once, at the start.
+    levels = np.zeros((len(node_counts), 2), np.int64)
+    n_nodes = node_counts[0]
+    for level in range(1, len(levels)):
+        levels[level, LOW_CORNERS] = n_nodes
+        levels[level, HIGH_CORNERS] = n_nodes + node_counts[level]
+        n_nodes += 2 * node_counts[level]
+    boxes = np.empty((n_nodes, rows.shape[1], FAN), rows.dtype)
+
+    def write_entries(first_node: int, entries: np.ndarray) -> None:
         nodes = _in_nodes(entries)
-        boxes[first : first + len(nodes)] = nodes.swapaxes(1, 2)
+        boxes[first_node : first_node + len(nodes)] = nodes.swapaxes(1, 2)
 
-    for part in gen_slices(0, len(rows), _MAX_TASK):
-        fill(part.start // FAN, rows.take(order[part], axis=0))
-    for below, level, count in zip(levels, levels[1:], counts):
-        for source, target, extreme in zip(below, level, (np.minimum, np.maximum), strict=True):
-            fill(target, _folded(extreme, boxes[source : source + count]))
-    return KDTree(boxes, levels, order)
+    rows_at_once = FAN * math.ceil(costs().search.tree_task_rows / FAN)
+    for part in gen_slices(0, len(rows), rows_at_once):
+        write_entries(part.start // FAN, rows.take(order[part], axis=0))
+    for level in range(1, len(levels)):
+        for corner, extreme in ((LOW_CORNERS, np.minimum), (HIGH_CORNERS, np.maximum)):
+            first_below = levels[level - 1, corner]
+            nodes_below = boxes[first_below : first_below + node_counts[level - 1]]
+            write_entries(levels[level, corner], _extreme_of_nodes(extreme, nodes_below))
+    return KDTree(boxes=boxes, levels=levels, order=order)
 
 
 def _with_groups(tree: KDTree, groups: np.ndarray) -> KDTree:
-    """Mark each entry with the group that all its rows are in."""
-    marks, entries = np.empty((len(tree.boxes), FAN), np.int32), groups[tree.order]
-    for first in tree.levels[:, 0]:
-        nodes = marks[first : first + math.ceil(len(entries) / FAN)] = _in_nodes(entries)
-        lowest = _folded(np.minimum, nodes)
-        entries = np.where(lowest == _folded(np.maximum, nodes), lowest, MIXED)
+    """Mark each entry with the group that all its rows are in, or as ``MIXED``."""
+    marks = np.empty((len(tree.boxes), FAN), np.int32)
+    entries = groups[tree.order].astype(np.int32, copy=False)
+    for first_node in tree.levels[:, LOW_CORNERS]:
+        nodes = _in_nodes(entries)
+        marks[first_node : first_node + len(nodes)] = nodes
+        lowest = _extreme_of_nodes(np.minimum, nodes)
+        highest = _extreme_of_nodes(np.maximum, nodes)
+        entries = np.where(lowest == highest, lowest, MIXED)
     return tree._replace(groups=marks)
 
 
-def _first_copies(rows: np.ndarray, count: int) -> np.ndarray | None:
-    """The indices of the first ``count`` copies of each row, if rows have many on average."""
-    sample = rows[sample_rows(len(rows), 8 * math.isqrt(len(rows)) + 1)]
+def _mean_copies(rows: np.ndarray) -> float:
+    """Estimate from a sample how many other rows equal a row, on average."""
+    n_rows, width = rows.shape
+    sample = rows[sample_rows(n_rows, _COPY_SAMPLE_FACTOR * math.isqrt(n_rows) + 1)]
+    # Under irrational weights, different rows hardly ever have the same sum.
+    weights = np.sqrt(np.arange(2, 2 + width))
     with np.errstate(all="ignore"):
-        hashes = (sample * np.sqrt(np.arange(2, 2 + rows.shape[1]))).sum(axis=1)
-    sizes = np.unique(hashes, return_counts=True, equal_nan=False)[1]
-    n_others = (sizes * (sizes - 1)).sum() * len(rows) / len(sample) ** 2
-    if n_others < count + _COPIES_TO_SORT or count >= len(rows):
+        hashes = (sample * weights).sum(axis=1)
+    _, counts = np.unique(hashes, return_counts=True, equal_nan=False)
+    share_of_equal_pairs = (counts * (counts - 1)).sum() / len(sample) ** 2
+    return float(share_of_equal_pairs * n_rows)
+
+
+def _first_copies(rows: np.ndarray, count: int) -> np.ndarray | None:
+    """The indices of the first ``count`` copies of each row, or None if sorting would not pay."""
+    if count >= len(rows) or _mean_copies(rows) < count + costs().search.sorted_row_copies:
         return None
-    order = np.lexsort(rows.T)  # It is stable.
+    order = np.lexsort(rows.T)  # It is stable, so copies stay in the order of their indices.
     ordered = rows[order]
-    is_early = np.r_[np.ones(count, bool), (ordered[count:] != ordered[:-count]).any(axis=1)]
+    is_early = np.ones(len(rows), bool)
+    is_early[count:] = (ordered[count:] != ordered[:-count]).any(axis=1)
     return order[is_early].astype(np.int64)
 
 
-class Tree(Segment):
-    """References in a k-d tree, which holds a copy of their prepared ``rows``."""
+class TreeSegment(Segment):
+    """References in a k-d tree, which holds a copy of their prepared ``rows``.
 
-    def __init__(self, searched: Searched, span: slice, rows: np.ndarray, kept: Any) -> None:
-        """Unless ``kept`` is None, only the rows with those indices can be found."""
-        super().__init__(searched, span)
-        n_threads = threads_for(building_ns(searched, len(rows)), searched.options.n_jobs)
-        tree = build_tree(rows if kept is None else rows[kept], n_threads)
-        self._tree = tree if kept is None else tree._replace(order=kept[tree.order])
-        self._loops: dict[Selection, Any] = {}
-        info, reach = np.finfo(rows.dtype), robust_box(rows[sample_rows(len(rows))])[1]
-        zoom = min(max(_REACH / reach, float(info.tiny)), float(info.max) / 4)
-        self._values = {**searched.values, "zoom": zoom}
-        if searched.metric.is_periodic:
-            # Rows are wrapped into the box, and their nearest images round at its size.
-            size = float(np.sum(searched.values["box"]))
-            self._values["underflow"] += 16 * float(info.eps) * size
+    Unless ``kept`` is None, only the rows with those indices are in the tree.
+    """
 
-    def with_groups(self, groups: np.ndarray) -> Tree:
-        """The same tree for a sink that ``has_groups``, given the group of each reference."""
-        grouped = copy.copy(self)
-        grouped._tree, grouped._loops = _with_groups(self._tree, groups[self.span]), {}
-        return grouped
+    has_structure = True
 
-    def _search(self, sink: Selection) -> Callable[..., tuple[int, int]]:
-        if sink not in self._loops:
-            metric, dtype = self.searched.metric, self.searched.dtype
+    def __init__(
+        self, references: BoundReferences, span: slice, rows: np.ndarray, kept: np.ndarray | None
+    ) -> None:
+        super().__init__(references, span)
+        n_threads = threads_for(building_ns(references, len(rows)), references.options.n_jobs)
+        if kept is None:
+            self._tree = build_tree(rows, n_threads)
+        else:
+            tree = build_tree(rows[kept], n_threads)
+            self._tree = tree._replace(order=kept[tree.order])
+        self._searches: dict[Selection, BoundSearch] = {}
+        self._max_steps = costs().search.tree_run_steps
+
+        # Any scale is correct, as long as the dtype can hold it.
+        limits = np.finfo(rows.dtype)
+        scale = _SCALED_HALF_WIDTH / Cube.around(rows[sample_rows(len(rows))]).half_width
+        scale = min(max(scale, float(limits.tiny)), float(limits.max) / 4)
+        self._values = {**references.values, "tree_scale": scale}
+        if references.metric.is_periodic:
+            box_size = float(np.sum(references.values["box"]))
+            self._values["underflow"] += _IMAGE_ROUNDINGS * float(limits.eps) * box_size
+
+    def for_filter(self, pair_filter: Filter) -> TreeSegment:
+        if OTHER_GROUPS not in pair_filter.rules:
+            return self
+        assert pair_filter.groups is not None
+        segment = copy.copy(self)
+        segment._tree = _with_groups(self._tree, pair_filter.groups[self.span])
+        segment._searches = {}
+        return segment
+
+    def _search_for(self, sink: Selection) -> BoundSearch:
+        search = self._searches.get(sink)
+        if search is None:
+            metric = self.references.metric
+            dtype = self.references.dtype
             assert metric.pruning_radius is not None
             radius = generous(metric.pruning_radius)
             loop = tree_loop(metric.formula, radius, metric.is_periodic, dtype, sink)
-            buffer = loop.parameters.to_buffer(self._values, dtype)
-            self._loops[sink] = partial(loop, self._tree, buffer)
-        return self._loops[sink]
+            param_buffer = loop.parameters.to_buffer(self._values, dtype)
+            search = self._searches[sink] = partial(loop, self._tree, param_buffer)
+        return search
 
-    def scan(self, x: np.ndarray, sink: Selection, arguments: Any, n_wanted: int) -> Iterator[None]:
+    def scan(
+        self, x: np.ndarray, sink: Selection, arguments: SinkArguments, k: int, progress: Progress
+    ) -> None:
         note_route(RouteName.KD_TREE)
-        search, own, done = self._search(sink), moved(arguments, self.span.start), 0
-        while done < len(x):
-            _, done = search(x, done, own, _MAX_STEPS)
-            yield
+        search = self._search_for(sink)
+        arguments = sink.shift_columns(arguments, self.span.start)
+        n_done = 0
+        while n_done < len(x):
+            _, n_done = search(x, n_done, arguments, self._max_steps)
+            progress.step()
 
-    def takes_less(self, ns_a_query: float, x: np.ndarray, wanted: Wanted) -> bool:
-        """Try a sample of the queries, which also sets ``pair_ns``."""
-        step_ns = _STEP_NS + x.shape[1] + min(wanted.k, Nearest.MAX_SORTED) / 8
-        search, arguments = self._search(wanted.sink), wanted.new_arguments(len(x))
-        # One query at a time, so that a few outliers among them do not decide.
+    def is_faster_than(self, query_ns: float, x: np.ndarray, estimate: SearchEstimate) -> bool:
+        """Try the tree on prepared queries, and set ``pair_ns`` by the steps that they take."""
+        table = costs().search
+        search = self._search_for(estimate.trial_sink)
+        arguments = estimate.trial_arguments(len(x))
+        # With a limit of one step, a search ends after one query, and so counts that query's steps.
         steps = sorted(search(x, i, arguments, 1)[0] for i in range(len(x)))
-        taken = step_ns * float(np.mean(steps[: len(x) - len(x) // 8]))
-        self.pair_ns = taken / self.n_rows
-        return taken < ns_a_query
+        n_outliers = int(len(x) * table.tree_outlier_share)
+        usual_steps = float(np.mean(steps[: len(x) - n_outliers]))
+
+        step_ns = table.tree_step_ns + x.shape[1] * table.tree_feature_ns
+        step_ns += min(estimate.k, Nearest.MAX_SORTED) * table.list_entry_ns
+        own_query_ns = usual_steps * step_ns
+        self.pair_ns = own_query_ns / self.n_rows
+        return own_query_ns * table.tree_speedup_factor < query_ns
 
 
-def may_have_tree(searched: Searched, n_rows: int) -> bool:
-    is_narrow = searched.metric.pruning_radius is not None and searched.width <= MAX_FEATURES
-    return is_narrow and _MIN_REFERENCES <= n_rows <= _MAX_REFERENCES
+def may_have_tree(references: BoundReferences, n_rows: int) -> bool:
+    """Whether the metric, the width and the number of the rows allow a tree."""
+    table = costs().search
+    is_suitable = references.metric.pruning_radius is not None and references.width <= MAX_FEATURES
+    return is_suitable and table.min_tree_rows <= n_rows <= table.max_tree_rows
 
 
-def building_ns(searched: Searched, n_rows: int) -> float:
-    return n_rows * (_ORDER_NS + searched.route.row_ns)
+def building_ns(references: BoundReferences, n_rows: int) -> float:
+    """About the time to build a tree of so many rows."""
+    return n_rows * (costs().search.tree_build_row_ns + references.route.row_ns)
 
 
-def tree_of(searched: Searched, span: slice, max_copies: int = 0) -> Tree | None:
-    """A tree of these references, unless a prepared row is not finite.
+def tree_of(references: BoundReferences, span: slice, max_copies: int = 0) -> TreeSegment | None:
+    """A tree of the references in ``span``, or None if a prepared row is not finite.
 
-    A search must visit every tie, so the tree may leave out a row after ``max_copies`` equal ones.
+    A search must visit every tie, which is slow among many equal rows. So unless ``max_copies`` is
+    0, the tree may leave a row out once it holds so many equal ones with lower indices.
     """
-    rows = np.ascontiguousarray(searched.rows(span))
-    if not all_finite(rows.ravel(), searched.options.n_jobs):
+    rows = np.ascontiguousarray(references.rows(span))
+    if not all_finite(rows.ravel(), references.options.n_jobs):
         return None
-    return Tree(searched, span, rows, _first_copies(rows, max_copies) if max_copies else None)
+    kept = _first_copies(rows, max_copies) if max_copies else None
+    return TreeSegment(references, span, rows, kept)

@@ -1,239 +1,256 @@
-"""Rule pairs out of a euclidean or cityblock search by codes: rows rounded to 8 or 16 bits.
-
-A row is moved to a centre, scaled, clipped to a box and rounded. Clipping never moves two points
-apart, and the norm of what the rounding changed is measured. So by the triangle inequality::
-
-    zoom · distance ≥ distance of the codes − the query's error − the reference's error
-
-A row may first be projected, which never moves two points apart either.
-"""
+"""The segment that rules pairs out of a euclidean or cityblock search by the codes of its rows."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 
 from skdist._backends.common.bounds import generous
-from skdist._backends.common.expanded import CITYBLOCK
-from skdist._backends.cpu.blocks import MAX_BLOCK_NS
-from skdist._backends.cpu.search.projection import Projection, robust_box
-from skdist._backends.cpu.search.segments import Searched, Segment, having_met, moved, shuffled
+from skdist._backends.cpu.search.estimate import SinkArguments
+from skdist._backends.cpu.search.quantizer import ONE_PIECE, ScalarQuantizer
+from skdist._backends.cpu.search.segments import BoundReferences, Segment, shuffled
+from skdist._costs import costs
 from skdist._inputs.operand import BFloat16Operand, DenseOperand
-from skdist._metrics.spec import BoundMetric
 from skdist._metrics.steps import RowMap
 from skdist._utils.chunking import round_up
 from skdist._utils.routes import RouteName, note_route
-from skdist._utils.threads import run_yielding_tasks
+from skdist._utils.threads import Progress, run_tasks
+from skdist_kernels.cpu.llvm.compile import Kernel
 from skdist_kernels.cpu.llvm.ir import CACHE_LINE
-from skdist_kernels.cpu.llvm.small_integers import CodeType, byte_dot
+from skdist_kernels.cpu.llvm.small_integers import CodeType
 from skdist_kernels.cpu.llvm.stored import Number
-from skdist_kernels.cpu.search.code_loop import Scan, code_loop, tile_height
-from skdist_kernels.cpu.search.codes import encode_loop, panel_lanes
-from skdist_kernels.cpu.sinks.selections import WITHIN, Selection
+from skdist_kernels.cpu.search.code_loop import BudgetSlot, ScanArguments, code_loop, tile_height
+from skdist_kernels.cpu.search.codes import WORD_BYTES, panel_lanes
+from skdist_kernels.cpu.sinks.selections import Selection
 from skdist_kernels.formula import BOUND
 
-_MAX_WIDTH = 2**14  # Wider rows leave too few levels within a 32-bit sum.
-_MIN_PIECE, _MAX_PIECE, _PIECES = 256, 4096, 16
-_NS_PER_CODE_BYTE = 0.0025
-_ONLY_ZERO = np.zeros(1, np.int64)
-_SPARE = 16  # The kernels write whole vectors, and the thresholds fill whole tiles.
+_ROW_PADDING = 64
+"""The steps that prepare a row write whole vectors, and so up to this many values past its end."""
+_ROUTE_NAMES = {8: RouteName.CODES_8, 16: RouteName.CODES_16}
 
 
-def code_types(metric: BoundMetric, width: int) -> list[CodeType]:
-    """The codes that bound this metric on this CPU, the coarsest first."""
-    is_euclidean = metric.euclidean is not None and metric.pruning_radius is not None
-    if not (is_euclidean or metric.formula == CITYBLOCK) or width > _MAX_WIDTH:
-        return []
-    return [CodeType(bits, 2 if is_euclidean else 1) for bits in ((8, 16) if byte_dot() else (16,))]
-
-
-def scan_ns(kind: CodeType, width: int) -> float:
+def compare_ns(code_type: CodeType, width: int) -> float:
     """About the time to compare two codes, when there are many queries."""
-    return _NS_PER_CODE_BYTE * 4 * (kind.n_words(width) + 3) * (3 - kind.p)
+    table = costs().search
+    n_bytes = WORD_BYTES * (code_type.n_words(width) + table.code_overhead_words)
+    factor = table.cityblock_code_factor if code_type.p == 1 else 1
+    return n_bytes * table.code_byte_ns * factor
 
 
-def refine_ns(searched: Searched) -> float:
-    return 25 + searched.route.row_bytes / 20 + searched.prepare.row_ns
-
-
-class Coder:
-    """The grid that suits a sample of prepared references."""
-
-    def __init__(
-        self, kind: CodeType, sample: np.ndarray, projection: Projection | None = None
-    ) -> None:
-        self.kind, self.projection, info = kind, projection, np.finfo(sample.dtype)
-        points = self._points(sample)
-        self.width, (centre, reach) = points.shape[1], robust_box(points)
-        self.n_words, edge = kind.n_words(self.width), kind.edge(self.width)
-        scale = projection.scale if projection else 1
-        # Any zoom is correct, as long as the dtype can hold it.
-        zoom = edge / reach if float(info.tiny) < edge / reach * scale < float(info.max) else 1
-        self._grid = np.r_[zoom, edge, centre].astype(points.dtype)
-        # Each coordinate of each of two rows is rounded twice before it is clipped.
-        margin = 4 * float(info.eps) * edge * self.width ** (1 / kind.p)
-        margin += 2 * projection.error * zoom if projection else 0
-        self.values = {"zoom": zoom * scale, "margin": margin}
-        self.kernels: dict[Any, Any] = {}  # All the codes on one grid share them.
-        self._loops = [encode_loop(kind, points.dtype, is_query) for is_query in (False, True)]
-
-    def _points(self, rows: np.ndarray) -> np.ndarray:
-        return self.projection(rows) if self.projection else rows
-
-    def _encode(self, for_queries: bool, rows: np.ndarray, *places_and_results: Any) -> None:
-        scratch = np.empty((panel_lanes(), self.n_words + _SPARE), np.int32)
-        self._loops[for_queries]((self._points(rows), self._grid, *places_and_results, scratch))
-
-    def encode_queries(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        codes, errors = np.empty((len(x), 1 + self.n_words, 1), np.int32), np.empty(len(x))
-        self._encode(True, x, np.arange(len(x), dtype=np.int64), 1, _ONLY_ZERO, codes, errors)
-        return codes, errors
-
-    def encode_pieces(self, rows: np.ndarray, starts: np.ndarray, step: int, *rest: Any) -> float:
-        """Fill ``panels`` in an ``order``, and return the largest rounding error."""
-        error = np.zeros(1)
-        self._encode(False, rows, starts, step, *rest, error)
-        return float(error[0])
+def refine_ns(references: BoundReferences) -> float:
+    """About the time to compute one pair that its codes have let pass."""
+    table = costs().search
+    read_ns = table.refine_pair_ns + references.route.row_bytes * table.refine_byte_ns
+    return read_ns + references.prepare.row_ns
 
 
 def _aligned_words(shape: tuple[int, ...]) -> np.ndarray:
-    """A load that straddles two cache lines takes twice as long."""
-    words = np.empty(math.prod(shape) + CACHE_LINE // 4, np.int32)
-    return words[-words.ctypes.data % CACHE_LINE // 4 :][: math.prod(shape)].reshape(shape)
+    """An array that starts on a cache line. A load that straddles two takes twice as long."""
+    size = math.prod(shape)
+    words = np.empty(size + CACHE_LINE // WORD_BYTES, np.int32)
+    first = (-words.ctypes.data % CACHE_LINE) // WORD_BYTES
+    return words[first : first + size].reshape(shape)
 
 
-def _stored_form(searched: Searched) -> Number | None:
+def _stored_form(references: BoundReferences) -> Number | None:
     """How the references are stored, if a kernel can prepare a row from that."""
-    operand = searched.references.operand
+    operand = references.operand
     if not (isinstance(operand, DenseOperand) and operand.reads_in_place(operand.data.dtype)):
         return None
-    if not all(isinstance(step, RowMap) for step in searched.metric.steps):
+    if not all(isinstance(step, RowMap) for step in references.metric.steps):
         return None
     dtype = operand.data.dtype
     kind = "E" if isinstance(operand, BFloat16Operand) else dtype.kind
-    is_plain = kind in "Efiu" and dtype.itemsize <= 8 and dtype.isnative
-    return Number(kind, dtype.itemsize) if is_plain else None
+    is_convertible = kind in "Efiu" and dtype.itemsize <= 8 and dtype.isnative
+    return Number(kind, dtype.itemsize) if is_convertible else None
 
 
-class Codes(Segment):
-    """References behind their codes.
+class BoundScan(NamedTuple):
+    """The kernel of a scan, with the values of its parameters for one quantizer."""
 
-    They are cut into pieces of every so-manyth row, and each is shuffled. In the data's own order,
-    nearly every row of a time series would be the nearest so far.
+    kernel: Kernel
+    param_buffer: np.ndarray
+
+
+class QuantizedSegment(Segment):
+    """References behind a prefilter of their codes.
+
+    The rows are cut into *pieces*, each of every so-manyth row, and each piece is shuffled. In the
+    data's own order, nearly every row of a time series would be the nearest so far.
+
+    Parameters
+    ----------
+    prepared : the segment's prepared rows, if they are at hand. They stand in for the stored ones.
+    scans : a cache of kernels, which segments with one quantizer and one kind of rows may share.
 
     Attributes
     ----------
-    max_refined : the share of the pairs that may pass before a direct scan would be faster.
-    has_failed : whether more have passed in some scan.
+    stored : the form from which the kernel prepares a row, or None if the segment keeps a copy.
+    max_refined_share : the share of the pairs that may pass before a scan gives the codes up.
+    has_given_up : whether some scan has done that.
     """
+
+    has_structure = True
 
     def __init__(
         self,
-        searched: Searched,
+        references: BoundReferences,
         span: slice,
-        coder: Coder,
-        prepared: np.ndarray | None = None,
+        quantizer: ScalarQuantizer,
         n_threads: int = 1,
+        prepared: np.ndarray | None = None,
+        scans: dict[Hashable, BoundScan] | None = None,
     ) -> None:
-        """``prepared`` rows stand in for the stored ones."""
-        super().__init__(searched, span)
-        self.coder, self.has_failed = coder, False
-        self.pair_ns = scan_ns(coder.kind, coder.width)
-        self.max_refined = 2 * searched.route.pair_ns / refine_ns(searched)
-        self._stored = _stored_form(searched) if prepared is None else None
+        super().__init__(references, span)
+        table = costs().search
+        self.quantizer = quantizer
+        self.pair_ns = compare_ns(quantizer.code_type, quantizer.width)
+        max_refining_ns = table.give_up_factor * references.route.pair_ns
+        self.max_refined_share = max_refining_ns / refine_ns(references)
+        self.has_given_up = False
+        self._scans = {} if scans is None else scans
+        if quantizer.projection is None:
+            self._route_name = _ROUTE_NAMES[quantizer.code_type.bits]
+        else:
+            self._route_name = RouteName.PROJECTED_CODES
+
+        self.stored = _stored_form(references) if prepared is None else None
+        if prepared is None and self.stored is None:
+            prepared = np.ascontiguousarray(references.rows(span))
         self._prepared = prepared
-        if prepared is None and self._stored is None:
-            self._prepared = np.ascontiguousarray(searched.rows(span))
-        size = min(max(self.n_rows // _PIECES, _MIN_PIECE), _MAX_PIECE)
-        self._starts = shuffled(math.ceil(self.n_rows / size))
-        self._order = shuffled(round_up(self.n_rows / len(self._starts), panel_lanes()))
-        self._n_panels = len(self._order) // panel_lanes()
-        shape = len(self._starts) * self._n_panels, 1 + coder.n_words, panel_lanes()
-        self._panels = _aligned_words(shape)
-        self._error = self._encode(n_threads)
+
+        piece_rows = self.n_rows // table.code_pieces
+        piece_rows = min(max(piece_rows, table.min_piece_rows), table.max_piece_rows)
+        self._n_pieces = math.ceil(self.n_rows / piece_rows)
+        self._starts = shuffled(self._n_pieces)
+        self._order = shuffled(round_up(self.n_rows / self._n_pieces, panel_lanes()))
+        self._piece_panels = len(self._order) // panel_lanes()
+        n_panels = self._n_pieces * self._piece_panels
+        self._panels = _aligned_words((n_panels, 1 + quantizer.n_words, panel_lanes()))
+        self._largest_error = np.array([self._encode(n_threads)])
 
     def _encode(self, n_threads: int) -> float:
-        step, errors = len(self._starts), []
-        if self._prepared is not None and self.coder.projection is None:
-            places = self._starts, step, self._order
-            return self.coder.encode_pieces(self._prepared, *places, self._panels)
+        """Fill the panels, and return the largest rounding error."""
+        quantizer = self.quantizer
+        step = self._n_pieces
+        if self._prepared is not None and quantizer.projection is None:
+            return quantizer.encode_references(
+                self._prepared, self._starts, step, self._order, self._panels
+            )
 
-        def work(piece: int) -> Iterator[int]:
+        # Rows that must be prepared or projected go a piece at a time, to take little memory.
+        errors = []
+
+        def encode_piece(piece: int, progress: Progress) -> None:
             first = int(self._starts[piece])
             if self._prepared is None:
-                rows = self.searched.rows(self.every(step, first))
+                rows = self.references.rows(self.every(step, first))
             else:
                 rows = self._prepared[first::step]
-            panels = self._panels[piece * self._n_panels :]
-            errors.append(self.coder.encode_pieces(rows, _ONLY_ZERO, 1, self._order, panels))
-            yield 0
+            panels = self._panels[piece * self._piece_panels :]
+            errors.append(quantizer.encode_references(rows, ONE_PIECE, 1, self._order, panels))
 
-        run_yielding_tasks(work, range(step), n_threads)
+        run_tasks(encode_piece, range(self._n_pieces), n_threads)
         return max(errors)
 
-    def _kernel(self, sink: Selection, height: int) -> tuple[Any, np.ndarray]:
-        kernels, key = self.coder.kernels, (sink, height, self._stored)
-        if key not in kernels:
-            searched, kind, metric = self.searched, self.coder.kind, self.searched.metric
-            radius = metric.pruning_radius if kind.p == 2 else BOUND
-            assert radius is not None
-            maps = [s.expression for s in metric.steps if self._stored and isinstance(s, RowMap)]
-            stored = self._stored or Number("f", searched.dtype.itemsize)
-            given = metric.formula, generous(radius), tuple(maps), kind, stored, searched.dtype
-            loop, values = code_loop(*given, sink, height), {**searched.values, **self.coder.values}
-            buffer = loop.parameters.to_buffer(values, searched.dtype)
-            kernels[key] = loop.kernel, buffer
-        return kernels[key]
-
-    def _rows(self) -> np.ndarray:
-        if self._stored is None:
-            return self._prepared  # type: ignore[return-value]
-        return np.asarray(self.searched.references.operand.data)[self.span].view(
-            self._stored.storage
+    def _bind_scan(self, sink: Selection, height: int) -> BoundScan:
+        references = self.references
+        metric = references.metric
+        quantizer = self.quantizer
+        radius = metric.pruning_radius if quantizer.code_type.p == 2 else BOUND
+        assert radius is not None
+        if self.stored is None:
+            stored = Number("f", references.dtype.itemsize)
+            maps = []
+        else:
+            stored = self.stored
+            maps = [step.expression for step in metric.steps if isinstance(step, RowMap)]
+        loop = code_loop(
+            formula=metric.formula,
+            radius=generous(radius),
+            maps=tuple(maps),
+            code_type=quantizer.code_type,
+            stored=stored,
+            dtype=references.dtype,
+            sink=sink,
+            height=height,
         )
+        values = {
+            **references.values,
+            "code_scale": quantizer.scale,
+            "code_margin": quantizer.margin,
+        }
+        return BoundScan(loop.kernel, loop.parameters.to_buffer(values, references.dtype))
 
-    def scan(self, x: np.ndarray, sink: Selection, arguments: Any, n_wanted: int) -> Iterator[None]:
-        note_route(
-            RouteName.PROJECTED_CODES
-            if self.coder.projection
-            else RouteName[f"CODES_{self.coder.kind.bits}"]
-        )
-        # Even perfect codes let about this many pairs pass while the bounds are still loose.
-        allowance = len(x) * (3 * n_wanted * math.log(self.n_rows) + 64)
-        budget = np.array([allowance, self.max_refined, 0])
-        return self._scan(budget, x, sink, arguments, n_wanted)
+    def _rows_to_refine(self) -> np.ndarray:
+        if self._prepared is not None:
+            return self._prepared
+        assert self.stored is not None
+        rows = np.asarray(self.references.operand.data)[self.span]
+        return rows.view(self.stored.storage)
 
-    def count_refined(self, x: np.ndarray, bounds: np.ndarray) -> float:
-        """The pairs that pass, if each query has this bound from the start."""
-        budget = np.array([len(x) * self.n_rows, 0.0, 0])
-        for _ in self._scan(budget, x, WITHIN, WITHIN.counting(bounds), 0):
-            pass
-        return len(x) * self.n_rows - budget[0]
+    def scan(
+        self, x: np.ndarray, sink: Selection, arguments: SinkArguments, k: int, progress: Progress
+    ) -> None:
+        note_route(self._route_name)
+        table = costs().search
+        # Even perfect codes let about k·ln(rows) pairs pass while a query's bound is still loose.
+        n_unavoidable = table.loose_bound_factor * k * math.log(self.n_rows)
+        budget = np.empty(len(BudgetSlot))
+        budget[BudgetSlot.PAIRS_LEFT] = len(x) * (n_unavoidable + table.free_refined_pairs)
+        budget[BudgetSlot.GAIN_PER_PAIR] = self.max_refined_share
 
-    def _scan(
-        self, budget: np.ndarray, x: np.ndarray, sink: Selection, arguments: Any, n_wanted: int
-    ) -> Iterator[None]:
-        """``budget`` is that of :class:`Scan`. Once it is spent, the rest is scanned directly."""
-        n, step, budget[2] = len(x), len(self._starts), self._error
-        kernel, param_buffer = self._kernel(sink, tile_height(n))
-        queries, rows = (x, *self.coder.encode_queries(x)), self._rows()
-        room = np.empty(n + _SPARE, np.int32), np.empty((2, x.shape[1] + 4 * _SPARE), x.dtype)
-        own = moved(arguments, self.span.start)
-        at_once = math.ceil(MAX_BLOCK_NS / (4 * self.pair_ns * (n + 8) * len(self._order)))
-        done = 0
-        while done < step and budget[0] >= 0:
-            starts, panels = (
-                self._starts[done : done + at_once],
-                self._panels[done * self._n_panels :],
+        n_done = self.scan_codes(x, sink, arguments, budget, progress)
+        for first in self._starts[n_done:].tolist():
+            self.has_given_up = True
+            arguments = sink.count_seen(arguments, len(self._order))
+            self.scan_directly(self.every(self._n_pieces, first), x, sink, arguments, k, progress)
+
+    def scan_codes(
+        self,
+        x: np.ndarray,
+        sink: Selection,
+        arguments: SinkArguments,
+        budget: np.ndarray,
+        progress: Progress,
+    ) -> int:
+        """Scan pieces until the ``budget`` of refined pairs is spent, and return their number."""
+        n_queries, width = x.shape
+        height = tile_height(n_queries)
+        scan = self._scans.get((sink, height))
+        if scan is None:
+            scan = self._scans[sink, height] = self._bind_scan(sink, height)
+
+        table = costs()
+        pair_ns = table.search.slow_scan_factor * self.pair_ns
+        piece_ns = pair_ns * (n_queries + table.search.code_read_queries) * len(self._order)
+        pieces_at_once = math.ceil(table.blocks.max_block_ns / piece_ns)
+
+        queries = self.quantizer.encode_queries(x)
+        rows = self._rows_to_refine()
+        thresholds = np.empty(n_queries + height, np.int32)
+        scratch = np.empty((2, width + _ROW_PADDING), x.dtype)
+        sink_arguments = sink.shift_columns(arguments, self.span.start)
+        n_done = 0
+        while n_done < self._n_pieces and budget[BudgetSlot.PAIRS_LEFT] >= 0:
+            own_arguments = ScanArguments(
+                x=x,
+                x_codes=queries.codes,
+                x_errors=queries.errors,
+                rows=rows,
+                panels=self._panels[n_done * self._piece_panels :],
+                y_error=self._largest_error,
+                starts=self._starts[n_done : n_done + pieces_at_once],
+                step=self._n_pieces,
+                order=self._order,
+                param_buffer=scan.param_buffer,
+                budget=budget,
+                thresholds=thresholds,
+                scratch=scratch,
             )
-            scan = Scan(
-                *queries, rows, panels, starts, step, self._order, param_buffer, budget, *room
-            )
-            done += kernel(scan + own)
-            yield
-        for first in self._starts[done:].tolist():
-            self.has_failed, arguments = True, having_met(arguments, len(self._order))
-            yield from self.scan_directly(x, sink, arguments, n_wanted, self.every(step, first))
+            n_done += scan.kernel(own_arguments + sink_arguments)
+            progress.step()
+        return n_done

@@ -6,167 +6,197 @@ a structure changes the speed of a search and never its result.
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Self
 
 import numpy as np
 
 from skdist._backends.common.bounds import underflow_of
-from skdist._backends.cpu.blocks import CACHED_BYTES, MAX_BLOCK_NS, fed_pairs, keeps_many
+from skdist._backends.cpu.preparation import CpuPreparation
 from skdist._backends.cpu.routes.direct import DirectRoute
+from skdist._backends.cpu.search.estimate import SinkArguments, keeps_many, max_stored_pairs
 from skdist._core.binding import Binding
-from skdist._core.references import PreparedReferences
+from skdist._core.filters import Filter
+from skdist._costs import costs
+from skdist._inputs.operand import Operand
 from skdist._metrics.spec import BoundMetric
 from skdist._utils.chunking import UNBATCHED, gen_slices, length, sample_rows
 from skdist._utils.routes import RouteName, note_route
+from skdist._utils.threads import Progress
 from skdist_kernels.cpu.dense.tile_loop import tile_loop
-from skdist_kernels.cpu.sinks.base import Sink
-from skdist_kernels.cpu.sinks.selections import (
-    NEAREST,
-    NEAREST_OUTSIDE,
-    NearestArguments,
-    OutsideArguments,
-    Selection,
-)
+from skdist_kernels.cpu.sinks.rules import NO_FILTER
+from skdist_kernels.cpu.sinks.selections import NEAREST, Nearest, NearestArguments, Selection
 from skdist_kernels.lazy import cached_property
 
-_FILTERED_ROWS = 5
-_INSERTION_NS = 30
-_BOUNDING_STEP = 16
-_SAMPLED_ROWS, _SAMPLED_VALUES = 512, 2**16
-
-
-class Wanted(NamedTuple):
-    """What a search wants, so that a structure can be tried for it.
-
-    Attributes
-    ----------
-    new_arguments : a function from n to the sink's arguments for n queries that are thrown away.
-    k, selection_ns : the length of a query's list, and the time to fill it without a tree.
-    """
-
-    sink: Selection
-    new_arguments: Callable[[int], Any]
-    k: int
-    selection_ns: float
-
-    @classmethod
-    def nearest(cls, k: int, m: int, dtype: np.dtype) -> Wanted:
-        def new_arguments(n: int) -> NearestArguments:
-            return NearestArguments(0, 0, *NEAREST.new_lists(n, k, dtype), 0, 0)
-
-        each = _INSERTION_NS + min(k, NEAREST.MAX_SORTED) / 8
-        selection_ns = k * each + m if keeps_many(m, k) else 2 * k * each * math.log(m / k)
-        return cls(NEAREST, new_arguments, k, selection_ns)
-
-
-class Searched:
-    """The references under one binding, and the route that measures them."""
-
-    def __init__(self, binding: Binding, references: PreparedReferences) -> None:
-        assert isinstance(binding.metric, BoundMetric)
-        self.references, self.options, self.metric = references, binding.options, binding.metric
-        self.route = route = binding.derive(DirectRoute)
-        self.dtype, self.width = route.dtype, route.prepare.width
-        self.prepare = route.prepare.centred_on(references.first)
-        self.values = {**self.metric.values, "underflow": underflow_of(self.metric, self.dtype)}
-        n_bytes = min(CACHED_BYTES, self.options.budget // 32)
-        row_bytes = route.prepare.row_bytes + route.row_bytes + route.packed_bytes
-        self.rows_at_once = max(n_bytes // row_bytes, 16)
-
-    def rows(self, rows: slice) -> np.ndarray:
-        """Prepared rows, of shape (rows, width)."""
-        return self.prepare(self.references.operand, UNBATCHED, rows)[0]
-
-    def offer(
-        self, x: np.ndarray, y: np.ndarray, sink: Sink, arguments: Any, n_wanted: int
-    ) -> None:
-        """Compute every pair of prepared rows for a sink that keeps about ``n_wanted`` a query."""
-        route, m = self.route, self.references.operand.n_rows
-        # A tile only filters, and each pair that passes is computed again. All the near pairs
-        # within a group would pass.
-        if len(x) >= _FILTERED_ROWS and not (keeps_many(m, n_wanted) or sink is NEAREST_OUTSIDE):
-            note_route(RouteName.FILTERING_TILE)
-            tile_loop(route.formula, self.dtype, sink)(x, y, route.param_buffer, arguments)
-            return
-        for part in gen_slices(0, len(y), max(fed_pairs(self.options, self.dtype) // len(x), 64)):
-            route.feed(x, y[part], sink, moved(arguments, part.start))
-
-
-def moved(arguments: Any, n_columns: int) -> Any:
-    """A sink's arguments for the block that starts so many columns further on."""
-    if not n_columns:
-        return arguments
-    column0 = arguments.column0 + n_columns * getattr(arguments, "step", 1)
-    return having_met(arguments._replace(column0=column0), n_columns)
+_DRIFT_SAMPLES = 15
+"""So many rows, each with its successor, show whether the references drift."""
 
 
 @lru_cache(maxsize=64)
 def shuffled(count: int) -> np.ndarray:
+    """The numbers below ``count`` in a fixed random order. The caller must not change them."""
     return np.random.default_rng(0).permutation(count).astype(np.int64)
 
 
-def having_met(arguments: Any, n_columns: int) -> Any:
-    if isinstance(arguments, NearestArguments | OutsideArguments):
-        return arguments._replace(n_met=arguments.n_met + n_columns)
-    return arguments
+class BoundReferences:
+    """The references under one binding, with the direct route that measures them.
+
+    Attributes
+    ----------
+    prepare : turns rows into what the metric's formula reads. The queries need the same one.
+    width : the features of a prepared row.
+    values : the metric's parameters, and the ``underflow`` that a pruning radius reads.
+    rows_at_once : how many rows to prepare at a time.
+    """
+
+    def __init__(self, binding: Binding, operand: Operand, prepare: CpuPreparation) -> None:
+        assert isinstance(binding.metric, BoundMetric)
+        self.operand = operand
+        self.prepare = prepare
+        self.options = binding.options
+        self.metric = binding.metric
+        self.dtype = binding.dtype
+        self.route = binding.derive(DirectRoute)
+        self.width = prepare.width
+        self.values = {**self.metric.values, "underflow": underflow_of(self.metric, self.dtype)}
+
+        table = costs().search
+        n_bytes = min(
+            costs().blocks.cached_bytes, self.options.budget * table.prepared_budget_share
+        )
+        row_bytes = prepare.row_bytes + self.route.row_bytes + self.route.packed_bytes
+        self.rows_at_once = max(int(n_bytes // row_bytes), table.min_prepared_rows)
+
+    def with_operand(self, operand: Operand) -> BoundReferences:
+        """The same binding for rows that begin with the present ones."""
+        references = copy.copy(self)
+        references.operand = operand
+        return references
+
+    def rows(self, rows: slice) -> np.ndarray:
+        """Prepared rows, of shape (rows, width)."""
+        return self.prepare(self.operand, UNBATCHED, rows)[0]
+
+    def offer(
+        self, x: np.ndarray, y: np.ndarray, sink: Selection, arguments: SinkArguments, k: int
+    ) -> None:
+        """Compute every pair of prepared rows, for a sink that keeps about ``k`` for each query."""
+        table = costs().search
+        route = self.route
+        # The filtering tile computes each pair that passes a second time. For a sink that skips a
+        # query's own group, all the near pairs within that group would pass.
+        many_would_pass = sink.skips_own_group or keeps_many(self.operand.n_rows, k)
+        if len(x) >= table.min_tile_queries and not many_would_pass:
+            note_route(RouteName.FILTERING_TILE)
+            tile_loop(route.formula, self.dtype, sink)(x, y, route.param_buffer, arguments)
+            return
+        n_columns = max_stored_pairs(self.options, self.dtype) // len(x)
+        for part in gen_slices(0, len(y), max(n_columns, table.min_stored_columns)):
+            route.feed(x, y[part], sink, sink.shift_columns(arguments, part.start))
 
 
 class Segment:
-    """The references in ``span``, of which a pair takes about ``pair_ns``."""
+    """The references in ``span``, which are scanned directly.
 
-    def __init__(self, searched: Searched, span: slice) -> None:
-        self.searched, self.span, self.n_rows = searched, span, length(span)
-        self.pair_ns = searched.route.pair_ns * 3 / 4
+    Attributes
+    ----------
+    pair_ns : about the time of a search, for each query and each of these references.
+    has_structure : whether the segment keeps something that rules pairs out.
+    """
+
+    has_structure = False
+
+    def __init__(self, references: BoundReferences, span: slice) -> None:
+        self.references = references
+        self.span = span
+        self.n_rows = length(span)
+        self.pair_ns = references.route.pair_ns * costs().search.tile_pair_share
+
+    def with_references(self, references: BoundReferences) -> Self:
+        """The same segment of a longer operand, so that the shorter one can be freed."""
+        segment = copy.copy(self)
+        segment.references = references
+        return segment
+
+    def for_filter(self, pair_filter: Filter) -> Self:
+        """The segment in the form that the filter's sink needs."""
+        return self
 
     def every(self, step: int, first: int = 0) -> slice:
+        """Every ``step``-th row of the segment from its row ``first``, among all references."""
         return slice(self.span.start + first, self.span.stop, step)
 
-    def sample(self, count: int | None = None, shift: float = 0) -> np.ndarray:
-        """At least ``count`` evenly spaced rows, prepared. By default they take little memory."""
-        count = count or min(_SAMPLED_ROWS, max(_SAMPLED_VALUES // self.searched.width, 16))
+    def sample(self, count: int, shift: float = 0) -> np.ndarray:
+        """About ``count`` evenly spaced rows, prepared, starting ``shift`` of the spacing in."""
         rows = sample_rows(self.n_rows, count, shift)
-        return self.searched.rows(self.every(rows.step, rows.start))
+        return self.references.rows(self.every(rows.step, rows.start))
 
-    def scan(self, x: np.ndarray, sink: Selection, arguments: Any, n_wanted: int) -> Iterator[None]:
-        """Offer all pairs that matter, in brief steps. ``arguments`` are for column 0."""
-        return self.scan_directly(x, sink, arguments, n_wanted, self.every(1))
+    def scan(
+        self, x: np.ndarray, sink: Selection, arguments: SinkArguments, k: int, progress: Progress
+    ) -> None:
+        """Offer a sink every pair with the prepared queries ``x`` that it might keep.
+
+        ``arguments`` are those for column 0 of the whole matrix. The sink keeps about ``k`` pairs
+        for each query.
+        """
+        self.scan_directly(self.every(1), x, sink, arguments, k, progress)
 
     def scan_directly(
-        self, x: np.ndarray, sink: Selection, arguments: Any, n_wanted: int, columns: slice
-    ) -> Iterator[None]:
-        searched, (start, stop, step) = self.searched, (columns.start, columns.stop, columns.step)
-        n_columns = min(searched.rows_at_once, MAX_BLOCK_NS / searched.route.pair_ns / len(x))
-        arguments = moved(arguments, start)._replace(step=step)
-        for part in gen_slices(start, stop, math.ceil(n_columns) * step):
-            y = searched.rows(slice(part.start, part.stop, step))
-            searched.offer(x, y, sink, arguments, n_wanted)
-            arguments = moved(arguments, len(y))
-            yield
+        self,
+        columns: slice,
+        x: np.ndarray,
+        sink: Selection,
+        arguments: SinkArguments,
+        k: int,
+        progress: Progress,
+    ) -> None:
+        """Do what :meth:`scan` does, with no structure, for some evenly spaced references."""
+        references = self.references
+        n_in_time = costs().blocks.max_block_ns / references.route.pair_ns / len(x)
+        n_at_once = math.ceil(min(references.rows_at_once, n_in_time))
+        arguments = sink.shift_columns(arguments, columns.start)
+        if columns.step != 1:
+            arguments = arguments._replace(step=columns.step)
+        for part in gen_slices(columns.start, columns.stop, n_at_once * columns.step):
+            y = references.rows(slice(part.start, part.stop, columns.step))
+            references.offer(x, y, sink, arguments, k)
+            arguments = sink.shift_columns(arguments, len(y))
+            progress.step()
 
     @cached_property
     def drifts(self) -> bool:
-        """Whether rows lie much nearer to their successors than to other rows."""
-        step, searched = max(self.n_rows // 16, 2), self.searched
-        rows, successors = (searched.rows(self.every(step, first))[:15] for first in (0, 1))
-        values = searched.route.values(rows[None], successors[None])[0]
-        return 2 * (values.diagonal() < values.diagonal(1).min() / 2).sum() > len(values)
+        """Whether rows lie much nearer to their successors than to others, as in a time series."""
+        references = self.references
+        step = max(self.n_rows // (_DRIFT_SAMPLES + 1), 2)
+        rows = references.rows(self.every(step, first=0))[:_DRIFT_SAMPLES]
+        successors = references.rows(self.every(step, first=1))[:_DRIFT_SAMPLES]
+        if len(successors) < 2:
+            return False
+        rows = rows[: len(successors)]
+        if references.metric.pruning_radius is None:
+            values = references.route.values(rows[None], successors[None])[0]
+            to_successor = values.diagonal()
+            to_far_row = values.diagonal(1)
+        else:
+            # The metric grows with the euclidean distance, which needs no kernel to be compiled.
+            with np.errstate(all="ignore"):
+                to_successor = np.square(rows - successors, dtype=np.float64).sum(axis=1)
+                to_far_row = np.square(rows[:-1] - successors[1:], dtype=np.float64).sum(axis=1)
+        n_much_nearer = np.count_nonzero(to_successor < to_far_row.min() / 2)
+        return bool(n_much_nearer > len(rows) / 2)
 
-    def bound_by_sample(self, x: np.ndarray, arguments: NearestArguments) -> None:
+    def bound_by_sample(self, x: np.ndarray, sink: Nearest, arguments: NearestArguments) -> None:
         """Give empty lists a bound, so that rows which draw ever nearer do not all enter them."""
-        searched, k = self.searched, arguments.distances.shape[-1] + arguments.skip_self
-        if arguments.allowed.size:
+        if sink.excludes_any(arguments):
             return
-        y = self.sample(min(self.n_rows // _BOUNDING_STEP, searched.rows_at_once))
-        trial = Wanted.nearest(k, self.n_rows, searched.dtype).new_arguments(len(x))
-        searched.offer(x, y[shuffled(len(y))], NEAREST, trial, k)
-        NEAREST.set_bound(arguments, trial.distances.max(axis=1, keepdims=True))
-
-    def last_distances(self, x: np.ndarray, k: int) -> np.ndarray:
-        """The distance from each query to its k-th nearest row."""
-        arguments = Wanted.nearest(k, self.n_rows, self.searched.dtype).new_arguments(len(x))
-        for _ in self.scan_directly(x, NEAREST, arguments, k, self.every(1)):
-            pass
-        return arguments.distances.max(axis=1)
+        references = self.references
+        count = min(self.n_rows // costs().search.bounding_step_rows, references.rows_at_once)
+        y = self.sample(max(count, 1))
+        k = sink.n_to_bound(arguments)
+        distances, indices = NEAREST.new_lists(len(x), k, references.dtype)
+        trial = NEAREST.arguments(NO_FILTER, distances, indices)
+        references.offer(x, y[shuffled(len(y))], NEAREST, trial, k)
+        # A sample with fewer than k rows leaves NaN in the list, which is no bound.
+        sink.set_bound(arguments, distances.max(axis=1, keepdims=True))

@@ -1,0 +1,281 @@
+"""The one place that chooses the structure of a search.
+
+:func:`plan_search` takes the first of these that applies:
+
+1. Sparse rows, functions of two rows and precomputed distances come from their source's own blocks.
+2. Fitted references have an index, once that has paid for itself. :func:`best_segment` gives each
+   of its segments a k-d tree, codes or nothing.
+3. Many queries with few features pay for a k-d tree of their own.
+4. Otherwise segments are built a block at a time: codes if there are enough queries to pay for
+   encoding, and else none. A direct scan then takes the filtering tile, or stores every pair.
+
+No choice changes a result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from skdist._backends.cpu.blocks import Workload, threads_for
+from skdist._backends.cpu.routes.direct import DirectRoute
+from skdist._backends.cpu.search.code_trial import best_quantizer
+from skdist._backends.cpu.search.estimate import SearchEstimate, SinkArguments, keeps_many
+from skdist._backends.cpu.search.index import Index
+from skdist._backends.cpu.search.kd_tree import TreeSegment, building_ns, may_have_tree, tree_of
+from skdist._backends.cpu.search.prefilter import BoundScan, QuantizedSegment, refine_ns
+from skdist._backends.cpu.search.projection import Cube
+from skdist._backends.cpu.search.quantizer import ScalarQuantizer, code_types
+from skdist._backends.cpu.search.segments import BoundReferences, Segment
+from skdist._backends.cpu.sources.base import BlockSource
+from skdist._backends.cpu.sources.dense import DenseBlocks
+from skdist._core.binding import Binding
+from skdist._core.filters import Filter
+from skdist._core.references import PreparedReferences
+from skdist._costs import costs
+from skdist._utils.chunking import UNBATCHED, sample_rows
+from skdist._utils.threads import Progress
+from skdist_kernels.cpu.llvm.small_integers import CodeType
+from skdist_kernels.cpu.sinks.selections import Nearest, Selection
+
+Offer = Callable[[slice, SinkArguments, Progress], None]
+"""Offers the pairs of some queries with a block of references to a sink with these arguments."""
+
+
+class SearchPlan:
+    """A way to bring a sink the pairs that it might keep. This one takes a source's own blocks.
+
+    Attributes
+    ----------
+    workload : the time and the memory that the plan's blocks take.
+    is_indexed : whether structures that rule pairs out already hold all the references.
+    """
+
+    is_indexed = False
+
+    def __init__(self, source: BlockSource, estimate: SearchEstimate) -> None:
+        self._source = source
+        self.estimate = estimate
+        self.workload: Workload = source
+
+    def start(self, rows: slice, sink: Selection) -> Offer:
+        """Get some queries ready. If the workload ``holds_columns``, offer them all at once."""
+        feed = self._source.feed_rows(rows, sink)
+        return lambda columns, arguments, progress: feed(columns, arguments)
+
+
+class IndexedPlan(SearchPlan):
+    """Searches segments that were built beforehand, and hold all the references between them."""
+
+    is_indexed = True
+
+    def __init__(
+        self, source: DenseBlocks, estimate: SearchEstimate, segments: list[Segment]
+    ) -> None:
+        super().__init__(source, estimate)
+        self._dense = source
+        self._segments = segments
+        query_ns = sum(segment.pair_ns * segment.n_rows for segment in segments)
+        self.workload = Workload()
+        self.workload.pair_ns = query_ns / source.y.n_rows
+        self.workload.row_ns = source.row_ns
+        self.workload.row_bytes = source.row_bytes
+        self.workload.holds_columns = True
+
+    def start(self, rows: slice, sink: Selection) -> Offer:
+        x = _prepared_queries(self._dense, rows)
+
+        def offer(columns: slice, arguments: SinkArguments, progress: Progress) -> None:
+            for segment in self._segments:
+                segment.scan(x, sink, arguments, self.estimate.k, progress)
+
+        return offer
+
+
+class _Coding(NamedTuple):
+    """What the segments of all blocks share, if they have one type of codes."""
+
+    quantizer: ScalarQuantizer
+    scans: dict[Hashable, BoundScan]
+
+
+class BlockwisePlan(SearchPlan):
+    """Searches dense references in segments that are built a block at a time, and not kept.
+
+    It starts with the coarsest codes. If those let too much pass, all threads go on with the next
+    finer ones, and in the end with none.
+    """
+
+    def __init__(self, source: DenseBlocks, estimate: SearchEstimate) -> None:
+        super().__init__(source, estimate)
+        self._dense = source
+        self.references = BoundReferences(source.problem.binding, source.y, source.prepare)
+        self._whole = Segment(self.references, slice(0, source.y.n_rows))
+        self._codings: dict[CodeType, _Coding] = {}
+        self._code_types: list[CodeType] = []
+        if source.problem.options.method != "direct":
+            self._code_types = code_types(source.metric, self.references.width)
+
+    @property
+    def query_ns(self) -> float:
+        """About the time for one query among many."""
+        table = costs().search
+        share = table.coded_pair_share if self._code_types else table.tile_pair_share
+        return self._whole.n_rows * self._dense.pair_ns * share + self.estimate.selection_ns
+
+    def _pays_to_encode(self, n_queries: int) -> bool:
+        table = costs().search
+        n_needed = table.min_coded_queries
+        n_needed += table.narrow_coded_values / self.references.width
+        n_needed += table.coded_setup_pairs / max(self._whole.n_rows, 1)
+        return n_queries >= n_needed
+
+    def start(self, rows: slice, sink: Selection) -> Offer:
+        x = _prepared_queries(self._dense, rows)
+        k = self.estimate.k
+        bounds_pay = not keeps_many(self._whole.n_rows, k)
+        may_encode = bounds_pay and self._pays_to_encode(len(x))
+        needs_bound = bounds_pay and len(x) >= costs().search.min_tile_queries
+
+        def offer(columns: slice, arguments: SinkArguments, progress: Progress) -> None:
+            nonlocal needs_bound
+            y = self.references.rows(columns)
+            types_left = self._code_types if may_encode else []
+            # Codes shuffle the rows within a block, but blocks come in the data's own order.
+            is_all_shuffled = bool(types_left) and len(y) == self._whole.n_rows
+            if needs_bound and not is_all_shuffled:
+                self._give_first_bound(x, sink, arguments)
+            needs_bound = False
+            if not types_left:
+                self.references.offer(x, y, sink, arguments, k)
+                return
+
+            code_type, *finer_types = types_left
+            segment = self._encode(code_type, columns, y)
+            if finer_types:
+                # Those take twice as long, so they win once refining takes as long as the scan.
+                segment.max_refined_share = segment.pair_ns / refine_ns(self.references)
+            segment.scan(x, sink, sink.shift_columns(arguments, -columns.start), k, progress)
+            if segment.has_given_up:
+                self._code_types = finer_types
+
+        return offer
+
+    def _give_first_bound(self, x: np.ndarray, sink: Selection, arguments: SinkArguments) -> None:
+        """Bound lists of the nearest by a sample, if the references draw ever nearer in turn."""
+        if isinstance(sink, Nearest) and self._whole.drifts:
+            self._whole.bound_by_sample(x, sink, arguments)  # type: ignore[arg-type]
+
+    def _encode(self, code_type: CodeType, columns: slice, y: np.ndarray) -> QuantizedSegment:
+        coding = self._codings.get(code_type)
+        if coding is None:
+            cube = Cube.around(self._whole.sample(costs().search.grid_sample_rows))
+            quantizer = ScalarQuantizer(code_type, self.references.dtype, cube)
+            coding = self._codings.setdefault(code_type, _Coding(quantizer, scans={}))
+        return QuantizedSegment(
+            self.references, columns, coding.quantizer, prepared=y, scans=coding.scans
+        )
+
+
+def _prepared_queries(source: DenseBlocks, rows: slice) -> np.ndarray:
+    return source.prepare(source.x, UNBATCHED, rows)[0]
+
+
+def best_segment(references: BoundReferences, span: slice) -> Segment:
+    """Build the segment that is fastest for some fitted rows: a tree, codes, or a plain one."""
+    table = costs().search
+    plain = Segment(references, span)
+    tree = tree_of(references, span) if may_have_tree(references, plain.n_rows) else None
+    if tree is not None:
+        estimate = SearchEstimate.of_nearest(table.trial_neighbors, plain.n_rows, references.dtype)
+        scan_ns = plain.n_rows * plain.pair_ns * table.fitted_scan_share + estimate.selection_ns
+        if tree.is_faster_than(scan_ns, plain.sample(table.trial_queries), estimate):
+            return tree
+    quantizer = best_quantizer(plain)
+    if quantizer is None:
+        return plain
+    n_threads = threads_for(plain.n_rows * references.route.row_ns, references.options.n_jobs)
+    return QuantizedSegment(references, span, quantizer, n_threads)
+
+
+def index_of(binding: Binding, prepared: PreparedReferences) -> Index:
+    """The index that is kept with fitted references. It may not be built yet."""
+    key = Index, binding.context
+    index = prepared.derived.get(key)
+    if index is None:
+        prepare = binding.derive(DirectRoute).prepare.centred_on(prepared.first)
+        references = BoundReferences(binding, prepared.operand, prepare)
+        index = prepared.derived.setdefault(key, Index(references, best_segment, prepared.is_eager))
+    return index
+
+
+def _tree_for_one_call(
+    source: DenseBlocks, scan: BlockwisePlan, pair_filter: Filter
+) -> TreeSegment | None:
+    """Build a tree if it fits the budget and may pay, and return it if it beats the ``scan``."""
+    table = costs().search
+    references = scan.references
+    estimate = scan.estimate
+    n, m = source.x.n_rows, source.y.n_rows
+    if n * m < table.min_tree_pairs or not may_have_tree(references, m):
+        return None
+    # While it is built, the tree needs the prepared rows and their copy in its own order.
+    n_bytes = m * (source.row_bytes + 2 * source.route.row_bytes)
+    if n_bytes > source.problem.options.budget * table.tree_budget_share:
+        return None
+    is_sure = references.width <= table.sure_tree_features
+    payoff = table.sure_tree_payoff_factor if is_sure else table.unsure_tree_payoff_factor
+    if n * scan.query_ns < payoff * building_ns(references, m):
+        return None
+
+    # A query needs k copies of a row, and one more if it skips itself. A radius search needs all
+    # copies, and so does a filter, which may refuse any number of them.
+    needs_all_copies = estimate.k == 0 or pair_filter.excludes_any
+    tree = tree_of(references, slice(0, m), max_copies=0 if needs_all_copies else estimate.k + 1)
+    if tree is None:
+        return None
+    queries = _prepared_queries(source, sample_rows(n, table.tree_trial_queries))
+    return tree if tree.is_faster_than(scan.query_ns, queries, estimate) else None
+
+
+def _ready_segments(source: DenseBlocks, scan: BlockwisePlan, pair_filter: Filter) -> list[Segment]:
+    """Segments that hold all the references, if some are kept or a tree pays for itself."""
+    problem = source.problem
+    prepared = problem.prepared
+    # A metric that encodes its operands has other references for each set of queries.
+    if prepared is not None and source.y is prepared.operand:
+        index = index_of(problem.binding, prepared)
+        if index.build_if_amortized(problem.n_rows):
+            return index.segments
+
+    # Searches that share their structures all take the tree of the first, or none.
+    shared = {} if problem.shared_structures is None else problem.shared_structures
+    if TreeSegment not in shared:
+        shared[TreeSegment] = _tree_for_one_call(source, scan, pair_filter)
+    tree = shared[TreeSegment]
+    return [] if tree is None else [tree]
+
+
+def plan_scan(source: BlockSource, estimate: SearchEstimate) -> SearchPlan:
+    """The plan that keeps no structure, and so can search any block of the matrix."""
+    if isinstance(source, DenseBlocks):
+        return BlockwisePlan(source, estimate)
+    return SearchPlan(source, estimate)
+
+
+def plan_search(source: BlockSource, estimate: SearchEstimate, pair_filter: Filter) -> SearchPlan:
+    """Choose how to search the references of a source, by the rule at the top of this module."""
+    if not isinstance(source, DenseBlocks):
+        return SearchPlan(source, estimate)
+
+    scan = BlockwisePlan(source, estimate)
+    segments = _ready_segments(source, scan, pair_filter)
+    # Where the largest segment rules little out, plain blocks have better ways to share the work.
+    if not segments or not segments[0].has_structure:
+        return scan
+    is_long_list = keeps_many(source.y.n_rows, estimate.k // costs().search.long_list_factor)
+    if is_long_list and isinstance(segments[0], QuantizedSegment):
+        return scan
+    return IndexedPlan(source, estimate, [segment.for_filter(pair_filter) for segment in segments])
