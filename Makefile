@@ -4,8 +4,8 @@ VENV := .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # One call for each kind of CPU kernel.
 SLICE := tests/kernels/test_every_kernel.py
-RECORDED := real fitted clustering reductions training core metrics neighbours gradients pairwise \
-	cliffs memory dask startup sweep
+RECORDED := real fitted clustering estimators linkage reductions training core metrics neighbours \
+	gradients pairwise cliffs memory dask startup sweep
 
 .PHONY: demo test test-arm test-lowest lint bench record docs gpu-check
 # Two pip processes must not write to one environment at once.

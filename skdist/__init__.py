@@ -9,8 +9,14 @@ from skdist._metrics import Metric
 if TYPE_CHECKING:
     from skdist._chunked import pairwise_distances_chunked
     from skdist._equal import equal
+    from skdist._estimators.agglomerative import AgglomerativeClustering
+    from skdist._estimators.dbscan import DBSCAN
+    from skdist._estimators.hdbscan import HDBSCAN
+    from skdist._estimators.imputer import KNNImputer
+    from skdist._estimators.kneighbors import KNeighborsClassifier, KNeighborsRegressor
     from skdist._gradients import cdist_backward, pdist_backward
     from skdist._graphs import kneighbors_graph, radius_neighbors_graph
+    from skdist._linkage.function import linkage
     from skdist._nearest_neighbors import NearestNeighbors
     from skdist._neighbors import (
         kneighbors,
@@ -29,6 +35,12 @@ if TYPE_CHECKING:
     from skdist._versions import __version__, show_versions
 
 __all__ = [
+    "DBSCAN",
+    "HDBSCAN",
+    "AgglomerativeClustering",
+    "KNNImputer",
+    "KNeighborsClassifier",
+    "KNeighborsRegressor",
     "Metric",
     "NearestNeighbors",
     "PairwiseDistanceTransformer",
@@ -38,6 +50,7 @@ __all__ = [
     "equal",
     "kneighbors",
     "kneighbors_graph",
+    "linkage",
     "minimum_spanning_tree",
     "paired_distances",
     "pairwise_distances",
@@ -58,6 +71,13 @@ __all__ = [
 _MODULE_OF = {
     "pairwise_distances_chunked": "skdist._chunked",
     "equal": "skdist._equal",
+    "AgglomerativeClustering": "skdist._estimators.agglomerative",
+    "DBSCAN": "skdist._estimators.dbscan",
+    "HDBSCAN": "skdist._estimators.hdbscan",
+    "KNNImputer": "skdist._estimators.imputer",
+    "KNeighborsClassifier": "skdist._estimators.kneighbors",
+    "KNeighborsRegressor": "skdist._estimators.kneighbors",
+    "linkage": "skdist._linkage.function",
     "cdist_backward": "skdist._gradients",
     "pdist_backward": "skdist._gradients",
     "kneighbors_graph": "skdist._graphs",

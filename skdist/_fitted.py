@@ -231,3 +231,5 @@ class FittedRows(BaseEstimator):
         super().__setstate__(state)
         if "_references" in state:
             self._prepare_references()
+            # A loaded estimator mostly serves queries, none of which but the first should stall.
+            self._prepared.is_eager = True

@@ -52,6 +52,7 @@ LAYERS = [
     ["_backends"],
     ["_ops"],
     [LOOSE],
+    ["_linkage"],
     ["_estimators"],
 ]
 """From the bottom up. The package's ``__init__`` stands on all of them."""

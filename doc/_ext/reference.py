@@ -17,7 +17,7 @@ from skdist._metrics.spec import MetricSpec
 SECTIONS = {
     "Classes": r"skdist\.[A-Z]",
     "Distances": r"skdist\.([cp]dist|\w+_distances(_chunked)?)$",
-    "Neighbours and graphs": r"skdist\.\w*(neighbors|argmin|tree)",
+    "Neighbours, graphs and trees": r"skdist\.\w*(neighbors|argmin|tree|linkage)",
     "Reductions": r"skdist\.(pairwise_|silhouette)",
     "Gradients": r"skdist\.\w+_backward",
     "scikit-learn's distances and kernels": r"skdist\.pairwise\.",
@@ -51,8 +51,9 @@ def page(path: str) -> str:
     text = title(shown(path), "=") + f".. currentmodule:: {module}\n\n"
     if not name[0].isupper():
         return text + f".. autofunction:: {name}\n"
-    own = vars(getattr(skdist, name)).items()
-    methods = [key for key, value in own if key[0] != "_" and inspect.isroutine(value)]
+    bases = [base for base in getattr(skdist, name).__mro__ if base.__module__.startswith("skdist")]
+    own = {key: value for base in reversed(bases) for key, value in vars(base).items()}
+    methods = [key for key, value in own.items() if key[0] != "_" and inspect.isroutine(value)]
     members = f"   :members: {', '.join(methods)}\n" if methods else ""
     return text + f".. autoclass:: {name}\n{members}"
 

@@ -15,6 +15,7 @@ from skdist._costs.fast_path import FastPathCosts
 from skdist._costs.forms import FormChoices
 from skdist._costs.fusion import FusionChoices
 from skdist._costs.inputs import InputCosts
+from skdist._costs.linkage import LinkageCosts
 from skdist._costs.reductions import ReductionCosts
 from skdist._costs.routes import RouteCosts
 from skdist._costs.search import SearchCosts
@@ -35,6 +36,7 @@ class CostTable:
     fast_path: FastPathCosts = FastPathCosts()
     inputs: InputCosts = InputCosts()
     cuda: CudaCosts = CudaCosts()
+    linkage: LinkageCosts = LinkageCosts()
 
     # These sections change the order or the form of the arithmetic, and so the last bits.
     forms: FormChoices = FormChoices()

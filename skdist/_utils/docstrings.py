@@ -57,6 +57,43 @@ _SHARED = {
     **options
         ``n_jobs``, ``dtype``, ``device``, ``working_memory`` and ``progress``, as for
         :class:`NearestNeighbors`.""",
+    "kneighbors_settings": """n_neighbors : int, default=5
+        Number of neighbours that a prediction comes from.
+    {weights}
+    {tuning}
+    p : float, default=2
+        The power for ``metric="minkowski"``.
+    metric : str, Metric or callable, default="minkowski"
+        The metric, which may be any that :func:`pairwise_distances` takes.
+    {metric_params}
+    {dtype}
+    {resources}""",
+    "kneighbors_attributes": """effective_metric_ : str or callable
+        The metric in use, named as by :class:`NearestNeighbors`.
+    effective_metric_params_ : dict
+        The parameters of that metric, learned ones included.
+    n_samples_fit_ : int
+        The number of fitted rows.
+    {features}""",
+    "features": """n_features_in_ : int
+        The number of features seen in ``fit``.
+    feature_names_in_ : ndarray of shape (``n_features_in_``,)
+        The names of the features, if ``X`` was a DataFrame whose column names are all strings.""",
+    "weights": """weights : {"uniform", "distance"} or callable, default="uniform"
+        Whether neighbours count equally, by 1 over their distances, or by a function that maps an
+        array of distances to their weights.""",
+    "tuning": """algorithm : {"auto", "ball_tree", "kd_tree", "brute"}, default="auto"
+        Accepted for compatibility with scikit-learn. It is checked, and has no effect.
+    leaf_size : int, default=30
+        Accepted for compatibility with scikit-learn. It is checked, and has no effect.""",
+    "metric_params": """metric_params : dict, default=None
+        The metric's parameters. ``V``, ``VI`` and gower's ranges are learned if not given.""",
+    "clustered_rows": """X : array-like, sparse matrix or DataFrame of shape (n_samples, n_features)
+        The rows, or their square matrix under ``metric="precomputed"``.
+    y : None
+        Ignored.""",
+    "sample_weight": """sample_weight : array-like of shape (n_samples,), default=None
+        How much each row counts towards ``min_samples``. A weight may be negative.""",
     "gamma": """gamma : float, default=None
         The factor in the kernel's formula. None means 1 / n_features.""",
     "dense_output": """dense_output : bool, default=True
@@ -69,13 +106,15 @@ _SHARED = {
         The name of a metric, a :class:`Metric`, or a function of two rows.""",
     "out": """out : ndarray, default=None
         A C-contiguous float32 or float64 array for the result. It may be a ``np.memmap``.""",
-    "options": """dtype : {np.float32, np.float64}, default=None
-        The dtype of the result and of the arithmetic. By default float32 if every input is
-        float32 or narrower floating point, and otherwise float64.
+    "options": """{dtype}
     method : {"auto", "direct"}, default="auto"
         ``"auto"`` takes the fastest route that keeps the accuracy promise. ``"direct"`` never
         uses an expanded (GEMM) form, so a value depends on its own two rows alone.
-    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+    {resources}""",
+    "dtype": """dtype : {np.float32, np.float64}, default=None
+        The dtype of the result and of the arithmetic. By default float32 if every input is
+        float32 or narrower floating point, and otherwise float64.""",
+    "resources": """device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
         Where to compute. Under ``"auto"`` a call runs where its arrays are, so host arrays go
         to a GPU only under ``"cuda"``.
     n_jobs : int, default=None

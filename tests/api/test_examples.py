@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy import linalg
+from scipy.cluster.hierarchy import fcluster
 
 from reference import TOLERANCE
 
@@ -47,6 +48,13 @@ def test_hdbscan_tells_the_sky_from_the_lake_and_the_trees(draw):
     sky, lake, trees = labels[6, 96], labels[48, 88], labels[66, 88]
     assert len({sky, lake, trees, -1}) == 4
     assert (labels[:15, 60:] == sky).mean() > 0.95
+
+
+def test_ward_splits_the_bright_patches_from_the_dark(draw):
+    Z = draw("ward_dendrogram", height=45, width=60)
+    halves = fcluster(Z, 2, "maxclust").reshape(45, 60)
+    sky, trees = halves[:8, 35:], halves[-4:, 35:]
+    assert (sky == sky[0, 0]).all() and (trees != sky[0, 0]).mean() > 0.9
 
 
 def test_gower_finds_the_groups_that_euclidean_misses(draw):

@@ -44,7 +44,28 @@ SUITES = {
         "sklearn.metrics.pairwise",
         [name for name in pairwise.__all__ if name not in skdist.__all__],
     ),
+    "knn": (
+        "sklearn.neighbors.tests.test_neighbors",
+        "sklearn.neighbors",
+        ["KNeighborsClassifier", "KNeighborsRegressor"],
+    ),
+    "imputer": ("sklearn.impute.tests.test_knn", "sklearn.impute", ["KNNImputer"]),
+    "dbscan": ("sklearn.cluster.tests.test_dbscan", "sklearn.cluster", ["DBSCAN", "dbscan"]),
+    "hdbscan": ("sklearn.cluster.tests.test_hdbscan", "sklearn.cluster", ["HDBSCAN"]),
+    "agglomerative": (
+        "sklearn.cluster.tests.test_hierarchical",
+        "sklearn.cluster",
+        ["AgglomerativeClustering"],
+    ),
+    "linkage": ("scipy.cluster.tests.test_hierarchy", "scipy.cluster.hierarchy", ["linkage"]),
 }
+_ESTIMATOR_SUITES = ("knn", "imputer", "dbscan", "hdbscan", "agglomerative")
+
+
+def dbscan(X, eps=0.5, *, metric="minkowski", p=2, sample_weight=None, **settings):
+    """Stand in for scikit-learn's function, through which most of its tests of DBSCAN go."""
+    model = skdist.DBSCAN(eps, metric=metric, p=p, **settings).fit(X, sample_weight=sample_weight)
+    return model.core_sample_indices_, model.labels_
 
 
 class Swap:
@@ -59,7 +80,25 @@ class Swap:
         self.passed_through_skdist = []
         self.failures = {}
 
+    def counted(self, name, function):
+        @functools.wraps(function)
+        def call(*args, **kwargs):
+            self.calls[name] += 1
+            return function(*args, **kwargs)
+
+        return call
+
+    def substitute_estimator(self, name):
+        """Return the class itself, which the tests clone and pickle, and count its fits."""
+        if name == "dbscan":
+            return self.counted(name, dbscan)
+        estimator = getattr(skdist, name)
+        estimator.fit = self.counted(name, estimator.fit)
+        return estimator
+
     def substitute(self, name):
+        if self.peer in _ESTIMATOR_SUITES:
+            return self.substitute_estimator(name)
         original = getattr(self.home, name)
 
         @functools.wraps(original, updated=())
@@ -81,11 +120,11 @@ class Swap:
         # The tests bind the names as they are imported, also in wrappers and in marks.
         # Restoring them afterwards leaves the peer's own code, the yardstick, as it was.
         substitutes = {name: self.substitute(name) for name in self.names}
-        if self.peer == "neighbors":
+        if self.peer in ("neighbors", "knn"):
             # These tests look the names up as they run, so they get a module of their own.
             with mock.patch("sklearn.neighbors", SimpleNamespace(**vars(self.home) | substitutes)):
                 module = importlib.import_module(self.tests)
-            assert module.neighbors.NearestNeighbors is substitutes["NearestNeighbors"]
+            assert all(getattr(module.neighbors, name) is substitutes[name] for name in self.names)
             # Its 2,000 references take long only because it checks each result in Python.
             slow = inspect.unwrap(module.test_radius_neighbors_brute_backend)
             slow.__defaults__ = (200, *slow.__defaults__[1:])
@@ -102,6 +141,11 @@ class Swap:
     @pytest.fixture
     def global_random_seed(self):
         return 42
+
+    @pytest.fixture
+    def xp(self):
+        """Stand in for the fixture with which SciPy's conftest names an array library."""
+        return np
 
     def pytest_collection_modifyitems(self, items):
         mention, source = re.compile("|".join(self.names)), functools.cache(inspect.getsource)

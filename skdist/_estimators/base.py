@@ -1,0 +1,76 @@
+"""What the estimators share: their options, a fit that is all or nothing, and searches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Self
+
+from numpy.typing import DTypeLike
+
+from skdist._backends.dispatch import select_engine
+from skdist._core.problem import Problem
+from skdist._core.searches import KNearest, NeighborLists
+from skdist._fitted import FittedRows
+from skdist._inputs.devices import on_host
+from skdist._inputs.operand import Operand
+from skdist._inputs.sparse import SparseOperand
+from skdist._inputs.types import ArrayInput
+from skdist._metrics import PRECOMPUTED
+from skdist._metrics.spec import Params
+from skdist._nearest_neighbors import _ALGORITHMS, _call_on_array
+from skdist._utils.options import RawOptions, check_choice, check_count
+
+
+class DistanceEstimator(FittedRows):
+    """An estimator with a metric and the usual options.
+
+    Attributes
+    ----------
+    dtype, device, n_jobs, working_memory, progress
+        Parameters that every subclass has.
+    """
+
+    p: float | None = None  # type: ignore[assignment]
+    device: str
+    n_jobs: int | None
+    working_memory: float | None
+    progress: bool
+
+    def _options(self, dtype: DTypeLike | None) -> RawOptions:
+        # The fields are given by position, as keywords would slow down a lone query.
+        return RawOptions(
+            dtype, "auto", self.device, self.n_jobs, self.working_memory, self.progress
+        )
+
+    def _given_params(self, operand: Operand) -> Params:
+        params = dict(super()._given_params(operand))
+        if isinstance(self.metric, str) and "p" in params and params["p"] is None:
+            params["p"] = 2  # This is what None means to scikit-learn.
+        return params
+
+    def _fit_atomically(self, learn: Callable[..., None], X: ArrayInput, *others: object) -> Self:
+        """Call ``learn(draft, X, *others)``, and take on the draft's state if that succeeds."""
+        draft = self._draft()
+        # An earlier fit may have set attributes that this one does not.
+        for name in [name for name in vars(draft) if name.endswith("_")]:
+            delattr(draft, name)
+        _call_on_array(lambda rows: learn(draft, rows, *others), X)
+        self._commit(draft)
+        return self
+
+
+def check_tuning(algorithm: str, leaf_size: int) -> None:
+    """Check the arguments with which scikit-learn chooses a structure. They have no effect."""
+    check_choice("algorithm", algorithm, _ALGORITHMS)
+    check_count("leaf_size", leaf_size)
+
+
+def is_sparse_graph(problem: Problem) -> bool:
+    """Say whether the input is a graph of distances, in which an absent entry means "far"."""
+    return problem.spec is PRECOMPUTED and isinstance(problem.x, SparseOperand)
+
+
+def nearest_on_host(problem: Problem, request: KNearest) -> NeighborLists:
+    """Run a search whose request needs no check, and give no warning of NaN distances."""
+    distances, indices = select_engine(problem).run(request)
+    return on_host(distances), on_host(indices)

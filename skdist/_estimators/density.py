@@ -1,0 +1,188 @@
+"""DBSCAN's clusters, found without listing every pair of rows within ``eps``.
+
+One search gives each row a short list of its nearest within ``eps``. A row whose list is not full
+has its whole neighbourhood there. The others are *crowded*, and are looked at again only if their
+lists leave something open.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from skdist._backends.dispatch import select_engine
+from skdist._core.filters import Filter
+from skdist._core.problem import Problem
+from skdist._core.searches import NO_INDEX, InRadius, KNearest
+from skdist._core.subproblems import for_rows
+from skdist._costs import costs
+from skdist._estimators.base import nearest_on_host
+from skdist._utils.chunking import gen_slices, length
+from skdist._utils.reporting import progress_bar
+
+NOISE = -1
+
+_PAIR_BYTES = 128
+"""The budget for a listed pair. Its distance, its indices and their temporaries take about half."""
+
+
+class Clustering(NamedTuple):
+    """The cluster of each row, or ``NOISE``, and whether the row is a core row."""
+
+    labels: np.ndarray
+    is_core: np.ndarray
+
+
+class _Pairs(NamedTuple):
+    """Pairs within ``eps``: some rows, the number of pairs of each, and all their neighbours."""
+
+    rows: np.ndarray
+    counts: np.ndarray
+    neighbors: np.ndarray
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The row of each pair."""
+        return self.rows.repeat(self.counts)
+
+    def totals(self, weights: np.ndarray) -> np.ndarray:
+        """Return the weight of each row's neighbours."""
+        places = np.arange(len(self.rows)).repeat(self.counts)
+        return np.bincount(places, weights[self.neighbors], minlength=len(self.rows))
+
+
+def _joined(groups: np.ndarray, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return the group of each row, once each of ``rows`` is joined to its partner."""
+    own_groups = groups[rows]
+    other_groups = groups[others]
+    differ = own_groups != other_groups
+    edges = (own_groups[differ], other_groups[differ])
+    graph = sparse.coo_matrix((np.ones(len(edges[0])), edges), shape=(len(groups), len(groups)))
+    _, new_groups = connected_components(graph, directed=False)
+    return new_groups[groups]
+
+
+class _DensitySearch:
+    """The searches of one run of DBSCAN, which share what they build of the rows."""
+
+    def __init__(self, problem: Problem, eps: float, min_samples: int) -> None:
+        table = costs().linkage
+        self._problem = replace(problem, shared_structures={})
+        # The copy would estimate the metric's missing parameters a second time.
+        self._problem.fitted_params = problem.fitted_params
+        self._eps = eps
+        self._min_samples = min_samples
+        self._n_rows = problem.n_rows
+        self._max_pairs = max(problem.options.budget // _PAIR_BYTES, 1)
+
+        k = min(max(min_samples, table.min_density_neighbors), table.max_density_neighbors)
+        request = KNearest(min(k, self._n_rows), max_distance=eps)
+        _, self._lists = nearest_on_host(self._problem, request)
+        self._is_crowded = (self._lists[:, -1] != NO_INDEX) & (k < self._n_rows)
+
+    def _listed_pairs(self, rows: np.ndarray) -> Iterator[_Pairs]:
+        """Yield the pairs in the lists of some rows."""
+        # Each part costs its consumer a pass over all rows, so it has at least as many pairs.
+        rows_at_once = max(max(self._max_pairs, self._n_rows) // self._lists.shape[1], 1)
+        for part in gen_slices(0, len(rows), rows_at_once):
+            lists = self._lists[rows[part]]
+            is_found = lists != NO_INDEX
+            yield _Pairs(rows[part], np.count_nonzero(is_found, axis=1), lists[is_found])
+
+    def _queries(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Problem]]:
+        """Yield problems for some rows, each with the rows that it covers."""
+        is_shown = self._problem.options.progress and len(rows) > 0
+        with progress_bar(is_shown, len(rows), "row") as report:
+            for part, queries in for_rows(self._problem, rows):
+                yield rows[part], queries
+                report(length(part))
+
+    def _all_pairs(self, rows: np.ndarray) -> Iterator[_Pairs]:
+        """Yield all the pairs of some rows, in parts that fit the budget."""
+        for chunk in gen_slices(0, len(rows), max(self._max_pairs // self._n_rows, 1)):
+            for part, queries in for_rows(self._problem, rows[chunk]):
+                _, neighbors, starts = select_engine(queries).run(InRadius(self._eps))
+                yield _Pairs(rows[chunk][part], np.diff(starts), neighbors)
+
+    def find_cores(self, weights: np.ndarray | None) -> np.ndarray:
+        """Return whether the neighbours of each row weigh at least ``min_samples``."""
+        row_weights = np.ones(self._n_rows) if weights is None else weights
+        totals = np.empty(self._n_rows)
+        for pairs in self._listed_pairs(np.arange(self._n_rows)):
+            totals[pairs.rows] = pairs.totals(row_weights)
+        # The rows beyond a full list can only add to its weight, unless a weight is negative.
+        is_settled = (totals >= self._min_samples) & (row_weights.min() >= 0)
+        unsettled = np.flatnonzero(self._is_crowded & ~is_settled)
+        for pairs in self._all_pairs(unsettled):
+            totals[pairs.rows] = pairs.totals(row_weights)
+        return totals >= self._min_samples
+
+    def join_cores(self, is_core: np.ndarray) -> np.ndarray:
+        """Return a group for each row, which two core rows share if they are in one cluster."""
+        groups = np.arange(self._n_rows, dtype=np.int32)
+        for pairs in self._listed_pairs(np.flatnonzero(is_core)):
+            is_edge = is_core[pairs.neighbors]
+            groups = _joined(groups, pairs.owners[is_edge], pairs.neighbors[is_edge])
+
+        # Only pairs of two crowded rows can be missing. As in Borůvka's algorithm, each round finds
+        # every open group a way out. A row that has none is closed, since it never gets one again.
+        is_open = is_core & self._is_crowded
+        while True:
+            open_rows = np.flatnonzero(is_open)
+            # The largest group need not search, as the others find every way into it.
+            largest = np.bincount(groups[open_rows], minlength=1).argmax()
+            rows = open_rows[groups[open_rows] != largest]
+            if not len(rows):
+                return groups
+            found = self._nearest_outside(rows, groups, is_open)
+            has_way_out = found != NO_INDEX
+            is_open[rows[~has_way_out]] = False
+            groups = _joined(groups, rows[has_way_out], found[has_way_out])
+
+    def _nearest_outside(
+        self, rows: np.ndarray, groups: np.ndarray, allowed: np.ndarray
+    ) -> np.ndarray:
+        """Return for each of some rows an allowed neighbour in another group, or ``NO_INDEX``."""
+        found = []
+        for own_rows, queries in self._queries(rows):
+            outside = Filter(
+                allowed=allowed, among="other", query_groups=groups[own_rows], groups=groups
+            )
+            _, indices = nearest_on_host(queries, KNearest(1, outside, max_distance=self._eps))
+            found.append(indices[:, 0])
+        return np.concatenate(found)
+
+    def label_rows(self, is_core: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        """Number the clusters by their first core rows. A border row gets the lowest it touches."""
+        _, first_cores, clusters = np.unique(
+            groups[is_core], return_index=True, return_inverse=True
+        )
+        numbers = first_cores.argsort().argsort()
+        no_cluster = len(numbers)
+        core_labels = np.full(self._n_rows, no_cluster, np.intp)
+        core_labels[is_core] = numbers[clusters]
+
+        labels = core_labels.copy()
+        if no_cluster:
+            listed = self._listed_pairs(np.flatnonzero(~is_core & ~self._is_crowded))
+            searched = self._all_pairs(np.flatnonzero(~is_core & self._is_crowded))
+            for source in (listed, searched):
+                for pairs in source:
+                    np.minimum.at(labels, pairs.owners, core_labels[pairs.neighbors])
+        labels[labels == no_cluster] = NOISE
+        return labels
+
+
+def cluster_by_density(
+    problem: Problem, eps: float, min_samples: int, weights: np.ndarray | None
+) -> Clustering:
+    """Run DBSCAN on the rows of a problem whose metric is symmetric."""
+    search = _DensitySearch(problem, eps, min_samples)
+    is_core = search.find_cores(weights)
+    groups = search.join_cores(is_core)
+    return Clustering(search.label_rows(is_core, groups), is_core)

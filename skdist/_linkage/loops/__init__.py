@@ -1,0 +1,1 @@
+"""The CPU kernels that merge clusters. Each merge depends on the last, so they are serial."""
