@@ -219,7 +219,7 @@ class AgglomerativeClustering(ClusterMixin, DistanceEstimator):
             return
         check_number("distance_threshold", self.distance_threshold)
         if not self.compute_full_tree:
-            raise ValueError("compute_full_tree must be True or 'auto' with a distance_threshold.")
+            raise ValueError("compute_full_tree must be True if there is a distance_threshold.")
 
     def _learn(self, X: ArrayInput) -> None:
         self._check_settings()
@@ -251,8 +251,8 @@ class AgglomerativeClustering(ClusterMixin, DistanceEstimator):
             call = make_call("precomputed", params, options)
         if find_spec(call.metric) is PRECOMPUTED and operand.shape != (n_rows, n_rows):
             raise ValueError(
-                f"Distance matrix should be square, with a row and a column for each of the "
-                f"{n_rows} samples, got shape {operand.shape}."
+                f"Distance matrix should be square, got matrix of shape {operand.shape}. It needs "
+                f"a row and a column for each of the {n_rows} samples."
             )
         self._keep_tree(memory.cache(_build_tree)(call, operand, self.linkage))
 

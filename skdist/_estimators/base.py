@@ -19,6 +19,7 @@ from skdist._metrics import PRECOMPUTED
 from skdist._metrics.spec import Params
 from skdist._nearest_neighbors import _ALGORITHMS, _call_on_array
 from skdist._utils.options import RawOptions, check_choice, check_count
+from skdist._utils.reporting import warn
 
 
 class DistanceEstimator(FittedRows):
@@ -44,6 +45,12 @@ class DistanceEstimator(FittedRows):
 
     def _given_params(self, operand: Operand) -> Params:
         params = dict(super()._given_params(operand))
+        if self.p is not None and "p" in (self.metric_params or ()):
+            warn(
+                "Parameter p is found in metric_params. The corresponding parameter from __init__ "
+                "is ignored. Pass p=None to say so.",
+                SyntaxWarning,
+            )
         if isinstance(self.metric, str) and "p" in params and params["p"] is None:
             params["p"] = 2  # This is what None means to scikit-learn.
         return params

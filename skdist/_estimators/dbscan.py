@@ -19,7 +19,6 @@ from skdist._inputs.types import ArrayInput
 from skdist._metrics import MetricArgument
 from skdist._metrics.spec import Params
 from skdist._ops.pytorch.tensors import as_constant
-from skdist._ops.spanning import refuse_asymmetric
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import check_count, check_number, check_radius
 
@@ -62,7 +61,6 @@ class DBSCAN(ClusterMixin, DistanceEstimator):
         The number of neighbours, or their total weight, that makes a row a core row. A row is its
         own neighbour.
     {metric}
-        It must be symmetric.
     {metric_params}
     {tuning}
     p : float, default=None
@@ -164,10 +162,6 @@ class DBSCAN(ClusterMixin, DistanceEstimator):
         if is_sparse_graph(problem):
             clustering = self._cluster_graph(problem, weights)
         else:
-            try:
-                refuse_asymmetric(problem)
-            except ValueError as error:
-                raise ValueError(f"DBSCAN joins rows as a spanning tree does. {error}") from None
             clustering = cluster_by_density(problem, eps, min_samples, weights)
         self.labels_ = clustering.labels
         self.core_sample_indices_ = np.flatnonzero(clustering.is_core)

@@ -109,6 +109,12 @@ class _DensitySearch:
                 _, neighbors, starts = select_engine(queries).run(InRadius(self._eps))
                 yield _Pairs(rows[chunk][part], np.diff(starts), neighbors)
 
+    def _neighborhoods(self, rows: np.ndarray) -> Iterator[_Pairs]:
+        """Yield all the pairs of some rows, with a search only for those that are crowded."""
+        is_crowded = self._is_crowded[rows]
+        yield from self._listed_pairs(rows[~is_crowded])
+        yield from self._all_pairs(rows[is_crowded])
+
     def find_cores(self, weights: np.ndarray | None) -> np.ndarray:
         """Return whether the neighbours of each row weigh at least ``min_samples``."""
         row_weights = np.ones(self._n_rows) if weights is None else weights
@@ -169,20 +175,41 @@ class _DensitySearch:
 
         labels = core_labels.copy()
         if no_cluster:
-            listed = self._listed_pairs(np.flatnonzero(~is_core & ~self._is_crowded))
-            searched = self._all_pairs(np.flatnonzero(~is_core & self._is_crowded))
-            for source in (listed, searched):
-                for pairs in source:
-                    np.minimum.at(labels, pairs.owners, core_labels[pairs.neighbors])
+            for pairs in self._neighborhoods(np.flatnonzero(~is_core)):
+                np.minimum.at(labels, pairs.owners, core_labels[pairs.neighbors])
         labels[labels == no_cluster] = NOISE
+        return labels
+
+    def spread_labels(self, is_core: np.ndarray) -> np.ndarray:
+        """Grow one cluster after another from its first core row, through the core rows' neighbours.
+
+        This is the definition of DBSCAN, which holds even if being a neighbour is not mutual.
+        """
+        labels = np.full(self._n_rows, NOISE, np.intp)
+        n_clusters = 0
+        for seed in np.flatnonzero(is_core):
+            if labels[seed] != NOISE:
+                continue
+            labels[seed] = n_clusters
+            frontier = np.array([seed])
+            while len(frontier):
+                reached = []
+                for pairs in self._neighborhoods(frontier):
+                    new_rows = np.unique(pairs.neighbors[labels[pairs.neighbors] == NOISE])
+                    labels[new_rows] = n_clusters
+                    reached.append(new_rows[is_core[new_rows]])
+                frontier = np.concatenate(reached)
+            n_clusters += 1
         return labels
 
 
 def cluster_by_density(
     problem: Problem, eps: float, min_samples: int, weights: np.ndarray | None
 ) -> Clustering:
-    """Run DBSCAN on the rows of a problem whose metric is symmetric."""
+    """Run DBSCAN on the rows of a problem."""
     search = _DensitySearch(problem, eps, min_samples)
     is_core = search.find_cores(weights)
+    if not problem.spec.symmetric:
+        return Clustering(search.spread_labels(is_core), is_core)
     groups = search.join_cores(is_core)
     return Clustering(search.label_rows(is_core, groups), is_core)

@@ -243,7 +243,7 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, DistanceEstimator):
     def _problem_for(self, params: Params, *inputs: np.ndarray) -> Problem:
         options = self._options(self.dtype)
         return make_problem(
-            make_call(self._metric, params, options, ensure_all_finite=False), *inputs
+            make_call(self._metric, params, options, ensure_all_finite="allow-nan"), *inputs
         )
 
     def _learn(self, X: ArrayInput) -> None:

@@ -215,8 +215,8 @@ class _KNeighbors(MultiOutputMixin, DistanceEstimator):
         is_silent = ~weights.any(axis=1)
         if is_silent.any():
             raise ValueError(
-                "All neighbors of some sample get zero weights, as those of query "
-                f"{is_silent.argmax()} do. Pass weights that leave each query a neighbour."
+                f"All neighbours of query {is_silent.argmax()} get zero weights. Pass weights "
+                "that leave each query a neighbour."
             )
         return _Voters(indices, weights)
 

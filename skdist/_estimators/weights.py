@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-Weighting: TypeAlias = str | Callable[[np.ndarray], np.ndarray] | None
+Weighting: TypeAlias = str | Callable[[np.ndarray], np.ndarray | None] | None
 """The argument ``weights``."""
 
 
@@ -36,7 +36,10 @@ def neighbor_weights(weighting: Weighting, distances: np.ndarray) -> np.ndarray 
     check_weighting(weighting)
     if not callable(weighting):
         return _inverse_distances(distances) if weighting == "distance" else None
-    weights = np.asarray(weighting(distances), np.float64)
+    given = weighting(distances)
+    if given is None:
+        return None
+    weights = np.asarray(given, np.float64)
     if weights.shape != distances.shape:
         raise ValueError(
             f"The function given as weights must return the shape of the distances, "

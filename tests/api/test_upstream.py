@@ -35,9 +35,29 @@ DIFFERENCES = {
         r"test_euclidean_distances_extreme_values\[1000000-float32": "over 10,000 features",
         r"test_nan_euclidean_distances_infinite_values": "the message names the argument",
     },
+    "knn": {
+        r".*DM_euclidean": "a DistanceMetric object is not taken; its name is",
+        r"test_neighbors_minkowski_semimetric_algo_(warn|error)": "any algorithm takes p below 1",
+        r"test_(neighbors_validate_parameters|predict_sparse_ball_kd_tree)": "sparse rows work",
+        r"test_KNeighborsClassifier_raise_on_all_zero_weights": "other wording",
+    },
+    "imputer": {},
+    "dbscan": {},
+    "hdbscan": {
+        r"test_hdbscan_algorithms\[\w+-(kd|ball)_tree": "no algorithm refuses a metric",
+        r"test_hdbscan_(precomputed_non_brute|\w+_invalid_(metric|algorithm))": "the same",
+        r"test_hdbscan_sparse\[": "no algorithm refuses sparse rows",
+        r"test_hdbscan_(distance_matrix|precomputed_dense_nan)": "other wording",
+        r"test_hdbscan_default_copy_warning": "the input is never changed",
+        r"test_labelling_distinct": "it reads a private attribute",
+    },
+    "agglomerative": {},
+    "linkage": {},
 }
 # Well under today's counts, and far above what a broken selection would leave.
 MIN_PASSES = {"scipy": 250, "sklearn": 80, "pairwise": 100, "neighbors": 200, "silhouette": 25}
+MIN_PASSES |= {"knn": 150, "imputer": 35, "dbscan": 20, "hdbscan": 80, "agglomerative": 30}
+MIN_PASSES |= {"linkage": 60}
 
 
 @pytest.mark.parametrize("peer", DIFFERENCES)

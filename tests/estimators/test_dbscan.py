@@ -60,6 +60,14 @@ def test_clumps_whose_lists_do_not_reach_each_other_are_joined():
     assert 1 < model.labels_.max() < 20
 
 
+@pytest.mark.parametrize("min_samples", [2, 4, 9])
+def test_neighbours_need_not_be_mutual(min_samples):
+    rng = np.random.default_rng(min_samples)
+    D = rng.random((150, 150)) * rng.lognormal(0, 1, (150, 1))
+    assert_as_peer(D, min_samples / 700, min_samples, metric="precomputed")
+    assert_as_peer(rng.random((150, 3)) ** 3, 0.02, min_samples, metric="kl_divergence")
+
+
 def test_one_row_and_equal_rows():
     assert DBSCAN(min_samples=1).fit_predict([[3, 4]]).tolist() == [0]
     assert DBSCAN().fit([[3, 4]]).components_.shape == (0, 2)
@@ -106,8 +114,6 @@ def test_the_memory_does_not_grow_with_the_pairs(min_samples, weight):
         ({"eps": np.inf}, None, ["eps", "finite"]),
         ({"min_samples": 1.5}, None, ["min_samples"]),
         ({"leaf_size": 0}, None, ["leaf_size"]),
-        ({"metric": "kl_divergence"}, None, ["DBSCAN", "symmetric"]),
-        ({"metric": lambda x, y: x[0]}, None, ["DBSCAN", "symmetric"]),
         ({}, [1, 2], ["sample_weight", "9 rows"]),
         ({}, [np.nan] * 9, ["sample_weight", "NaN"]),
     ],

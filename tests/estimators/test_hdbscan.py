@@ -29,7 +29,12 @@ def peer(X, **settings):
         {"cluster_selection_method": "leaf"},
         {"allow_single_cluster": True, "min_cluster_size": 90},
         {"max_cluster_size": 30},
-        {"alpha": 3.0, "cluster_selection_epsilon": 0.2},
+        {
+            "allow_single_cluster": True,
+            "min_cluster_size": 110,
+            "alpha": 3.0,
+            "cluster_selection_epsilon": 0.2,
+        },
     ],
 )
 def test_without_ties_the_labels_are_scikit_learns_with_their_numbers(settings):

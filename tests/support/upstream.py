@@ -125,9 +125,16 @@ class Swap:
             with mock.patch("sklearn.neighbors", SimpleNamespace(**vars(self.home) | substitutes)):
                 module = importlib.import_module(self.tests)
             assert all(getattr(module.neighbors, name) is substitutes[name] for name in self.names)
+            if self.peer == "knn":
+                # A test tells the estimators that take n_neighbors by this private base class.
+                module.KNeighborsMixin = (module.KNeighborsMixin, *substitutes.values())
             # Its 2,000 references take long only because it checks each result in Python.
             slow = inspect.unwrap(module.test_radius_neighbors_brute_backend)
             slow.__defaults__ = (200, *slow.__defaults__[1:])
+            return
+        if self.peer == "linkage":
+            # These tests look the function up in a table of SciPy's own as they are imported.
+            vars(importlib.import_module(self.tests)).update(substitutes)
             return
         with mock.patch.multiple(self.home, **substitutes):
             module = importlib.import_module(self.tests)
