@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LinkageCosts:
-    """These numbers change a call's time, and ``list_length`` also the order of tied merges.
+    """These numbers change a call's time, and the first three also the order of tied merges.
 
     They were set on 2 AMD Zen 3 cores, by the benchmark groups ``linkage`` and ``estimators``.
     """
@@ -15,6 +15,12 @@ class LinkageCosts:
 
     Longer lists prove more merges between two searches, but each search and merge takes longer.
     """
+
+    queries_per_merge: int = 6
+    """The most clusters that are searched again, for each merge of the last sweep."""
+
+    min_queries: int = 64
+    """So many may always be searched, as fewer would take nearly as long."""
 
     run_entries: int = 2**22
     """The entries of a matrix that are read between two chances for Ctrl-C: about 20 ms."""

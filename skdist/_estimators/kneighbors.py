@@ -231,22 +231,25 @@ def _vote_totals(voters: _Voters, codes: np.ndarray, n_classes: int) -> np.ndarr
     return totals.reshape(n_queries, n_classes)
 
 
-def _winners(voters: _Voters, codes: np.ndarray, n_classes: int) -> np.ndarray:
-    """Return the class with the most weight for each query. A tie goes to the lower class."""
+def _winners(voters: _Voters, codes: np.ndarray) -> np.ndarray:
+    """Return the class with the most weight for each query. A tie goes to the lower class.
+
+    A column for each class could outgrow the memory, so each query's votes are sorted into runs.
+    """
     n_queries, k = voters.indices.shape
-    if n_classes <= k:
-        return _vote_totals(voters, codes, n_classes).argmax(axis=1)
-    # A column for each class could outgrow the memory, so each query numbers its own k classes.
-    order = codes[voters.indices].argsort(axis=1, kind="stable")
-    places = order + np.arange(0, n_queries * k, k)[:, None]
-    sorted_codes = codes[voters.indices.take(places)]
-    starts_class = np.ones((n_queries, k), bool)
-    starts_class[:, 1:] = sorted_codes[:, 1:] != sorted_codes[:, :-1]
-    starts = np.flatnonzero(starts_class)
-    weights = np.ones(places.size) if voters.weights is None else voters.weights.take(places)
+    votes = codes[voters.indices]
+    list_starts = np.arange(0, n_queries * k, k)
+    order = (votes.argsort(axis=1, kind="stable") + list_starts[:, None]).ravel()
+    sorted_votes = votes.take(order)
+    starts_run = np.empty(len(order), bool)
+    starts_run[1:] = sorted_votes[1:] != sorted_votes[:-1]
+    starts_run[::k] = True
+    (run_starts,) = starts_run.nonzero()
+
+    weights = np.ones(len(order)) if voters.weights is None else voters.weights.take(order)
     totals = np.full((n_queries, k), -np.inf)
-    totals.put(starts, np.add.reduceat(weights.ravel(), starts))
-    return sorted_codes[np.arange(n_queries), totals.argmax(axis=1)]
+    totals.put(run_starts, np.add.reduceat(weights, run_starts))
+    return sorted_votes[list_starts + totals.argmax(axis=1)]
 
 
 @with_shared_docs
@@ -291,8 +294,7 @@ class KNeighborsClassifier(ClassifierMixin, _KNeighbors):
         """
         voters = self._voters(X)
         labels = [
-            classes[_winners(voters, codes, len(classes))]
-            for classes, codes in zip(self._classes, self._codes)
+            classes[_winners(voters, codes)] for classes, codes in zip(self._classes, self._codes)
         ]
         return np.stack(labels, axis=1) if self.outputs_2d_ else labels[0]
 

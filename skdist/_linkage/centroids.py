@@ -92,7 +92,8 @@ def _scale_in_place(points: np.ndarray, metric_name: str) -> int:
             f"under metric={metric_name!r} are NaN. Drop such rows."
         )
     _, exponent = math.frexp(max(-low, high))
-    np.ldexp(points, _SCALED_EXPONENT - exponent, out=points)
+    with np.errstate(under="ignore"):
+        np.ldexp(points, _SCALED_EXPONENT - exponent, out=points)
     return exponent - _SCALED_EXPONENT
 
 
@@ -144,8 +145,8 @@ class _Agglomeration:
         names = self.clusters.names
         return names[: len(names) - self.n_merges]
 
-    def search(self) -> None:
-        """Give each lost cluster a new list and a new horizon."""
+    def search(self, max_queries: int) -> None:
+        """Give the lost clusters new lists and horizons, or those of them that will merge first."""
         clusters = self.clusters
         names = self._live_names()
         centroids = clusters.centroids[: len(names)]
@@ -155,6 +156,8 @@ class _Agglomeration:
         variances = clusters.variances[names]
 
         lost = np.flatnonzero(clusters.statuses[names] == Status.LOST)
+        if len(lost) > max_queries:
+            lost = lost[clusters.horizons[names[lost]].argsort(kind="stable")[:max_queries]]
         for part, queries in for_rows(problem, lost):
             slots = lost[part]
             ceilings = weights[slots] + weights.max()
@@ -199,10 +202,17 @@ def merge_centroids(problem: Problem) -> Merges:
     options = RawOptions(*problem.options)._replace(dtype=problem.dtype, progress=False)
     agglomeration = _Agglomeration(points, form.rooted, options)
     n_merges = problem.n_rows - 1
+    table = costs().linkage
+    max_queries = problem.n_rows
     with progress_bar(problem.options.progress, n_merges, "merge") as report:
         while agglomeration.n_merges < n_merges:
-            agglomeration.search()
+            n_before = agglomeration.n_merges
+            agglomeration.search(max_queries)
             agglomeration.sweep(report)
+            # If all lists hold the same few hubs, then a few merges lose every cluster. Searching
+            # them all again each time would take cubic time.
+            n_made = agglomeration.n_merges - n_before
+            max_queries = max(table.queries_per_merge * n_made, table.min_queries)
 
     merge_costs = agglomeration.clusters.merge_costs
     with np.errstate(over="ignore", under="ignore"):

@@ -129,15 +129,32 @@ def test_ward_takes_rows_whose_squares_leave_the_range(exponent, n_features):
     assert_same_tree(linkage(np.ldexp(X, exponent), "ward"), expected)
 
 
+def ward_with_searches(X):
+    """Return Ward's tree, and the number of queries in each search that it took."""
+    with mock.patch.object(centroids, "for_rows", side_effect=centroids.for_rows) as spy:
+        Z = linkage(X, "ward")
+    return Z, [len(call.args[1]) for call in spy.call_args_list]
+
+
 @pytest.mark.parametrize("order", [1, -1], ids=["growing", "shrinking"])
 def test_gaps_that_grow_along_a_line_need_few_searches(order):
     X = np.cumsum(np.linspace(1, 2, 2000) ** 2)[::order, None]
-    search = centroids._Agglomeration.search
-    with mock.patch.object(centroids._Agglomeration, "search", autospec=True) as spy:
-        spy.side_effect = search
-        Z = linkage(X, "ward")
+    Z, searches = ward_with_searches(X)
     assert_same_tree(Z, hierarchy.linkage(X, "ward"))
-    assert 1 < spy.call_count < 60
+    assert 1 < len(searches) < 60
+
+
+def test_equal_rows_need_one_search():
+    Z, searches = ward_with_searches(np.full((2000, 2), 0.1))
+    assert not Z[:, 2].any()
+    assert searches == [2000]
+
+
+def test_hubs_that_are_in_every_list_need_few_queries():
+    X = normal(1000, 300) * np.geomspace(1, 1e4, 1000)[:, None]
+    Z, searches = ward_with_searches(X)
+    assert_same_tree(Z, hierarchy.linkage(X, "ward"))
+    assert 1000 < sum(searches) < 15 * 1000
 
 
 @pytest.mark.parametrize("name", ["ward", "complete"])

@@ -35,6 +35,9 @@ _Array = TypeVar("_Array")
 _LANES = 8
 """The features that are summed side by side. The order of a sum is the same on every CPU."""
 
+_TIE_TOLERANCE = 1e-13
+"""A cost that is this share above a horizon ties with it. Rounding leaves equal costs so far apart."""
+
 NEVER = -1
 """The ``checked_at`` of a list whose costs all have to be computed."""
 
@@ -332,19 +335,24 @@ class _SweepWriter(_ListWriter):
         # The cluster before wins a tie. It may also be missing from the list.
         cost_back = clusters.chain_costs.data[last_place]
         best_cost = clusters.costs.row(last)[0]
-        goes_back = cost_back <= best_cost
+        goes_back = cost_back * (1 - _TIE_TOLERANCE) <= best_cost
         best = clusters.candidates.row(last)[0].cast(I64)
         nearest = goes_back.select(chain[(last_place - 1).at_least(0)], best)
         cost = goes_back.select(cost_back, best_cost)
 
-        is_lost = (cost > clusters.horizons.data[last]) | nearest.eq(last)
+        horizons = clusters.horizons.data
+        lowered_cost = cost * (1 - _TIE_TOLERANCE)
+        is_lost = (lowered_cost > horizons[last]) | nearest.eq(last)
+        # A cluster that is stuck can still merge with one that ties with the best it could find.
+        lowest_possible = clusters.costs.row(nearest)[0].at_most(horizons[nearest])
         status = statuses[nearest]
-        with code.branch(is_lost | (status >= Status.WAITING)) as (is_stuck, is_not_stuck):
+        must_wait = (status >= Status.WAITING) & (lowered_cost > lowest_possible)
+        with code.branch(is_lost | must_wait) as (is_stuck, is_not_stuck):
             with is_stuck:
                 self._pop_through(chain[0], Status.WAITING)
                 with code.when(is_lost):
                     statuses[last] = Status.LOST
-            with is_not_stuck, code.branch(status.eq(Status.FREE)) as (goes_on, is_mutual):
+            with is_not_stuck, code.branch(status.ne(Status.IN_CHAIN)) as (goes_on, is_mutual):
                 with goes_on:
                     self._push(nearest, cost)
                 with is_mutual:
