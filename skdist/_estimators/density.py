@@ -23,6 +23,7 @@ from skdist._core.subproblems import for_rows
 from skdist._costs import costs
 from skdist._estimators.base import nearest_on_host
 from skdist._utils.chunking import gen_slices, length
+from skdist._utils.options import Radius
 from skdist._utils.reporting import progress_bar
 
 NOISE = -1
@@ -70,7 +71,7 @@ def _joined(groups: np.ndarray, rows: np.ndarray, others: np.ndarray) -> np.ndar
 class _DensitySearch:
     """The searches of one run of DBSCAN, which share what they build of the rows."""
 
-    def __init__(self, problem: Problem, eps: float, min_samples: int) -> None:
+    def __init__(self, problem: Problem, eps: Radius, min_samples: int) -> None:
         table = costs().linkage
         self._problem = replace(problem, shared_structures={})
         # The copy would estimate the metric's missing parameters a second time.
@@ -181,7 +182,7 @@ class _DensitySearch:
         return labels
 
     def spread_labels(self, is_core: np.ndarray) -> np.ndarray:
-        """Grow one cluster after another from its first core row, through the core rows' neighbours.
+        """Grow each cluster in turn from its first core row, through the core rows' neighbours.
 
         This is the definition of DBSCAN, which holds even if being a neighbour is not mutual.
         """
@@ -204,7 +205,7 @@ class _DensitySearch:
 
 
 def cluster_by_density(
-    problem: Problem, eps: float, min_samples: int, weights: np.ndarray | None
+    problem: Problem, eps: Radius, min_samples: int, weights: np.ndarray | None
 ) -> Clustering:
     """Run DBSCAN on the rows of a problem."""
     search = _DensitySearch(problem, eps, min_samples)

@@ -320,7 +320,7 @@ class KNeighborsClassifier(ClassifierMixin, _KNeighbors):
 
     @property
     def _classes(self) -> list[np.ndarray]:
-        return self.classes_ if self.outputs_2d_ else [self.classes_]
+        return self.classes_ if isinstance(self.classes_, list) else [self.classes_]
 
     def _keep_targets(self, y: np.ndarray) -> None:
         self.outputs_2d_ = y.ndim == 2 and y.shape[1] > 1

@@ -36,7 +36,7 @@ _LANES = 8
 """The features that are summed side by side. The order of a sum is the same on every CPU."""
 
 _TIE_TOLERANCE = 1e-13
-"""A cost that is this share above a horizon ties with it. Rounding leaves equal costs so far apart."""
+"""Two costs that differ by this share tie, since rounding can leave equal ones so far apart."""
 
 NEVER = -1
 """The ``checked_at`` of a list whose costs all have to be computed."""
