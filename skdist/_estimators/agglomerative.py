@@ -14,14 +14,22 @@ from sklearn.neighbors import BallTree
 from sklearn.utils.validation import check_memory
 
 from skdist._core.problem import Call
-from skdist._core.validation import make_problem
 from skdist._estimators.base import DistanceEstimator
 from skdist._inputs.convert import check_finite, check_not_empty
 from skdist._inputs.mixed import indexable_data
 from skdist._inputs.operand import Operand
+from skdist._inputs.sparse import SparseOperand
 from skdist._inputs.types import ArrayInput
 from skdist._linkage.merges import HEIGHT_COLUMN
-from skdist._linkage.methods import LINKAGE, check_metric, link_rows
+from skdist._linkage.methods import (
+    LINKAGE,
+    check_metric,
+    link_matrix,
+    link_rows,
+    new_matrix_for,
+    problem_to_link,
+    refuse_work_on_distances,
+)
 from skdist._metrics import PRECOMPUTED, MetricArgument, find_spec
 from skdist._metrics.spec import Params
 from skdist._ops.entry import make_call
@@ -64,12 +72,42 @@ def _gives_whole_matrix(metric: MetricArgument) -> bool:
     return True
 
 
+def _upper_triangle(matrix: Operand, method: str, dtype: np.dtype | None) -> np.ndarray:
+    """Return a square matrix in condensed form. As in scikit-learn, an entry may be negative."""
+    distances = new_matrix_for(method, matrix.n_rows, dtype or FLOAT64)
+    numbers = np.arange(matrix.n_rows)
+    n_filled = 0
+    for items, rows in matrix.blocks():
+        entries = matrix.read(items, rows)[0][numbers > numbers[rows, None]]
+        with np.errstate(over="ignore", under="ignore"):
+            distances[n_filled : n_filled + len(entries)] = entries
+        n_filled += len(entries)
+    return distances
+
+
+def _check_matrix(matrix: Operand, n_rows: int, call: Call) -> None:
+    """Check a matrix of distances, and that no argument asks for any to be computed."""
+    if isinstance(matrix, SparseOperand):
+        raise TypeError(
+            f"{matrix.name} is a sparse matrix of distances, whose absent entries would all count "
+            "as 0. Pass a dense matrix."
+        )
+    if matrix.shape != (n_rows, n_rows):
+        raise ValueError(
+            f"Distance matrix should be square, got matrix of shape {matrix.shape}. It needs a "
+            f"row and a column for each of the {n_rows} samples."
+        )
+    check_finite(matrix, FLOAT64, allow_nan=False, n_jobs=call.options.n_jobs)
+    refuse_work_on_distances(call)
+
+
 def _build_tree(call: Call, operand: Operand, method: str) -> np.ndarray:
     """Return the linkage matrix, with the two clusters of a merge in scikit-learn's order."""
-    problem = make_problem(call, operand)
-    if not problem.spec.is_function:
-        check_finite(operand, problem.dtype, problem.spec.allows_nan, call.options.n_jobs)
-    Z = link_rows(problem, method)
+    if find_spec(call.metric) is PRECOMPUTED:
+        distances = _upper_triangle(operand, method, call.options.dtype)
+        Z = link_matrix(distances, method, call.options.n_jobs, call.options.progress)
+    else:
+        Z = link_rows(problem_to_link(call, operand), method)
     # scikit-learn has a single linkage of its own for these metrics, which does not sort the two.
     if not (method == "single" and call.metric in BallTree.valid_metrics):
         Z[:, :2].sort(axis=1)
@@ -247,13 +285,8 @@ class AgglomerativeClustering(ClusterMixin, DistanceEstimator):
             matrix = self.metric(indexable_data(operand), **params)  # type: ignore[operator]
             operand = self._as_operand(matrix, "precomputed", "metric(X)")
             call = make_call("precomputed", {}, options)
-        elif find_spec(self.metric) is PRECOMPUTED:
-            call = make_call("precomputed", params, options)
-        if find_spec(call.metric) is PRECOMPUTED and operand.shape != (n_rows, n_rows):
-            raise ValueError(
-                f"Distance matrix should be square, got matrix of shape {operand.shape}. It needs "
-                f"a row and a column for each of the {n_rows} samples."
-            )
+        if find_spec(call.metric) is PRECOMPUTED:
+            _check_matrix(operand, n_rows, call)
         self._keep_tree(memory.cache(_build_tree)(call, operand, self.linkage))
 
     def _keep_tree(self, Z: np.ndarray) -> None:

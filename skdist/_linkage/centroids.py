@@ -19,6 +19,7 @@ from skdist._core.searches import KNearest
 from skdist._core.subproblems import for_rows
 from skdist._core.validation import make_problem
 from skdist._costs import costs
+from skdist._inputs.devices import gpu_index
 from skdist._inputs.operand import DenseOperand
 from skdist._linkage.loops.centroid_chain import (
     Clusters,
@@ -30,7 +31,7 @@ from skdist._linkage.loops.centroid_chain import (
 )
 from skdist._linkage.matrix import count_entries
 from skdist._linkage.merges import Merges
-from skdist._metrics.spec import BoundMetric, Euclidean
+from skdist._metrics.spec import SQUARES, BoundMetric, Euclidean
 from skdist._ops.entry import make_call
 from skdist._utils.chunking import gen_slices
 from skdist._utils.memory import allocate
@@ -65,7 +66,10 @@ def _euclidean_form(problem: Problem) -> Euclidean | None:
 def suits_centroids(problem: Problem, method: str) -> bool:
     """Say whether the method can work from centroids, and these are smaller than the matrix."""
     form = _euclidean_form(problem)
-    if form is None or method != ("ward" if form.rooted else "average"):
+    if form is None:
+        return False
+    is_mean_of_squares = method == "average" and (form.angular or form.epilogue is SQUARES)
+    if not (method == "ward" or is_mean_of_squares):
         return False
     itemsize = problem.dtype.itemsize
     centroid_bytes = problem.n_rows * problem.x.n_features * (itemsize + FLOAT32.itemsize)
@@ -200,6 +204,9 @@ def merge_centroids(problem: Problem) -> Merges:
     points = _prepared_rows(problem)
     exponent = _scale_in_place(points, problem.spec.name)
     options = RawOptions(*problem.options)._replace(dtype=problem.dtype, progress=False)
+    gpu = gpu_index(problem.x.data)
+    if options.device == "auto" and gpu is not None:
+        options = options._replace(device=f"cuda:{gpu}")  # The centroids are on the host.
     agglomeration = _Agglomeration(points, form.rooted, options)
     n_merges = problem.n_rows - 1
     table = costs().linkage

@@ -8,12 +8,11 @@ from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike
+from scipy import sparse
 from scipy.cluster import hierarchy
 
 from skdist._core.problem import Call
-from skdist._core.validation import make_problem
 from skdist._inputs.arrays import as_array, as_real
-from skdist._inputs.convert import check_finite
 from skdist._inputs.dask_array import refuse_dask
 from skdist._inputs.devices import gpu_index, on_host
 from skdist._inputs.operand import Operand
@@ -27,10 +26,13 @@ from skdist._linkage.methods import (
     link_matrix,
     link_rows,
     new_matrix_for,
+    problem_to_link,
+    refuse_work_on_distances,
 )
 from skdist._metrics import PRECOMPUTED, MetricArgument, find_spec
 from skdist._nearest_neighbors import _call_on_array
 from skdist._ops.entry import make_call
+from skdist._utils.chunking import UNBATCHED
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import FLOAT64, RawOptions, check_choice, check_flag
 from skdist._utils.reporting import warn
@@ -43,7 +45,7 @@ def _is_condensed(y: ArrayInput) -> bool:
     """Say whether the input is one row of numbers. Rows that are strings or arrays are not."""
     if isinstance(y, list | tuple):
         return not y or isinstance(y[0], numbers.Real)
-    if len(getattr(y, "shape", ())) != 1:
+    if len(getattr(y, "shape", ())) != 1 or sparse.issparse(y):
         return False
     if gpu_index(y) is not None:
         return True
@@ -56,7 +58,7 @@ def _warn_of_square_matrix(rows: Operand) -> None:
     if rows.n_rows != rows.n_features or rows.dtype.kind not in "iuf":
         return
     corner = slice(0, min(rows.n_rows, _SQUARE_SAMPLE_ROWS))
-    block = rows.read((None,), corner)[0][:, corner]
+    block = rows.read(UNBATCHED, corner)[0][:, corner]
     if (block >= 0).all() and np.allclose(block.diagonal(), 0) and np.allclose(block, block.T):
         warn(
             "y looks like an uncondensed distance matrix, but is taken as rows of features. To "
@@ -73,15 +75,8 @@ def _link_condensed(call: Call, method: str, optimal_ordering: bool, y: ArrayInp
             f"y has {len(given)} values, but a condensed matrix has n * (n - 1) / 2 for n >= 2 "
             "rows. If y is one feature, pass np.reshape(y, (-1, 1))."
         )
-    if call.params:
-        raise TypeError(
-            f"y is a condensed matrix, so no metric is computed that could take {[*call.params]}."
-        )
+    refuse_work_on_distances(call)
     options = call.options
-    if options.device not in ("auto", "cpu"):
-        raise ValueError(
-            f"device={options.device!r} has no distances to compute, as y is a condensed matrix."
-        )
     distances = new_matrix_for(method, n_rows, options.dtype or FLOAT64)
     with np.errstate(over="ignore", under="ignore"):
         distances[:] = given
@@ -102,11 +97,7 @@ def _link(call: Call, method: str, optimal_ordering: bool, y: ArrayInput) -> np.
             "scipy.spatial.distance.squareform(y)."
         )
     check_metric(method, call.metric, call.params)
-    problem = make_problem(call, y)
-    if problem.n_rows < 2:
-        raise ValueError(f"Linkage needs at least 2 rows, but y has {problem.n_rows}.")
-    if not problem.spec.is_function:
-        check_finite(problem.x, problem.dtype, problem.spec.allows_nan, call.options.n_jobs)
+    problem = problem_to_link(call, y)
     _warn_of_square_matrix(problem.x)
     if optimal_ordering:
         distances = condensed_distances(problem, method)
@@ -144,6 +135,7 @@ def linkage(
         The distance between two clusters, as SciPy defines it: "single", "complete", "average",
         "weighted", "ward", "centroid" or "median". The last three need the euclidean metric.
     {metric}
+        As in SciPy, it plays no part if ``y`` is a condensed matrix.
     optimal_ordering : bool, default=False
         Whether SciPy is to flip the branches so that neighbouring leaves are as near as can be.
         That is slow, and needs the matrix under every method.

@@ -6,8 +6,10 @@ import numpy as np
 from scipy.cluster import hierarchy
 
 from skdist._backends.dispatch import select_engine
-from skdist._core.problem import Problem, Style
-from skdist._core.requests import Condensed, refuse_sparse_graph
+from skdist._core.problem import Call, Problem, Style
+from skdist._core.requests import Condensed
+from skdist._core.validation import make_problem
+from skdist._inputs.convert import check_finite
 from skdist._inputs.devices import gpu_index, on_host
 from skdist._inputs.operand import DenseOperand
 from skdist._linkage.centroids import merge_centroids, suits_centroids
@@ -38,6 +40,28 @@ def check_metric(method: str, metric: MetricArgument, params: Params) -> None:
         raise ValueError(f"`method={method}` takes neither squared=True nor a boxsize.")
 
 
+def refuse_work_on_distances(call: Call) -> None:
+    """Raise for an argument that is about computing distances, where those are given."""
+    if call.params:
+        raise TypeError(f"The distances are given, so no metric can take {[*call.params]}.")
+    if call.options.device not in ("auto", "cpu"):
+        raise ValueError(
+            f"The distances are given, so device={call.options.device!r} has none to compute."
+        )
+
+
+def problem_to_link(call: Call, rows: object) -> Problem:
+    """Check the rows, and return the problem of their distances."""
+    problem = make_problem(call, rows)
+    if problem.n_rows < 2:
+        raise ValueError(
+            f"Linkage needs at least 2 rows, but {call.names[0]} has {problem.n_rows}."
+        )
+    if not problem.spec.is_function:
+        check_finite(problem.x, problem.dtype, problem.spec.allows_nan, call.options.n_jobs)
+    return problem
+
+
 def new_matrix_for(method: str, n_rows: int, dtype: np.dtype) -> np.ndarray:
     """Return an empty condensed matrix, or raise MemoryError if the method cannot work with it."""
     if method not in _LEFT_TO_SCIPY:
@@ -48,7 +72,6 @@ def new_matrix_for(method: str, n_rows: int, dtype: np.dtype) -> np.ndarray:
 
 def condensed_distances(problem: Problem, method: str) -> np.ndarray:
     """Return a new condensed matrix of a problem's rows, on the host."""
-    refuse_sparse_graph(problem)
     distances = new_matrix_for(method, problem.n_rows, problem.dtype)
     engine = select_engine(problem)
     if gpu_index(problem.x.data) is None:

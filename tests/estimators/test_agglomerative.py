@@ -49,6 +49,7 @@ def test_every_cut_is_scikit_learns(linkage, metric):
 def test_matrices_and_both_kinds_of_function(linkage):
     settings = {"n_clusters": 5, "linkage": linkage, "compute_distances": True}
     assert_as_peer(skdist.pairwise_distances(X), metric="precomputed", **settings)
+    assert_as_peer(normal(90, 90), metric="precomputed", **settings)
     assert_as_peer(metric=skdist.pairwise_distances, **settings)
     model = AgglomerativeClustering(metric=lambda x, y: np.linalg.norm(x - y), **settings)
     expected = AgglomerativeClustering(**settings).fit(X[:30])

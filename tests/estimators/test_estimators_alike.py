@@ -112,11 +112,12 @@ def test_a_gpu_gives_the_same_answer(model, gpu):
     np.testing.assert_allclose(answer(model, lambda rows: put(gpu, rows)), expected)
 
 
-def test_linkage_on_a_gpu(gpu):
-    expected = skdist.linkage(X, "complete")
-    np.testing.assert_allclose(skdist.linkage(X, "complete", device="cuda"), expected)
-    np.testing.assert_allclose(skdist.linkage(put(gpu, X), "complete"), expected)
-    np.testing.assert_allclose(skdist.linkage(put(gpu, skdist.pdist(X)), "complete"), expected)
+@pytest.mark.parametrize("name", ["ward", "complete"])
+def test_linkage_on_a_gpu(gpu, name):
+    expected = skdist.linkage(X, name)
+    np.testing.assert_allclose(skdist.linkage(X, name, device="cuda"), expected)
+    np.testing.assert_allclose(skdist.linkage(put(gpu, X), name), expected)
+    np.testing.assert_allclose(skdist.linkage(put(gpu, skdist.pdist(X)), name), expected)
 
 
 def test_ctrl_c_stops_ward_and_dbscan_and_the_next_call_works():

@@ -161,6 +161,8 @@ class Swap:
             for item in items
             if mention.search(source(item.function)) and "array_api" not in item.name
         ]
+        if self.peer == "knn":  # These cases would run on scikit-learn alone.
+            items[:] = [item for item in items if "RadiusNeighbors" not in item.name]
 
     def pytest_runtest_setup(self):
         self.calls_before = sum(self.calls.values())
