@@ -54,6 +54,8 @@ def page(path: str) -> str:
     bases = [base for base in getattr(skdist, name).__mro__ if base.__module__.startswith("skdist")]
     own = {key: value for base in reversed(bases) for key, value in vars(base).items()}
     methods = [key for key, value in own.items() if key[0] != "_" and inspect.isroutine(value)]
+    # scikit-learn adds these for its routing of metadata, with links into its own manual.
+    methods = [key for key in methods if not re.fullmatch(r"set_\w+_request", key)]
     members = f"   :members: {', '.join(methods)}\n" if methods else ""
     return text + f".. autoclass:: {name}\n{members}"
 

@@ -19,6 +19,8 @@ from skdist._utils.reporting import progress_bar
 
 _ENTRY_BYTES = 256
 """The budget for an entry of a list. The entry and its temporaries take a quarter of that."""
+_ROWS_PER_REPORT = 2048
+"""A progress bar moves after so many rows, which are enough for a search to run at full speed."""
 
 
 class _Donors(NamedTuple):
@@ -69,6 +71,8 @@ class Imputation:
         is_wanted = is_missing & (self._n_donors > 0)
         receivers = np.flatnonzero(is_wanted.any(axis=1))
         rows_at_once = max(problem.options.budget // (self._list_length * _ENTRY_BYTES), 1)
+        if problem.options.progress:
+            rows_at_once = min(rows_at_once, _ROWS_PER_REPORT)
         with progress_bar(problem.options.progress, len(receivers), "row") as report:
             for chunk in gen_slices(0, len(receivers), rows_at_once):
                 for part, queries in for_rows(problem, receivers[chunk]):

@@ -13,7 +13,7 @@ import numpy as np
 
 from skdist._backends.cpu.routes.direct import DirectRoute
 from skdist._backends.dispatch import select_engine
-from skdist._core.filters import ALL_PAIRS, Filter
+from skdist._core.filters import Filter
 from skdist._core.problem import CDIST, Problem
 from skdist._core.searches import KNearest
 from skdist._core.subproblems import for_rows
@@ -119,7 +119,7 @@ def _single_rows(points: np.ndarray, list_length: int) -> Clusters[np.ndarray]:
         horizons=np.empty(n_rows),
         changed_at=np.zeros(n_rows, np.int64),
         checked_at=np.zeros(n_rows, np.int64),
-        statuses=np.full(n_rows, Status.LOST, np.int8),
+        statuses=np.empty(n_rows, np.int8),
         chain=np.empty(n_rows, np.int64),
         chain_costs=np.empty(n_rows),
         counters=np.zeros(len(Counter), np.int64),
@@ -149,12 +149,32 @@ class _Agglomeration:
         names = self.clusters.names
         return names[: len(names) - self.n_merges]
 
-    def search(self, max_queries: int) -> None:
-        """Give the lost clusters new lists and horizons, or those of them that will merge first."""
+    def _live_problem(self, progress: bool) -> Problem:
+        centroids = self.clusters.centroids[: len(self._live_names())]
+        return make_problem(self._call.with_options(progress=progress), centroids, centroids)
+
+    def _keep_lists(self, searched: np.ndarray, found: np.ndarray, last_costs: np.ndarray) -> None:
+        """Give some clusters the slots that a search has ``found`` as their lists."""
         clusters = self.clusters
         names = self._live_names()
-        centroids = clusters.centroids[: len(names)]
-        problem = make_problem(self._call, centroids, centroids)
+        k = found.shape[1]
+        clusters.horizons[searched] = last_costs if k < len(names) else np.inf
+        for run in gen_slices(0, len(searched), self._run_steps):
+            clusters.candidates[searched[run], :k] = names[found[run]]
+            clusters.candidates[searched[run], k:] = searched[run, None]
+            self._adopt((searched[run], *clusters))
+
+    def search_rows(self, progress: bool) -> None:
+        """Give every row its first list. The cost of two single rows is their squared distance."""
+        names = self._live_names()
+        request = KNearest(min(self._list_length, len(names)))
+        squares, found = select_engine(self._live_problem(progress)).run(request)
+        self._keep_lists(names, found, squares[:, -1])
+
+    def search_lost(self, max_queries: int) -> None:
+        """Give the lost clusters new lists, or only those of them that may merge first."""
+        clusters = self.clusters
+        names = self._live_names()
         k = min(self._list_length, len(names))
         weights = 0.5 / clusters.sizes[names] if self._is_ward else np.full(len(names), 0.5)
         variances = clusters.variances[names]
@@ -162,7 +182,7 @@ class _Agglomeration:
         lost = np.flatnonzero(clusters.statuses[names] == Status.LOST)
         if len(lost) > max_queries:
             lost = lost[clusters.horizons[names[lost]].argsort(kind="stable")[:max_queries]]
-        for part, queries in for_rows(problem, lost):
+        for part, queries in for_rows(self._live_problem(progress=False), lost):
             slots = lost[part]
             ceilings = weights[slots] + weights.max()
             by_cost = _ByMergeCost(
@@ -171,20 +191,11 @@ class _Agglomeration:
                 weights=weights,
                 variances=variances,
             )
-            # Single rows are in the order of their distances, and a plain search is the fastest.
-            request = KNearest(k, by_cost if self.n_merges else ALL_PAIRS)
-            raised, found = select_engine(queries).run(request)
+            raised, found = select_engine(queries).run(KNearest(k, by_cost))
+            self._keep_lists(names[slots], found, raised[:, -1] / ceilings + variances[slots])
 
-            searched = names[slots]
-            clusters.candidates[searched, :k] = names[found]
-            clusters.candidates[searched, k:] = searched[:, None]
-            last_costs = raised[:, -1] / ceilings + variances[slots]
-            clusters.horizons[searched] = last_costs if k < len(names) else np.inf
-            for run in gen_slices(0, len(searched), self._run_steps):
-                self._adopt((searched[run], *clusters))
-
-    def sweep(self, report: Report) -> None:
-        """Make all the merges that the lists can prove, and mark the clusters that are lost."""
+    def sweep(self, report: Report) -> int:
+        """Make and count the merges that the lists can prove, and mark the lost clusters."""
         clusters = self.clusters
         starts = self._live_names().copy()
         smallest_size = int(clusters.sizes[starts].min())
@@ -195,6 +206,7 @@ class _Agglomeration:
             n_before = self.n_merges
             is_unfinished = bool(self._sweep((starts, smallest_size, self._run_steps, *clusters)))
             report(self.n_merges - n_before)
+        return len(starts) - len(self._live_names())
 
 
 def merge_centroids(problem: Problem) -> Merges:
@@ -203,23 +215,21 @@ def merge_centroids(problem: Problem) -> Merges:
     assert form is not None
     points = _prepared_rows(problem)
     exponent = _scale_in_place(points, problem.spec.name)
-    options = RawOptions(*problem.options)._replace(dtype=problem.dtype, progress=False)
+    options = RawOptions(*problem.options)._replace(dtype=problem.dtype)
     gpu = gpu_index(problem.x.data)
     if options.device == "auto" and gpu is not None:
         options = options._replace(device=f"cuda:{gpu}")  # The centroids are on the host.
     agglomeration = _Agglomeration(points, form.rooted, options)
     n_merges = problem.n_rows - 1
     table = costs().linkage
-    max_queries = problem.n_rows
-    with progress_bar(problem.options.progress, n_merges, "merge") as report:
+    agglomeration.search_rows(options.progress)
+    with progress_bar(options.progress, n_merges, "merge") as report:
+        n_made = agglomeration.sweep(report)
         while agglomeration.n_merges < n_merges:
-            n_before = agglomeration.n_merges
-            agglomeration.search(max_queries)
-            agglomeration.sweep(report)
             # If all lists hold the same few hubs, then a few merges lose every cluster. Searching
             # them all again each time would take cubic time.
-            n_made = agglomeration.n_merges - n_before
-            max_queries = max(table.queries_per_merge * n_made, table.min_queries)
+            agglomeration.search_lost(max(table.queries_per_merge * n_made, table.min_queries))
+            n_made = agglomeration.sweep(report)
 
     merge_costs = agglomeration.clusters.merge_costs
     with np.errstate(over="ignore", under="ignore"):

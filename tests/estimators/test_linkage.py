@@ -130,7 +130,7 @@ def test_ward_takes_rows_whose_squares_leave_the_range(exponent, n_features):
 
 
 def ward_with_searches(X):
-    """Return Ward's tree, and the number of queries in each search that it took."""
+    """Return Ward's tree, and the number of queries in each search after the first."""
     with mock.patch.object(centroids, "for_rows", side_effect=centroids.for_rows) as spy:
         Z = linkage(X, "ward")
     return Z, [len(call.args[1]) for call in spy.call_args_list]
@@ -147,7 +147,7 @@ def test_gaps_that_grow_along_a_line_need_few_searches(order):
 def test_equal_rows_need_one_search():
     Z, searches = ward_with_searches(np.full((2000, 2), 0.1))
     assert not Z[:, 2].any()
-    assert searches == [2000]
+    assert not searches
 
 
 def test_hubs_that_are_in_every_list_need_few_queries():
