@@ -10,15 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 from skdist._chunked import pairwise_distances_chunked
-from skdist._core.results import as_graph
-from skdist._inputs.devices import on_host
+from skdist._core.validation import make_problem
 from skdist._inputs.types import ArrayInput
 from skdist._matrices import paired_distances, pairwise_distances
 from skdist._metrics import MetricArgument
 from skdist._metrics.similarities import SIMILARITIES, Similarity
 from skdist._neighbors import pairwise_distances_argmin, pairwise_distances_argmin_min
+from skdist._ops.entry import make_call
 from skdist._utils.docstrings import with_shared_docs
-from skdist._utils.options import check_flag, default_working_memory, is_instance
+from skdist._utils.options import RawOptions, check_flag, is_instance
 
 __all__ = [
     "additive_chi2_kernel",
@@ -45,8 +45,9 @@ __all__ = [
     "sigmoid_kernel",
 ]
 
-_SPARSE_CHUNK_MIB = 32
-"""A sparse result is gathered from dense chunks of rows, each of at most this size."""
+_DEFAULT_OPTIONS = RawOptions(
+    dtype=None, method="auto", device="auto", n_jobs=None, working_memory=None, progress=False
+)
 
 
 @with_shared_docs
@@ -237,26 +238,14 @@ def _is_sparse(value: object) -> bool:
     return is_instance(value, "scipy.sparse", "sparray", "spmatrix")
 
 
-def _sparse_similarities(similarity: Similarity, X: ArrayInput, Y: ArrayInput | None) -> Any:
-    """Return the values that are not zero as a CSR matrix, without holding the dense one."""
-    from scipy import sparse
-
-    chunks = pairwise_distances_chunked(
-        X,
-        Y,
-        reduce_func=lambda chunk, first_row: sparse.csr_array(on_host(chunk)),
-        metric=similarity,
-        working_memory=min(default_working_memory(), _SPARSE_CHUNK_MIB),
-    )
-    whole = sparse.vstack(list(chunks), format="csr")
-    return as_graph(whole.data, whole.indices, whole.indptr, whole.shape[1])
-
-
 def _inner_products(name: str, X: ArrayInput, Y: ArrayInput | None, dense_output: bool) -> Any:
     """Return the "linear" or the "cosine" kernel, whose result can be sparse if its inputs are."""
     dense_output = check_flag("dense_output", dense_output)
     if not dense_output and _is_sparse(X) and (Y is None or _is_sparse(Y)):
-        return _sparse_similarities(Similarity(name), X, Y)
+        from skdist._ops.sparse_products import sparse_products  # It imports SciPy.
+
+        call = make_call(Similarity(name), {}, _DEFAULT_OPTIONS)
+        return sparse_products(make_problem(call, X, Y), normalizes=name == "cosine")
     return pairwise_distances(X, Y, Similarity(name))
 
 

@@ -18,6 +18,7 @@ from reference import TOLERANCE
 from routes import guarded_form
 from samples import normal
 from skdist import pairwise as ours
+from skdist._ops import sparse_products
 
 PAIRED = [f"paired_{name}_distances" for name in ("euclidean", "manhattan", "cosine")]
 OWN = [name for name in ours.__all__ if not hasattr(skdist, name) and name not in PAIRED]
@@ -114,6 +115,30 @@ def test_sparse_output(name):
     assert (found.format, found.nnz) == ("csr", expected.nnz)
     assert_allclose(found.toarray(), expected.toarray(), 1e-13)
     assert type(getattr(ours, name)(X, X.toarray(), dense_output=False)) is np.ndarray
+
+
+@pytest.mark.parametrize("name", ["linear_kernel", "cosine_similarity"])
+def test_sparse_output_has_the_values_of_the_dense_one(name, monkeypatch):
+    monkeypatch.setattr(sparse_products, "_MAX_STRIP_PRODUCTS", 50)
+    kernel = getattr(ours, name)
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(30, 20)) * (rng.random((30, 20)) < 0.1)
+    # The squares of the last two scales leave float32, which must not matter to the cosine.
+    scales = [1, 1e30, 1e-30] if name == "cosine_similarity" else [1]
+    for scale in scales:
+        X = sparse.csr_array((rows * scale).astype(np.float32))
+        found = kernel(X, X[:9].tocsc(), dense_output=False)
+        assert (found.dtype, found.has_sorted_indices, found.data.all()) == (np.float32, True, True)
+        assert_allclose(found.toarray(), kernel(X, X[:9]), atol=1e-6)
+
+    duplicates = sparse.csr_array(
+        ([1, 2, 0, 4], [2**40, 2**40, 5, 2**40], [0, 3, 3, 4]), (3, 2**41)
+    )
+    expected = kernel([[3], [0], [4]])
+    assert_array_equal(kernel(duplicates, dense_output=False).toarray(), expected)
+    assert kernel(sparse.csr_array((2, 3)), dense_output=False).nnz == 0
+    with pytest.raises(ValueError, match="NaN"):
+        kernel(sparse.csr_array([[np.nan]]), dense_output=False)
 
 
 def test_what_else_pairwise_kernels_takes():
