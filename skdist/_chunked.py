@@ -16,7 +16,8 @@ from skdist._inputs.types import ArrayInput
 from skdist._metrics import PRECOMPUTED, MetricArgument
 from skdist._ops.entry import make_call
 from skdist._ops.operation import solve
-from skdist._ops.pytorch.tensors import as_guest, to_arrays, untraced
+from skdist._ops.pytorch.compat import untraced
+from skdist._ops.pytorch.tensors import as_guest, to_arrays
 from skdist._utils.chunking import gen_slices, length
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import RawOptions

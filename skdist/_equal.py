@@ -12,7 +12,8 @@ from skdist._inputs.arrays import as_array, is_real
 from skdist._inputs.dask_array import refuse_dask
 from skdist._inputs.devices import as_cupy, gpu_index, gpu_of
 from skdist._inputs.types import ArrayInput, DeviceArray
-from skdist._ops.pytorch.tensors import as_guest, is_tensor, to_array, untraced
+from skdist._ops.pytorch.compat import untraced
+from skdist._ops.pytorch.tensors import as_guest, is_tensor, to_array
 from skdist._utils.compare import are_equal, first_look, widened
 from skdist._utils.options import BFLOAT16_BITS, check_flag
 from skdist_kernels.cpu.equality import EQUAL, UNDECIDED

@@ -28,7 +28,8 @@ from skdist._metrics import PRECOMPUTED, MetricArgument, find_spec
 from skdist._metrics.spec import Params
 from skdist._neighbors import check_radii, nearest_request
 from skdist._ops.operation import solve
-from skdist._ops.pytorch.tensors import as_constant, as_guest, on_arrays, to_arrays, untraced
+from skdist._ops.pytorch.compat import untraced
+from skdist._ops.pytorch.tensors import as_constant, as_guest, on_arrays, to_arrays
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import RawOptions, check_choice, check_count
 

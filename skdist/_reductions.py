@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from skdist._core.histogram import Histogram, check_edges
+from skdist._core.histogram import check_edges
 from skdist._core.problem import BATCHED_PAIRWISE, Style
 from skdist._core.requests import Result
 from skdist._inputs.types import ArrayInput
 from skdist._metrics import MetricArgument
 from skdist._ops import silhouette
 from skdist._ops.entry import make_call
-from skdist._ops.operation import Operation
-from skdist._ops.pytorch.tensors import as_constant, is_tensor, on_arrays, untraced
+from skdist._ops.histogram import histogram, weights_by_name
+from skdist._ops.pytorch.compat import untraced
+from skdist._ops.pytorch.tensors import as_constant, is_tensor, on_arrays
 from skdist._ops.reduce import Reduce
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import RawOptions, check_flag
@@ -61,11 +62,14 @@ def pairwise_reduce(
     {metric}
     transform : callable, default=None
         A function of one distance, made of arithmetic and NumPy's functions. It is called once,
-        on a placeholder, as a :class:`Metric`'s are.
-    weights : array-like of shape (m,) or (m, c), default=None
-        They make a sum the matrix product with them, and a mean its weighted form.
-    offsets : array-like of shape (m,), default=None
-        Added to the transformed values under ``"min"``, ``"max"`` and ``"logsumexp"``.
+        on a placeholder, as a :class:`Metric`'s are. A tensor with one value and no gradient counts
+        as a number in it.
+    weights : array-like of shape (m,), (m, c) or (..., m, c), default=None
+        They make a sum the matrix product with them, and a mean its weighted form. Leading axes
+        broadcast against the batch, and give each item its own. Two axes always mean (m, c).
+    offsets : array-like of shape (m,) or (..., m), default=None
+        Added to the transformed values under ``"min"``, ``"max"`` and ``"logsumexp"``. Leading
+        axes broadcast against the batch.
     exclude_self : bool, default=False
         With ``Y=None``, whether each row leaves itself out.
     {options}
@@ -115,7 +119,7 @@ def pairwise_reduce(
             result, _columns = result
     else:
         result = on_arrays(operation.forward, **dict(zip(operation.input_names, inputs)))
-    keeps_axis_of_outputs = np.ndim(weights) == 2  # type: ignore[arg-type]
+    keeps_axis_of_outputs = np.ndim(weights) >= 2  # type: ignore[arg-type]
     return result if keeps_axis_of_outputs else result[..., 0]
 
 
@@ -137,6 +141,7 @@ def pairwise_histogram(
     Y: ArrayInput | None = None,
     *,
     bins: ArrayInput,
+    weights: ArrayInput | tuple[ArrayInput | None, ArrayInput | None] | None = None,
     metric: MetricArgument = "euclidean",
     dtype: DTypeLike | None = None,
     method: str = "auto",
@@ -160,20 +165,27 @@ def pairwise_histogram(
         The second rows. With None, each pair of different rows of ``X`` counts once.
     bins : array-like of shape (n_bins + 1,)
         Increasing edges. A bin holds its lower edge, and the last holds its upper edge too.
+    weights : array-like of shape (..., n), or a pair of such arrays, default=None
+        One finite number for each row. With ``Y`` it is a pair, for the rows of ``X`` and of ``Y``,
+        in which None stands for ones. Two rows then count as the product of their numbers. Leading
+        axes give each batch item its own.
     {metric}
     {options}
     {params}
 
     Returns
     -------
-    int64 array of shape (n_bins,)
-        The counts, as the same kind of array as the input.
+    array of shape (n_bins,)
+        The counts, as the same kind of array as the input. They are int64, or with ``weights``
+        float64.
 
     Examples
     --------
     >>> from skdist import pairwise_histogram
     >>> pairwise_histogram([[0], [1], [5]], bins=[0, 2, 5])
     array([1, 2])
+    >>> pairwise_histogram([[0], [1], [5]], bins=[0, 2, 5], weights=[1, 2, 10])
+    array([ 2., 30.])
     """
     options = RawOptions(
         dtype=dtype,
@@ -186,10 +198,10 @@ def pairwise_histogram(
     # A guarded form could round a distance across the edge of a bin.
     call = make_call(metric, params, options, _HISTOGRAM_STYLE).with_options(method="direct")
     edges = check_edges(as_constant(bins, "bins"))
-    operation = Operation(call, Histogram(edges, is_upper=Y is None))
-    if Y is None:
-        return on_arrays(operation.forward, X=X)
-    return on_arrays(operation.forward, X=X, Y=Y)
+    operands = {"X": X} if Y is None else {"X": X, "Y": Y}
+    named_weights = weights_by_name(weights, has_y=Y is not None)
+    count = partial(histogram, call, edges, list(named_weights))
+    return on_arrays(count, **operands, **named_weights)
 
 
 @with_shared_docs

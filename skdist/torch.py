@@ -16,9 +16,10 @@ from skdist._metrics import MetricArgument
 from skdist._metrics.spec import Params
 from skdist._metrics.user import Metric
 from skdist._ops.pytorch import autograd as torch_autograd
+from skdist._ops.pytorch.compat import untraced
 from skdist._ops.pytorch.mapping import Outputs
 from skdist._ops.pytorch.operators import TorchCall
-from skdist._ops.pytorch.tensors import is_placeholder, untraced
+from skdist._ops.pytorch.tensors import is_placeholder
 from skdist._utils.options import check_choice, check_count
 
 __all__ = ["cdist", "kneighbors", "pdist"]

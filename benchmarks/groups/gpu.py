@@ -149,6 +149,35 @@ def gaussian_sums(data: Data, gamma: float) -> Comparison:
     )
 
 
+def batched_softmin(n_items: int, n: int) -> Comparison:
+    """One half step of Sinkhorn's iteration. The error is that of the first item's first rows."""
+    import torch
+
+    X, Y = replace(CLOUDS, n=n_items * n, m=n_items * n).operands()
+    offsets = np.random.default_rng(1).random((n_items, n), np.float32)
+    x, y, g = _on_gpu(X.reshape(n_items, n, -1), Y.reshape(n_items, n, -1), offsets)
+    how = {"metric": "sqeuclidean", "transform": np.negative, "offsets": g}
+    return _compare(
+        lambda: skdist.pairwise_reduce(x, y, "logsumexp", **how),
+        lambda: (g[:, None] - torch.cdist(x, y).square()).logsumexp(2),
+        _error_of_first_rows(X, Y[:n], lambda row: np.log(np.exp(offsets[0] - row**2).sum())),
+    )
+
+
+def batched_neighbours(n_items: int, n: int, k: int) -> Comparison:
+    """The error is that of the first item."""
+    import torch
+
+    X, Y = replace(CLOUDS, n=n_items * n, m=n_items * n).operands()
+    x, y = _on_gpu(X.reshape(n_items, n, -1), Y.reshape(n_items, n, -1))
+    error = accuracy.of_neighbours(X[:n], Y[:n], k, "euclidean")
+    return _compare(
+        lambda: skdist.kneighbors(x, y, k),
+        lambda: torch.cdist(x, y).topk(k, largest=False),
+        lambda found: error(tuple(part[0] for part in found)),
+    )
+
+
 def row_minima(data: Data) -> Comparison:
     import torch
 
@@ -263,7 +292,9 @@ ROWS = [
     compared(f"NumPy in and out {SQUARE}", 1.0, through_the_host),
     _fitted_row(replace(SEARCH, n=1), 10),
     _fitted_row(replace(SEARCH, n=1000), 10),
-    compared(f"Gaussian sums {CLOUDS}", 1.0, lambda: gaussian_sums(CLOUDS, gamma=50.0)),
+    compared(f"Gaussian sums {CLOUDS}", 10, lambda: gaussian_sums(CLOUDS, gamma=50.0)),
+    compared("batched softmin 64x2048x2048x3", 1.0, lambda: batched_softmin(64, 2048)),
+    compared("batched 10 nearest 64x2048x2048x3", 1.0, lambda: batched_neighbours(64, 2048, 10)),
     compared(f"row minima {CLOUDS}", 1.0, lambda: row_minima(CLOUDS)),
     compared(f"histogram of 100 bins {CLOUDS}", 1.0, lambda: histogram(CLOUDS, 100)),
     compared(f"silhouettes of 12 clusters {CLUSTERED}", 1.0, lambda: silhouettes(CLUSTERED, 12)),

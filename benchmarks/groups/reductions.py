@@ -114,6 +114,99 @@ def histogram(n: int, reach: float, target: float) -> Row:
     return compared(f"histogram to {reach} float64 {n}x3", target, build)
 
 
+def batched_sinkhorn_step(n_items: int, n: int) -> Row:
+    def build() -> Comparison:
+        import torch
+        from pykeops.torch import LazyTensor
+
+        x, y = (torch.from_numpy(each).reshape(n_items, n, 3) for each in clouds(n_items * n))
+        offsets = torch.from_numpy(np.random.default_rng(1).standard_normal((n_items, n), "f4"))
+        leaves = x.requires_grad_(), offsets.requires_grad_()
+
+        def ours() -> Any:
+            how = {"metric": "sqeuclidean", "transform": lambda d: d * -50, "offsets": offsets}
+            total = skdist.pairwise_reduce(x, y, "logsumexp", **how).sum()
+            return torch.autograd.grad(total, leaves)
+
+        def keops() -> Any:
+            squares = ((LazyTensor(x[:, :, None]) - LazyTensor(y[:, None])) ** 2).sum(-1)
+            terms = squares * -50 + LazyTensor(offsets[:, None, :, None])
+            return torch.autograd.grad(terms.logsumexp(2).sum(), leaves)
+
+        def dense() -> Any:
+            terms = torch.cdist(x, y).square() * -50 + offsets[:, None]
+            return torch.autograd.grad(terms.logsumexp(2).sum(), leaves)
+
+        return Comparison(ours, {"pykeops": keops, "PyTorch": dense})
+
+    return compared(f"batched Sinkhorn step and gradients {n_items}x{n}x{n}x3", 1, build)
+
+
+def weighted_histogram(n: int, reach: float) -> Row:
+    def build() -> Comparison:
+        from scipy.spatial import KDTree
+
+        X = clouds(n, "float64")[0]
+        edges = np.linspace(0, reach, 101)
+        weights = np.random.default_rng(1).uniform(0.5, 2, n)
+
+        def by_tree() -> np.ndarray:
+            tree = KDTree(X)
+            return tree.count_neighbors(tree, edges, weights=weights, cumulative=False)[1:] / 2
+
+        return Comparison(
+            lambda: skdist.pairwise_histogram(X, bins=edges, weights=weights),
+            {"SciPy KDTree": by_tree},
+        )
+
+    return compared(f"weighted histogram to {reach} float64 {n}x3", 1, build)
+
+
+def least_distances() -> Comparison:
+    A, B = clouds(40_000)
+    return Comparison(
+        lambda: skdist.pairwise_reduce(A, B, "min"),
+        {"easy twin": lambda: skdist.kneighbors(A, B, 1)},
+    )
+
+
+def scaled_histogram(scale: float) -> Comparison:
+    X = clouds(7000)[0]
+    edges = np.linspace(0, 1.75, 101)
+    scaled = X * np.float32(scale)
+    return Comparison(
+        lambda: skdist.pairwise_histogram(scaled, bins=edges * scale),
+        {"easy twin": lambda: skdist.pairwise_histogram(X, bins=edges)},
+    )
+
+
+def mapped_cdist() -> Comparison:
+    import torch
+
+    import skdist.torch
+
+    x, y = (torch.from_numpy(each).reshape(2000, 12, 3) for each in clouds(2000 * 12))
+    mapped = torch.vmap(skdist.torch.cdist)
+    return Comparison(lambda: mapped(x, y), {"easy twin": lambda: skdist.torch.cdist(x, y)})
+
+
+def sparse_cosines() -> Comparison:
+    from scipy import sparse
+    from sklearn.metrics.pairwise import cosine_similarity
+
+    import skdist.pairwise
+
+    n, n_entries, n_features = 20_000, 8, 2**18
+    rng = np.random.default_rng(0)
+    rows = np.arange(n).repeat(n_entries)
+    columns = rng.integers(n_features, size=len(rows))
+    X = sparse.csr_array((rng.random(len(rows)), (rows, columns)), (n, n_features))
+    return Comparison(
+        lambda: skdist.pairwise.cosine_similarity(X, dense_output=False),
+        {"scikit-learn": lambda: cosine_similarity(X, dense_output=False)},
+    )
+
+
 def _patches(n: int) -> tuple[np.ndarray, np.ndarray]:
     rows = real.patches()[1]
     return rows[:n], rows[n : 2 * n]
@@ -126,5 +219,13 @@ ROWS = [
     sinkhorn_step(15_000),
     histogram(7000, 1.75, target=8),
     histogram(100_000, 0.03, target=1),
+    batched_sinkhorn_step(16, 1000),
+    weighted_histogram(7000, 1.75),
+    weighted_histogram(100_000, 0.03),
+    # These are cliffs. A ratio of 0.5 means that a call takes twice as long as its twin.
+    compared("minimum beside kneighbors 40000x40000x3", 0.5, least_distances),
+    compared("histogram at 1e25 float32 7000x3", 0.5, lambda: scaled_histogram(1e25)),
+    compared("vmap of cdist 2000x12x12x3", 0.5, mapped_cdist),
+    compared("sparse cosine_similarity 20000 rows of 8 entries", 0.5, sparse_cosines),
     peak_scratch("silhouette SIFT 100000x128", _silhouette_job, 100_000),
 ]

@@ -129,6 +129,11 @@ class FoldRule:
         return self.column_slot is not None
 
     @property
+    def keeps_least_term(self) -> bool:
+        """Whether the state of a row is that of its first pair with the least term."""
+        return (self.sign, self.of_pair, self.merge) == (MIN.sign, MIN.of_pair, MIN.merge)
+
+    @property
     def needs_a_pair(self) -> bool:
         """Whether a row without any pair has no result."""
         return self.is_mean or self.selects_column
@@ -142,13 +147,18 @@ class FoldRule:
         """Return empty states on the host, with the numbers of each along an added last axis."""
         return np.full((*shape, self.state_size), self.empty, np.float64)
 
+    def states_of_pairs(self, terms: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Return the float64 state of each of some pairs on the host, as ``new_states`` has it."""
+        leaves = {TERM: self.sign * terms.astype(np.float64), COLUMN: columns.astype(np.float64)}
+        return np.stack(np.broadcast_arrays(*evaluate_on_numpy(self.of_pair, leaves)), axis=-1)
+
     def merge_states(self, old: np.ndarray, new: np.ndarray) -> np.ndarray:
         """Merge two arrays of states on the host."""
         leaves = _slots_of(OLD, old) | _slots_of(NEW, new)
         return np.stack(evaluate_on_numpy(self.merge, leaves), axis=-1)
 
     def finalize_states(self, states: np.ndarray) -> np.ndarray:
-        """Return the float64 result of each state on the host. A mean has yet to be divided."""
+        """Return the float64 result of each state, on its device. A mean has yet to be divided."""
         [results] = evaluate_on_numpy([self.finalize], _slots_of(OLD, states))
         return results
 

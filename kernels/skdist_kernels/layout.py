@@ -20,3 +20,8 @@ class Diagonal(IntEnum):
     ZERO = 1
     """Their distance counts as 0."""
     SKIP = 2
+
+
+WORD_BITS = 34
+"""A weighted histogram adds the whole part of a product to one int64 word, and so many bits of its
+fraction to the next. The whole part has no more bits than that either."""

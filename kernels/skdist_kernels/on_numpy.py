@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -35,7 +36,7 @@ def _count_bits(words: np.ndarray) -> np.ndarray:
 
 def evaluate_on_numpy(roots: Sequence[Expr], leaves: Mapping[Expr, np.ndarray]) -> list[np.ndarray]:
     """Evaluate element-wise expressions, given an array for each leaf that is not a constant."""
-    known = dict(leaves)
+    known: dict[Expr, Any] = dict(leaves)
     with np.errstate(all="ignore"):
         for node in walk(roots, leaves.__contains__):
             if node in leaves:
@@ -46,5 +47,5 @@ def evaluate_on_numpy(roots: Sequence[Expr], leaves: Mapping[Expr, np.ndarray]) 
                 function = getattr(np, _NUMPY_NAMES.get(node.op, node.op))
                 known[node] = function(*(known[arg] for arg in node.args))
             else:
-                known[node] = np.asarray(node.label, np.float64)
+                known[node] = np.float64(node.label)
     return [known[root] for root in roots]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
@@ -27,6 +28,9 @@ MAX_STEPS = 800
 """Expressions are walked by recursion, for which Python allows 1,000 frames."""
 _TANH_SATURATION = 20
 """Past this, tanh rounds to 1 in float64, and its exponential would soon overflow in float32."""
+
+_foreign_number: ContextVar[Callable[[object], object] | None] = ContextVar("number", default=None)
+"""While a function is traced, what turns a value of another library into a number, if anything."""
 
 
 def _number(node: Expr) -> Expr:
@@ -235,6 +239,9 @@ def _node(value: object) -> Expr:
     """Return the expression for a traced number or a plain one."""
     if isinstance(value, _Traced):
         return value.node
+    as_number = _foreign_number.get()
+    if as_number is not None:
+        value = as_number(value)
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
         value = value.item()
     if not isinstance(value, numbers.Real):
@@ -255,13 +262,21 @@ def trace(
     *args: Expr,
     subject: str = "A Metric",
     way_out: str = "pass a function of two rows as the metric",
+    as_number: Callable[[object], object] | None = None,
 ) -> Expr:
-    """Return the number that ``function`` computes from ``args``. The keywords are for messages."""
+    """Return the number that ``function`` computes from ``args``.
+
+    ``subject`` and ``way_out`` are for messages. ``as_number`` is given each other value that the
+    function uses, and may return a number in its place.
+    """
+    token = _foreign_number.set(as_number)
     try:
         result = _number(_node(function(*map(_Traced, args))))
     except _UntraceableError as error:
         message = f"{subject} cannot {error} For anything else, {way_out}."
         raise TypeError(message).with_traceback(error.__traceback__) from None
+    finally:
+        _foreign_number.reset(token)
     if _is_deeper_than(result, MAX_STEPS):
         raise ValueError(
             f"{subject} can chain at most {MAX_STEPS} steps, each using the result of the last. "

@@ -86,7 +86,7 @@ class _CpuEngineForGpuArrays:
         gpu = self._gpu
         if out is not None:
             check_out(gpu, out, request.shape(problem), problem.x.data, problem.y.data)
-        result = self._cpu_engine.run(request)
+        result = self._cpu_engine.run(request.on_host())
         if isinstance(request, InRadius):  # A graph is always on the host.
             return result
         with gpu.selected():
@@ -98,6 +98,6 @@ class _CpuEngineForGpuArrays:
     def vjp(self, request: Request, wrt: str, grad: Array, result: Result | None) -> list[Array]:
         if result is not None:
             result = map_arrays(on_host, result)
-        gradients = self._cpu_engine.vjp(request, wrt, on_host(grad), result)
+        gradients = self._cpu_engine.vjp(request.on_host(), wrt, on_host(grad), result)
         with self._gpu.selected():
             return [self._gpu.upload(gradient) for gradient in gradients]

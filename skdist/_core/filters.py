@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
+from skdist._utils.chunking import Items, of_items
 from skdist._utils.options import FLOAT64
 from skdist_kernels.cpu.sinks.rules import (
     ALL_COLUMNS,
@@ -119,9 +120,9 @@ class Filter:
         skip_self = self.skip_self and rows == columns
         return replace(self, skip_self=skip_self, **changes)  # type: ignore[arg-type]
 
-    def for_item(self, index: tuple[int, ...]) -> Self:
+    def for_item(self, index: Items) -> Self:
         """The filter for one item of the batch."""
-        changes = {array.name: _of_item(array.values, index) for array in self._arrays()}
+        changes = {array.name: of_items(array.values, 1, index) for array in self._arrays()}
         return replace(self, **changes) if changes else self  # type: ignore[arg-type]
 
     def for_sink(self, dtype: np.dtype) -> SinkFilter:
@@ -160,13 +161,6 @@ class Filter:
         if self.skip_self:
             counts = counts - finds_itself.astype(np.int64)
         return int(np.min(counts, initial=n_references))
-
-
-def _of_item(values: np.ndarray, index: tuple[int, ...]) -> np.ndarray:
-    """Index the batch axes of an array, which line up with the last of ``index`` and broadcast."""
-    batch = values.shape[:-1]
-    own_index = index[len(index) - len(batch) :]
-    return values[tuple(0 if size == 1 else place for size, place in zip(batch, own_index))]
 
 
 ALL_PAIRS = Filter()

@@ -10,9 +10,10 @@ import numpy as np
 
 from skdist._core.fold_weights import factors_fit_float32, mean_scaling, offsets_fit_float32
 from skdist._core.problem import Problem
-from skdist._core.requests import Reduction, Result, Run, arrays_of, as_result
+from skdist._core.requests import Reduction, Result, Run, arrays_of, as_result, with_arrays_mapped
+from skdist._inputs.devices import on_host
 from skdist._metrics.spec import MetricSpec, Params
-from skdist._utils.chunking import Block, Items, length
+from skdist._utils.chunking import UNBATCHED, Block, Items, length, of_items
 from skdist._utils.options import FLOAT32, FLOAT64
 from skdist_kernels.backward import DISTANCE
 from skdist_kernels.expression import Expr
@@ -43,29 +44,34 @@ class MarkedColumns(NamedTuple):
     only_marked_count: bool
 
 
-def _of_items(array: np.ndarray | None, n_own_axes: int, index: Items) -> np.ndarray | None:
-    """Index the batch axes of an array, if it has any in front of its own."""
-    if array is None or array.ndim == n_own_axes:
-        return array
-    return array[index]
+class BlockVectors(NamedTuple):
+    """The parts of a fold's arrays for one block, as they are. Each may lack its axis of items."""
+
+    weights: Array | None
+    weight_scales: Array | None
+    row_offsets: Array | None
+    column_offsets: Array | None
 
 
-def _along_last(array: np.ndarray | None, part: slice) -> np.ndarray | None:
+def _of_items(array: Array | None, n_own_axes: int, items: Items) -> Array | None:
+    return None if array is None else of_items(array, n_own_axes, items)
+
+
+def _along_last(array: Array | None, part: slice) -> Array | None:
     return None if array is None else array[..., part]
 
 
-def _kernel_array(
+def kernel_array(
     values: np.ndarray | None,
     ndim: int,
     dtype: np.dtype,
-    padding: int,
+    padding: int = 0,
     scales: np.ndarray | None = None,
 ) -> np.ndarray:
     """Copy values, times any ``scales``, into ``ndim`` axes, with zeros after each row."""
     if values is None:
         return np.zeros((1,) * (ndim - 1) + (0,), dtype)
-    if values.ndim < ndim:
-        values = values[None]
+    values = values[(None,) * (ndim - values.ndim)]
     count = values.shape[-1]
     padded = np.zeros((*values.shape[:-1], count + padding), dtype)
     with np.errstate(over="ignore", under="ignore"):
@@ -80,8 +86,8 @@ def _kernel_array(
 class RowFold(Reduction):
     """A fold along each row of the matrix. The result has shape (..., rows, outputs).
 
-    Make one with :meth:`of`. All its arrays are on the host. The weights, the offsets and the
-    chosen columns may have all the batch's axes in front of the shapes given here.
+    Make one with :meth:`of`. Each array may have batch axes in front of the shape given here, which
+    broadcast to those of the problem. For the CUDA engine, each may also be on its GPU.
 
     Attributes
     ----------
@@ -91,13 +97,13 @@ class RowFold(Reduction):
         The values of the term's scalars.
     skip_self : bool
         Whether row i leaves out column i.
-    weights : ndarray of shape (outputs, columns) or None
+    weights : array of shape (outputs, columns) or None
         The weights as they were given.
-    column_offsets, row_offsets : ndarrays of shape (columns,) and (rows,), or None
+    column_offsets, row_offsets : arrays of shape (columns,) and (rows,), or None
         What the term reads as ``COLUMN_OFFSET`` and ``ROW_OFFSET``.
-    weight_scales : ndarray of shape (outputs, 1) or None
+    weight_scales : array of shape (outputs, 1) or None
         The factors by which the weights of a mean are multiplied before they are rounded.
-    divisors : ndarray of shape (rows or 1, outputs) or None
+    divisors : array of shape (rows or 1, outputs) or None
         The numbers by which the results of a mean are divided.
     dtype : dtype
         The dtype of a result that is not a column.
@@ -105,7 +111,7 @@ class RowFold(Reduction):
         Whether the weights or the offsets are beyond the range of float32 arithmetic.
     wants_columns : bool
         Whether the result is a pair, whose second array has the column that each row selects.
-    chosen : ndarray of shape (rows,) or None
+    chosen : array of shape (rows,) or None
         Those columns, in a backward pass.
     is_partial : bool
         Whether the result is the float64 states, of shape (..., rows, outputs, state size).
@@ -114,15 +120,15 @@ class RowFold(Reduction):
     fold: Fold
     values: Params
     skip_self: bool = False
-    weights: np.ndarray | None = None
-    column_offsets: np.ndarray | None = None
-    row_offsets: np.ndarray | None = None
-    weight_scales: np.ndarray | None = None
-    divisors: np.ndarray | None = None
+    weights: Array | None = None
+    column_offsets: Array | None = None
+    row_offsets: Array | None = None
+    weight_scales: Array | None = None
+    divisors: Array | None = None
     dtype: np.dtype = FLOAT64
     needs_float64: bool = False
     wants_columns: bool = False
-    chosen: np.ndarray | None = None
+    chosen: Array | None = None
     is_partial: bool = False
 
     @classmethod
@@ -133,15 +139,15 @@ class RowFold(Reduction):
         *,
         transform: Expr = DISTANCE,
         values: Params | None = None,
-        weights: np.ndarray | None = None,
-        offsets: np.ndarray | None = None,
+        weights: Array | None = None,
+        offsets: Array | None = None,
         skip_self: bool = False,
         wants_columns: bool = False,
     ) -> RowFold:
         """Return the request that folds ``transform``, whose scalars have these ``values``.
 
-        The caller has checked that the rule takes the ``weights``, of shape (outputs, columns), or
-        the ``offsets``, of shape (columns,), and that no weight is infinite and nothing is NaN.
+        The caller has checked that the rule takes the ``weights`` or the ``offsets``, that their
+        shapes fit the problem, and that no weight is infinite and nothing is NaN.
         """
         is_float32 = problem.dtype == FLOAT32
         weight_scales = None
@@ -184,6 +190,13 @@ class RowFold(Reduction):
     def n_outputs(self) -> int:
         return 1 if self.weights is None else self.weights.shape[-2]
 
+    @property
+    def vector_batch(self) -> tuple[int, ...]:
+        """The batch axes of the weights or of the offsets of the columns."""
+        if self.weights is not None:
+            return self.weights.shape[:-2]
+        return () if self.column_offsets is None else self.column_offsets.shape[:-1]
+
     def shape(self, problem: Problem) -> tuple[int, ...]:
         shape = *problem.batch, problem.n_rows, self.n_outputs
         return (*shape, self.rule.state_size) if self.is_partial else shape
@@ -215,8 +228,13 @@ class RowFold(Reduction):
             weights=_of_items(self.weights, 2, index),
             column_offsets=_of_items(self.column_offsets, 1, index),
             row_offsets=_of_items(self.row_offsets, 1, index),
+            weight_scales=_of_items(self.weight_scales, 2, index),
+            divisors=_of_items(self.divisors, 2, index),
             chosen=_of_items(self.chosen, 1, index),
         )
+
+    def on_host(self) -> RowFold:
+        return with_arrays_mapped(self, on_host)
 
     # What the CPU and CUDA engines call.
 
@@ -232,17 +250,25 @@ class RowFold(Reduction):
             return Diagonal.SKIP
         return Diagonal.ZERO if problem.has_zero_diagonal else Diagonal.KEEP
 
+    def vectors(self, block: Block) -> BlockVectors:
+        """Return views of the arrays that the kernels read for a block."""
+        items = block.items
+        return BlockVectors(
+            weights=_of_items(_along_last(self.weights, block.columns), 2, items),
+            weight_scales=_of_items(self.weight_scales, 2, items),
+            row_offsets=_of_items(_along_last(self.row_offsets, block.rows), 1, items),
+            column_offsets=_of_items(_along_last(self.column_offsets, block.columns), 1, items),
+        )
+
     def arrays(self, problem: Problem, block: Block, padding: int = 0) -> FoldArrays[np.ndarray]:
-        """Return what the kernels read for a block, with ``padding`` zeros after each row."""
+        """Return what the CPU reads for a block, with ``padding`` zeros after each row."""
         dtype = problem.dtype
-        weights = _of_items(_along_last(self.weights, block.columns), 2, block.items)
-        row_offsets = _of_items(_along_last(self.row_offsets, block.rows), 1, block.items)
-        column_offsets = _of_items(_along_last(self.column_offsets, block.columns), 1, block.items)
+        vectors = self.vectors(block)
         return FoldArrays(
             param_buffer=self.fold.parameters.to_buffer(self.values, dtype)[0],
-            weights=_kernel_array(weights, 3, dtype, padding, self.weight_scales),
-            row_offsets=_kernel_array(row_offsets, 2, dtype, padding),
-            column_offsets=_kernel_array(column_offsets, 2, dtype, padding),
+            weights=kernel_array(vectors.weights, 3, dtype, padding, vectors.weight_scales),
+            row_offsets=kernel_array(vectors.row_offsets, 2, dtype, padding),
+            column_offsets=kernel_array(vectors.column_offsets, 2, dtype, padding),
         )
 
     def marked_columns(self, problem: Problem, block: Block) -> MarkedColumns:
@@ -259,27 +285,30 @@ class RowFold(Reduction):
 
     def deliver(self, results: list[np.ndarray], states: np.ndarray, block: Block) -> None:
         """Store the results of whole rows, from states of shape (items, rows, outputs, size)."""
+        divisors = self.divisors_of(block.items, block.rows)
         with np.errstate(all="ignore"):
-            for result, values in zip(results, self._finalized(states, block.rows), strict=True):
+            for result, values in zip(results, self.finalized(states, divisors), strict=True):
                 result[(*block.items, block.rows)] = values
 
-    def _finalized(self, states: np.ndarray, rows: slice) -> list[np.ndarray]:
-        """Return each array of the result for these rows, still in float64."""
+    def finalized(self, states: Array, divisors: Array | None) -> list[Array]:
+        """Return each array of the result for some rows, in float64 and on their states' device."""
         if self.is_partial:
             return [states]
         values = self.rule.finalize_states(states)
-        if self.divisors is not None:
-            values = values / self._divisors_of(rows)
+        if divisors is not None:
+            values = values / divisors
         if not self.wants_columns:
             return [values]
         # If every term of a row is infinitely bad, none has replaced the empty state's column.
-        columns = np.nan_to_num(states[..., self.rule.column_slot], posinf=0)
-        return [values, columns]
+        columns = states[..., self.rule.column_slot]
+        return [values, np.where(columns < np.inf, columns, 0)]
 
-    def _divisors_of(self, rows: slice) -> np.ndarray | None:
-        if self.divisors is None or len(self.divisors) == 1:
-            return self.divisors
-        return self.divisors[rows]
+    def divisors_of(self, items: Items, rows: slice) -> Array | None:
+        """Return the divisors of some rows, which broadcast against their results."""
+        divisors = _of_items(self.divisors, 2, items)
+        if divisors is None or divisors.shape[-2] == 1:
+            return divisors
+        return divisors[..., rows, :]
 
     # What the Dask engine calls.
 
@@ -289,7 +318,7 @@ class RowFold(Reduction):
             weights=_along_last(self.weights, columns),
             column_offsets=_along_last(self.column_offsets, columns),
             row_offsets=_along_last(self.row_offsets, rows),
-            divisors=self._divisors_of(rows),
+            divisors=self.divisors_of(UNBATCHED, rows),
         )
 
     def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> np.ndarray:
@@ -303,5 +332,5 @@ class RowFold(Reduction):
 
     def finish(self, merged: np.ndarray) -> Result:
         with np.errstate(all="ignore"):
-            arrays = zip(self._finalized(merged, slice(None)), self._dtypes(), strict=True)
+            arrays = zip(self.finalized(merged, self.divisors), self._dtypes(), strict=True)
             return as_result([values.astype(dtype) for values, dtype in arrays])

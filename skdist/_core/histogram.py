@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from skdist._core.pair_weights import SplitWeights, split_weights
 from skdist._core.problem import Problem
-from skdist._core.requests import Request
+from skdist._core.requests import Request, with_arrays_mapped
+from skdist._inputs.devices import on_host
 from skdist._metrics.parameters import as_floats
+from skdist._utils.chunking import of_items
 from skdist._utils.compare import rounded_down
+from skdist._utils.options import FLOAT64
 
 if TYPE_CHECKING:
-    from skdist._inputs.types import ArrayInput
+    from skdist._inputs.types import Array, ArrayInput
 
 _ROUNDING_MARGIN = 4
 """The part of a bin that is given up for the rounding of the test itself, in units of eps.
@@ -62,7 +66,7 @@ class KernelBins(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Histogram(Request):
-    """The number of pairs in each bin, over all items of the batch.
+    """The number of pairs in each bin, or the sum of their weights, over all items of the batch.
 
     Attributes
     ----------
@@ -70,10 +74,20 @@ class Histogram(Request):
         The increasing edges. A bin holds its lower edge, and the last holds its upper edge too.
     is_upper : bool
         Whether only the pairs i < j count.
+    row_weights, column_weights : arrays of shape (..., rows) and (..., columns), or None
+        If they are given, a pair counts as the product of its two. Their batch axes broadcast to
+        those of the problem. For the CUDA engine, each may be on its GPU.
     """
 
     edges: np.ndarray
     is_upper: bool
+    row_weights: Array | None = None
+    column_weights: Array | None = None
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the result."""
+        return np.dtype(np.int64) if self.row_weights is None else FLOAT64
 
     @property
     def n_bins(self) -> int:
@@ -82,8 +96,44 @@ class Histogram(Request):
     def shape(self, problem: Problem) -> tuple[int, ...]:
         return (self.n_bins,)
 
-    def kernel_bins(self, dtype: np.dtype) -> KernelBins:
-        """Return bins that sort the numbers of that dtype exactly as the float64 edges do."""
+    def for_item(self, index: tuple[int, ...]) -> Histogram:
+        if self.row_weights is None or self.column_weights is None:
+            return self
+        return replace(
+            self,
+            row_weights=of_items(self.row_weights, 1, index),
+            column_weights=of_items(self.column_weights, 1, index),
+        )
+
+    def for_block(self, rows: slice, columns: slice) -> Histogram:
+        """Return the request for a block, which lies on the diagonal or wholly off it."""
+        for_block = replace(self, is_upper=self.is_upper and rows == columns)
+        if self.row_weights is None or self.column_weights is None:
+            return for_block
+        return replace(
+            for_block,
+            row_weights=self.row_weights[..., rows],
+            column_weights=self.column_weights[..., columns],
+        )
+
+    def on_host(self) -> Histogram:
+        return with_arrays_mapped(self, on_host)
+
+    def split_weights(self) -> tuple[SplitWeights, SplitWeights] | None:
+        """Return the weights of the rows and of the columns as the kernels take them, if any."""
+        if self.row_weights is None or self.column_weights is None:
+            return None
+        rows = split_weights(self.row_weights)
+        if self.column_weights is self.row_weights:
+            return rows, rows
+        return rows, split_weights(self.column_weights)
+
+    def kernel_bins(self, dtype: np.dtype, relative_error: float = 0.0) -> KernelBins:
+        """Return bins that sort the numbers of that dtype exactly as the float64 edges do.
+
+        The ``half_width`` allows for values that have this ``relative_error``, and an absolute one
+        of the smallest normal number.
+        """
         lower_edges = -rounded_down(-self.edges[:-1], dtype)  # These are rounded up.
         edges = np.append(lower_edges, rounded_down(self.edges[-1], dtype))
         with np.errstate(all="ignore"):
@@ -93,6 +143,10 @@ class Histogram(Request):
             positions = (edges - edges[0]) * scale
             worst_stray = abs(positions - np.arange(len(edges))).max()
             half_width = 0.5 - worst_stray - _ROUNDING_MARGIN * np.finfo(dtype).eps
+            if relative_error:
+                # Twice the error at the farthest edge covers the values just beyond that edge.
+                error = relative_error * abs(self.edges).max() + float(np.finfo(dtype).tiny)
+                half_width -= 2 * error * float(scale)
             return KernelBins(
                 edges=edges,
                 scale=np.array([scale], dtype),

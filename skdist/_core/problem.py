@@ -16,6 +16,7 @@ from skdist._inputs.operand import Operand
 from skdist._metrics import PRECOMPUTED, MetricArgument
 from skdist._metrics.spec import MetricSpec, Params
 from skdist._utils.cache_keys import to_cache_key
+from skdist._utils.chunking import Items
 from skdist._utils.memory import snapshot
 from skdist._utils.options import Options
 from skdist._utils.reporting import progress_bar
@@ -93,7 +94,7 @@ class Problem:
     x, y : Operand
         The rows and the columns of the matrix. ``y`` is ``x`` if the call has one input.
     batch : tuple of int
-        The batch axes of the two operands, broadcast against each other.
+        The batch axes of the two operands and of a fold's vector, broadcast against each other.
     dtype : dtype
         The dtype of the arithmetic and of the result.
     fits_on : tuple of Operand
@@ -174,6 +175,11 @@ class Problem:
         """Whether each batch item has parameters of its own, and so must be solved alone."""
         is_batch = len(self.batch) > 0
         return is_batch and self.spec.fitter is not None and self.references is None
+
+    def varies_along(self, items: Items) -> bool:
+        """Whether an operand has rows of its own for each item of a group."""
+        own_indices = (*self.x.own_index(items), *self.y.own_index(items))
+        return any(isinstance(index, slice) and index.stop is not None for index in own_indices)
 
     def items(self) -> Iterator[tuple[tuple[int, ...], Problem]]:
         """Yield the index of each batch item, and its problem, which shows no progress bar."""

@@ -7,20 +7,22 @@ This module has the base classes and the three requests for distances themselves
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeAlias
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from skdist._core.problem import Problem
+from skdist._core.results import allocate_on
+from skdist._inputs.devices import gpu_index
 from skdist._inputs.sparse import SparseOperand
 from skdist._metrics import PRECOMPUTED
 from skdist._metrics.spec import MetricSpec
 from skdist._utils.chunking import length
-from skdist._utils.memory import allocate
 
 if TYPE_CHECKING:
     from skdist._inputs.types import Array
+    from skdist_kernels.cuda.gpu import Gpu
 
 Result: TypeAlias = Any
 """An array, or a tuple of arrays, as the request says. The engine says whether they are NumPy's,
@@ -66,6 +68,10 @@ class Request:
         """Return the request for one item of the batch."""
         return self
 
+    def on_host(self) -> Self:
+        """Return the request for the CPU, with a copy of any array that it has on a GPU."""
+        return self
+
     def distances_in(self, result: Result) -> Array | None:
         """Return the values to check for scikit-learn's NaN warning, with a row for each query."""
         return None
@@ -73,6 +79,19 @@ class Request:
     def with_nan_cause(self, spec: MetricSpec) -> MetricSpec:
         """Return the metric for that warning, with any cause of NaN that the request adds."""
         return spec
+
+
+RequestT = TypeVar("RequestT", bound=Request)
+
+
+def with_arrays_mapped(request: RequestT, function: Callable[[Array], Array]) -> RequestT:
+    """Return a copy of a request that is a dataclass, with a function applied to each array."""
+    arrays = {
+        name: function(value)
+        for name, value in vars(request).items()
+        if isinstance(value, np.ndarray) or gpu_index(value) is not None
+    }
+    return replace(request, **arrays)  # type: ignore[type-var]
 
 
 class Engine(Protocol):
@@ -148,10 +167,11 @@ class Reduction(Request):
         """Return the dtype of each array of the result. A lone array is not put in a tuple."""
         return (problem.dtype,)
 
-    def new_results(self, problem: Problem) -> list[np.ndarray]:
-        """Allocate the arrays of the result on the host."""
+    def new_results(self, problem: Problem, gpu: Gpu | None = None) -> list[Array]:
+        """Allocate the arrays of the result on a GPU, or on the host for None."""
+        shape = self.shape(problem)
         advice = "Pass fewer rows at a time."
-        return [allocate(self.shape(problem), dtype, advice) for dtype in self.dtypes(problem)]
+        return [allocate_on(gpu, shape, dtype, advice) for dtype in self.dtypes(problem)]
 
     def for_block(self, rows: slice, columns: slice) -> Reduction:
         """Return the request for a problem that has only these rows and columns."""

@@ -184,6 +184,9 @@ def nan_warning(
     """
     if not (may_hold_nan or spec.nan_cause):
         return None
+    # This setting is the way to ask for a call that never waits for its GPU.
+    if gpu_index(distances) is not None and sklearn_setting("assume_finite", False):
+        return None
     rows = _first_rows_with_nan(distances)
     if not rows:
         return None

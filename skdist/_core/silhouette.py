@@ -74,8 +74,8 @@ class Silhouette(Reduction):
         The cluster of each row and of each column. They differ only for a block on Dask.
     cluster_sizes : ndarray of shape (clusters,)
         The number of rows in each cluster.
-    first_clusters : ndarray of shape (labelings,)
-        The first cluster of each labeling.
+    clusters_by_labeling : tuple of slice
+        The clusters of each labeling.
     dtype : dtype
         The dtype of the scores.
     skip_self : bool
@@ -87,10 +87,10 @@ class Silhouette(Reduction):
     # A task on Dask sees too little of a sparse matrix to tell that it is no graph.
     refuses_sparse_graph: ClassVar[bool] = True
 
-    row_labels: np.ndarray
-    column_labels: np.ndarray
-    cluster_sizes: np.ndarray
-    first_clusters: np.ndarray
+    row_labels: Array
+    column_labels: Array
+    cluster_sizes: Array
+    clusters_by_labeling: tuple[slice, ...]
     dtype: np.dtype
     skip_self: bool = True
     is_partial: bool = False
@@ -99,20 +99,20 @@ class Silhouette(Reduction):
     def of(cls, labelings: np.ndarray, dtype: np.dtype) -> Silhouette:
         """Return the request for ``labelings`` of shape (labelings, rows), of any sortable type."""
         clusters = np.empty(labelings.shape, np.int64)
-        first_clusters = np.empty(len(labelings), np.int64)
+        clusters_by_labeling = []
         all_sizes = []
         n_clusters = 0
         for index, labels in enumerate(labelings):
             own_clusters, sizes = _number_clusters(labels)
             clusters[index] = own_clusters + n_clusters
-            first_clusters[index] = n_clusters
+            clusters_by_labeling.append(slice(n_clusters, n_clusters + len(sizes)))
             all_sizes.append(sizes)
             n_clusters += len(sizes)
         return cls(
             row_labels=clusters,
             column_labels=clusters,
             cluster_sizes=np.concatenate(all_sizes),
-            first_clusters=first_clusters,
+            clusters_by_labeling=tuple(clusters_by_labeling),
             dtype=dtype,
         )
 
@@ -123,7 +123,7 @@ class Silhouette(Reduction):
 
     @property
     def n_labelings(self) -> int:
-        return len(self.first_clusters)
+        return len(self.clusters_by_labeling)
 
     def check(self, problem: Problem) -> None:
         """Accept any problem. ``check_not_a_graph`` must see the rows before they are sampled."""
@@ -137,18 +137,22 @@ class Silhouette(Reduction):
     def distances_in(self, result: Array) -> Array:
         return result
 
-    def from_sums(self, sums: np.ndarray, rows: slice) -> np.ndarray:
-        """Return the result for some rows, given their sums of shape (rows, clusters)."""
+    def from_sums(self, sums: Array, rows: slice) -> Array:
+        """Return the result for some rows, given their sums of shape (rows, clusters).
+
+        The sums must be on the same device as the request's arrays.
+        """
         if self.is_partial:
             return sums
-        own_clusters = self.row_labels[:, rows].T
+        own_clusters = self.row_labels[:, rows].transpose()
         own_sizes = self.cluster_sizes[own_clusters]
         with np.errstate(all="ignore"):
             own_means = np.take_along_axis(sums, own_clusters, axis=1) / (own_sizes - 1)
 
             other_means = sums / self.cluster_sizes
             np.put_along_axis(other_means, own_clusters, np.inf, axis=1)
-            nearest_means = np.minimum.reduceat(other_means, self.first_clusters, axis=1)
+            nearest = [other_means[:, own].min(axis=1) for own in self.clusters_by_labeling]
+            nearest_means = np.stack(nearest, axis=1)
 
             scores = (nearest_means - own_means) / np.maximum(own_means, nearest_means)
             # By convention a row that is alone in its cluster scores 0, and so does 0 / 0.

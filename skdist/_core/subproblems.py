@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from skdist._core.problem import Problem
+from skdist._inputs.gpu_array import GpuOperand
 from skdist._inputs.operand import Operand
-from skdist._inputs.picking import pickable_slices, picked
+from skdist._inputs.picking import pickable_slices, picked, picked_in_place
 
 
 def with_operands(problem: Problem, x: Operand, y: Operand) -> Problem:
@@ -22,8 +23,10 @@ def with_operands(problem: Problem, x: Operand, y: Operand) -> Problem:
 
 def for_rows(problem: Problem, rows: np.ndarray) -> Iterator[tuple[slice, Problem]]:
     """Problems for these rows and all columns, each with the part of ``rows`` that it covers."""
+    # Beside columns on a GPU, the rows stay there too.
+    pick = picked_in_place if isinstance(problem.y, GpuOperand) else picked
     for part in pickable_slices(problem.options.budget, (problem.x, rows)):
-        yield part, with_operands(problem, picked(problem.x, rows[part]), problem.y)
+        yield part, with_operands(problem, pick(problem.x, rows[part]), problem.y)
 
 
 def for_pairs(

@@ -15,10 +15,12 @@ from skdist._core.references import PreparedReferences
 from skdist._core.results import dtype_of_out
 from skdist._inputs import convert
 from skdist._inputs.dask_array import refuse_dask
+from skdist._inputs.gpu_array import GpuOperand, scan_together
 from skdist._inputs.labels import in_column_order
 from skdist._inputs.operand import Operand
 from skdist._metrics import PRECOMPUTED, find_spec
 from skdist._metrics.spec import MetricSpec
+from skdist._utils.options import sklearn_setting
 
 _METRICS_THAT_TAKE_NORMS = ("euclidean", "sqeuclidean")
 """scikit-learn lets the caller pass the rows' squared norms to these metrics."""
@@ -117,6 +119,8 @@ def _check_values(problem: Problem, operands: list[Operand], allow_nan: bool) ->
     """Check the values of the operands, and those of the metric's parameters."""
     call = problem.call
     if call.ensure_all_finite:
+        if isinstance(problem.x, GpuOperand) and not sklearn_setting("assume_finite", False):
+            scan_together(operands)
         for operand in operands:
             if not operand.is_surely_finite(problem.dtype, call.options.n_jobs):
                 convert.check_finite(operand, problem.dtype, allow_nan, call.options.n_jobs)

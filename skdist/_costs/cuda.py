@@ -36,6 +36,15 @@ class CudaCosts:
     max_block_side_bytes: int = 1024 * _MIB
     """The most scratch for the rows of one side of a block."""
 
+    tall_block_columns: int = 2048
+    """The width that a reduction's blocks keep, before the rest of their pairs go into height.
+
+    A reduction has a thread for each row's state, so only tall blocks fill a GPU.
+    """
+
+    max_unpaced_upload_bytes: int = 1 * _MIB
+    """The uploads that a job on device arrays may queue before it waits for an earlier block."""
+
     max_strip_rows: int = 2**16
     """The most queries that a search takes across the references at a time."""
 

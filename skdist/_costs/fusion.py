@@ -24,6 +24,12 @@ class FusionChoices:
     min_side_rows: int = 384
     """The fewest rows on each side of a fused fold. That is two blocks, so two threads get work."""
 
+    min_searched_pairs: int = 2**21
+    """The smallest matrix whose least distance in each row is left to a neighbour search.
+
+    A search gives the bits of the direct form. Below this size its set-up takes what it saves.
+    """
+
     block_rows: int = 192
     """The height of a fused fold's blocks.
 

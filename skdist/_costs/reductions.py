@@ -41,6 +41,9 @@ class ReductionCosts:
     histogram_pair_ns: float = 2.0
     """The time to count a distance in its bin."""
 
+    weighted_pair_ns: float = 3.0
+    """The time to add the product of a pair's weights to its bin."""
+
     silhouette_pair_ns: float = 0.5
     """The time to transpose a distance for the silhouette."""
 

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -181,3 +182,49 @@ def device_context(array: Array) -> AbstractContextManager[object]:
 def on_host(array: Array) -> np.ndarray:
     """Return a NumPy array as it is, and a copy of a CuPy array."""
     return array if isinstance(array, np.ndarray) else array.get()
+
+
+def gpu_holding(array: Array) -> Gpu | None:
+    """Return the GPU of a CuPy array, or None for a NumPy array or number."""
+    if isinstance(array, np.ndarray | np.generic):
+        return None
+    return gpu_of({"the array": array})
+
+
+def few_on_host(array: Array) -> np.ndarray:
+    """Do as ``on_host`` does for a few numbers, with a wait that lets Ctrl-C through."""
+    gpu = gpu_holding(array)
+    if gpu is None:
+        return array
+    with gpu.selected():
+        wait_for_copy = gpu.download(array.reshape(-1))
+        return wait_for_copy().reshape(array.shape).copy()
+
+
+def moved_to(gpu: Gpu | None, array: Array) -> Array:
+    """Return an array on that GPU, or on the host for None. It is copied only if need be."""
+    if gpu is None:
+        return on_host(array)
+    if gpu.holds(array):
+        return array
+    with gpu.selected():
+        return gpu.upload(array)
+
+
+def in_float64(array: Array) -> Array:
+    """Return an array as contiguous float64, on its own device.
+
+    NumPy's functions then give the same values on either device. On float32 they would not, since
+    CuPy flushes its subnormal numbers.
+    """
+    gpu = gpu_holding(array)
+    if gpu is None:
+        return np.ascontiguousarray(array, np.float64)
+    with gpu.selected():
+        return gpu.astype(gpu.xp.ascontiguousarray(array), np.dtype(np.float64))
+
+
+def array_module(array: Array) -> ModuleType:
+    """Return NumPy or CuPy, whichever makes new arrays on the device of this one."""
+    gpu = gpu_holding(array)
+    return np if gpu is None else gpu.xp

@@ -11,7 +11,7 @@ import numpy as np
 
 from skdist._costs import costs
 from skdist._inputs.types import ColumnNames, StoredArray
-from skdist._utils.chunking import UNBATCHED, Items, gen_slices, item_groups
+from skdist._utils.chunking import UNBATCHED, Items, gen_slices, item_groups, own_items
 from skdist._utils.compare import all_finite, are_equal, widened
 from skdist._utils.options import FLOAT32, FLOAT64
 from skdist._utils.threads import Progress, count_threads, run_tasks
@@ -263,17 +263,7 @@ class Operand:
 
     def own_index(self, items: Items) -> Items:
         """Turn an index into the broadcast batch into one into this operand's own batch axes."""
-        if not self.batch:
-            return ()
-        own: list[int | slice | None] = []
-        for index, size in zip(items[-len(self.batch) :], self.batch, strict=True):
-            if size > 1:
-                own.append(index)
-            elif isinstance(index, slice):
-                own.append(slice(None))
-            else:
-                own.append(0)
-        return tuple(own)
+        return own_items(self.batch, items)
 
 
 class DenseOperand(Operand):

@@ -59,6 +59,14 @@ def picked(operand: Operand, rows: np.ndarray) -> Operand:
     return part
 
 
+def picked_in_place(operand: Operand, rows: np.ndarray) -> Operand:
+    """Do as ``picked`` does, but leave the copies on the operand's GPU if it is on one."""
+    if not isinstance(operand, GpuOperand):
+        return picked(operand, rows)
+    with operand.gpu.selected():
+        return GpuOperand(operand.data[operand.gpu.upload(rows)], operand.name)
+
+
 def pickable_slices(budget: int, *sides: tuple[Operand, np.ndarray]) -> Iterator[slice]:
     """Cut lists of row indices into slices, so that copies of a slice's rows fit the budget.
 

@@ -10,7 +10,8 @@ from skdist._inputs.types import ArrayInput
 from skdist._metrics import MetricArgument, find_spec
 from skdist._metrics.spec import Params
 from skdist._ops.operation import Operation
-from skdist._ops.pytorch.tensors import as_constant, is_tensor, untraced
+from skdist._ops.pytorch.compat import untraced
+from skdist._ops.pytorch.tensors import as_constant, is_tensor
 from skdist._utils.options import RawOptions, check_options
 
 

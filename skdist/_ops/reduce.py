@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -15,8 +16,9 @@ from skdist._core.problem import Call, Problem
 from skdist._core.requests import Reduction, Request, Result
 from skdist._inputs.convert import as_numbers
 from skdist._inputs.dask_array import refuse_dask
-from skdist._inputs.devices import on_host
+from skdist._inputs.devices import gpu_holding, gpu_index, gpu_of, on_host
 from skdist._inputs.types import Array, ArrayInput
+from skdist._inputs.vectors import check_values, start_value_check
 from skdist._metrics.spec import Params
 from skdist._ops.operation import (
     Operation,
@@ -26,7 +28,8 @@ from skdist._ops.operation import (
     solve,
     widened_if_steep,
 )
-from skdist._utils.options import FLOAT64, check_choice
+from skdist._ops.pytorch.tensors import as_constant, is_tensor, needs_derivative
+from skdist._utils.options import check_choice
 from skdist_kernels.backward import DISTANCE
 from skdist_kernels.expression import Expr, with_numbers_as_scalars
 from skdist_kernels.folds import FOLD_RULES, FoldRule
@@ -36,6 +39,26 @@ from skdist_kernels.tracing import trace
 _MAX_COPIED_SHARE = 1 / 8
 
 
+def _as_number(value: object) -> object:
+    """Return the number in a tensor or a GPU array that has one value, and all else unchanged."""
+    if not (is_tensor(value) or gpu_index(value) is not None):
+        return value
+    if math.prod(value.shape) != 1:  # type: ignore[attr-defined]
+        raise TypeError(
+            f"transform can use only single numbers, got an array of shape {tuple(value.shape)}. "  # type: ignore[attr-defined]
+            "For a number for each row of Y, pass weights or offsets."
+        )
+    if is_tensor(value):
+        if needs_derivative(value):
+            raise ValueError(
+                "transform uses a tensor that needs a gradient, but its numbers are constants. "
+                "Scale the input instead: for a bandwidth h, pass X / h and Y / h, and leave h out "
+                "of the transform. To go without that gradient, use h.detach()."
+            )
+        value = value.detach()
+    return as_constant(value, "A number in transform").item()
+
+
 def _traced(transform: Callable[[Any], Any] | None) -> tuple[Expr, Params]:
     """Return a transform as an expression of ``DISTANCE``, and the values of its numbers."""
     if transform is None:
@@ -43,7 +66,9 @@ def _traced(transform: Callable[[Any], Any] | None) -> tuple[Expr, Params]:
     if not callable(transform):
         raise TypeError(f"transform must be a function of one number or None, got {transform!r}.")
     way_out = "reduce the blocks of pairwise_distances_chunked"
-    expression = trace(transform, DISTANCE, subject="transform", way_out=way_out)
+    expression = trace(
+        transform, DISTANCE, subject="transform", way_out=way_out, as_number=_as_number
+    )
     return with_numbers_as_scalars(expression)
 
 
@@ -107,6 +132,11 @@ class Reduce(Operation):
         return *self.call.names, self.vector_name
 
     @property
+    def n_vector_axes(self) -> int:
+        """The axes of the vector after its batch axes. Weights that have no batch may lack one."""
+        return 2 if self.rule.takes_weights else 1
+
+    @property
     def has_gradient(self) -> bool:
         return self.rule.pair_gradient is not None
 
@@ -125,20 +155,25 @@ class Reduce(Operation):
     def forward(  # type: ignore[override]
         self, x: ArrayInput, y: ArrayInput | None = None, vector: ArrayInput | None = None
     ) -> Result:
-        problem = self._validate((x, y))
+        scanned = None
+        if vector is not None:
+            refuse_dask("pairwise_reduce", "", **{self.vector_name: vector})
+            vector = as_numbers(vector, self.vector_name)
+            # On a GPU this only queues a scan, so the check of the operands waits for it too.
+            scanned = start_value_check(vector, self.vector_name)
+        problem = self._with_batch_of(vector, self._validate((x, y)))
         if self.skip_self and problem.n_columns == 1 and self.rule.needs_a_pair:
             raise ValueError(
                 f"exclude_self leaves a lone row no distance to take the {self.rule.name} of."
             )
-        host_vector = None
-        if vector is not None:
-            refuse_dask("pairwise_reduce", "", **{self.vector_name: vector})
-            host_vector = self._on_host(vector)
-            self._check_vector(host_vector, problem)
-        request = self._fold(problem, host_vector)
-        engine = None
-        if self.is_on_tensors:
-            engine = select_engine(problem, **{self.vector_name: vector})
+        if scanned is not None:
+            # An infinite offset is allowed, as the usual way to mask a column.
+            check_values(scanned, allows_infinity=self.rule.takes_offsets)
+
+        engine = select_engine(
+            problem, **{self.vector_name: vector if self.is_on_tensors else None}
+        )
+        request = self._fold(problem, vector)
         result = solve(problem, request, engine=engine)
         self._remember(problem, request)
         return result
@@ -157,8 +192,10 @@ class Reduce(Operation):
         ``grad`` has the shape of the result. If it is on a GPU, so are all the gradients.
         """
         operands = (x,) if y is None else (x, y)
-        problem = self._problem_again(operands)
-        request = self._fold(problem, None if vector is None else self._on_host(vector))
+        if vector is not None:
+            vector = as_numbers(vector, self.vector_name)
+        problem = self._with_batch_of(vector, self._problem_again(operands))
+        request = self._fold(problem, vector)
 
         wrt_operands = wrt.removesuffix("v")
         backward_problem = problem
@@ -183,38 +220,56 @@ class Reduce(Operation):
     def _may_take_fast_path(self) -> bool:
         return False
 
-    def _on_host(self, vector: ArrayInput) -> np.ndarray:
-        return on_host(as_numbers(vector, self.vector_name))
+    def _with_batch_of(self, vector: Array | None, problem: Problem) -> Problem:
+        """Return the problem with the vector's batch axes too, or raise if its shape is wrong."""
+        if vector is None:
+            return problem
+        shape = vector.shape
+        if self.rule.takes_weights and len(shape) == 1:
+            shape = (*shape, 1)
+        n_batch_axes = len(shape) - self.n_vector_axes
+        has_columns = n_batch_axes >= 0 and shape[n_batch_axes] == problem.n_columns
+        if not (has_columns and shape[-1]):
+            raise self._shape_error(vector, problem)
+        if not n_batch_axes:
+            return problem
+        try:
+            batch = np.broadcast_shapes(problem.batch, shape[:n_batch_axes])
+        except ValueError:
+            raise self._shape_error(vector, problem) from None
+        return problem if batch == problem.batch else replace(problem, batch=batch)
 
-    def _check_vector(self, vector: np.ndarray, problem: Problem) -> None:
-        """Raise unless the vector has a valid entry for each column of the matrix."""
+    def _shape_error(self, vector: Array, problem: Problem) -> ValueError:
+        """Return the error for a vector that fits neither the whole batch nor each item."""
         m = problem.n_columns
+        batch = "".join(f"{size}, " for size in problem.batch) or "..., "
+        advice = ""
         if self.rule.takes_weights:
-            max_axes = 2
-            shapes = f"({m},) or ({m}, c)"
+            shared = f"({m},) or ({m}, c)"
+            own = f"({batch}{m}, c)"
+            if vector.shape[-1:] == (m,):
+                advice = " For one weight a row in each item, pass weights[..., None]."
         else:
-            max_axes = 1
-            shapes = f"({m},)"
-        if vector.shape[:1] != (m,) or vector.ndim > max_axes or not vector.size:
-            raise ValueError(
-                f"{self.vector_name} must have shape {shapes}, with an entry for each row of "
-                f"{problem.y.name}, got shape {vector.shape}."
-            )
-        # NaN and the infinities show in the extremes, which take no memory to find.
-        for extreme in np.array([vector.min(), vector.max()], FLOAT64):
-            if self.rule.takes_weights and not np.isfinite(extreme):
-                raise ValueError(f"weights must be finite, got {extreme}.")
-            # An infinite offset is allowed, as the usual way to mask a column.
-            if np.isnan(extreme):
-                raise ValueError(f"offsets must not be NaN, got {extreme}.")
+            shared = f"({m},)"
+            own = f"({batch}{m})"
+        return ValueError(
+            f"{self.vector_name} must have an entry for each row of {problem.y.name}. Its shape "
+            f"must be {shared}, which all batch items share, or {own}, which gives each item its "
+            f"own. Got shape {vector.shape}.{advice}"
+        )
 
-    def _fold(self, problem: Problem, vector: np.ndarray | None) -> RowFold:
+    def _fold(self, problem: Problem, vector: Array | None) -> RowFold:
         """Make the request for a problem and a valid vector."""
         if vector is not None:
-            if self.rule.takes_weights:
-                vector = np.atleast_2d(vector.T)  # The fold takes a row for each output.
+            # The vector stays on its GPU only if the result will be there too.
+            operands_gpu = gpu_of({problem.x.name: problem.x.data, problem.y.name: problem.y.data})
+            if not self.is_on_tensors and gpu_holding(vector) is not operands_gpu:
+                vector = on_host(vector)
+            if self.rule.takes_weights:  # The fold takes a row for each output.
+                vector = vector[None] if vector.ndim == 1 else vector.swapaxes(-1, -2)
             # A copy is faster to read, and a lazy result must not see later changes to the vector.
-            if problem.is_dask or vector.nbytes <= problem.options.budget * _MAX_COPIED_SHARE:
+            is_small = vector.nbytes <= problem.options.budget * _MAX_COPIED_SHARE
+            if isinstance(vector, np.ndarray) and (problem.is_dask or is_small):
                 vector = vector.copy()
         return RowFold.of(
             self.rule,

@@ -12,7 +12,7 @@ from skdist._core.silhouette import Silhouette, check_not_a_graph
 from skdist._core.validation import make_problem
 from skdist._inputs.arrays import as_array
 from skdist._inputs.dask_array import refuse_dask
-from skdist._inputs.devices import as_cupy, device_context, gpu_index, on_host
+from skdist._inputs.devices import as_cupy, device_context, few_on_host, gpu_index
 from skdist._inputs.gpu_array import GpuOperand
 from skdist._inputs.picking import read_at
 from skdist._inputs.tables import is_missing
@@ -49,8 +49,10 @@ def score(
         labelings = labelings[..., sample]
 
     silhouettes = _silhouettes(problem, labelings)
-    silhouettes = silhouettes.compute() if problem.is_dask else on_host(silhouettes)
-    means = np.mean(silhouettes, axis=-1, dtype=np.float64)
+    if problem.is_dask:
+        silhouettes = silhouettes.compute()
+    with device_context(silhouettes):
+        means = few_on_host(silhouettes.mean(axis=-1, dtype=np.float64))
     return means if means.ndim else float(means)
 
 

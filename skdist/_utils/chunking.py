@@ -24,7 +24,12 @@ class Block(NamedTuple):
     @property
     def n_items(self) -> int:
         """The number of batch items in the block."""
-        return math.prod(length(index) for index in self.items if isinstance(index, slice))
+        return count_items(self.items)
+
+
+def count_items(items: Items) -> int:
+    """Return the number of batch items that an index selects."""
+    return math.prod(length(index) for index in items if isinstance(index, slice))
 
 
 def round_up(count: float, multiple: int) -> int:
@@ -73,3 +78,24 @@ def entry_slices(starts: np.ndarray, rows: slice, max_entries: int) -> Iterator[
         stop = min(max(last_within_limit, first + 1), rows.stop)
         yield slice(first, stop)
         first = stop
+
+
+def own_items(batch: tuple[int, ...], items: Items) -> Items:
+    """Turn an index into a broadcast batch into one into an array whose own axes are ``batch``."""
+    if not batch:
+        return ()
+    own: list[int | slice | None] = []
+    for index, size in zip(items[-len(batch) :], batch, strict=True):
+        if size > 1:
+            own.append(index)
+        elif isinstance(index, slice):
+            own.append(slice(None))
+        else:
+            own.append(0)
+    return tuple(own)
+
+
+def of_items(array: np.ndarray, n_own_axes: int, items: Items) -> np.ndarray:
+    """Index the batch axes, if there are any, in front of an array's own. They may broadcast."""
+    batch = array.shape[:-n_own_axes]
+    return array[own_items(batch, items)] if batch else array

@@ -24,6 +24,7 @@ from reduced import (
     gaussian,
     reduced,
     vector_for,
+    vector_for_items,
 )
 from reference import TOLERANCE
 from registry import PLAIN_CASES, for_each
@@ -118,6 +119,97 @@ def test_batches(metric):
         found = np.asarray(pairwise_reduce(rows, Y, metric=metric, transform=gaussian, **how))
         assert_reduced(found, matrix, np.float64, "sum", transform=gaussian, **how)
         assert pairwise_reduce(rows[:0]).shape == (0, 1, 5)
+
+
+@each_reduction
+@pytest.mark.parametrize(
+    ("x_batch", "y_batch", "own_batch"),
+    [
+        ((2, 3), (3,), (2, 3)),
+        ((2, 1), (3,), (2, 1)),
+        ((2, 3), (), (3,)),
+        ((), (), (4,)),
+        ((3,), None, (2, 1)),
+    ],
+)
+def test_each_item_has_its_own_weights_or_offsets(reduce, x_batch, y_batch, own_batch):
+    X = normal(*x_batch, 6, 3)
+    Y = None if y_batch is None else normal(*y_batch, 7, 3, seed=1)
+    matrix = skdist.cdist(X, X if Y is None else Y)
+    how = {"transform": gaussian, "exclude_self": Y is None}
+    how |= vector_for_items(reduce, own_batch, matrix.shape[-1])
+    found = pairwise_reduce(X, Y, reduce, **how)
+    assert_reduced(found, matrix, np.float64, reduce, **how)
+    assert_same_bits(pairwise_reduce(X, Y, reduce, working_memory=1e-4, n_jobs=2, **how), found)
+    lazy = pairwise_reduce(da.from_array(X, chunks=4), Y, reduce, **how)
+    assert_reduced(lazy.compute(scheduler="synchronous"), matrix, np.float64, reduce, **how)
+
+
+@pytest.mark.parametrize("kind", _inputs())
+def test_one_matrix_of_any_kind_serves_a_batch_of_offsets(kind):
+    X, metric, params = _inputs()[kind]
+    matrix = skdist.pairwise_distances(X, metric=metric, **params)
+    how = vector_for_items("logsumexp", (2,), len(matrix))
+    found = pairwise_reduce(X, None, "logsumexp", metric=metric, **params, **how)
+    assert_reduced(found, matrix, np.float64, "logsumexp", **how)
+
+
+def test_each_item_of_a_mean_has_its_own_scale():
+    X, weights = normal(2, 5, 3, dtype=np.float32), vector_for_items("mean", (2,), 5)["weights"]
+    scaled = np.ldexp(weights, np.array([-900, 900])[:, None, None])
+    for how in ({}, {"exclude_self": True}, {"metric": "seuclidean"}):
+        run = partial(pairwise_reduce, X, None, "mean", **how)
+        assert_same_bits(run(weights=scaled), run(weights=weights))
+        assert_same_bits(
+            run(weights=weights)[1], pairwise_reduce(X[1], None, "mean", weights=weights[1], **how)
+        )
+
+
+def test_weights_with_two_axes_are_shared_even_if_they_look_like_a_batch():
+    X, weights = normal(4, 4, 3), normal(4, 4)
+    assert_reduced(
+        pairwise_reduce(X, weights=weights), skdist.cdist(X, X), np.float64, "sum", weights=weights
+    )
+
+
+@pytest.mark.parametrize(
+    ("keywords", "patterns"),
+    [
+        (
+            {"weights": np.ones((2, 5))},
+            [r"\(5,\) or \(5, c\)", r"\(2, 5, c\)", r"weights\[\.\.\., None\]"],
+        ),
+        ({"weights": np.ones((3, 5, 1))}, [r"\(5, c\)", r"\(2, 5, c\)", r"\(3, 5, 1\)"]),
+        ({"reduce": "min", "offsets": np.ones((3, 5))}, [r"\(5,\),", r"\(2, 5\)", r"\(3, 5\)"]),
+        ({"reduce": "min", "offsets": 1.0}, [r"\(5,\),", r"\(2, 5\)", r"\(\)"]),
+        ({"reduce": "mean", "weights": [[[1]] * 5, [[0]] * 5]}, ["sum to 0"]),
+    ],
+)
+def test_a_shape_that_fits_neither_reading_is_shown_both(keywords, patterns):
+    with rejected(*patterns):
+        pairwise_reduce(normal(2, 5, 3), **keywords)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_a_large_plain_minimum_is_a_search(metric):
+    X, Y = normal(2, 300, 3), normal(200, 3, seed=1)
+    X[0, :2] = 0
+    folds = {RouteName.CACHED_BLOCKS, RouteName.FUSED_TILE}
+    for rows, others, exclude_self in ((X, Y, False), (X[0], None, False), (X[0], None, True)):
+        run = partial(
+            pairwise_reduce, Y=others, reduce="min", metric=metric, exclude_self=exclude_self
+        )
+        expected = run(rows, method="direct")
+        with changed_costs(fusion={"min_searched_pairs": 0}), recorded_routes() as routes:
+            assert_same_bits(run(rows), expected)
+            assert_same_bits(run(da.from_array(rows, chunks=150)).compute(), expected)
+        assert not routes & folds
+
+
+def test_a_minimum_that_may_be_nan_is_no_search():
+    with changed_costs(fusion={"min_searched_pairs": 0}), pytest.warns(RuntimeWarning, match="NaN"):
+        found = pairwise_reduce([[1, 2]], [[1, 3], [1, 1]], "min", metric="correlation")
+    assert np.isnan(found).all()
 
 
 @each_reduction

@@ -279,7 +279,7 @@ ROUTES = [
     _storing("ACROSS_ITEMS", ("matrix", "fold"), "pairs", n_references=6, n_items=9),
     _storing("GUARDED", _ANY_FORM, "guarded"),
     _storing("LATTICE", _ANY_FORM, "lattice"),
-    _storing("RESCALED", _ANY_FORM, "rescaled"),
+    _storing("RESCALED", (*_ANY_FORM, "histogram"), "rescaled"),
     Route("FAST_PATH", {}, ("matrix", "condensed", "paired", *SEARCHES), "pairs", n_references=12),
     Route("FUNCTION", {}, _EVERYTHING, "none"),
     Route("PRECOMPUTED", {}, _BLOCKS, "none"),

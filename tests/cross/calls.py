@@ -13,6 +13,7 @@ from costs import changed_costs
 from cross.axes import CONTAINER_COSTS, merged_costs
 from helpers import assert_same_bits
 from oracle import Oracle
+from reduced import assert_weighted_histogram
 from routes import ROUTE_COSTS
 from skdist._core.filters import Filter
 from skdist._core.problem import BATCHED_PAIRWISE
@@ -311,6 +312,14 @@ def fold(trial):
     for item, oracle in oracles.items():
         oracle.check_reduction(found[item], reduce, skip_self, **arguments)
 
+    # Each item then gets a vector of its own. Rows without a batch serve two vectors.
+    name = "weights" if "weights" in arguments else "offsets"
+    items = trial.items if trial.case.route.n_items else [(), ()]
+    vectors = np.stack([trial.rng.permutation(arguments[name]) for _ in items])
+    found = on_host(skdist.pairwise_reduce(trial.X, trial.Y, reduce, **keywords | {name: vectors}))
+    for item, vector, own in zip(items, vectors, found, strict=True):
+        oracles[item].check_reduction(own, reduce, skip_self, **arguments | {name: vector})
+
 
 def histogram(trial):
     oracle = trial.oracle(needs_bits=True)
@@ -319,6 +328,13 @@ def histogram(trial):
         skdist.pairwise_histogram, trial.X, trial.Y, bins=edges, **trial.keywords
     )
     np.testing.assert_array_equal(found, oracle.expected_histogram(edges), strict=True)
+
+    u, v = (trial.rng.standard_normal(size) for size in trial.shape)
+    keywords = trial.keywords | {"bins": edges, "weights": v if oracle.is_self else (u, v)}
+    found = trial.on_route(skdist.pairwise_histogram, trial.X, trial.Y, **keywords)
+    row_weights = v if oracle.is_self else u
+    matrix = oracle.whole_direct_matrix()
+    assert_weighted_histogram(found, matrix, edges, row_weights, v, is_upper=oracle.is_self)
 
 
 def silhouette(trial):

@@ -106,12 +106,12 @@ def test_the_range_around_the_tile_edges(gpu_in_each_order, dtype):
     with gpu.selected():
         for view in (np.s_[...], np.s_[::-1, ::2, ::2, ::2, ::2], np.s_[0, 0, 0, :1, :1]):
             expected = min(values[view].min(), 0), max(values[view].max(), 0), False
-            assert gpu.min_max(put(gpu, values)[view]) == expected
+            assert gpu.min_max(put(gpu, values)[view])() == expected
 
 
 def test_the_range_passes_over_nan(gpu):
     with gpu.selected():
-        assert gpu.min_max(put(gpu, [np.nan, -2, np.inf, np.nan])) == (-2, np.inf, True)
+        assert gpu.min_max(put(gpu, [np.nan, -2, np.inf, np.nan]))() == (-2, np.inf, True)
 
 
 @pytest.mark.parametrize("layout", [np.asarray, np.asfortranarray])

@@ -13,6 +13,7 @@ from skdist._backends.common.expanded import expanded_formula, safe_share
 from skdist._metrics import METRICS
 from skdist._metrics.spec import Context
 from skdist_kernels.backward import DISTANCE, backward, pair_gradient, pair_hvp, pair_jvp
+from skdist_kernels.cuda.counts import count_kernel
 from skdist_kernels.cuda.derivatives import pair_values_loop, paired_rows_loop, summed_rows_loop
 from skdist_kernels.cuda.folds import fold_kernels
 from skdist_kernels.cuda.gradients import gradient_kernel
@@ -83,7 +84,10 @@ OTHER_KERNELS = {
     "pack": _split("euclidean").packers["x"].kernel,
     "pack float64": _prefilter(F64).pack.kernel,
     "confirm": _prefilter(F64).refine,
-    "count": _tiled("count", "euclidean"),
+    "count": count_kernel(tile_loop(_EUCLIDEAN, F32, 128), is_weighted=False),
+    "weighted count": count_kernel(tile_loop(_EUCLIDEAN, F32, 128), is_weighted=True),
+    "centre": plain_kernel("centre", F64),
+    "label sums": plain_kernel("label_sums", F32),
     "logsumexp": _folded(_SOFT),
     "maximum": _folded(Fold(MAX, DISTANCE), dtype=F64),
     "merge states": fold_kernels(_SOFT, F32).merge_states,

@@ -73,7 +73,7 @@ def test_a_condensed_gradient_is_converted_as_numpy_does(gpu, stored):
 def test_the_range_of_values_reaches_both_ends(gpu, stored):
     values = range_ends(stored)
     values = values[np.isfinite(values)]
-    assert gpu.min_max(put(gpu, values)) == (min(values.min(), 0), values.max(), False)
+    assert gpu.min_max(put(gpu, values))() == (min(values.min(), 0), values.max(), False)
 
 
 @pytest.mark.parametrize("stored", STORED)

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import skdist
+from costs import changed_costs
 from emulator import EmulatedGpu, KernelFaultError
-from gpus import install, put
+from gpus import ANY_PRODUCTS, get, install, put
 from helpers import FUNCTIONS, assert_same_bits, outputs, rejected, run_python
 from samples import normal
 from skdist._inputs import devices
@@ -117,7 +118,7 @@ def test_arrays_stay_on_their_own_gpu(monkeypatch):
     held = put(second, X)
     for device in ("auto", "cuda", "cuda:1"):
         assert second.holds(skdist.cdist(held, held[:2], "cityblock", device=device))
-    assert second.bytes_moved == 0
+    assert second.cuda.counts.downloaded_bytes == 0
     with rejected("another GPU"):
         skdist.pdist(held, device="cuda:0")
     with rejected("XA and XB are on different GPUs"):
@@ -194,8 +195,23 @@ def test_self_distances_visit_one_triangle(emulated):
     assert counts == [4, 3]
 
 
+@pytest.mark.parametrize("options", [{}, {"working_memory": 1e-3}])
+def test_equal_operands_on_a_gpu_are_recognised_there(gpu, options):
+    """The expanded form is not symmetric to the bit, so only a mirrored triangle is."""
+    rows = normal(2, 140, 30, dtype=np.float32)
+    changed = rows.copy()
+    changed[-1, -1, -1] += 1
+    held = put(gpu, rows)
+    with changed_costs(**ANY_PRODUCTS):
+        expected = get(gpu, skdist.cdist(held, held))
+        assert_same_bits(get(gpu, skdist.cdist(held, put(gpu, rows), **options)), expected)
+        found = get(gpu, skdist.cdist(held, put(gpu, changed), **options))
+    assert_same_bits(expected, expected.swapaxes(1, 2))
+    np.testing.assert_allclose(found, skdist.cdist(rows, changed), rtol=1e-5)
+
+
 def test_an_interrupt_leaves_little_queued_and_the_next_call_works(emulated):
-    rows, queued = put(emulated, normal(400, 1)), []
+    rows, queued = normal(400, 1), []
 
     def interrupt():
         queued.append(sum(kernel.name == "nearest" for kernel, _ in emulated.launches))
@@ -203,9 +219,9 @@ def test_an_interrupt_leaves_little_queued_and_the_next_call_works(emulated):
 
     emulated.record_event = lambda: SimpleNamespace(synchronize=interrupt)
     with pytest.raises(KeyboardInterrupt):
-        skdist.kneighbors(rows, None, 1, working_memory=1e-3)
+        skdist.kneighbors(rows, None, 1, working_memory=1e-3, device="cuda")
     assert queued == [2]
-    assert emulated.holds(skdist.pdist(rows[:3]))
+    assert emulated.holds(skdist.pdist(put(emulated, rows[:3])))
 
 
 def test_a_dask_array_does_not_mix_with_one_on_a_gpu(emulated):

@@ -52,5 +52,7 @@ def test_any_strides_around_the_tile_edges(gpu_in_each_order):
 def test_no_temporary_is_made(emulated):
     a, b = put(emulated, np.ones((50, 60))), put(emulated, np.ones((60, 100), np.float32))
     before = emulated.cuda.used
-    assert skdist.equal(a, b[:, ::2].transpose())
-    assert emulated.cuda.peak - before == emulated.bytes_moved == 8
+    view = b[:, ::2].transpose()
+    counts = emulated.count(skdist.equal, a, view)
+    assert emulated.cuda.peak - before == counts.bytes_moved == 8
+    assert skdist.equal(a, view)

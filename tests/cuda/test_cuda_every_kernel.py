@@ -71,7 +71,7 @@ def condensed_gradient(gpu):
 
 def second_derivatives(gpu):
     euclidean = Case("euclidean")
-    assert_derivatives_agree(gpu, Matrix(), euclidean, {}, normal(5, 19), normal(7, 19, seed=1))
+    assert_derivatives_agree(gpu, Matrix(), euclidean, {}, normal(2, 19), normal(131, 19, seed=1))
     assert_derivatives_agree(gpu, Paired(), euclidean, {}, normal(5, 19), normal(5, 19, seed=1))
 
 
@@ -97,6 +97,20 @@ def histogram(gpu):
     bins = np.linspace(0, 160, 1281)
     found = skdist.pairwise_histogram(put(gpu, X), Y, bins=bins, metric="cityblock")
     assert_same_bits(get(gpu, found), np.histogram(CITYBLOCK, bins)[0])
+    weights = X[:, 0], Y[:, 0]
+    found = skdist.pairwise_histogram(
+        put(gpu, X), Y, bins=bins, weights=weights, metric="cityblock"
+    )
+    products = np.outer(*weights).astype(float)
+    np.testing.assert_array_equal(
+        get(gpu, found), np.histogram(CITYBLOCK, bins, weights=products)[0]
+    )
+
+
+def silhouettes(gpu):
+    labels = np.arange(len(X)) % 3
+    found = skdist.silhouette_samples(put(gpu, X), labels, metric="cityblock")
+    assert_close(get(gpu, found), skdist.silhouette_samples(X, labels, metric="cityblock"))
 
 
 KERNELS_OF = {
@@ -104,12 +118,13 @@ KERNELS_OF = {
     kernel_values: {"update"},
     comparison: {"probe", "equal"},
     searches: {"nearest", "sort", "within"},
-    tensor_cores: {"pack", "prefilter", "refine"},
+    tensor_cores: {"centre", "pack", "prefilter", "refine"},
     condensed_gradient: {"unfold", "ties", "gradient", "add_runs"},
     second_derivatives: {"pair_rows", "pair_values"},
     folds: {"fold", "merge_states"},
     fold_gradient: {"fold_gradient"},
     histogram: {"count"},
+    silhouettes: {"label_sums"},
 }
 """For each job, the kernels that it is here to launch."""
 

@@ -8,15 +8,17 @@ from scipy import sparse
 
 import skdist
 from gpus import CUDA, TINY, get, put
-from helpers import assert_same_bits
+from helpers import assert_same_bits, rejected
 from reduced import (
     RANGE_CASES,
     assert_reduced,
+    assert_weighted_histogram,
     check_range_case,
     exact_matrix,
     exact_silhouettes,
     gaussian,
     vector_for,
+    vector_for_items,
 )
 from samples import normal
 from skdist._backends.dispatch import select_engine
@@ -60,7 +62,39 @@ def test_batches_sparse_rows_and_bits(gpu):
 
 @pytest.mark.parametrize("name", RANGE_CASES)
 def test_weights_and_offsets_beyond_the_range(gpu, name):
-    check_range_case(name, place=partial(put, gpu), fetch=partial(get, gpu))
+    for place_vector in (np.asarray, partial(put, gpu)):
+        check_range_case(name, partial(put, gpu), partial(get, gpu), place_vector)
+
+
+@pytest.mark.parametrize(("reduce", "dtype"), CASES)
+@pytest.mark.parametrize("own_batch", [(2,), (3, 1)])
+def test_each_item_has_its_own_weights_or_offsets(gpu, reduce, dtype, own_batch):
+    X = normal(2, 131, 3, dtype=dtype)[:, : 131 if own_batch == (2,) else 9]
+    [(name, vector)] = vector_for_items(reduce, own_batch, X.shape[1]).items()
+    how = {"transform": gaussian, "exclude_self": True}
+    run = partial(skdist.pairwise_reduce, Y=None, reduce=reduce, **how)
+    found = get(gpu, run(put(gpu, X), **{name: put(gpu, vector)}))
+    assert_reduced(found, skdist.cdist(X, X, dtype=float), dtype, reduce, **{name: vector}, **how)
+    assert_same_bits(get(gpu, run(put(gpu, X), **{name: put(gpu, vector)}, **TINY)), found)
+    # A vector on a GPU follows the operands to the host, and to the CPU.
+    assert_same_bits(run(X, **{name: put(gpu, vector)}), run(X, **{name: vector}))
+    on_cpu = get(gpu, run(put(gpu, X), **{name: put(gpu, vector)}, device="cpu"))
+    np.testing.assert_allclose(on_cpu, found, rtol=1e-5)
+    np.testing.assert_allclose(run(X, **{name: vector}, **TINY), found, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("reduce", "how", "pattern"),
+    [
+        ("sum", {"weights": [1, np.inf]}, "finite"),
+        ("mean", {"weights": [1.0, -1]}, "sum to 0"),
+        ("min", {"offsets": [1, np.nan]}, "NaN"),
+    ],
+)
+def test_a_vector_on_the_gpu_is_checked(gpu, reduce, how, pattern):
+    on_gpu = {name: put(gpu, vector) for name, vector in how.items()}
+    with rejected(pattern):
+        skdist.pairwise_reduce(put(gpu, normal(2, 3)), None, reduce, **on_gpu)
 
 
 def gradients(reduce, X, Y, vector, working_memory=None):
@@ -72,7 +106,7 @@ def gradients(reduce, X, Y, vector, working_memory=None):
         rule,
         problem,
         transform=apply("exp", -0.3 * DISTANCE),
-        weights=vector.T if rule.takes_weights else None,
+        weights=vector.swapaxes(-1, -2) if rule.takes_weights else None,
         offsets=vector if rule.takes_offsets else None,
         wants_columns=rule.selects_column,
     )
@@ -82,10 +116,12 @@ def gradients(reduce, X, Y, vector, working_memory=None):
 
 
 @pytest.mark.parametrize("reduce", ["mean", "min", "logsumexp"])
-def test_gradients_are_those_of_the_cpu(gpu, reduce):
+@pytest.mark.parametrize("own_batch", [(), (2,)])
+def test_gradients_are_those_of_the_cpu(gpu, reduce, own_batch):
     X, Y = normal(2, 9, 3), normal(140, 3, seed=1)
-    [vector] = vector_for(reduce, len(Y)).values()
-    found = gradients(reduce, put(gpu, X), Y, vector, working_memory=1e-3)
+    [vector] = vector_for_items(reduce, own_batch, len(Y)).values()
+    placed = put(gpu, vector) if own_batch else vector
+    found = gradients(reduce, put(gpu, X), Y, placed, working_memory=1e-3)
     assert all(gpu.holds(gradient) for gradient in found)
     for pair in zip(get(gpu, found), gradients(reduce, X, Y, vector), strict=True):
         np.testing.assert_allclose(*pair, rtol=1e-11, atol=1e-13)
@@ -112,6 +148,37 @@ def test_histograms(gpu_in_each_order):
     batch = X.reshape(3, 50, 3)
     expected = np.histogram(skdist.cdist(batch, X, method="direct", **CUDA), bins)[0]
     assert_same_bits(skdist.pairwise_histogram(batch, X, bins=bins, **CUDA), expected)
+
+
+def test_weighted_histograms(gpu_in_each_order):
+    gpu, X = gpu_in_each_order, normal(150, 3, dtype=np.float32)
+    matrix = skdist.cdist(X, X, method="direct", **CUDA)
+    # These weights have several slots, of which only the first fit in shared memory.
+    u, bins = normal(150) * np.geomspace(1e-9, 1, 150), np.linspace(0.5, 4, 101)
+    found = get(gpu, skdist.pairwise_histogram(put(gpu, X), bins=bins, weights=put(gpu, u)))
+    assert_weighted_histogram(found, matrix, bins, u, u, is_upper=True)
+    assert_same_bits(skdist.pairwise_histogram(X, bins=bins, weights=u, **TINY), found)
+
+    v = (normal(3, 50) * 1e-40).astype(np.float32)
+    batch = put(gpu, X.reshape(3, 50, 3))
+    found = get(gpu, skdist.pairwise_histogram(batch, X, bins=bins, weights=(put(gpu, v), u)))
+    assert_weighted_histogram(found, matrix.reshape(3, 50, 150), bins, v, u)
+
+
+def test_weighted_histograms_by_item_and_on_the_cpu(gpu):
+    X, u, bins = normal(2, 9, 3), normal(2, 9), np.linspace(0, 4, 5)
+    run = partial(skdist.pairwise_histogram, bins=bins, metric="seuclidean")
+    for device in ("auto", "cpu"):
+        found = get(gpu, run(put(gpu, X), weights=put(gpu, u), device=device))
+        np.testing.assert_allclose(found, run(X, weights=u), atol=1e-14)
+
+
+def test_an_infinite_distance_stays_in_its_own_cluster(gpu):
+    X, labels = np.array([[0], [1], [4], [5], [1e200], [1e200]]), [0, 0, 1, 1, 2, 2]
+    found = skdist.silhouette_samples(X, labels, metric="sqeuclidean", **CUDA)
+    np.testing.assert_allclose(
+        found[:4], skdist.silhouette_samples(X[:4], labels[:4], metric="sqeuclidean")
+    )
 
 
 def test_silhouettes(gpu):

@@ -26,7 +26,8 @@ def is_right(order, old="", new=""):
     with gpu.selected():
         out, nothing = gpu.xp.empty(EXACT.shape, np.float64), gpu.xp.empty((1, 1, 0), np.float64)
         unused = [nothing] * 3 + [gpu.xp.empty((1, 1, 0), np.int32)] * 2
-        kernel(gpu, 2, gpu.upload(XA), gpu.upload(XB), *unused, out, 0, 0, 0, 0)
+        no_flag = gpu.xp.empty((1, 1, 0), np.int64)
+        kernel(gpu, 2, gpu.upload(XA), gpu.upload(XB), *unused, out, 0, no_flag, 0, 0, 0)
     return np.allclose(out.get(), EXACT, rtol=1e-13, atol=0)
 
 
@@ -58,8 +59,8 @@ def test_a_fault_is_reported(old, new, report):
 
 def test_the_launcher_checks_its_arguments():
     gpu, kernel = EmulatedGpu(), LOOP.kernel("store")
-    good, narrow, words = (put(gpu, np.zeros((1, 1, 1), dtype)) for dtype in "dfi")
-    arguments = [good] * 5 + [words, words, good] + [0] * 4
+    good, narrow, words, flag = (put(gpu, np.zeros((1, 1, 1), dtype)) for dtype in "dfil")
+    arguments = [good] * 5 + [words, words, good, 0, flag] + [0] * 3
     for bad in (narrow, good[0], np.zeros((1, 1, 1))):
         with pytest.raises(TypeError, match="store takes x"):
             kernel(gpu, 1, bad, *arguments[1:])

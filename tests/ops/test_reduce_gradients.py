@@ -7,8 +7,9 @@ from scipy import sparse
 from torch.autograd import gradcheck, gradgradcheck
 
 import skdist
+from costs import changed_costs
 from helpers import assert_same_bits, memory_allowed, peak_memory, rejected
-from reduced import REDUCTIONS, gaussian, vector_for
+from reduced import REDUCTIONS, gaussian, vector_for, vector_for_items
 from samples import normal
 from skdist import pairwise_reduce
 
@@ -46,6 +47,103 @@ def test_second_derivatives_and_forward_mode(reduce):
     assert gradgradcheck(function, (vector, x), fast_mode=True)
     function, vector = as_function(reduce, 3, metric="hamming")
     assert gradgradcheck(lambda vector: function(vector, np.eye(3)), vector, fast_mode=True)
+
+
+def with_own_vectors(reduce, batch, m, **keywords):
+    [vector] = vector_for_items(reduce, batch, m).values()
+    return as_function(reduce, m, **keywords)[0], leaf(vector)
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+@pytest.mark.parametrize(
+    ("x_batch", "own_batch"), [((2,), (2,)), ((2, 2), (2, 1)), ((2, 1), (2,)), ((), (2,))]
+)
+def test_gradcheck_with_a_vector_for_each_item(reduce, x_batch, own_batch):
+    x, y = leaf(normal(*x_batch, 3, 2)), leaf(normal(4, 2, seed=1))
+    function, vector = with_own_vectors(reduce, own_batch, 4)
+    assert gradcheck(function, (vector, x, y), check_forward_ad=True, fast_mode=True)
+    assert gradgradcheck(function, (vector, x, y), fast_mode=True)
+    function, vector = with_own_vectors(reduce, own_batch, 3, exclude_self=True)
+    assert gradcheck(function, (vector, x))
+
+
+@pytest.mark.parametrize("reduce", ["mean", "min", "logsumexp"])
+@pytest.mark.parametrize("vector_shape", [(), (2,), (3, 2)], ids=str)
+@pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)], ids=str)
+def test_vmap_over_the_rows_or_the_vector(reduce, vector_shape, axes):
+    """The mapped axis has the length 2, as the vector's own batch does, to invite a mix-up."""
+    function, vectors = with_own_vectors(reduce, (2, *vector_shape), 4)
+    if reduce == "mean" and not vector_shape:
+        vectors = vectors[..., 0]
+    stacks = vectors.detach(), torch.tensor(normal(2, 4, 3))
+
+    def value_and_gradients(vector, x):
+        value, vjp = torch.func.vjp(function, vector, x)
+        return value, *vjp(value)
+
+    def item(index):
+        return [stack[0 if axis is None else index] for stack, axis in zip(stacks, axes)]
+
+    arguments = [stack[0] if axis is None else stack for stack, axis in zip(stacks, axes)]
+    expected = map(torch.stack, zip(*(value_and_gradients(*item(index)) for index in range(2))))
+    torch.testing.assert_close(torch.vmap(value_and_gradients, axes)(*arguments), tuple(expected))
+
+
+def test_a_minimum_from_a_search_has_the_same_gradient():
+    def gradients():
+        x, y = leaf(normal(30, 2).round()), leaf(normal(40, 2, seed=1).round())
+        return torch.autograd.grad(pairwise_reduce(x + 0.5, y, "min").sum(), (x, y))
+
+    expected = gradients()
+    with changed_costs(fusion={"min_searched_pairs": 0}):
+        torch.testing.assert_close(gradients(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "transform_with",
+    [
+        lambda h: lambda d: np.exp(-d / h),
+        lambda h: lambda d: np.exp(-(1 / h) * d),
+        lambda h: lambda d: np.where(h > d, h - d, h**2 + d),
+        lambda h: lambda d: h / (1 + d) ** h,
+        lambda h: lambda d: np.minimum(h, d),
+    ],
+)
+def test_a_tensor_with_one_value_is_a_number_in_a_transform(transform_with):
+    X = normal(5, 2)
+    expected = pairwise_reduce(X, transform=transform_with(2.0))
+    for h in (
+        torch.tensor(2.0),
+        torch.tensor([2.0]),
+        torch.tensor(2),
+        torch.tensor(2.0).bfloat16(),
+    ):
+        assert_same_bits(pairwise_reduce(X, transform=transform_with(h)), expected)
+    with torch.no_grad():
+        assert_same_bits(pairwise_reduce(X, transform=transform_with(leaf(2.0))), expected)
+    with rejected("transform", "gradient", "X / h"):
+        pairwise_reduce(X, transform=transform_with(leaf(2.0)))
+
+
+def test_no_derivative_by_a_number_in_a_transform_is_lost_silently():
+    X = torch.tensor(normal(5, 2))
+    h = torch.tensor(2.0)
+
+    def density(h):
+        return pairwise_reduce(X, transform=lambda d: np.exp(-d / h)).sum()
+
+    with rejected("X / h"):
+        torch.func.grad(density)(h)
+    with rejected("X / h"), torch.autograd.forward_ad.dual_level():
+        density(torch.autograd.forward_ad.make_dual(h, h))
+    with rejected("transform", "vmap", error=RuntimeError):
+        torch.vmap(density)(h.repeat(2))
+    with rejected("single numbers", r"\(2,\)", error=TypeError):
+        density(h.repeat(2))
+    # The advice works.
+    assert gradcheck(
+        lambda h: pairwise_reduce(X / h, transform=lambda d: np.exp(-d)), leaf(np.float64(2))
+    )
 
 
 def test_the_hessian_of_a_kernel_density():

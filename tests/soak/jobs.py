@@ -7,12 +7,14 @@ import pickle
 
 import numpy as np
 import scipy.sparse
+from scipy.spatial.distance import squareform
 
 import reference
 import skdist
 from gradient_cases import NO_GRADIENT
 from helpers import assert_same_bits
 from oracle import REDUCTIONS
+from reduced import assert_weighted_histogram
 from soak.data import pick
 
 JOBS = {}
@@ -253,6 +255,25 @@ def reduction(case):
 
 
 @job
+def reduction_by_item(case):
+    """One pair of inputs serves several vectors of weights or offsets."""
+    oracle = _draw_pair_or_self(case, _MATRIX_SIZES)
+    reduce = case.pick("reduce", REDUCTIONS)
+    skip_self = case.pick("exclude_self", [False, oracle.is_self])
+    items = [
+        oracle.reduction_arguments(reduce, case.rng) for _ in range(case.pick("items", [1, 3]))
+    ]
+    name = "weights" if "weights" in items[0] else "offsets"
+    arguments = items[0] | {name: np.stack([item[name] for item in items])}
+    keywords = case.keywords | arguments | {"exclude_self": skip_self}
+    found = skdist.pairwise_reduce(case.X, case.Y, reduce, **keywords)
+    for own, item in zip(found, items, strict=True):
+        oracle.check_reduction(own, reduce, skip_self, **item)
+    other_resources = keywords | case.draw_resources()
+    assert_same_bits(skdist.pairwise_reduce(case.X, case.Y, reduce, **other_resources), found)
+
+
+@job
 def histogram(case):
     oracle = _draw_pair_or_self(case, _MATRIX_SIZES)
     edges = oracle.histogram_edges()
@@ -264,6 +285,19 @@ def histogram(case):
     expected = np.histogram(distances[np.isfinite(distances)], edges)[0]
     found = skdist.pairwise_histogram(case.X, case.Y, bins=edges, **case.keywords)
     np.testing.assert_array_equal(found, expected, strict=True)
+
+    spread = case.pick("spread of the weights", [0, 1, 20])
+    u, v = (
+        case.rng.normal(size=size) * case.rng.lognormal(0, spread, size) for size in oracle.shape
+    )
+    keywords = case.keywords | {"bins": edges, "weights": u if oracle.is_self else (u, v)}
+    found = skdist.pairwise_histogram(case.X, case.Y, **keywords)
+    if oracle.is_self:
+        distances = squareform(distances, checks=False)
+        v = u
+    assert_weighted_histogram(found, distances, edges, u, v, is_upper=oracle.is_self)
+    other_resources = keywords | case.draw_resources()
+    assert_same_bits(skdist.pairwise_histogram(case.X, case.Y, **other_resources), found)
 
 
 @job

@@ -1,5 +1,7 @@
 """An independent ``pairwise_reduce`` in longdouble, and the cases that every engine must pass."""
 
+import math
+
 import numpy as np
 
 import skdist
@@ -19,9 +21,18 @@ def vector_for(reduce, m, outputs=(3,)):
     return {"offsets": normal(m, seed=7)}
 
 
+def vector_for_items(reduce, batch, m):
+    """Return weights with two outputs, or offsets, that differ along these batch axes."""
+    if reduce in ("sum", "mean"):
+        return {"weights": abs(normal(*batch, m, 2, seed=7)) + 0.1}
+    return {"offsets": normal(*batch, m, seed=7)}
+
+
 def reduced(matrix, reduce, transform=None, weights=None, offsets=None, exclude_self=False):
     terms = np.asarray(matrix, np.longdouble)
-    terms = (terms if transform is None else transform(terms)) + (0 if offsets is None else offsets)
+    terms = terms if transform is None else transform(terms)
+    if offsets is not None:
+        terms = terms + np.asarray(offsets)[..., None, :]
     kept = ~(np.eye(*terms.shape[-2:], dtype=bool) & exclude_self)
     if reduce in ("sum", "mean"):
         weights = np.ones(terms.shape[-1]) if weights is None else weights
@@ -46,6 +57,25 @@ def assert_reduced(found, matrix, dtype, reduce, **how):
     expected, tolerance = reduced(matrix, reduce, **how), TOLERANCE[np.dtype(dtype)]
     assert (found.shape, found.dtype) == (expected.shape, dtype)
     np.testing.assert_allclose(found, expected.astype(float), rtol=tolerance, atol=tolerance)
+
+
+def exact_weighted_histogram(matrix, edges, row_weights, column_weights, is_upper=False):
+    """Return each bin's sum of the float64 products of weights, and the sum of their sizes."""
+    products = np.float64(row_weights)[..., None] * np.float64(column_weights)[..., None, :]
+    products = np.broadcast_to(products, matrix.shape)
+    bins = np.searchsorted(edges, matrix.astype(np.float64), side="right") - 1
+    bins[matrix == np.float64(edges[-1:])] = len(edges) - 2
+    if is_upper:
+        bins = np.where(np.triu(np.ones(matrix.shape[-2:], bool), 1), bins, -1)
+    by_bin = [products[bins == each] for each in range(len(edges) - 1)]
+    return np.array([[math.fsum(terms), math.fsum(abs(terms))] for terms in by_bin]).T
+
+
+def assert_weighted_histogram(found, *arguments, **keywords):
+    """Check a result against ``exact_weighted_histogram``, to a few roundings."""
+    expected, sizes = exact_weighted_histogram(*arguments, **keywords)
+    assert (found.shape, found.dtype) == (expected.shape, np.float64)
+    assert (abs(found - expected) <= 1e-15 * sizes).all(), (found, expected)
 
 
 def exact_silhouettes(matrix, labels):
@@ -98,10 +128,11 @@ RANGE_CASES = {
 }
 
 
-def check_range_case(name, place=np.asarray, fetch=np.asarray):
+def check_range_case(name, place=np.asarray, fetch=np.asarray, place_vector=np.asarray):
     """``place`` puts the rows where an engine takes them, and ``fetch`` brings the result back."""
     dtype, reduce, how = RANGE_CASES[name]
-    found = fetch(skdist.pairwise_reduce(place(RANGE_ROWS.astype(dtype)), None, reduce, **how))
+    placed = how | {key: place_vector(how[key]) for key in how.keys() & {"weights", "offsets"}}
+    found = fetch(skdist.pairwise_reduce(place(RANGE_ROWS.astype(dtype)), None, reduce, **placed))
     expected = reduced(abs(RANGE_ROWS - RANGE_ROWS.T), reduce, **how).astype(float)
     assert found.dtype == dtype
     np.testing.assert_allclose(found, expected, rtol=TOLERANCE[np.dtype(dtype)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from types import ModuleType
@@ -31,7 +31,9 @@ class CupyGpu:
     """The implementation of :class:`skdist_kernels.cuda.gpu.Gpu`, which documents the methods."""
 
     are_equal = whole_arrays.are_equal
+    differs = whole_arrays.differs
     min_max = whole_arrays.min_max
+    sums_by_label = whole_arrays.sums_by_label
     add = whole_arrays.add
     decay = whole_arrays.decay
     astype = whole_arrays.astype
@@ -48,6 +50,8 @@ class CupyGpu:
         self.n_processors: int = properties["multiProcessorCount"]
         self.capability = (properties["major"], properties["minor"])
 
+        self.uploaded_bytes = 0
+        self._backlog_end: Event | None = None
         self._compile_target = (*self.capability, cupy.cuda.nvrtc.getVersion())
         self._cached_function = bounded_cache(self._load_function)
         self._load_lock = threading.Lock()
@@ -165,6 +169,7 @@ class CupyGpu:
         # CuPy would send pinned input without a copy, and the caller might change it in mid-send.
         staged = self._pinned_like(block)
         staged[...] = block
+        self.uploaded_bytes += block.nbytes
         return self.xp.array(staged)
 
     def download(self, block: DeviceArray) -> Callable[[], np.ndarray]:
@@ -175,19 +180,40 @@ class CupyGpu:
         # On a stream of its own, the copy overlaps the kernels that are queued next.
         self._download_stream.wait_event(self._cuda.get_current_stream().record())
         source.get(stream=self._download_stream, out=pinned, blocking=False)
-        copied = self._download_stream.record()
+        copy = _PendingCopy(self._download_stream.record(), source, pinned)
+        return partial(self._wait_for, copy)
 
-        def wait_for_copy() -> np.ndarray:
-            copied.synchronize()
-            return pinned
+    def _wait_for(self, copy: _PendingCopy) -> np.ndarray:
+        backlog_end = self._backlog_end
+        if backlog_end is not None and not backlog_end.done:
+            # Python sees no Ctrl-C inside the driver, but does while it waits for a thread.
+            waiter = threading.Thread(target=self._wait_quietly, args=(copy,), daemon=True)
+            waiter.start()
+            waiter.join()
+        copy.end.synchronize()
+        return copy.values
 
-        # Even if the caller is interrupted, neither buffer may return to its pool in mid-copy.
-        finalizer = weakref.finalize(wait_for_copy, _keep_until, copied, source, pinned)
-        finalizer.atexit = False
-        return wait_for_copy
+    def _wait_quietly(self, copy: _PendingCopy) -> None:
+        """Wait for a copy. The caller's own wait comes next, and raises any error of the GPU."""
+        with suppress(RuntimeError), self.selected():
+            copy.end.synchronize()
 
     def record_event(self) -> Event:
         return self._cuda.get_current_stream().record()
+
+    def note_backlog(self, end: Event) -> None:
+        self._backlog_end = end
+
+
+class _PendingCopy:
+    """A copy to the host, whose ``values`` are complete after the event ``end``."""
+
+    def __init__(self, end: Event, source: DeviceArray, values: np.ndarray) -> None:
+        self.end = end
+        self.values = values
+        # Even if the caller is interrupted, neither buffer may return to its pool in mid-copy.
+        finalizer = weakref.finalize(self, _keep_until, end, source, values)
+        finalizer.atexit = False
 
 
 def _keep_until(event: Event, *buffers: object) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from skdist_kernels.backward import GRAD
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import Kernel
+from skdist_kernels.cuda.launch import RUN, THREADS, Kernel, ceil_div, plain_kernel
 from skdist_kernels.cuda.render import PAIR, Scope
 from skdist_kernels.cuda.rows import row_grid, write_row
 from skdist_kernels.derivative import X_TANGENT, Y_TANGENT
@@ -38,10 +38,14 @@ def _pair_rows_kernel(formula: Formula, dtype: np.dtype, side: str, is_paired: b
 
 
 class PairRowsLoop:
-    """A derivative that has a value for each feature of a pair."""
+    """A derivative that has a value for each feature of a pair.
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    ``side`` is the one whose rows get the sums over their pairs, or None for paired rows.
+    """
+
+    def __init__(self, formula: Formula, dtype: np.dtype, side: str | None) -> None:
+        self.kernel = _pair_rows_kernel(formula, dtype, side or "x", is_paired=side is None)
+        self._side = side
 
     def __call__(
         self,
@@ -60,8 +64,16 @@ class PairRowsLoop:
         """
         out = distances_and_out[-1]
         n_items, n_rows, n_features = out.shape
-        n_blocks, team_size = row_grid(n_items * n_rows, n_features)
-        self.kernel(gpu, n_blocks, x, x_tangent, y, y_tangent, param_buffers, grad, team_size, out)
+        rows = out
+        if self._side is not None:
+            others = y if self._side == "x" else x
+            n_runs = ceil_div(others.shape[1], RUN)
+            rows = gpu.xp.zeros((n_items * n_runs, n_rows, n_features), out.dtype)
+
+        n_blocks, team_size = row_grid(len(rows) * n_rows, n_features)
+        self.kernel(gpu, n_blocks, x, x_tangent, y, y_tangent, param_buffers, grad, team_size, rows)
+        if rows is not out:
+            plain_kernel("add_runs", out.dtype)(gpu, ceil_div(out.size, THREADS), rows, out)
 
 
 class PairValuesLoop:
@@ -112,13 +124,13 @@ class PairValuesLoop:
 @bounded_cache
 def paired_rows_loop(formula: Formula, dtype: np.dtype) -> PairRowsLoop:
     """Return the loop that stores a row for row i of x with row i of y."""
-    return PairRowsLoop(_pair_rows_kernel(formula, dtype, "x", is_paired=True))
+    return PairRowsLoop(formula, dtype, side=None)
 
 
 @bounded_cache
 def summed_rows_loop(formula: Formula, dtype: np.dtype, side: str) -> PairRowsLoop:
     """Return the loop that adds each pair's row to the float64 row of its ``side``."""
-    return PairRowsLoop(_pair_rows_kernel(formula, dtype, side, is_paired=False))
+    return PairRowsLoop(formula, dtype, side)
 
 
 @bounded_cache

@@ -8,7 +8,7 @@ from skdist_kernels.cuda.gpu import DeviceArray
 
 
 class DeviceFilter(NamedTuple):
-    """A filter on the GPU. Each array has shape (1, 1, rows), or is empty if it does not apply.
+    """A filter on the GPU. An array has shape (1, items or 1, rows), or is empty if it is unused.
 
     Attributes
     ----------

@@ -67,19 +67,19 @@ class FoldKernels:
         return scope
 
     def _define_state(self, scope: Scope, merge: State) -> None:
-        """Write the type of a state, and the function that merges two."""
+        """Write the type of a state, the empty one, and the function that merges two."""
         scope.define_constant("STATE_SIZE", self.fold.rule.state_size)
         scope.write("struct State { Real numbers[STATE_SIZE]; };")
         signature = "State merged(State old_state, State new_state)"
         _define_function(scope, signature, _STATE_LEAVES, merge)
+        empty = [as_expr(number) for number in self.fold.rule.empty]
+        _define_function(scope, "State empty_state()", {}, empty)
 
     @cached_property
     def rendered(self) -> str:
         """The text that src/fold.cu needs beside a metric's formula."""
         scope = self._new_scope(self.dtype)
         self._define_state(scope, self.fold.merge_in_run)
-        empty = [as_expr(number) for number in self.fold.rule.empty]
-        _define_function(scope, "State empty_state()", {}, empty)
         signature = f"State state_of_pair({_PAIR_PARAMETERS}, Real column_in_tile)"
         leaves = {**_PAIR_LEAVES, COLUMN: "column_in_tile"}
         _define_function(scope, signature, leaves, self.fold.of_pair)
@@ -120,7 +120,8 @@ class FoldKernels:
         """Fold the pairs of ``x`` and ``y`` into the states of their rows.
 
         The block starts at (``row0``, ``column0``) in the whole matrix, on a whole tile. Each of
-        ``arrays`` has three axes, and ``states`` has shape (items, rows, outputs * state size).
+        ``arrays`` has three axes, and ``states`` has shape (items, rows, outputs * state size). The
+        block that starts at column 0 overwrites them.
         """
         n_items, n_rows, n_numbers = states.shape
         n_runs = ceil_div(y.rows.shape[1], loop.tile)
@@ -150,8 +151,9 @@ class FoldKernels:
         *,
         grad: DeviceArray,
         arrays: FoldArrays[DeviceArray],
-        marked_columns: DeviceArray,
-        only_marked_count: bool,
+        chosen: DeviceArray,
+        column0: int,
+        skipped_diagonal: int,
     ) -> None:
         """Replace each distance by the gradient by it. src/fold_gradient.cu gives the shapes."""
         self.fold_gradient(
@@ -163,8 +165,9 @@ class FoldKernels:
             arrays.weights,
             arrays.row_offsets,
             arrays.column_offsets,
-            marked_columns,
-            only_marked_count,
+            chosen,
+            column0,
+            skipped_diagonal,
         )
 
 

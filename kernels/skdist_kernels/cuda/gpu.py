@@ -99,12 +99,15 @@ class Gpu(Protocol):
         The name of the model.
     n_processors : int
         The number of streaming multiprocessors.
+    uploaded_bytes : int
+        The total size of all uploads so far. Each holds pinned memory until it has run.
     """
 
     xp: ModuleType
     out_of_memory: type[MemoryError]
     name: str
     n_processors: int
+    uploaded_bytes: int
 
     @property
     def has_tensor_cores(self) -> bool:
@@ -157,6 +160,9 @@ class Gpu(Protocol):
     def record_event(self) -> Event:
         """Return an event that follows the work queued so far."""
 
+    def note_backlog(self, end: Event) -> None:
+        """Say that long work is queued up to ``end``, so that a wait must let Ctrl-C through."""
+
     # The functions of ``whole_arrays``. They are methods so that a caller which only holds a GPU's
     # array need not import the CUDA kernels. Each selects the GPU itself.
 
@@ -164,7 +170,15 @@ class Gpu(Protocol):
         self, a: DeviceArray, b: DeviceArray, dtypes: tuple[str, str], equal_nan: bool
     ) -> bool: ...
 
-    def min_max(self, array: DeviceArray) -> ValueRange: ...
+    def differs(
+        self, a: DeviceArray, b: DeviceArray, dtypes: tuple[str, str], equal_nan: bool
+    ) -> DeviceArray: ...
+
+    def min_max(self, array: DeviceArray) -> Callable[[], ValueRange]: ...
+
+    def sums_by_label(
+        self, values: DeviceArray, labels: DeviceArray, n_labels: int
+    ) -> DeviceArray: ...
 
     def add(self, values: DeviceArray, terms: DeviceArray) -> None: ...
 

@@ -20,6 +20,12 @@ THREADS = 256
 RUN = 128
 """The terms that are summed in the working precision before they join a total, as in src/."""
 
+NO_DIAGONAL = 2**62
+"""A difference between a column and a row that no pair has."""
+
+_BLOCKS_PER_PROCESSOR = 8
+"""The most blocks that a multiprocessor runs at once, as it has room for 2,048 threads."""
+
 _MAX_BLOCKS = 2**31 - 1
 """CUDA's limit on the length of a grid."""
 
@@ -57,6 +63,11 @@ _PARAMETER = re.compile(r"(?:(?P<access>In|Out)<)?(?P<type>\w+)>? (?P<name>\w+)"
 def ceil_div(whole: int, part: int) -> int:
     """Return how many parts of a given size cover ``whole``."""
     return -(-whole // part)
+
+
+def resident_blocks(gpu: Gpu) -> int:
+    """Return the most thread blocks that the GPU can run at once."""
+    return _BLOCKS_PER_PROCESSOR * gpu.n_processors
 
 
 class TeamGrid(NamedTuple):

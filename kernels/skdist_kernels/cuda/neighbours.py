@@ -58,10 +58,6 @@ class Neighbours:
     def __getitem__(self, key: tuple[int | slice, ...]) -> Neighbours:
         return Neighbours(self.distances[key], self.indices[key])
 
-    def __setitem__(self, rows: DeviceArray, other: Neighbours) -> None:
-        self.distances[rows] = other.distances
-        self.indices[rows] = other.indices
-
     def merged(self, gpu: Gpu) -> Neighbours:
         """Merge partial lists (rows, lists, k) into each row's sorted k nearest (rows, k).
 

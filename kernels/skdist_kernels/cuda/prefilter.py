@@ -71,10 +71,10 @@ class SearchState:
     found: Neighbours
     counts: DeviceArray
 
-    def overflowed_queries(self, gpu: Gpu) -> np.ndarray:
-        """Wait for the search, and return the queries that must be searched again directly."""
-        wait_for_counts = gpu.download(self.counts)
-        return np.flatnonzero(wait_for_counts() != self.k)
+    @property
+    def has_overflowed(self) -> DeviceArray:
+        """Whether each query must be searched again directly, as an array of shape (1, queries)."""
+        return self.counts[0] != self.k
 
 
 class PrefilterKernels:

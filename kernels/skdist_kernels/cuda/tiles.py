@@ -9,7 +9,14 @@ import numpy as np
 
 from skdist_kernels.cuda.filters import DeviceFilter
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import RUN, Kernel, ceil_div, empty_argument, plain_kernel
+from skdist_kernels.cuda.launch import (
+    RUN,
+    Kernel,
+    ceil_div,
+    empty_argument,
+    plain_kernel,
+    resident_blocks,
+)
 from skdist_kernels.cuda.neighbours import Neighbours
 from skdist_kernels.cuda.panels import PANEL, Packer
 from skdist_kernels.cuda.rows import element_dtype, totals_kernel
@@ -156,11 +163,13 @@ class TileLoop:
         layout: Layout = Layout.FULL,
         corner: tuple[int, int] = (0, 0),
         n: int = 0,
+        differs: DeviceArray | None = None,
     ) -> None:
         """Fill the block whose first pair is at ``corner`` in the whole matrix.
 
         ``out`` is the block's own part, of shape (items, rows, columns). For the condensed layout
-        it is the whole result for ``n`` rows, of shape (items, 1, pairs).
+        it is the whole result for ``n`` rows, of shape (items, 1, pairs). If the flag ``differs``
+        says that the operands are equal, only the pairs from the diagonal on are stored.
         """
         assert out.shape[2] <= 1 or out.strides[2] == out.itemsize
         first_row, first_column = corner
@@ -175,6 +184,7 @@ class TileLoop:
             y.panels,
             out,
             layout,
+            empty_argument(gpu, np.int64) if differs is None else differs,
             first_row,
             first_column,
             n,
@@ -192,11 +202,12 @@ class TileLoop:
     ) -> None:
         """Offer the rows of ``y``, whose indices start at ``first_index``, to the lists of ``x``.
 
-        ``lists`` has shape (rows, partial lists, k). Blocks of y must come in rising order, which
-        is what breaks ties.
+        ``lists`` has shape (items * rows, partial lists, k). Blocks of y must come in rising order,
+        which is what breaks ties.
         """
-        n_lists = lists.distances.shape[1]
-        n_blocks = n_lists * self._count_tiles(x)
+        n_queries, n_lists, _ = lists.distances.shape
+        n_items = n_queries // x.rows.shape[1]
+        n_blocks = n_items * n_lists * self._count_tiles(x)
         candidates = gpu.xp.empty((1, n_blocks, self.tile**2), self.dtype)
         self.kernel("nearest")(
             gpu,
@@ -308,8 +319,12 @@ def split_product_loop(formula: Formula, n_features: int) -> SplitProductLoop:
     return _cached_split_product_loop(formula, n_features <= _SPLIT_PRODUCT_RUN)
 
 
-def mirror(gpu: Gpu, squares: DeviceArray) -> None:
-    """Copy (i, j) to (j, i) where j > i, in an array of shape (items, n, n)."""
+def mirror(gpu: Gpu, squares: DeviceArray, differs: DeviceArray | None = None) -> None:
+    """Copy (i, j) to (j, i) where j > i, in an array of shape (items, n, n).
+
+    Nothing is copied if the flag ``differs`` says that the operands are not equal.
+    """
     n_items, n, _ = squares.shape
-    n_blocks = n_items * ceil_div(n, _MIRROR_TILE) ** 2
-    plain_kernel("mirror", squares.dtype)(gpu, n_blocks, squares)
+    n_blocks = min(n_items * ceil_div(n, _MIRROR_TILE) ** 2, resident_blocks(gpu))
+    flag = empty_argument(gpu, np.int64) if differs is None else differs
+    plain_kernel("mirror", squares.dtype)(gpu, n_blocks, squares, flag, n_blocks)

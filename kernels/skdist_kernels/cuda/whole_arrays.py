@@ -5,16 +5,23 @@ Each function selects the GPU itself.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import IntEnum
+from functools import partial
 
 import numpy as np
 
 from skdist_kernels.cuda.convert import as_numbers
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu, ValueRange
-from skdist_kernels.cuda.launch import THREADS, as_stored, ceil_div, plain_kernel, typed_kernel
-
-_BLOCKS_PER_PROCESSOR = 8
-"""A scan uses no more blocks than can run at once: 2,048 threads on each multiprocessor."""
+from skdist_kernels.cuda.labels import add_by_label
+from skdist_kernels.cuda.launch import (
+    THREADS,
+    as_stored,
+    ceil_div,
+    plain_kernel,
+    resident_blocks,
+    typed_kernel,
+)
 
 
 class _Update(IntEnum):
@@ -49,7 +56,7 @@ def _with_merged_axes(*arrays: DeviceArray) -> list[DeviceArray]:
 
 
 def _count_scan_blocks(gpu: Gpu, array: DeviceArray) -> int:
-    return min(ceil_div(array.size, THREADS), _BLOCKS_PER_PROCESSOR * gpu.n_processors)
+    return min(ceil_div(array.size, THREADS), resident_blocks(gpu))
 
 
 def are_equal(
@@ -58,23 +65,31 @@ def are_equal(
     """Compare the exact values of two arrays of one shape. ``dtypes`` names what each holds."""
     if not a.size:
         return True
+    with gpu.selected():
+        wait_for_flag = gpu.download(differs(gpu, a, b, dtypes, equal_nan))
+        return not wait_for_flag().item()
+
+
+def differs(
+    gpu: Gpu, a: DeviceArray, b: DeviceArray, dtypes: tuple[str, str], equal_nan: bool
+) -> DeviceArray:
+    """Queue the test of :func:`are_equal`, and return an int64 flag that is 0 for equal arrays."""
     a_dtype, b_dtype = dtypes
     kernel = typed_kernel("equal", A=a_dtype, B=b_dtype)
     n_blocks = _count_scan_blocks(gpu, a)
     a, b = _with_merged_axes(as_stored(a, a_dtype), as_stored(b, b_dtype))
     with gpu.selected():
-        differs = gpu.xp.zeros((1, 1, 1), np.int64)
+        flag = gpu.xp.zeros((1, 1, 1), np.int64)
         # A kernel takes three axes, so any others are looped over here.
         for index in np.ndindex(a.shape[:-3]):
-            kernel(gpu, n_blocks, a[index], b[index], equal_nan, n_blocks * THREADS, differs)
-        wait_for_flag = gpu.download(differs)
-        return not wait_for_flag().item()
+            kernel(gpu, n_blocks, a[index], b[index], equal_nan, n_blocks * THREADS, flag)
+    return flag
 
 
-def min_max(gpu: Gpu, array: DeviceArray) -> ValueRange:
-    """Return the least and the greatest of 0 and the numbers, and whether there is also a NaN."""
+def min_max(gpu: Gpu, array: DeviceArray) -> Callable[[], ValueRange]:
+    """Queue a scan of an array, and return a function that waits for the range of its values."""
     if not array.size:
-        return ValueRange(low=0, high=0, has_nan=False)
+        return partial(ValueRange, low=0, high=0, has_nan=False)
     dtype = array.dtype.name
     (stored,) = _with_merged_axes(as_stored(array, dtype))
     is_short_float = stored.dtype != array.dtype
@@ -88,8 +103,20 @@ def min_max(gpu: Gpu, array: DeviceArray) -> ValueRange:
         for index in np.ndindex(outer_shape):
             kernel(gpu, n_blocks, stored[index], n_blocks * THREADS, by_block[index])
         wait_for_blocks = gpu.download(by_block)
+
+    def wait_for_range() -> ValueRange:
         lows, highs, nan_flags = wait_for_blocks().reshape(-1, 3).T
-    return ValueRange(low=lows.min(), high=highs.max(), has_nan=bool(nan_flags.any()))
+        return ValueRange(low=lows.min(), high=highs.max(), has_nan=bool(nan_flags.any()))
+
+    return wait_for_range
+
+
+def sums_by_label(gpu: Gpu, values: DeviceArray, labels: DeviceArray, n_labels: int) -> DeviceArray:
+    """Return the float64 sums, of shape (items, labels), of values of shape (items, columns)."""
+    with gpu.selected():
+        sums = gpu.xp.zeros((len(values), n_labels, 1), np.float64)
+        add_by_label(gpu, values[:, None], labels[:, None], sums)
+    return sums.reshape(len(values), n_labels)
 
 
 def _as_one_row(contiguous: DeviceArray) -> DeviceArray:

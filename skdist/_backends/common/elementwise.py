@@ -6,24 +6,16 @@ CuPy's own operators would flush float32 subnormals, so our kernels do this on a
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from skdist._inputs.devices import gpu_of
+from skdist._inputs.devices import gpu_holding
 from skdist._inputs.types import Array
-
-if TYPE_CHECKING:
-    from skdist_kernels.cuda.gpu import Gpu
-
-
-def _gpu_holding(values: Array) -> Gpu | None:
-    return gpu_of({"the result": values})
 
 
 def add_into(values: Array, terms: Array) -> None:
     """Add ``terms`` to ``values`` in place."""
-    gpu = _gpu_holding(values)
+    gpu = gpu_holding(values)
     if gpu is None:
         values += terms
     else:
@@ -32,13 +24,24 @@ def add_into(values: Array, terms: Array) -> None:
 
 def rounded_to(dtype: np.dtype, values: Array) -> Array:
     """Return a copy of ``values`` in that dtype."""
-    gpu = _gpu_holding(values)
+    gpu = gpu_holding(values)
     return values.astype(dtype) if gpu is None else gpu.astype(values, dtype)
+
+
+def sums_by_label(values: Array, labels: Array, n_labels: int) -> Array:
+    """Return the sums, of shape (items, labels), of float64 values of shape (items, columns)."""
+    gpu = gpu_holding(values)
+    if gpu is not None:
+        return gpu.sums_by_label(values, labels, n_labels)
+    n_items = len(values)
+    labels_in_batch = labels + n_labels * np.arange(n_items)[:, None]
+    sums = np.bincount(labels_in_batch.ravel(), values.ravel(), minlength=n_items * n_labels)
+    return sums.reshape(n_items, n_labels)
 
 
 def decay(values: Array, rate: float) -> None:
     """Replace each value by exp(-rate * value)."""
-    gpu = _gpu_holding(values)
+    gpu = gpu_holding(values)
     if gpu is not None:
         gpu.decay(values, rate)
         return

@@ -32,7 +32,7 @@ from skdist._core.requests import (
     arrays_of,
     as_result,
 )
-from skdist._core.results import allocate_on, check_out, map_arrays, zero_diagonal
+from skdist._core.results import allocate_on, check_out, zero_diagonal
 from skdist._inputs.devices import device_context
 from skdist._inputs.gpu_array import GpuOperand
 from skdist._inputs.operand import DenseOperand, Operand
@@ -106,17 +106,24 @@ class LocalEngine:
         """Fill the paired distances of a problem without a batch."""
         raise NotImplementedError
 
-    def _count_pairs(self, request: Histogram) -> np.ndarray:
-        """Return the counts of a matrix that is not empty, on the host."""
+    def _count_pairs(self, request: Histogram) -> Array:
+        """Return the counts of a matrix that is not empty, where results belong."""
         raise NotImplementedError
 
     def _fold_rows(self, request: RowFold) -> Result:
-        """Return a fold's result on the host, computed in the dtype of the problem."""
+        """Return a fold's result where it belongs, computed in the dtype of the problem."""
         raise NotImplementedError
 
     def _mirroring_is_faster(self) -> bool:
         """Whether copying one triangle to the other takes less time than computing both."""
         return True
+
+    def _fill_whole(self, out: Array) -> None:
+        """Fill all rows of the matrix, by way of one triangle if that is possible and faster."""
+        use_symmetry = self._mirroring_is_faster() and self.problem.is_symmetric
+        self._fill(
+            out, slice(0, self.problem.n_rows), Layout.UPPER if use_symmetry else Layout.FULL
+        )
 
     def _backward_pass(self, request: Request, grad: Array, result: Result) -> BackwardPass:
         raise NotImplementedError
@@ -137,9 +144,10 @@ class LocalEngine:
 
         n_rows = out.shape[-2]
         rows = slice(request.first_row, request.first_row + n_rows)
-        is_whole = n_rows == problem.n_rows
-        use_symmetry = is_whole and self._mirroring_is_faster() and problem.is_symmetric
-        self._fill(out, rows, Layout.UPPER if use_symmetry else Layout.FULL)
+        if n_rows == problem.n_rows:
+            self._fill_whole(out)
+        else:
+            self._fill(out, rows, Layout.FULL)
         if problem.has_zero_diagonal:
             zero_diagonal(out, rows.start)
         return out
@@ -169,28 +177,30 @@ class LocalEngine:
 
     def run_histogram(self, request: Histogram) -> Array:
         problem = self.problem
-        counts = np.zeros(request.shape(problem), np.int64)
+        has_pairs = math.prod(Matrix().shape(problem)) > 0
+        if has_pairs and not problem.fits_by_item:
+            return self._count_pairs(request)
+
+        counts = allocate_on(self.result_gpu, request.shape(problem), request.dtype)
+        _fill_with_zeros(counts)
 
         def add_item(index: tuple[int, ...], item: Problem) -> None:
-            counts[:] += self._for(item)._count_pairs(request)
+            item_counts = self._for(item)._count_pairs(request.for_item(index))
+            with device_context(counts), np.errstate(all="ignore"):
+                counts[:] += item_counts
 
-        if math.prod(Matrix().shape(problem)):
-            if problem.fits_by_item:
-                problem.by_item(add_item)
-            else:
-                counts += self._count_pairs(request)
-        return self._delivered(counts)
+        if has_pairs:
+            problem.by_item(add_item)
+        return counts
 
     @by_item_if_needed
     def run_fold(self, request: RowFold) -> Result:
         engine = self._engine_for(request.working_problem(self.problem))
-        return self._delivered(engine._fold_rows(request))
+        return engine._fold_rows(request)
 
     def reduce_by_item(self, request: Reduction) -> Result:
         """Run a reduction on one batch item after another."""
-        shape = request.shape(self.problem)
-        dtypes = request.dtypes(self.problem)
-        results = [allocate_on(self.result_gpu, shape, dtype) for dtype in dtypes]
+        results = self._new_results(request)
 
         def fill_item(index: tuple[int, ...], item: Problem) -> None:
             parts = arrays_of(self._for(item).run(request.for_item(index)))
@@ -200,6 +210,10 @@ class LocalEngine:
 
         self.problem.by_item(fill_item)
         return as_result(results)
+
+    def _new_results(self, request: Reduction) -> list[Array]:
+        """Allocate the arrays of a reduction's result where they belong."""
+        return request.new_results(self.problem, self.result_gpu)
 
     def _engine_for(self, problem: Problem) -> Self:
         """Return this engine if the problem is its own, and otherwise one like it."""
@@ -217,13 +231,6 @@ class LocalEngine:
     def _fill_by_item(self, request: Request, out: Array) -> Array:
         self.problem.by_item(lambda index, item: self._for(item).run(request, out[index]))
         return out
-
-    def _delivered(self, result: Result) -> Result:
-        """Move a small result from the host to where it belongs."""
-        if self.result_gpu is None:
-            return result
-        with self.result_gpu.selected():
-            return map_arrays(self.result_gpu.upload, result)
 
     # Derivatives.
 
@@ -244,11 +251,13 @@ class LocalEngine:
             return self.vjp_by_rows(request, wrt, grad, result, tangents)
         if tangents is not None:
             raise RuntimeError("The engines have no second derivative of a fold.")
-        backward = FoldBackward(self._engine_for, self.problem, request, grad, result)
+        backward = FoldBackward(
+            self._engine_for, self.result_gpu, self.problem, request, grad, result
+        )
         sides = wrt.removesuffix("v")
         gradients = backward.by_rows(sides) if sides else []
         if "v" in wrt:
-            gradients.append(self._delivered(backward.by_vector()))
+            gradients.append(backward.by_vector())
         return gradients
 
     def vjp_by_rows(

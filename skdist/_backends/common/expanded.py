@@ -76,7 +76,7 @@ _MINIMUM_SHARE = 0.55
 _MINIMUM_RANGE_SHARE = 0.25
 """L must be below this share of the largest number, as a partial result can reach 3·L."""
 
-_ROWS_TESTED_FOR_INTEGERS = 4
+ROWS_TESTED_FOR_INTEGERS = 4
 """The centre is rounded if this many rows of the sample are whole numbers."""
 
 _CENTRED_X = X - vector("centre")
@@ -197,6 +197,6 @@ def centre_of(sample: np.ndarray) -> np.ndarray:
     mean[~np.isfinite(mean)] = 0
 
     # An integer centre keeps integer data exact.
-    tested = sample[..., :_ROWS_TESTED_FOR_INTEGERS, :]
+    tested = sample[..., :ROWS_TESTED_FOR_INTEGERS, :]
     is_whole = (tested == np.rint(tested)).all(axis=(-2, -1))
     return np.rint(mean, out=mean, where=is_whole[..., None])

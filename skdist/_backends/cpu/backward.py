@@ -231,8 +231,12 @@ class CpuBackwardPass(BackwardPass):
     def _fold_gradient(
         self, request: RowFold, block: Block, x: np.ndarray, y: np.ndarray
     ) -> np.ndarray:
-        values = padded_block((max(len(x), len(y)), x.shape[1], y.shape[1]), self.dtype)
-        self.problem.binding.derive(DirectRoute).store(x, y, StoreArguments(0, 0, values))
+        values = padded_block((block.n_items, x.shape[1], y.shape[1]), self.dtype)
+        # Items that differ only in their weights or offsets have the same distances.
+        n_distinct = max(len(x), len(y))
+        distinct = values[:n_distinct]
+        self.problem.binding.derive(DirectRoute).store(x, y, StoreArguments(0, 0, distinct))
+        values[n_distinct:] = values[:1]
         grad = np.ascontiguousarray(self.grad[(*block.items, block.rows)], self.dtype)
         arrays = request.arrays(self.problem, block, MAX_LANES)
         marked = request.marked_columns(self.problem, block)

@@ -11,7 +11,7 @@ from skdist._backends.common.engine import Drivers, LocalEngine, by_item_if_need
 from skdist._backends.cpu.backward import CpuBackwardPass, CpuPairPass
 from skdist._backends.cpu.blocks import Limits, cut_matrix
 from skdist._backends.cpu.histogram import count_pairs
-from skdist._backends.cpu.reductions import fold_rows, silhouette
+from skdist._backends.cpu.reductions import fold_rows, is_nearest_search, silhouette
 from skdist._backends.cpu.search.nearest import find_nearest, find_nearest_in_batch
 from skdist._backends.cpu.search.radius import find_within
 from skdist._backends.cpu.sources.base import BlockSource
@@ -19,6 +19,7 @@ from skdist._backends.cpu.sources.dense import DenseBlocks
 from skdist._backends.cpu.sources.functions import CompiledFunctionBlocks, PythonFunctionBlocks
 from skdist._backends.cpu.sources.precomputed import PrecomputedBlocks
 from skdist._backends.cpu.sources.sparse import sparse_blocks
+from skdist._core.filters import Filter
 from skdist._core.folds import RowFold
 from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
@@ -101,7 +102,10 @@ class CpuEngine(LocalEngine):
         return count_pairs(self.problem, self.source, request)
 
     def _fold_rows(self, request: RowFold) -> Result:
-        return fold_rows(self.problem, self.source, request)
+        if not is_nearest_search(self.problem, request):
+            return fold_rows(self.problem, self.source, request)
+        distances, columns = self.run_nearest(KNearest(1, Filter(skip_self=request.skip_self)))
+        return request.finish(request.rule.states_of_pairs(distances, columns))
 
     def _mirroring_is_faster(self) -> bool:
         mirror_ns = costs().reductions.mirror_byte_ns * self.problem.dtype.itemsize

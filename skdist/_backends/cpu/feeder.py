@@ -118,6 +118,11 @@ class Feeder:
         self._values_buffer = _Buffer()
         self._transposed_buffer = _Buffer()
 
+    def room_for(self, block: Block) -> np.ndarray:
+        """Return this thread's memory for the distances of a block, which ``stored`` fills."""
+        shape = block.n_items, length(block.rows), length(block.columns)
+        return padded_block(shape, self.problem.dtype, self._values_buffer.empty)
+
     def stored(self, block: Block, progress: Progress) -> np.ndarray:
         """Return a block's distances, of shape (items, rows, columns).
 
@@ -125,8 +130,9 @@ class Feeder:
         """
         note_route(RouteName.CACHED_BLOCKS)
         items, rows, columns = block
-        shape = block.n_items, length(rows), length(columns)
-        out = padded_block(shape, self.problem.dtype, self._values_buffer.empty)
+        room = self.room_for(block)
+        # Items that differ only in their weights or offsets share one matrix.
+        out = room if self.problem.varies_along(items) else room[:1]
         for strip in gen_slices(rows.start, rows.stop, self.limits.side):
             # A block that was rounded up to whole runs may be a little over the limit. Allowing
             # twice the limit keeps it in one part.
@@ -137,7 +143,7 @@ class Feeder:
                 )
                 self.source.store(Block(items, strip, part), arguments)
                 progress.step()
-        return out
+        return out if len(out) == len(room) else np.broadcast_to(out, room.shape)
 
     def transposed(self, values: np.ndarray) -> np.ndarray:
         """Return a stored block's transpose, which is valid until this thread's next call."""

@@ -14,8 +14,10 @@ from skdist._core.problem import Problem
 from skdist._core.requests import Result, as_result
 from skdist._core.silhouette import Silhouette
 from skdist._costs import costs
+from skdist._metrics.spec import BoundMetric
 from skdist._utils.chunking import UNBATCHED, Block, gen_slices, length
 from skdist._utils.threads import Progress
+from skdist_kernels.backward import DISTANCE
 from skdist_kernels.cpu.sinks.fold import FoldArguments, FoldSink, new_runs
 from skdist_kernels.cpu.sinks.histogram import label_sums_loop
 from skdist_kernels.cpu.sinks.span import MAX_LANES, new_spare
@@ -98,6 +100,23 @@ def _fold_in_tile_loop(feeder: Feeder, request: RowFold, results: list[np.ndarra
         states.deliver()
 
     feeder.run(work, gen_slices(0, n, fusion.block_rows))
+
+
+def is_nearest_search(problem: Problem, request: RowFold) -> bool:
+    """Whether a fold is the least distance of each row, and a search finds that faster.
+
+    A search would pass over NaN, so it serves only where none can arise.
+    """
+    if not (request.rule.keeps_least_term and request.fold.term == DISTANCE):
+        return False
+    metric = problem.binding.metric
+    return (
+        isinstance(metric, BoundMetric)
+        and metric.pruning_radius is not None
+        and not (problem.may_hold_nan or problem.spec.nan_cause)
+        and problem.n_columns > 1
+        and problem.n_rows * problem.n_columns >= costs().fusion.min_searched_pairs
+    )
 
 
 def fold_rows(problem: Problem, source: BlockSource, request: RowFold) -> Result:

@@ -114,7 +114,8 @@ class RowWalk:
         width = round_up(min(m, costs().reductions.preferred_block_columns), _TYPICAL_PADDING)
         max_states = max(limits.budget // BUDGET_PARTS // self._row_bytes, 1)
         height = min(max_pairs // width, limits.side, max_states)
-        n_items = min(height // n, max_pairs // (n * m), limits.side // m)
+        max_columns = min(limits.side, limits.budget // BUDGET_PARTS // self._column_bytes)
+        n_items = min(height // n, max_pairs // (n * m), max_columns // m)
 
         n_strips = math.ceil(n / max(height, 1))
         if math.prod(batch) < limits.n_threads:

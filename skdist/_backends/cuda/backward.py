@@ -10,8 +10,8 @@ import numpy as np
 from skdist._backends.common.backward import BackwardPass
 from skdist._backends.common.pair_pass import PairPass
 from skdist._backends.cuda.blocks import condensed_rows, whole_tiles
+from skdist._backends.cuda.fold_arrays import GpuFoldArrays, as_argument, column_bytes
 from skdist._backends.cuda.preparation import upload_params
-from skdist._backends.cuda.reductions import upload_3d, upload_fold_arrays
 from skdist._backends.cuda.route import Route, within_memory
 from skdist._backends.cuda.streaming import queued_results
 from skdist._core.folds import RowFold
@@ -26,9 +26,10 @@ from skdist_kernels.cuda.convert import as_numbers, unfolded
 from skdist_kernels.cuda.folds import fold_kernels
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
 from skdist_kernels.cuda.gradients import gradient_kernel
-from skdist_kernels.cuda.launch import RUN, ceil_div
+from skdist_kernels.cuda.launch import NO_DIAGONAL, RUN, ceil_div
 from skdist_kernels.cuda.tiles import MAX_TILE
 from skdist_kernels.formula import Formula, Parameters
+from skdist_kernels.layout import Diagonal
 
 _FEATURE_BYTES = 6 * 8
 """An allowance of six float64 numbers for one feature of a row.
@@ -76,7 +77,13 @@ class CudaBackwardPass(BackwardPass):
         n_partial_sums = ceil_div(width, RUN)
         pair_bytes = (_FIXED_PLANES + n_input_planes + n_partial_sums) * self.dtype.itemsize
         row_bytes = _FEATURE_BYTES * max(width, route.x.n_features)
-        limits = route.limits(budget, pair_bytes, (row_bytes, row_bytes))
+        request = self.request
+        vector_bytes = column_bytes(request) if isinstance(request, RowFold) else 0
+        limits = route.limits(budget, pair_bytes, (row_bytes, row_bytes + vector_bytes))
+        if isinstance(request, RowFold):
+            self._fold_arrays = GpuFoldArrays(
+                self.gpu, request, self.dtype, problem.n_columns, limits.columns
+            )
         max_rows = min(limits.rows, limits.columns)
         # Strips are tall, because the other side is prepared again for each.
         height = min(max_rows, whole_tiles(limits.pairs / MAX_TILE))
@@ -84,7 +91,7 @@ class CudaBackwardPass(BackwardPass):
 
         new_accumulators = partial(self.gpu.xp.zeros, dtype=np.float64)
         pairs_per_side = math.prod(problem.batch) * problem.n_rows * problem.n_columns
-        with queued_results(self.gpu, problem.options, len(gradients) * pairs_per_side) as queue:
+        with queued_results(route, len(gradients) * pairs_per_side) as queue:
             self._queue = queue
             progress = Progress(queue.end_block)
             for side, gradient in gradients.items():
@@ -112,17 +119,16 @@ class CudaBackwardPass(BackwardPass):
         if needs_only_distances and self.distances is not None:
             inputs = self.read_distances(block)
         else:
-            inputs = self._compute_planes(list(input_formulas.values()), x, y)
+            inputs = self._compute_planes(list(input_formulas.values()), x, y, block.n_items)
         param_buffers = self._param_buffers(kernel.backward.parameters)
         kernel(self.gpu, x, y, param_buffers, grad, inputs, accumulators)
         return grad.size
 
     def _compute_planes(
-        self, formulas: list[Formula], x: DeviceArray, y: DeviceArray
+        self, formulas: list[Formula], x: DeviceArray, y: DeviceArray, n_items: int
     ) -> DeviceArray:
         """Return, for each item in turn, the matrix of each formula between two prepared blocks."""
         gpu = self.gpu
-        n_items = max(len(x), len(y))
         planes = gpu.xp.empty((n_items * len(formulas), x.shape[1], y.shape[1]), self.dtype)
         for index, formula in enumerate(formulas):
             loop = self._route.loop(formula)
@@ -135,16 +141,19 @@ class CudaBackwardPass(BackwardPass):
     def _fold_gradient(
         self, request: RowFold, block: Block, x: DeviceArray, y: DeviceArray
     ) -> DeviceArray:
-        values = self._compute_planes([self._route.metric.formula], x, y)
+        values = self._compute_planes([self._route.metric.formula], x, y, block.n_items)
         grad = self._load(self.grad[(*block.items, block.rows)])
-        marked = request.marked_columns(self.problem, block)
+        chosen = None if request.chosen is None else request.chosen[(*block.items, block.rows)]
+        keeps_diagonal = request.diagonal(self.problem) == Diagonal.KEEP
+        diagonal = block.rows.start - block.columns.start
         fold_kernels(request.fold, self.dtype).replace_by_gradient(
             self.gpu,
             values,
             grad=grad,
-            arrays=upload_fold_arrays(self.gpu, request.arrays(self.problem, block)),
-            marked_columns=upload_3d(self.gpu, marked.columns),
-            only_marked_count=marked.only_marked_count,
+            arrays=self._fold_arrays.for_block(block),
+            chosen=as_argument(self.gpu, chosen, np.dtype(np.int64)),
+            column0=block.columns.start,
+            skipped_diagonal=NO_DIAGONAL if keeps_diagonal else diagonal,
         )
         return values
 
@@ -173,11 +182,13 @@ class CudaPairPass(PairPass, CudaBackwardPass):
         self.start(route.prepare)
         # Each row may have a tangent, which doubles its scratch.
         row_bytes = 2 * _FEATURE_BYTES * max(route.prepare.width, route.x.n_features)
-        pair_bytes = _PAIR_PASS_PLANES * self.dtype.itemsize
+        # Each run of pairs has a float64 sum for every feature.
+        run_bytes = route.prepare.width * np.dtype(np.float64).itemsize
+        pair_bytes = _PAIR_PASS_PLANES * self.dtype.itemsize + run_bytes / RUN
         limits = route.limits(budget, pair_bytes, (row_bytes, row_bytes))
         max_rows = min(limits.rows, limits.columns)
 
-        with queued_results(self.gpu, self.problem.options, len(gradients) * self.n_pairs) as queue:
+        with queued_results(route, len(gradients) * self.n_pairs) as queue:
             self._queue = queue
             progress = Progress(queue.end_block)
             for job in self.cut_jobs(gradients, max_rows, limits.pairs):

@@ -19,15 +19,19 @@ def whole_tiles(count: float) -> int:
 
 @dataclass(frozen=True)
 class GpuLimits:
-    """The most rows, columns and pairs that a block of the matrix may have."""
+    """The most rows, columns and pairs that a block of the matrix may have.
+
+    If ``is_tall``, the pairs go into the height of a block before its width.
+    """
 
     rows: int
     columns: int
     pairs: int
+    is_tall: bool = False
 
     @classmethod
     def within(
-        cls, budget: int, *, row_bytes: int, column_bytes: int, pair_bytes: int, pair_work: int
+        cls, budget: int, *, row_bytes: int, column_bytes: int, pair_bytes: float, pair_work: int
     ) -> GpuLimits:
         """Give a quarter of ``budget`` bytes to each side of a block, and half to its pairs.
 
@@ -39,7 +43,7 @@ class GpuLimits:
         pairs = min(table.max_block_instruction_bytes // max(pair_work, 1), table.max_block_pairs)
         if pair_bytes:
             pair_budget = min(budget // 2, table.max_block_pair_scratch_bytes)
-            pairs = min(pairs, pair_budget // pair_bytes)
+            pairs = min(pairs, int(pair_budget / pair_bytes))
         return cls(
             rows=whole_tiles(side_budget / max(row_bytes, 1)),
             columns=whole_tiles(side_budget / max(column_bytes, 1)),
@@ -58,7 +62,10 @@ class GpuLimits:
         # again for each strip of rows, so the blocks are then at least as tall as a square.
         max_width = min(m, self.columns)
         min_height = MAX_TILE if m <= self.columns else math.isqrt(self.pairs)
-        wanted_height = whole_tiles(max(self.pairs / max_width, min_height))
+        wanted_width = (
+            min(max_width, costs().cuda.tall_block_columns) if self.is_tall else max_width
+        )
+        wanted_height = whole_tiles(max(self.pairs / wanted_width, min_height))
         height = min(n, self.rows, wanted_height)
         width = min(max_width, whole_tiles(self.pairs / height))
         return height, width

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from skdist._backends.common.engine import Drivers, LocalEngine
+from skdist._backends.common.engine import Drivers, LocalEngine, by_item_if_needed
 from skdist._backends.cuda import matrices, reductions
 from skdist._backends.cuda.backward import CudaBackwardPass, CudaPairPass
 from skdist._backends.cuda.filters import kernels_apply
+from skdist._backends.cuda.histogram import count_pairs
 from skdist._backends.cuda.nearest import find_nearest
 from skdist._backends.cuda.radius import RadiusSearch
 from skdist._backends.cuda.resident import with_resident_references
@@ -19,10 +20,11 @@ from skdist._backends.cuda.route import Route, within_memory
 from skdist._core.folds import RowFold
 from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
-from skdist._core.requests import Condensed, Engine, Matrix, Paired, Request, Result
+from skdist._core.requests import Condensed, Engine, Matrix, Paired, Request, Result, as_result
 from skdist._core.results import allocate_on
 from skdist._core.searches import InRadius, KNearest
 from skdist._core.silhouette import Silhouette
+from skdist._inputs.gpu_array import GpuOperand
 from skdist._utils.memory import GRAPH_ADVICE
 from skdist_kernels.cuda.gpu import Gpu
 from skdist_kernels.layout import Layout
@@ -61,12 +63,11 @@ class CudaEngine(LocalEngine):
         # The CPU reads fitted references on the host, where their index is.
         self._given_problem = problem
 
+    @by_item_if_needed
     def run_nearest(self, request: KNearest) -> Result:
         problem = self.problem
         if not kernels_apply(request.filter):
             return self._run_on_cpu(request)
-        if problem.batch:
-            return self.reduce_by_item(request)
         shape = request.shape(problem)
         distances = allocate_on(self.result_gpu, shape, problem.dtype, GRAPH_ADVICE)
         indices = allocate_on(self.result_gpu, shape, np.int64, GRAPH_ADVICE)
@@ -83,7 +84,9 @@ class CudaEngine(LocalEngine):
         return self._run_job(lambda route, budget: RadiusSearch(route, budget, request).run())
 
     def run_silhouette(self, request: Silhouette) -> Array:
-        return self._delivered(self._run_job(partial(reductions.silhouette, request)))
+        [result] = self._new_results(request)
+        self._run_job(partial(reductions.silhouette, request, result))
+        return result
 
     drivers: ClassVar[Drivers] = {
         Matrix: LocalEngine.run_matrix,
@@ -112,11 +115,24 @@ class CudaEngine(LocalEngine):
     def _pair_pass(self, request: Request, grad: Array | None, result: Result) -> CudaPairPass:
         return CudaPairPass(self.gpu, self.problem, request, grad, result)
 
-    def _count_pairs(self, request: Histogram) -> np.ndarray:
-        return self._run_job(partial(reductions.count_pairs, request))
+    def _count_pairs(self, request: Histogram) -> Array:
+        counts = allocate_on(self.result_gpu, request.shape(self.problem), request.dtype)
+        self._run_job(partial(count_pairs, request, counts))
+        return counts
 
     def _fold_rows(self, request: RowFold) -> Result:
-        return self._run_job(partial(reductions.fold_rows, request))
+        results = self._new_results(request)
+        self._run_job(partial(reductions.fold_rows, request, results))
+        return as_result(results)
+
+    def _fill_whole(self, out: Array) -> None:
+        x, y = self.problem.x, self.problem.y
+        may_be_equal = isinstance(x, GpuOperand) and x.is_comparable_to(y) and x.data is not y.data
+        if not (may_be_equal and self.problem.spec.symmetric and self.gpu.holds(out)):
+            super()._fill_whole(out)
+            return
+        assert isinstance(x, GpuOperand)
+        self._run_job(partial(matrices.store_matrix_of_alike, out, x.differs_from(y)))
 
     def _fill(self, out: Array, rows: slice, layout: Layout) -> None:
         self._run_job(partial(matrices.store_matrix, out, rows, layout))

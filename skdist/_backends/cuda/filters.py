@@ -22,7 +22,7 @@ def kernels_apply(pair_filter: Filter) -> bool:
 def upload_filter(
     gpu: Gpu, pair_filter: Filter, n_queries: int, dtype: np.dtype, max_distance: float = np.nan
 ) -> DeviceFilter:
-    """Send the arrays of a filter without a batch to the GPU."""
+    """Send the arrays of a filter to the GPU. Each may have one axis of batch items."""
     if not kernels_apply(pair_filter):
         raise NotImplementedError("The CUDA kernels cannot apply this filter. Pass device='cpu'.")
     arrays = pair_filter.for_sink(dtype).arrays
@@ -30,10 +30,13 @@ def upload_filter(
     def upload(values: np.ndarray | None, own_dtype: np.dtype | type) -> DeviceArray:
         if values is None:
             return empty_argument(gpu, own_dtype)
-        return gpu.upload(np.ascontiguousarray(values, own_dtype)[None, None])
+        return gpu.upload(np.array(values, own_dtype, ndmin=3))
 
+    skipped = empty_argument(gpu, np.int64)
+    if pair_filter.skip_self:
+        skipped = gpu.xp.arange(n_queries, dtype=np.int64)[None, None]
     return DeviceFilter(
-        skipped=upload(np.arange(n_queries) if pair_filter.skip_self else None, np.int64),
+        skipped=skipped,
         query_groups=upload(arrays.get("query_groups"), np.int32),
         query_floors=upload(arrays.get("query_floors"), dtype),
         allowed=upload(pair_filter.allowed, np.uint8),

@@ -25,6 +25,24 @@ if TYPE_CHECKING:
     from skdist._inputs.types import Array
 
 
+def store_matrix_of_alike(
+    out: DeviceArray, differs: DeviceArray, route: Route, budget: int
+) -> None:
+    """Fill the whole matrix of two operands that may be equal, without waiting to learn if so.
+
+    The kernels read the flag ``differs``. For equal operands they compute one triangle and mirror
+    it, just as :func:`store_matrix` does.
+    """
+    limits = route.matrix_limits(budget, pair_bytes=0)
+    n = route.problem.n_rows
+    for block, pairs, _ in queued_blocks(route, limits, route.fastest, slice(0, n), upper=False):
+        squares = out[block.items]
+        target = squares[:, block.rows, block.columns]
+        pairs.store(block.rows, block.columns, target, Layout.FULL, differs)
+        if block.rows.stop == block.columns.stop == n:
+            mirror(route.gpu, squares, differs)
+
+
 def store_matrix(out: Array, rows: slice, layout: Layout, route: Route, budget: int) -> None:
     """Fill some rows of the matrix, or one triangle and its mirror image, or the condensed form."""
     pair_bytes = 0 if route.gpu.holds(out) else STREAMED_COPIES * out.itemsize
@@ -83,7 +101,7 @@ def store_paired(out: Array, route: Route, budget: int) -> None:
     limits = route.limits(budget)
     step = min(limits.rows, limits.columns, limits.pairs)
     kernel = paired_kernel(route.metric.formula, route.dtype)
-    with queued_results(route.gpu, route.problem.options, len(out)) as queue:
+    with queued_results(route, len(out)) as queue:
         for rows in gen_slices(0, len(out), step):
             x = route.prepare(route.x, UNBATCHED, rows)
             y = route.prepare(route.y, UNBATCHED, rows)

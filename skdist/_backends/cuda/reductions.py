@@ -1,71 +1,48 @@
-"""Folds, silhouettes and histograms on a GPU. Only a few numbers a row come back to the host."""
+"""Folds and silhouettes on a GPU. The states of a strip of rows stay there until it is finished."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 
+from skdist._backends.cuda.fold_arrays import GpuFoldArrays, column_bytes
 from skdist._backends.cuda.route import Route
 from skdist._backends.cuda.streaming import queued_blocks
 from skdist._core.folds import RowFold
-from skdist._core.histogram import Histogram
-from skdist._core.requests import Result, as_result
 from skdist._core.silhouette import Silhouette
-from skdist._utils.chunking import Block, length
-from skdist_kernels.backward import DISTANCE
+from skdist._inputs.devices import moved_to
+from skdist._inputs.types import Array
+from skdist._utils.chunking import length
 from skdist_kernels.cuda.folds import fold_kernels
-from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.folds import SUM, Fold, FoldArrays
+from skdist_kernels.cuda.labels import add_by_label
+from skdist_kernels.cuda.launch import NO_DIAGONAL
+from skdist_kernels.layout import Layout
 
-_ANY_SHIFT = -(2**62)
-"""A ``min_shift`` for count.cu that lets every pair count, and leaves room to add an index."""
-
-_NARROWEST_TILE = 32
-"""No tile has fewer columns, so a fold stores at most one run for so many pairs."""
-
-_STATE_NUMBER_BYTES = 16
-"""The memory for one number of a row's state: a float64, for this strip and for the next."""
+_STATE_NUMBER_BYTES = 32
+"""The memory for one float64 of a row's state, and for three temporaries when it is finished."""
 
 
-def upload_3d(gpu: Gpu, array: np.ndarray) -> DeviceArray:
-    """Copy an array to the GPU, with axes of length 1 in front to make the three of a kernel."""
-    return gpu.upload(np.array(array, ndmin=3))
-
-
-def upload_fold_arrays(gpu: Gpu, arrays: FoldArrays[np.ndarray]) -> FoldArrays[DeviceArray]:
-    return FoldArrays._make(upload_3d(gpu, array) for array in arrays)
-
-
-def _fold_blocks(
-    route: Route,
-    budget: int,
-    request: RowFold,
-    arrays_for: Callable[[Block], FoldArrays[np.ndarray]],
-    deliver: Callable[[np.ndarray, Block], None],
-) -> None:
-    """Fold each strip of rows across all columns, and hand its states on the host to ``deliver``.
-
-    ``arrays_for`` gives the weights and offsets of each block.
-    """
+def fold_rows(request: RowFold, results: list[Array], route: Route, budget: int) -> None:
+    """Fill the arrays of a fold's result, which may be on the GPU or on the host."""
     gpu = route.gpu
     problem = route.problem
     kernels = fold_kernels(request.fold, route.dtype)
 
+    state_shape = request.n_outputs, request.rule.state_size
     n_numbers = request.n_outputs * request.rule.state_size
-    pair_bytes = math.ceil(n_numbers * route.dtype.itemsize / _NARROWEST_TILE)
+    # Each tile stores one run for each of its rows.
+    pair_bytes = n_numbers * route.dtype.itemsize / route.loop(route.metric.formula).tile
     row_bytes = n_numbers * _STATE_NUMBER_BYTES
-    column_bytes = 2 * request.n_outputs * route.dtype.itemsize  # The weights of two blocks.
-    limits = route.limits(budget, pair_bytes, (row_bytes, column_bytes))
+    limits = route.limits(budget, pair_bytes, (row_bytes, column_bytes(request)))
+    limits = replace(limits, is_tall=True)
+    arrays = GpuFoldArrays(gpu, request, route.dtype, problem.n_columns, limits.columns)
 
     all_rows = slice(0, problem.n_rows)
-    for block, pairs, _ in queued_blocks(route, limits, route.direct, all_rows, upper=False):
-        n_rows = length(block.rows)
+    for block, pairs, queue in queued_blocks(route, limits, route.direct, all_rows, upper=False):
+        strip_shape = block.n_items, length(block.rows)
         if block.columns.start == 0:
-            empty_states = request.rule.new_states(block.n_items, n_rows, request.n_outputs)
-            states = gpu.upload(empty_states.reshape(block.n_items, n_rows, n_numbers))
+            states = gpu.xp.empty((*strip_shape, n_numbers), np.float64)
         kernels.add_block(
             gpu,
             pairs.loop,
@@ -75,68 +52,53 @@ def _fold_blocks(
             row0=block.rows.start,
             column0=block.columns.start,
             diagonal=request.diagonal(problem),
-            arrays=upload_fold_arrays(gpu, arrays_for(block)),
+            arrays=arrays.for_block(block),
             states=states,
         )
-        if block.columns.stop == problem.n_columns:
-            wait_for_states = gpu.download(states)
-            deliver(wait_for_states().reshape(empty_states.shape), block)
+        if block.columns.stop < problem.n_columns:
+            continue
+
+        divisors = request.divisors_of(block.items, block.rows)
+        if divisors is not None:
+            divisors = moved_to(gpu, divisors)
+        finalized = request.finalized(states.reshape(*strip_shape, *state_shape), divisors)
+        for result, values in zip(results, finalized, strict=True):
+            rounded = gpu.astype(gpu.xp.ascontiguousarray(values), result.dtype)
+            queue.send(rounded, result[(*block.items, block.rows)])
 
 
-def fold_rows(request: RowFold, route: Route, budget: int) -> Result:
-    """Return a fold's result on the host."""
-    results = request.new_results(route.problem)
-    arrays_for = partial(request.arrays, route.problem)
-    _fold_blocks(route, budget, request, arrays_for, deliver=partial(request.deliver, results))
-    return as_result(results)
-
-
-def silhouette(request: Silhouette, route: Route, budget: int) -> np.ndarray:
-    """Return the silhouettes on the host.
-
-    The sums are a fold with an output for each cluster, whose weights are 1 for the cluster's own
-    columns. Those weights are made a block at a time.
-    """
-    problem = route.problem
-    [result] = request.new_results(problem)
-    cluster_sums = RowFold(
-        fold=Fold(SUM, DISTANCE, is_weighted=True),
-        values={},
-        skip_self=request.skip_self,
-        weights=np.broadcast_to(0.0, (request.n_clusters, problem.n_columns)),
+def _with_labels_on_gpu(request: Silhouette, route: Route) -> Silhouette:
+    """Upload the labels. Outside Dask the rows and the columns have the same, which go once."""
+    gpu = route.gpu
+    row_labels = gpu.upload(request.row_labels)
+    are_shared = request.column_labels is request.row_labels
+    return replace(
+        request,
+        row_labels=row_labels,
+        column_labels=row_labels if are_shared else gpu.upload(request.column_labels),
+        cluster_sizes=gpu.upload(request.cluster_sizes),
     )
 
-    def arrays_for(block: Block) -> FoldArrays[np.ndarray]:
-        arrays = cluster_sums.arrays(problem, block)
-        np.put_along_axis(arrays.weights[0], request.column_labels[:, block.columns], 1, axis=0)
-        return arrays
 
-    def deliver(states: np.ndarray, block: Block) -> None:
-        result[block.rows] = request.from_sums(SUM.finalize_states(states[0]), block.rows)
-
-    _fold_blocks(route, budget, cluster_sums, arrays_for, deliver)
-    return result
-
-
-def count_pairs(request: Histogram, route: Route, budget: int) -> np.ndarray:
-    """Return the number of pairs in each bin, on the host."""
+def silhouette(request: Silhouette, result: Array, route: Route, budget: int) -> None:
+    """Fill the silhouettes. Each block of distances is stored, and then summed by its labels."""
     gpu = route.gpu
-    edges = upload_3d(gpu, request.kernel_bins(route.dtype).edges)
-    counts = gpu.xp.zeros((1, 1, request.n_bins), np.int64)
-    limits = route.limits(budget)
-    all_rows = slice(0, route.problem.n_rows)
-    for block, pairs, _ in queued_blocks(route, limits, route.direct, all_rows, request.is_upper):
-        min_shift = block.rows.start - block.columns.start + 1 if request.is_upper else _ANY_SHIFT
-        pairs.loop.run_on_tiles(
-            gpu,
-            pairs.loop.kernel("count"),
-            block.n_items,
-            pairs.x(block.rows),
-            pairs.y(block.columns),
-            pairs.param_buffers,
-            min_shift,
-            edges,
-            counts,
-        )
-    wait_for_counts = gpu.download(counts)
-    return wait_for_counts().ravel()
+    problem = route.problem
+    request = _with_labels_on_gpu(request, route)
+    row_bytes = request.n_clusters * _STATE_NUMBER_BYTES
+    limits = route.limits(budget, route.dtype.itemsize, (row_bytes, 0))
+    limits = replace(limits, is_tall=True)
+
+    all_rows = slice(0, problem.n_rows)
+    for block, pairs, queue in queued_blocks(route, limits, route.direct, all_rows, upper=False):
+        rows = block.rows
+        columns = block.columns
+        if columns.start == 0:
+            sums = gpu.xp.zeros((1, request.n_clusters, length(rows)), np.float64)
+        distances = gpu.xp.empty((1, length(rows), length(columns)), route.dtype)
+        pairs.store(rows, columns, distances, Layout.FULL)
+        diagonal = rows.start - columns.start if request.skip_self else NO_DIAGONAL
+        add_by_label(gpu, distances, request.column_labels[None, :, columns], sums, diagonal)
+        del distances  # It is freed before the next block is made.
+        if columns.stop == problem.n_columns:
+            queue.send(request.from_sums(sums[0].transpose(), rows), result[rows])

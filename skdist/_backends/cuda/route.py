@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from skdist._backends.common.expanded import (
+    ROWS_TESTED_FOR_INTEGERS,
     expanded_formula,
     expanded_is_accurate,
     guard_values,
@@ -20,16 +21,18 @@ from skdist._backends.cuda.preparation import CudaPreparation, upload_params
 from skdist._backends.cuda.resident import ResidentOperand
 from skdist._core.problem import Problem
 from skdist._costs import costs
+from skdist._inputs.gpu_array import GpuOperand
 from skdist._inputs.operand import Operand
 from skdist._metrics.spec import SQUARES, BoundMetric, Params
 from skdist._utils.chunking import Items, item_groups
 from skdist._utils.options import FLOAT32
 from skdist._utils.routes import RouteName, note_route
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import ceil_div
+from skdist_kernels.cuda.launch import ceil_div, plain_kernel
 from skdist_kernels.cuda.panels import MAX_PACKED_FEATURES, packed_row_bytes
 from skdist_kernels.cuda.tiles import MAX_TILE, TileLoop, TileRows, split_product_loop, tile_loop
-from skdist_kernels.formula import Formula
+from skdist_kernels.expression import vector
+from skdist_kernels.formula import Formula, Parameters
 from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
 
@@ -92,6 +95,11 @@ class Route:
         self.pair_instructions = term_instructions + contraction.epilogue_cost
 
     @property
+    def reads_host_rows(self) -> bool:
+        """Whether the rows of an operand come from the host."""
+        return not (isinstance(self.x, GpuOperand) and isinstance(self.y, GpuOperand))
+
+    @property
     def fits_tensor_cores(self) -> bool:
         """Whether the metric is a function of a dot product that this GPU's tensor cores take."""
         if self.metric.euclidean is None or self.prepare.width > MAX_PACKED_FEATURES:
@@ -118,7 +126,7 @@ class Route:
         return tile_loop(formula, self.dtype, self.prepare.width, is_small)
 
     def limits(
-        self, budget: int, pair_bytes: int = 0, row_bytes: tuple[int, int] = (0, 0)
+        self, budget: int, pair_bytes: float = 0, row_bytes: tuple[int, int] = (0, 0)
     ) -> GpuLimits:
         """Return the size of the blocks that fit ``budget`` bytes.
 
@@ -153,9 +161,6 @@ class Route:
             return self.direct(items, limits)
 
         formula, values = self._expanded_form
-        if self.y.batch:
-            # Each item has a centre of its own.
-            values = guard_values(self.metric, self.sample_references(items))
         if self._uses_split_product:
             note_route(RouteName.CUDA_SPLIT_PRODUCT)
             loop: TileLoop = split_product_loop(formula, self.prepare.width)
@@ -163,13 +168,24 @@ class Route:
             note_route(RouteName.CUDA_EXPANDED)
             loop = self.loop(formula)
         param_buffers = upload_params(self.gpu, formula.parameters, values, self.dtype)
+        if self.y.batch:
+            param_buffers = self.centred(param_buffers, formula.parameters, items)
         return Pairs(self, loop, param_buffers, items, limits)
 
-    def sample_references(self, items: Items) -> np.ndarray:
-        """Return a few prepared rows of y on the host, of shape (items, rows, features)."""
+    def centred(
+        self, param_buffers: DeviceArray, parameters: Parameters, items: Items
+    ) -> DeviceArray:
+        """Return a copy of some parameters for each item, with a centre among its references."""
         _, y_rows = trial_rows(self.x.n_rows, self.y.n_rows, self.x.n_features)
-        wait_for_sample = self.gpu.download(self.prepare(self.y, items, y_rows))
-        return wait_for_sample()
+        sample = self.prepare(self.y, items, y_rows)
+        n_items, _, width = sample.shape
+        own_buffers = self.gpu.xp.empty((n_items, *param_buffers.shape[1:]), self.dtype)
+        own_buffers[...] = param_buffers
+        start = len(parameters.scalars) + width * parameters.vectors.index(vector("centre"))
+        centres = own_buffers[:, :, start : start + width]
+        kernel = plain_kernel("centre", self.dtype)
+        kernel(self.gpu, n_items, sample, ROWS_TESTED_FOR_INTEGERS, centres)
+        return own_buffers
 
     def _is_large_enough_to_expand(self) -> bool:
         choices = costs().cuda_forms
@@ -197,9 +213,10 @@ class Route:
         share = _EXACT_SHARE if is_promised_exact else safe_share(euclidean)
 
         first_item = next(item_groups(self.problem.batch, 1))
-        x_rows, _ = trial_rows(self.x.n_rows, self.y.n_rows, self.x.n_features)
+        x_rows, y_rows = trial_rows(self.x.n_rows, self.y.n_rows, self.x.n_features)
         wait_for_x_sample = self.gpu.download(self.prepare(self.x, first_item, x_rows))
-        y_sample = self.sample_references(first_item)
+        wait_for_y_sample = self.gpu.download(self.prepare(self.y, first_item, y_rows))
+        y_sample = wait_for_y_sample()
         x_sample = wait_for_x_sample()
 
         values = guard_values(self.metric, y_sample)
@@ -292,7 +309,14 @@ class Pairs:
             self._latest_rows[side] = rows
         return self._latest_block[side]
 
-    def store(self, rows: slice, columns: slice, out: DeviceArray, layout: Layout) -> None:
+    def store(
+        self,
+        rows: slice,
+        columns: slice,
+        out: DeviceArray,
+        layout: Layout,
+        differs: DeviceArray | None = None,
+    ) -> None:
         """Queue the kernel that writes one block of the matrix. See :meth:`TileLoop.store`."""
         self.loop.store(
             self._route.gpu,
@@ -303,4 +327,5 @@ class Pairs:
             layout,
             corner=(rows.start, columns.start),
             n=self._route.x.n_rows,
+            differs=differs,
         )

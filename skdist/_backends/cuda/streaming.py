@@ -15,10 +15,9 @@ from skdist._backends.cuda.route import Pairs, Route
 from skdist._costs import costs
 from skdist._inputs.types import Array
 from skdist._utils.chunking import Block, Items, length
-from skdist._utils.options import Options
 from skdist._utils.reporting import progress_bar
 from skdist._utils.threads import Progress, count_threads, run_tasks
-from skdist_kernels.cuda.gpu import DeviceArray, Event, Gpu
+from skdist_kernels.cuda.gpu import DeviceArray, Event
 
 STREAMED_COPIES = 4
 """The copies of a block for the host that can be on the GPU at once.
@@ -57,12 +56,16 @@ class _BlockInFlight:
 class ResultQueue:
     """A double buffer for results: the host delivers one block while the GPU computes the next.
 
-    The host stays only one block ahead of the GPU, so Ctrl-C leaves little work queued.
+    A job that reads the host's memory or shows a progress bar stays only one block ahead of the
+    GPU. That bounds its pinned memory, and Ctrl-C then leaves little work queued. Any other job is
+    queued whole, as CuPy's and PyTorch's own operations are.
     """
 
-    def __init__(self, gpu: Gpu, options: Options, report: Callable[[int], object]) -> None:
-        self._gpu = gpu
-        self._options = options
+    def __init__(self, route: Route, report: Callable[[int], object]) -> None:
+        self._gpu = route.gpu
+        self._options = route.problem.options
+        self._is_paced = route.reads_host_rows or self._options.progress
+        self._uploaded_at_last_wait = route.gpu.uploaded_bytes
         self._report = report
         self._deliveries: list[Callable[[], object]] = []
         self._previous: _BlockInFlight | None = None
@@ -88,7 +91,11 @@ class ResultQueue:
     def end_block(self, n_pairs: int) -> None:
         """Say that all the work for a block is queued, and finish the block before it."""
         end = self._gpu.record_event()
-        self._finish_previous(waits=True)
+        staged_bytes = self._gpu.uploaded_bytes - self._uploaded_at_last_wait
+        waits = self._is_paced or staged_bytes > costs().cuda.max_unpaced_upload_bytes
+        if self._previous is not None and not waits:
+            self._gpu.note_backlog(end)
+        self._finish_previous(waits)
         self._previous = _BlockInFlight(end=end, deliveries=self._deliveries, n_pairs=n_pairs)
         self._deliveries = []
 
@@ -101,19 +108,20 @@ class ResultQueue:
             return
         if waits:
             self._previous.end.synchronize()
+            self._uploaded_at_last_wait = self._gpu.uploaded_bytes
         for deliver in self._previous.deliveries:
             deliver()
         self._report(self._previous.n_pairs)
 
 
 @contextmanager
-def queued_results(gpu: Gpu, options: Options, n_pairs: int) -> Iterator[ResultQueue]:
+def queued_results(route: Route, n_pairs: int) -> Iterator[ResultQueue]:
     """Give a queue for the results of ``n_pairs`` pairs, under a progress bar if one is wanted.
 
     After the context, results on the host are complete. Those on the GPU are so in stream order.
     """
-    with progress_bar(options.progress, n_pairs) as report:
-        queue = ResultQueue(gpu, options, report)
+    with progress_bar(route.problem.options.progress, n_pairs) as report:
+        queue = ResultQueue(route, report)
         yield queue
         queue.close()
 
@@ -136,7 +144,7 @@ def queued_blocks(
         total_pairs //= 2
 
     pairs = None
-    with queued_results(route.gpu, problem.options, total_pairs) as queue:
+    with queued_results(route, total_pairs) as queue:
         for block in cut_for_gpu(limits, problem.batch, rows, problem.n_columns, upper):
             if pairs is None or pairs.items != block.items:
                 pairs = pairs_of(block.items, limits)

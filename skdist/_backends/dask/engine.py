@@ -180,26 +180,28 @@ class DaskEngine:
         problem = self.problem
         shape = request.shape(problem)
         if 0 in Matrix().shape(problem):
-            return da.zeros(shape, dtype=np.int64, chunks=-1)
+            return da.zeros(shape, dtype=request.dtype, chunks=-1)
         if problem.batch:
-            by_item = [self._for(item).run(request) for _, item in problem.items()]
+            by_item = [
+                self._for(item).run(request.for_item(index)) for index, item in problem.items()
+            ]
             return da.stack(by_item).sum(axis=0)
 
         graph, job = self._new_graph(request)
         inputs_of = self._cut_inputs(graph, self._block_sizes)
+        row_strips, column_strips = map(layout.slices, self._block_sizes)
         parts = []
         for index in layout.block_indices(self._block_sizes):
             i, j = index
             if request.is_upper and j < i:
                 continue
-            # All pairs of a block above the diagonal count.
-            for_block = replace(request, is_upper=request.is_upper and i == j)
+            for_block = request.for_block(row_strips[i], column_strips[j])
             inputs = inputs_of(index)
             parts.append(graph.add("count", index, tasks.count, job, *inputs, request=for_block))
         total = graph.add_tree("add", 0, tasks.add, parts)
         # An array's block needs a key of its own step, even if there was nothing to add.
         graph.add("counts", (0,), tasks.add, total)
-        return graph.array("counts", [shape], np.dtype(np.int64))
+        return graph.array("counts", [shape], request.dtype)
 
     def run_reduction(self, request: Reduction) -> Result:
         """Return the lazy arrays of any reduction whose result has a fixed shape."""

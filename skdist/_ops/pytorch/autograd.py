@@ -62,21 +62,24 @@ class OperationNode(Node):
         """Run all mapped items in one call, or return None if they cannot form a batch."""
         names = list(cls.roles)
         wrt = mapped.arguments[names.index("wrt")] if "wrt" in names else ""
-        if "v" in wrt:
-            # A batch shares its vector, so the gradients of the items would be added up.
-            return None
         # A derivative pass needs a tangent or a gradient of its own for every item.
         is_derivative = "wrt" in names or "x_tangent" in names
         roles = list(cls.roles.values())
-        arguments = mapped.as_batch(roles, operation.n_result_axes, expand=is_derivative)
+        arguments = mapped.as_batch(
+            roles,
+            n_result_axes=operation.n_result_axes,
+            n_vector_axes=operation.n_vector_axes if isinstance(operation, Reduce) else 1,
+            expand=is_derivative,
+        )
         if arguments is None:
             return None
         outputs = cls._call_on_other_inputs(*arguments)  # type: ignore[arg-type]
         if not wrt:
             return outputs
         # Each gradient sheds the axes of length 1 that lined its input up with the others.
+        name_of = dict(zip(INPUT_LETTERS, ("x", "y", "vector")))
         return tuple(
-            gradient.reshape(mapped.size, *mapped.item_shape(names.index(letter)))
+            gradient.reshape(mapped.size, *mapped.item_shape(names.index(name_of[letter])))
             for letter, gradient in zip(wrt, outputs)
         )
 
@@ -102,7 +105,7 @@ class Distances(OperationNode):
         "differentiable": Role.SHARED,
         "x": Role.ROWS,
         "y": Role.ROWS,
-        "vector": Role.SHARED,
+        "vector": Role.VECTOR,
     }
 
     @staticmethod
@@ -158,7 +161,7 @@ class Vjp(OperationNode):
         "result": Role.RESULT,
         "x": Role.ROWS,
         "y": Role.ROWS,
-        "vector": Role.SHARED,
+        "vector": Role.VECTOR,
         "columns": Role.RESULT,
     }
 

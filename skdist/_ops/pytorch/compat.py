@@ -2,24 +2,35 @@
 
 Each function here does something for which PyTorch 2.5, the oldest that skdist supports, has no
 public name. Importing this module does not import PyTorch. All functions but
-``is_compiler_loaded`` are called only after the user has imported it.
+``is_compiler_loaded`` and ``untraced`` are called only after the user has imported it.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.autograd import Function
 
+Returned = TypeVar("Returned")
+
 
 def is_compiler_loaded() -> bool:
     """Whether ``torch.compile`` has been imported, without which it cannot be at work."""
     return "torch._dynamo" in sys.modules
+
+
+def untraced(function: Callable[..., Returned], *arguments: object) -> Returned:
+    """Call a function that ``torch.compile`` must not look into."""
+    if not is_compiler_loaded():
+        return function(*arguments)
+    import skdist._ops.pytorch.uncompiled as uncompiled
+
+    return uncompiled.call_uncompiled(function, *arguments)
 
 
 def is_func_transform_active() -> bool:

@@ -193,12 +193,14 @@ class DenseReduction:
 
         if reduce.rule.takes_weights:
             # Weights act on a sum, which is then a matrix product.
-            weights = terms.new_ones(m, 1) if vector is None else vector.reshape(m, -1)
+            weights = terms.new_ones(m) if vector is None else vector
+            if weights.ndim == 1:
+                weights = weights[:, None]
             result = terms.where(is_counted, 0) @ weights
         else:
             weights = terms.new_ones(m, 1)
             if vector is not None:
-                terms = terms + vector
+                terms = terms + vector[..., None, :]
             result = _Folded.apply(reduce.rule, terms, is_counted)
         if reduce.rule.is_mean:
             return result / (is_counted.to(self._dtype) @ weights)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +27,8 @@ class Role(Enum):
     """It has the shape of an operand: (..., rows, features)."""
     RESULT = auto()
     """It has the shape of the result, or one that broadcasts to that."""
+    VECTOR = auto()
+    """It holds a reduction's weights or offsets, with or without batch axes."""
     SHARED = auto()
     """It has no batch axes, so all items of a batch share it."""
 
@@ -65,7 +68,7 @@ class MappedCall:
         ]
 
     def as_batch(
-        self, roles: Sequence[Role], n_result_axes: int, expand: bool
+        self, roles: Sequence[Role], n_result_axes: int, n_vector_axes: int, expand: bool
     ) -> list[object] | None:
         """Return the arguments of one call whose first batch axis is the mapped axis.
 
@@ -73,8 +76,8 @@ class MappedCall:
         ----------
         roles : sequence of Role
             The role of each argument.
-        n_result_axes : int
-            The number of axes that the result has after its batch axes.
+        n_result_axes, n_vector_axes : int
+            The number of axes that the result and the vector have after their batch axes.
         expand : bool
             Whether a tensor that is not mapped gets the whole length of the new axis, without a
             copy. Otherwise it gets length 1, and its gradient is summed over the items.
@@ -85,7 +88,13 @@ class MappedCall:
             None means that the arguments cannot form a batch, or that they are malformed. A call
             for each item then gives the result, or the error.
         """
+        n_own_axes = {
+            Role.ROWS: _N_ROW_AXES,
+            Role.RESULT: n_result_axes,
+            Role.VECTOR: n_vector_axes,
+        }
         item_shapes = {}
+        n_batch_axes = 0
         for position, role in enumerate(roles):
             argument = self.arguments[position]
             if role is Role.SHARED:
@@ -93,30 +102,40 @@ class MappedCall:
                     return None
             elif isinstance(argument, Tensor):
                 item_shapes[position] = self.item_shape(position)
+            elif role is Role.VECTOR:
+                n_batch_axes = max(np.ndim(argument) - n_vector_axes, 0)
             elif argument is not None:
                 return None
 
-        row_ranks = [len(item_shapes[at]) for at in item_shapes if roles[at] is Role.ROWS]
-        if min(row_ranks) < _N_ROW_AXES:
-            return None
-        n_batch_axes = max(row_ranks) - _N_ROW_AXES
-
         arguments = list(self.arguments)
         for position, shape in item_shapes.items():
-            n_own_axes = _N_ROW_AXES if roles[position] is Role.ROWS else n_result_axes
-            n_missing = n_batch_axes + n_own_axes - len(shape)
+            role = roles[position]
+            if role is Role.RESULT:
+                continue
+            if role is Role.VECTOR and len(shape) == 1 and n_vector_axes == 2:
+                # Weights with one axis stand for one column, which a batch of them must spell out.
+                arguments[position] = arguments[position].unsqueeze(-1)
+                shape.append(1)
+            if len(shape) < n_own_axes[role]:
+                return None
+            n_batch_axes = max(n_batch_axes, len(shape) - n_own_axes[role])
+
+        for position, shape in item_shapes.items():
+            n_missing = n_batch_axes + n_own_axes[roles[position]] - len(shape)
             if n_missing < 0:
                 return None
-            arguments[position] = self._with_leading_axis(position, n_missing, expand)
+            arguments[position] = self._with_leading_axis(
+                arguments[position], self.axes[position], n_missing, expand
+            )
         return arguments
 
-    def _with_leading_axis(self, position: int, n_missing: int, expand: bool) -> Tensor:
+    def _with_leading_axis(
+        self, tensor: Tensor, axis: int | None, n_missing: int, expand: bool
+    ) -> Tensor:
         """Put the mapped axis of a tensor first, and ``n_missing`` axes of length 1 after it.
 
         Batch axes broadcast from the right, so these line the mapped axes of all tensors up.
         """
-        tensor = self.arguments[position]
-        axis = self.axes[position]
         if axis is not None:
             tensor = tensor.movedim(axis, 0)
         elif expand:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
 from skdist._ops.pytorch import compat
+from skdist._ops.pytorch.compat import untraced
 from skdist._ops.pytorch.mapping import MappedCall, Outputs, run_under_legacy_vmap
-from skdist._ops.pytorch.tensors import is_tensor, untraced
 
 Value = TypeVar("Value")
 
@@ -46,7 +46,7 @@ def is_transforming() -> bool:
 
 
 def detached(value: Value) -> Value:
-    return value.detach() if is_tensor(value) else value
+    return cast(Value, value.detach()) if isinstance(value, Tensor) else value
 
 
 def save(ctx: Context, *values: object) -> None:

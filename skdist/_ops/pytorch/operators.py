@@ -24,11 +24,11 @@ from skdist._metrics.spec import Params
 from skdist._ops.entry import make_call
 from skdist._ops.operation import Operation
 from skdist._ops.pytorch.autograd import Distances, OperationNode, Vjp
+from skdist._ops.pytorch.compat import untraced
 from skdist._ops.pytorch.differentiable import OnTensors
 from skdist._ops.pytorch.mapping import Outputs
 from skdist._ops.pytorch.neighbors import Neighbors
 from skdist._ops.pytorch.nodes import Context
-from skdist._ops.pytorch.tensors import untraced
 from skdist._utils.options import RawOptions
 
 _SEARCH_STYLE = Style(names=("x1", "x2"), sklearn=True, batched=True)

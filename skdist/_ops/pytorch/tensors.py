@@ -18,6 +18,7 @@ from skdist._core.results import map_arrays
 from skdist._inputs.devices import as_cupy, gpu_index, require_gpu
 from skdist._inputs.types import Array, ArrayInput, DeviceArray
 from skdist._ops.pytorch import compat
+from skdist._ops.pytorch.compat import untraced
 from skdist._utils.compare import widened
 from skdist._utils.options import BFLOAT16_BITS
 
@@ -40,6 +41,13 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
         return False
     tensor_class = getattr(sys.modules.get("torch"), "Tensor", ())
     return isinstance(value, tensor_class)
+
+
+def needs_derivative(tensor: Tensor) -> bool:
+    """Whether PyTorch would follow a tensor in reverse mode or in forward mode."""
+    torch = sys.modules["torch"]
+    has_tangent = torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+    return has_tangent or (tensor.requires_grad and torch.is_grad_enabled())
 
 
 def is_placeholder(tensor: Tensor) -> bool:
@@ -237,15 +245,6 @@ def to_arrays(inputs: Mapping[str, object]) -> list[Any]:
             value = array_by_id[key]
         converted.append(value)
     return converted
-
-
-def untraced(function: Callable[..., Returned], *arguments: object) -> Returned:
-    """Call a function that ``torch.compile`` must not look into."""
-    if not compat.is_compiler_loaded():
-        return function(*arguments)
-    import skdist._ops.pytorch.uncompiled as uncompiled
-
-    return uncompiled.call_uncompiled(function, *arguments)
 
 
 def on_plain_tensors(

@@ -13,8 +13,14 @@ from emulator.runtime import Cuda, is_pinned, memory_at
 from emulator.streams import RaceError
 
 # These are the functions and methods that CuPy has under the same name, with the same meaning.
-_FUNCTIONS = {"ascontiguousarray", "broadcast_to", "cos", "full", "sin", "stack", "where", "zeros"}
-_METHODS = {"astype", "fill", "max", "min", "reshape", "sum", "swapaxes", "transpose", "view"}
+_FUNCTIONS = {
+    *("arange", "ascontiguousarray", "broadcast_to", "cos", "full", "full_like", "ones_like"),
+    *("put_along_axis", "sin", "stack", "take_along_axis", "where", "zeros"),
+}
+_METHODS = {
+    *("all", "any", "astype", "clip", "fill", "max", "mean", "min", "reshape", "sum"),
+    *("swapaxes", "transpose", "view"),
+}
 _ATTRIBUTES = {"dtype", "flags", "itemsize", "nbytes", "ndim", "shape", "size", "strides"}
 _VIEWS = {"__getitem__", "broadcast_to", "reshape", "swapaxes", "transpose", "view"}
 _COPIES = {"__setitem__", "ascontiguousarray", "fill", "full", "stack", "where", "zeros"}
@@ -60,13 +66,23 @@ class DeviceArray(NDArrayOperatorsMixin):
     def __array__(self, *args, **keywords):
         raise TypeError("A device array was used on the host.")
 
+    def __bool__(self):
+        return bool(self.get())
+
     def __array_ufunc__(self, ufunc, method, *args, out=()):
+        if ufunc.nout == 2:
+            return tuple(
+                self.xp.apply(ufunc.__name__, lambda *each, at=at: ufunc(*each)[at], *args)
+                for at in range(2)
+            )
         result = self.xp.apply(ufunc.__name__, getattr(ufunc, method), *args)
         for target in out:
             target[...] = result
         return out[0] if out else result
 
     def __array_function__(self, function, types, args, keywords):
+        if function is np.ndim:
+            return self.ndim
         return getattr(self.xp, function.__name__)(*args, **keywords)
 
     def __getattr__(self, name):
@@ -95,6 +111,7 @@ class DeviceArray(NDArrayOperatorsMixin):
         stream, values = stream or self.xp.cuda.get_current_stream(), self.values.copy()
         out = np.empty_like(values) if out is None else out
         out.reshape(-1).view(np.uint8).fill(255)
+        self.xp.cuda.counts.downloaded_bytes += values.nbytes
         stream.enqueue(reads=[self.memory], on_end=lambda: np.copyto(out, values))
         if blocking:
             stream.synchronize()
@@ -104,7 +121,8 @@ class DeviceArray(NDArrayOperatorsMixin):
 class ArrayModule:
     ndarray = DeviceArray
 
-    def __init__(self, index, capacity):
+    def __init__(self, index, capacity, is_dry=False):
+        self.is_dry = is_dry
         self.cuda = Cuda(index, capacity)
         self.cuda.xp = self
 
@@ -129,6 +147,9 @@ class ArrayModule:
         return array
 
     def empty(self, shape, dtype):
+        if self.is_dry:  # The memory holds zeros, and its pages are never touched.
+            n_bytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+            return DeviceArray(shape, dtype, self.cuda.alloc(n_bytes))
         # All bits set is NaN or -1, so a value that is never written does not pass for right.
         array = self._new(np.empty(shape, dtype))
         array.values.reshape(-1).view(np.uint8).fill(255)
@@ -136,6 +157,8 @@ class ArrayModule:
 
     def array(self, host):
         array = self._new(host)
+        self.cuda.counts.uploads += 1
+        self.cuda.counts.uploaded_bytes += host.nbytes
         # Other memory is first copied to a pinned buffer.
         sent = host.tobytes() if is_pinned(host) else None
 
@@ -171,6 +194,7 @@ class ArrayModule:
                 return view
             result = self._new(result)
         assert self.cuda.local.is_selected
+        self.cuda.counts.library_launches += 1
         written = arrays[0] if result is None else result
         self.cuda.get_current_stream().enqueue([each.memory for each in arrays], [written.memory])
         return result

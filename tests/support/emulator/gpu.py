@@ -11,6 +11,7 @@ import numpy as np
 
 from emulator import build
 from emulator.arrays import ArrayModule
+from emulator.counts import Counts
 from skdist_kernels.cuda.cupy_gpu import CupyGpu
 from skdist_kernels.cuda.gpu import View
 
@@ -90,15 +91,25 @@ _worker = _Worker()
 
 
 class EmulatedGpu(CupyGpu):
-    """A GPU with ``memory`` bytes, whose blocks and threads take their turns in ``order``."""
+    """A GPU with ``memory`` bytes, whose blocks and threads take their turns in ``order``.
+
+    One that ``is_dry`` counts its launches and runs none of them, so it can take a job of any size.
+    """
 
     n_processors = 2
     has_tensor_cores = True
 
-    def __init__(self, order="shuffled", memory=2**30, index=0):
-        super().__init__(ArrayModule(index, memory), index)
+    def __init__(self, order="shuffled", memory=2**30, index=0, is_dry=False):
+        super().__init__(ArrayModule(index, memory, is_dry), index)
         self.order, self.cuda = order, self.xp.cuda
-        self.launches, self.streams_used, self.bytes_moved = [], set(), 0
+        self.launches, self.streams_used = [], set()
+
+    def count(self, function, *args, **keywords):
+        """Call a function, and return the ``Counts`` of what it asked of this GPU."""
+        counts = self.cuda.counts = Counts()
+        function(*args, **keywords)
+        self.cuda.counts = Counts()
+        return counts
 
     def launch(self, kernel, n_blocks, arguments):
         assert self.cuda.local.is_selected
@@ -106,15 +117,15 @@ class EmulatedGpu(CupyGpu):
         writes = [view.array.memory for view in views if view.is_written]
         stream.enqueue([view.array.memory for view in views], writes)
         self.launches.append((kernel, n_blocks))
+        self.cuda.counts.grids.append((kernel.name, n_blocks))
         self.streams_used.add(stream)
-        _worker.run(kernel, self.order, n_blocks, arguments)
+        if not self.xp.is_dry:
+            _worker.run(kernel, self.order, n_blocks, arguments)
 
     def upload(self, block):
         assert isinstance(block, np.ndarray)
-        self.bytes_moved += block.nbytes
         return super().upload(block)
 
     def download(self, block):
         assert self.holds(block)
-        self.bytes_moved += block.nbytes
         return super().download(block)

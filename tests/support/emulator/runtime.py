@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from emulator.counts import Counts
 from emulator.streams import LOCK, Stream
 from skdist_kernels.lazy import cached_property
 
@@ -65,6 +66,7 @@ class Cuda:
         self.index, self.capacity, self.used, self.peak = index, capacity, 0, 0
         self.local, self.host_clock, self.races = _ThreadState(), {}, []
         self._streams, self._foreign = {}, defaultdict(History)
+        self.counts = Counts()
         self._default = self.Stream()
         properties = {"name": b"emulator", "multiProcessorCount": 2, "major": 9, "minor": 0}
         self.runtime = SimpleNamespace(
@@ -112,7 +114,7 @@ class Cuda:
                 raise OutOfMemoryError(f"Out of memory allocating {size} bytes.")
             self.used += size
             self.peak = max(self.peak, self.used)
-        owner = np.empty(size, np.uint8)
+        owner = np.zeros(size, np.uint8)
         memory = Memory(self, owner.ctypes.data, size, owner, History())
         weakref.finalize(memory, self._free, size, self.get_current_stream(), memory.history)
         return self.MemoryPointer(memory, 0)

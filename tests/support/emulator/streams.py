@@ -29,6 +29,8 @@ class Event:
 
     def synchronize(self):
         with LOCK:
+            if not self.done:
+                self._cuda.counts.waits += 1
             _learn(self._cuda.host_clock, self.clock)
             for stream, tick in self.clock.items():
                 while stream.transfers and stream.transfers[0][0] <= tick:

@@ -1,4 +1,4 @@
-// The last step of a backward pass: adds the partial sums of gradient.cu, in a fixed order.
+// The last step of a backward pass: adds the sums of gradient.cu or pair_rows.cu in a fixed order.
 #include "views.cuh"
 #include "rendered.cuh"
 

@@ -31,18 +31,20 @@ struct Filter {
 };
 
 template <class T>
-const T* data_or_null(In<T> values) {
-    return values.columns ? values.data : nullptr;
+const T* row_or_null(In<T> values, Index item) {
+    return values.columns ? values.row(0, item).data : nullptr;
 }
 
+// Returns the filter of one batch item.
 template <class T>
 Filter<T> make_filter(
     In<Index> skipped, In<int> query_groups, In<T> query_floors, In<Byte> allowed,
-    In<int> groups, In<T> floors, Index wants_same_group, T max_distance
+    In<int> groups, In<T> floors, Index wants_same_group, T max_distance, Index item = 0
 ) {
     return {
-        data_or_null(skipped), data_or_null(query_groups), data_or_null(query_floors),
-        data_or_null(allowed), data_or_null(groups),       data_or_null(floors),
+        row_or_null(skipped, item), row_or_null(query_groups, item),
+        row_or_null(query_floors, item), row_or_null(allowed, item),
+        row_or_null(groups, item), row_or_null(floors, item),
         wants_same_group != 0, max_distance,
     };
 }

@@ -7,12 +7,13 @@
 
 // distances           (items, rows, columns)
 // grad                (items, rows, outputs): the gradient by the fold's results.
-// marked_columns      (1, items, rows): one column of the block for each row.
-// only_marked_count   If true, only the marked column has a gradient. Otherwise it alone has none.
+// chosen              (1, items, rows) or empty: the only column of each row that has a gradient.
+// column0             The column of the whole matrix at which the block starts.
+// skipped_diagonal    Without `chosen`, the pair (i, j) has none if j - i == skipped_diagonal.
 // The other arrays are as in fold.cu.
 KERNEL(1) fold_gradient(
     Out<Real> distances, In<Real> grad, In<Real> scalars, In<Real> weights, In<Real> row_offsets,
-    In<Real> column_offsets, In<Index> marked_columns, Index only_marked_count
+    In<Real> column_offsets, In<Index> chosen, Index column0, Index skipped_diagonal
 ) {
     const Index row_in_batch = thread_in_grid() / distances.columns;
     const Index column = thread_in_grid() % distances.columns;
@@ -29,8 +30,8 @@ KERNEL(1) fold_gradient(
         incoming = row_grad[0];
     }
 
-    const bool is_marked = marked_columns.row(0, item)[row] == column;
-    const bool has_gradient = only_marked_count ? is_marked : !is_marked;
+    const bool has_gradient = chosen.columns ? chosen.row(0, item)[row] == column0 + column
+                                             : column - row != skipped_diagonal;
     Real& value = distances.row(item, row)[column];
     value = pair_gradient(
         {scalars.data}, value, row_offsets.row(0, item), row, column_offsets.row(0, item), column,

@@ -1,9 +1,9 @@
 // Keeps the k nearest of each row. The columns are shared out among several partial lists, so that
 // a few queries still fill the GPU, and no two blocks ever touch one list.
 //
-// A block has one tile of rows and one list of each, and takes every n_lists-th tile of columns.
-// For each tile, all its threads set aside the pairs that beat their row's bound. Then one thread
-// for each row, its owner, inserts those in the row's heap.
+// A block has one tile of one item's rows and one list of each, and takes every n_lists-th tile of
+// columns. For each tile, all its threads set aside the pairs that beat their row's bound. Then one
+// thread for each row, its owner, inserts those in the row's heap.
 #include "filter.cuh"
 #include "neighbours.cuh"
 #include "tile.cuh"
@@ -57,8 +57,8 @@ __noinline__ void insert_candidates(
 }
 
 // Row j of `y` is the reference with the index first_index + j. `distances` and `indices` are heaps
-// of shape (rows, lists, k), which start empty and may be carried from one block of columns to the
-// next. `candidates` is scratch of shape (1, blocks, TILE * TILE).
+// of shape (items * rows, lists, k), which start empty and may be carried from one block of columns
+// to the next. `candidates` is scratch of shape (1, blocks, TILE * TILE).
 KERNEL(BLOCKS_AT_ONCE) nearest(
     In<Element> x, In<Element> y, In<double> x_totals, In<double> y_totals, In<Real> param_buffers,
     In<Index> skipped, In<int> query_groups, In<Real> query_floors, In<Byte> allowed,
@@ -71,24 +71,27 @@ KERNEL(BLOCKS_AT_ONCE) nearest(
     const unsigned n_lists = distances.rows;
     const unsigned list = blockIdx.x % n_lists;
     const unsigned row = threadIdx.x;
-    // These two are volatile, so that addresses made from them do not crowd out the tile's sums.
-    const volatile Index top = Index(blockIdx.x / n_lists) * TILE;
+    const unsigned tiles_down = ceil_div(x.rows, TILE);
+    // These four are volatile, so that addresses made from them do not crowd out the tile's sums.
+    const volatile unsigned item = blockIdx.x / n_lists / tiles_down;
+    const volatile Index top = Index(blockIdx.x / n_lists % tiles_down) * TILE;
+    const volatile Index top_in_batch = Index(item) * x.rows + top;
     Real* const volatile values = candidates.row(0, blockIdx.x).data;
     const auto owns_row = [&] { return row < TILE && top + row < x.rows; };
 
     if (threadIdx.x == 0) {
         filter = make_filter(
             skipped, query_groups, query_floors, allowed, groups, floors, wants_same_group,
-            max_distance
+            max_distance, item
         );
     }
     if (owns_row()) {
-        bounds[row] = distances.row(top + row, list)[0];
+        bounds[row] = distances.row(top_in_batch + row, list)[0];
         for (int word = 0; word < FLAG_WORDS; ++word) flags[row][word] = 0;
     }
     for (unsigned tile = list; tile < ceil_div(y.rows, TILE); tile += n_lists) {
         const Index left = Index(tile) * TILE;
-        const Pairs pairs{x, y, x_totals, y_totals, param_buffers, 0};
+        const Pairs pairs{x, y, x_totals, y_totals, param_buffers, item};
         Cells totals;
         // The barriers inside come between the owners' writes and the sink's reads.
         contract(pairs, top, left, totals);
@@ -96,7 +99,7 @@ KERNEL(BLOCKS_AT_ONCE) nearest(
         __syncthreads();  // Every candidate is flagged.
         if (!owns_row()) continue;
         insert_candidates(
-            list_at(distances, indices, top + row, list), distances.columns, flags[row],
+            list_at(distances, indices, top_in_batch + row, list), distances.columns, flags[row],
             values + row * TILE, first_index + left, filter, top + row, bounds[row]
         );
     }

@@ -1,5 +1,6 @@
 // A derivative that has a value for each feature of a pair. A team of threads owns one row of
-// `out`, and takes that row's pairs in turn, so no sum is shared.
+// `out`, and takes that row's pairs in turn, so no sum is shared. Unless the rows are paired, the
+// other side is cut into runs. Each run has an item of `out` to itself, and add_runs.cu adds them.
 //
 // The rendered part supplies:
 //     IS_PAIRED   whether row i of x meets only row i of y, or else every row.
@@ -8,7 +9,8 @@
 #include "reductions.cuh"
 #include "rendered.cuh"
 
-// `grad` is (items, x rows, y rows), or (items, rows, 1) if IS_PAIRED.
+// `grad` is (items, x rows, y rows), and `out` is (items * runs, own rows, features). If IS_PAIRED,
+// `grad` is (items, rows, 1) and there is one run.
 KERNEL(1) pair_rows(
     In<Element> x, In<Element> x_tangent, In<Element> y, In<Element> y_tangent,
     In<Real> param_buffers, In<Real> grad, Index team_size, Out<Result> out
@@ -16,17 +18,22 @@ KERNEL(1) pair_rows(
     const Team team(team_size);
     // Spare teams must take part in the shuffles. They repeat the last row, and write nothing.
     const Index flat_row = lesser(team.number, out.items * out.rows - 1);
-    const Index item = flat_row / out.rows;
-    const Index own = flat_row - item * out.rows;
-    Row<Result> result = out.row(item, own);
+    const Index flat_run = flat_row / out.rows;
+    const Index own = flat_row - flat_run * out.rows;
+    Row<Result> result = out.row(flat_run, own);
     const bool is_spare = flat_row < team.number;
     if (is_spare) result.size = 0;
 
-    const ParamBuffer<Real> param_buffer{param_buffers.row(item, 0).data, x.columns};
     const Index n_others = OWNS_X ? y.rows : x.rows;
-    const Index first = IS_PAIRED ? own : 0;
-    const Index stop = IS_PAIRED ? own + 1 : n_others;
-    for (Index other = first; other < stop; ++other) {
+    const Index n_runs = IS_PAIRED ? 1 : ceil_div(n_others, RUN);
+    const Index item = flat_run / n_runs;
+    const Index first = IS_PAIRED ? own : flat_run % n_runs * RUN;
+    const Index n_turns = IS_PAIRED ? 1 : lesser(n_others, RUN);
+    const ParamBuffer<Real> param_buffer{param_buffers.row(item, 0).data, x.columns};
+    for (Index turn = 0; turn < n_turns; ++turn) {
+        // The team of a short last run goes on to the end too, for the sake of the shuffles.
+        if (first + turn >= n_others) result.size = 0;
+        const Index other = lesser(first + turn, n_others - 1);
         const Index i = OWNS_X ? own : other;
         const Index j = OWNS_X ? other : own;
         pair_row(

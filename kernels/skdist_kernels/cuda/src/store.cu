@@ -30,19 +30,21 @@ struct Store {
 
 // The first pair of x and y is at (row_offset, column_offset) in the whole matrix, which for a
 // triangle is a square of side n. `out` is their own part of it, or for CONDENSED the whole result,
-// as (items, 1, pairs). Its columns must be next to each other.
+// as (items, 1, pairs). Its columns must be next to each other. If `differs` is not empty, it holds
+// the flag of equal.cu for the two operands, and a FULL matrix of equal ones becomes UPPER.
 KERNEL(BLOCKS_AT_ONCE) store(
     In<Element> x, In<Element> y, In<double> x_totals, In<double> y_totals, In<Real> param_buffers,
-    In<int> x_panels, In<int> y_panels, Out<Real> out, Index layout, Index row_offset,
-    Index column_offset, Index n
+    In<int> x_panels, In<int> y_panels, Out<Real> out, Index layout, In<Index> differs,
+    Index row_offset, Index column_offset, Index n
 ) {
+    const bool is_full = layout == FULL && (!differs.columns || *differs.data);
     const Place place(x.rows, y.rows);
     const Index row = row_offset + place.top;
     const Index column = column_offset + place.left;
     const bool is_condensed = layout == CONDENSED;
     // UPPER starts on the diagonal, and CONDENSED just after it. From -TILE on, all is wanted.
     const Index first_wanted =
-        layout == FULL ? -TILE : greater(row - column + (is_condensed ? 1 : 0), -TILE);
+        is_full ? -TILE : greater(row - column + (is_condensed ? 1 : 0), -TILE);
     if (first_wanted >= TILE) return;
 
     const Pairs pairs{x, y, x_totals, y_totals, param_buffers, place.item, x_panels, y_panels};
