@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from skdist._linkage.function import linkage
     from skdist._nearest_neighbors import NearestNeighbors
     from skdist._neighbors import (
+        count_neighbors,
         kneighbors,
         pairwise_distances_argmin,
         pairwise_distances_argmin_min,
@@ -47,6 +48,7 @@ __all__ = [
     "__version__",
     "cdist",
     "cdist_backward",
+    "count_neighbors",
     "equal",
     "kneighbors",
     "kneighbors_graph",
@@ -83,6 +85,7 @@ _MODULE_OF = {
     "kneighbors_graph": "skdist._graphs",
     "radius_neighbors_graph": "skdist._graphs",
     "NearestNeighbors": "skdist._nearest_neighbors",
+    "count_neighbors": "skdist._neighbors",
     "kneighbors": "skdist._neighbors",
     "pairwise_distances_argmin": "skdist._neighbors",
     "pairwise_distances_argmin_min": "skdist._neighbors",

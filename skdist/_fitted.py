@@ -36,16 +36,28 @@ from skdist._utils.options import FLOAT64, RawOptions
 if TYPE_CHECKING:
     from sklearn.utils import Tags
 
-_FORMAT = 1
-"""The version of the pickled state. A pickle with a higher one is refused."""
-_FORMAT_KEY = "_skdist_format"
+NEWEST_FORMAT = 2
+"""The highest version of a pickled state that can be loaded.
+
+Format 2 adds groups and removed rows. A state without either has format 1, so that earlier releases
+can load it too.
+"""
+FORMAT_KEY = "_skdist_format"
 
 
 def lists_as_graph(values: Array, indices: Array, n_columns: int) -> SparseMatrix:
-    """Return the graph of neighbours that are given as two arrays of shape (n_queries, k)."""
+    """Return the graph of neighbours that are given as two arrays of shape (n_queries, k).
+
+    An index of ``n_columns`` is padding, and gives no edge.
+    """
+    values = on_host(values)
+    indices = on_host(indices)
     n_queries, k = values.shape
-    starts = np.arange(n_queries + 1) * k
-    return as_graph(on_host(values).ravel(), on_host(indices).ravel(), starts, n_columns)
+    if indices[:, -1].max() < n_columns:
+        return as_graph(values.ravel(), indices.ravel(), np.arange(n_queries + 1) * k, n_columns)
+    is_edge = indices < n_columns
+    starts = np.concatenate([[0], is_edge.sum(axis=1).cumsum()])
+    return as_graph(values[is_edge], indices[is_edge], starts, n_columns)
 
 
 def _check_values_before_width(operand: Operand, metric: MetricArgument, n_fit: int) -> None:
@@ -219,12 +231,12 @@ class FittedRows(BaseEstimator):
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
         state.pop("_prepared", None)
-        state[_FORMAT_KEY] = _FORMAT
+        state[FORMAT_KEY] = 1
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        if state.pop(_FORMAT_KEY) > _FORMAT:
+        if state.pop(FORMAT_KEY) > NEWEST_FORMAT:
             raise ValueError(
                 f"This {type(self).__name__} was saved by a newer skdist. Upgrade to load it."
             )

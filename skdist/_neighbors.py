@@ -7,45 +7,30 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from skdist._backends.cpu import fast_path
 from skdist._core.filters import Filter
 from skdist._core.problem import BATCHED_PAIRWISE, Call, Problem
 from skdist._core.results import as_graph
-from skdist._core.searches import InRadius, KNearest
+from skdist._core.searches import CountInRadius, InRadius, KNearest
 from skdist._core.validation import make_problem
-from skdist._inputs.arrays import as_array, as_real
 from skdist._inputs.mixed import indexable_data
 from skdist._inputs.types import Array, ArrayInput, SparseMatrix
 from skdist._metrics import PRECOMPUTED, Exchanged, MetricArgument, find_spec
 from skdist._metrics.spec import Params
 from skdist._ops.entry import make_call
 from skdist._ops.operation import Operation, solve
-from skdist._ops.pytorch.tensors import as_constant, on_arrays
+from skdist._ops.pytorch.tensors import on_arrays
+from skdist._ops.search_options import Among, check_max_distance, check_radii, filter_of_call
 from skdist._utils.docstrings import with_shared_docs
-from skdist._utils.options import Radius, RawOptions, check_count, check_radius, is_integer
+from skdist._utils.options import RawOptions, check_count, is_integer
 
 
-def check_radii(radius: Any, signed: bool) -> Radius | np.ndarray:
-    """Return one checked radius, or a checked copy of an array of them.
-
-    A radius may be negative only under a metric whose values are ``signed``.
-    """
-    is_array = isinstance(radius, list | tuple) or getattr(radius, "ndim", 0) > 0
-    if not is_array:
-        return check_radius(radius, signed)
-    on_host = as_array(as_constant(radius, "radius"), "radius")
-    radii = np.array(as_real(on_host, "radius"))
-    check_radius(radii.min(initial=0), signed)  # The minimum is NaN if any radius is.
-    return radii
-
-
-def radius_graph(problem: Problem, radius: ArrayInput, skip_self: bool) -> SparseMatrix:
+def radius_graph(problem: Problem, radius: ArrayInput, pair_filter: Filter) -> SparseMatrix:
     """Return the CSR graph of the distances within ``radius``, with each row in rising order."""
     radius = check_radii(radius, problem.spec.signed)
-    values, indices, starts = solve(problem, InRadius(radius, Filter(skip_self=skip_self)))
+    values, indices, starts = solve(problem, InRadius(radius, pair_filter))
     return as_graph(values, indices, starts, problem.n_columns)
 
 
@@ -70,6 +55,10 @@ def kneighbors(
     n_neighbors: int = 5,
     *,
     metric: MetricArgument = "euclidean",
+    among: Among | None = None,
+    groups: ArrayInput | None = None,
+    query_groups: ArrayInput | None = None,
+    max_distance: float | None = None,
     dtype: DTypeLike | None = None,
     method: str = "auto",
     device: str = "auto",
@@ -92,6 +81,8 @@ def kneighbors(
     n_neighbors : int, default=5
         Number of neighbours to find for each query.
     {metric}
+    {groups}
+    {max_distance}
     {options}
     {params}
 
@@ -110,7 +101,8 @@ def kneighbors(
     """
     options = dtype, method, device, n_jobs, working_memory, progress
     skip_self = Y is None
-    if type(n_neighbors) is int:
+    is_plain = among is None and groups is None and query_groups is None and max_distance is None
+    if is_plain and type(n_neighbors) is int:
         request = nearest_request(n_neighbors, skip_self)
         inputs = (X,) if skip_self else (X, Y)
         found = fast_path.run(request, inputs, metric, params, options, sklearn=True)
@@ -118,7 +110,11 @@ def kneighbors(
             return found
     _hint_at_n_neighbors(Y, metric, params)
     call = make_call(metric, params, RawOptions._make(options), BATCHED_PAIRWISE)
-    request = nearest_request(check_count("n_neighbors", n_neighbors), skip_self)
+    request = KNearest(
+        k=check_count("n_neighbors", n_neighbors),
+        filter=filter_of_call(X, Y, among, groups, query_groups),
+        max_distance=check_max_distance(max_distance, find_spec(metric).signed),
+    )
     return on_arrays(Operation(call, request).forward, X=X, Y=Y)
 
 
@@ -129,6 +125,9 @@ def radius_neighbors(
     radius: ArrayInput = 1.0,
     *,
     metric: MetricArgument = "euclidean",
+    among: Among | None = None,
+    groups: ArrayInput | None = None,
+    query_groups: ArrayInput | None = None,
     dtype: DTypeLike | None = None,
     method: str = "auto",
     device: str = "auto",
@@ -148,6 +147,7 @@ def radius_neighbors(
     radius : float or array-like of shape (n,), default=1.0
         The largest distance to keep, for all queries or for each.
     {metric}
+    {groups}
     {options}
     {params}
 
@@ -171,12 +171,78 @@ def radius_neighbors(
         working_memory=working_memory,
         progress=progress,
     )
+    _refuse_max_distance(metric, params)
     call = make_call(metric, params, options)
+    pair_filter = filter_of_call(X, Y, among, groups, query_groups)
 
     def search(X: ArrayInput, Y: ArrayInput | None) -> SparseMatrix:
-        return radius_graph(make_problem(call, X, Y), radius, skip_self=Y is None)
+        return radius_graph(make_problem(call, X, Y), radius, pair_filter)
 
     return on_arrays(search, X=X, Y=Y)
+
+
+def _refuse_max_distance(metric: MetricArgument, params: Params) -> None:
+    if "max_distance" in params and isinstance(metric, str):
+        raise TypeError("A radius search takes no max_distance, as its radius is that limit.")
+
+
+@with_shared_docs
+def count_neighbors(
+    X: ArrayInput,
+    Y: ArrayInput | None = None,
+    radius: ArrayInput = 1.0,
+    *,
+    metric: MetricArgument = "euclidean",
+    among: Among | None = None,
+    groups: ArrayInput | None = None,
+    query_groups: ArrayInput | None = None,
+    dtype: DTypeLike | None = None,
+    method: str = "auto",
+    device: str = "auto",
+    n_jobs: int | None = None,
+    working_memory: float | None = None,
+    progress: bool = False,
+    **params: Any,
+) -> Any:
+    """Count the rows of ``Y`` within ``radius`` of each row of ``X``, without listing them.
+
+    Parameters
+    ----------
+    X : array-like, sparse matrix or DataFrame of shape (n, n_features)
+        The queries.
+    Y : array-like, sparse matrix or DataFrame of shape (m, n_features), default=None
+        The references. With None they are the rows of ``X``, and each leaves itself out.
+    radius : float or array-like of shape (n,), default=1.0
+        The largest distance that counts, for all queries or for each.
+    {metric}
+    {groups}
+    {options}
+    {params}
+
+    Returns
+    -------
+    int64 array of shape (n,)
+        The length of each row of the graph that :func:`radius_neighbors` would give.
+
+    Examples
+    --------
+    >>> from skdist import count_neighbors
+    >>> count_neighbors([[0], [1], [2], [9]], radius=1)
+    array([1, 2, 1, 0])
+    """
+    options = RawOptions(
+        dtype=dtype,
+        method=method,
+        device=device,
+        n_jobs=n_jobs,
+        working_memory=working_memory,
+        progress=progress,
+    )
+    _refuse_max_distance(metric, params)
+    call = make_call(metric, params, options)
+    radii = check_radii(radius, find_spec(metric).signed)
+    request = CountInRadius(radii, filter_of_call(X, Y, among, groups, query_groups))
+    return on_arrays(Operation(call, request).forward, X=X, Y=Y)
 
 
 def _merged_params(metric_kwargs: Params | None, params: Params) -> Params:

@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skdist._backends.common.elementwise import decay
 from skdist._backends.cpu import fast_path
+from skdist._core.filters import ALL_PAIRS
 from skdist._core.problem import Problem
 from skdist._core.requests import Condensed, Matrix
 from skdist._core.searches import KNearest
@@ -299,7 +300,7 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         if self.mode in ("distance", "kernel"):
             return solve(problem, Matrix())
         if self.mode == "radius":
-            return radius_graph(problem, self.radius, skip_self=False)
+            return radius_graph(problem, self.radius, ALL_PAIRS)
         if self.mode == "knn":
             return solve(problem, KNearest(self._n_listed(problem)))
         check_is_fitted(self, "_graph_pattern")

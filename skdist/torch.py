@@ -12,6 +12,7 @@ try:
 except ImportError as error:
     raise ImportError("skdist.torch needs PyTorch. Install it, or skdist's torch extra.") from error
 
+from skdist._inputs.types import ArrayInput
 from skdist._metrics import MetricArgument
 from skdist._metrics.spec import Params
 from skdist._metrics.user import Metric
@@ -20,6 +21,8 @@ from skdist._ops.pytorch.compat import untraced
 from skdist._ops.pytorch.mapping import Outputs
 from skdist._ops.pytorch.operators import TorchCall
 from skdist._ops.pytorch.tensors import is_placeholder
+from skdist._ops.search_options import Among, filter_of_call
+from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import check_choice, check_count
 
 __all__ = ["cdist", "kneighbors", "pdist"]
@@ -48,21 +51,33 @@ def _run(call: TorchCall, x: torch.Tensor, y: torch.Tensor | None) -> Outputs:
             method=call.method,
             k=call.k,
             is_alone=call.is_alone,
+            max_distance=call.max_distance,
         )
     return untraced(_run_eagerly, call, x, y)
 
 
 def _fits_in_graph(call: TorchCall) -> bool:
     """Whether the metric is a name and its parameters are numbers, which a graph can hold."""
-    has_plain_params = all(
-        value is None or isinstance(value, (int, float)) for value in call.params.values()
-    )
+    values = [*call.params.values(), call.max_distance]
+    has_plain_params = all(value is None or isinstance(value, (int, float)) for value in values)
     return has_plain_params and isinstance(call.metric, str)
 
 
 def _run_eagerly(call: TorchCall, x: torch.Tensor, y: torch.Tensor | None) -> Outputs:
     inputs = (x,) if y is None else (x, y)
     return torch_autograd.forward(call.to_operation(), inputs, node=call.node)
+
+
+def _search_in_groups(
+    call: TorchCall,
+    x: torch.Tensor,
+    y: torch.Tensor | None,
+    among: Among | None,
+    groups: ArrayInput | None,
+    query_groups: ArrayInput | None,
+) -> Outputs:
+    operation = call.to_operation(filter_of_call(x, y, among, groups, query_groups))
+    return torch_autograd.forward(operation, (x,) if y is None else (x, y), node=call.node)
 
 
 def _metric_with_p(
@@ -192,18 +207,24 @@ def pdist(
     return _in_result_dtype(distances, input, None)
 
 
+@with_shared_docs
 def kneighbors(
     x1: torch.Tensor,
     x2: torch.Tensor | None = None,
     n_neighbors: int = 5,
     *,
     metric: MetricArgument = "euclidean",
+    among: Among | None = None,
+    groups: ArrayInput | None = None,
+    query_groups: ArrayInput | None = None,
+    max_distance: float | None = None,
     **params: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Find the nearest rows of ``x2`` to each row of ``x1``, with differentiable distances.
 
     The result is that of :func:`skdist.kneighbors`, and NaN or infinity in the input is an error
     here too. Neither pass holds the matrix, and the backward one reads only the pairs found.
+    Padding has no gradient. A search with groups runs outside a compiled graph.
 
     Parameters
     ----------
@@ -215,6 +236,8 @@ def kneighbors(
         The number of neighbours to find for each query.
     metric : str or Metric, default="euclidean"
         Any metric of :func:`skdist.kneighbors`.
+    {groups}
+    {max_distance}
     **params
         The metric's parameters, which are constants.
 
@@ -238,6 +261,11 @@ def kneighbors(
     """
     _check_operands(x1, x1 if x2 is None else x2)
     k = check_count("n_neighbors", n_neighbors)
-    call = TorchCall("kneighbors", metric, params, k=k, is_alone=x2 is None)
-    distances, indices = _run(call, x1, x2)
+    call = TorchCall(
+        "kneighbors", metric, params, k=k, is_alone=x2 is None, max_distance=max_distance
+    )
+    if among is None and groups is None and query_groups is None:
+        distances, indices = _run(call, x1, x2)
+    else:
+        distances, indices = untraced(_search_in_groups, call, x1, x2, among, groups, query_groups)
     return _in_result_dtype(distances, x1, x2), indices

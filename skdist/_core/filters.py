@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from skdist_kernels.cpu.sinks.rules import (
     Rule,
     SinkFilter,
 )
+from skdist_kernels.lazy import cached_property
 
 _GROUP_RULES = {"same": SAME_GROUP, "other": OTHER_GROUPS}
 
@@ -55,6 +56,9 @@ class Filter:
         The group of each query and of each reference, counted from 0. ``among`` needs both.
     query_floors, floors : float arrays of shape (..., n_queries) and (..., n_references)
         If given, a pair counts with the largest of its distance and its two floors.
+    has_fitted_groups : bool
+        Whether ``groups`` are an estimator's own, which never change. What a search derives from
+        them may then be kept with the index.
     """
 
     skip_self: bool = False
@@ -64,6 +68,38 @@ class Filter:
     groups: np.ndarray | None = None
     query_floors: np.ndarray | None = None
     floors: np.ndarray | None = None
+    has_fitted_groups: bool = False
+
+    @cached_property
+    def derived(self) -> dict[object, Any]:
+        """What searches have derived from the arrays, for as long as this filter is in use."""
+        return {}
+
+    @cached_property
+    def n_allowed(self) -> int:
+        """The number of true values in ``allowed``, which must be given and have no batch."""
+        assert self.allowed is not None
+        return int(np.count_nonzero(self.allowed))
+
+    @property
+    def is_narrowing(self) -> bool:
+        """Whether the filter may leave a query only a small share of the references."""
+        return self.allowed is not None or self.among == "same"
+
+    def allowed_share(self, n_queries: int) -> float:
+        """About the share of the pairs that such a filter allows. It must have no batch."""
+        share = 1.0 if self.allowed is None else self.n_allowed / len(self.allowed)
+        if self.among == "same":
+            assert self.groups is not None
+            n_pairs = self._in_own_group(self.groups).sum()
+            share *= n_pairs / (n_queries * len(self.groups))
+        return float(share)
+
+    def _in_own_group(self, groups: np.ndarray) -> np.ndarray:
+        """Count for each query how many of these groups are its own."""
+        assert self.query_groups is not None
+        n_groups = int(self.query_groups.max(initial=0)) + 1
+        return np.bincount(groups, minlength=n_groups)[self.query_groups]
 
     @property
     def rules(self) -> tuple[Rule, ...]:
@@ -95,17 +131,28 @@ class Filter:
             for name in rule.reference_arrays(FLOAT64):
                 yield _NamedArray(name, getattr(self, name), is_for_queries=False)
 
-    def check_shapes(self, n_queries: int, n_references: int) -> None:
-        """Raise ValueError if an array has the wrong length, which no kernel would notice."""
-        for array in self._arrays():
+    def check_shapes(self, batch: tuple[int, ...], n_queries: int, n_references: int) -> None:
+        """Raise ValueError if an array has the wrong shape, which no kernel would notice."""
+        # Those of the references come first, since one array may serve the queries too.
+        for array in sorted(self._arrays(), key=lambda array: array.is_for_queries):
             size = n_queries if array.is_for_queries else n_references
-            shape = np.shape(array.values)
-            if shape[-1:] != (size,):
+            shape = array.values.shape
+            if shape[-1:] != (size,) or not _broadcasts_to(shape[:-1], batch):
                 rows = "queries" if array.is_for_queries else "references"
+                in_batch = f", for all items or for each in the batch {batch}" if batch else ""
                 raise ValueError(
-                    f"{array.name} must have one value for each of the {size} {rows}, got shape "
-                    f"{shape}."
+                    f"{array.name} must have one value for each of the {size} {rows}{in_batch}, "
+                    f"got shape {shape}."
                 )
+
+    def _cut(self, rows: slice | np.ndarray, columns: slice | np.ndarray, skip_self: bool) -> Self:
+        changes: dict[str, Any] = {
+            array.name: array.values[..., rows if array.is_for_queries else columns]
+            for array in self._arrays()
+        }
+        if self.query_groups is self.groups and skip_self and "groups" in changes:
+            changes["query_groups"] = changes["groups"]
+        return replace(self, skip_self=skip_self, has_fitted_groups=False, **changes)
 
     def for_block(self, rows: slice, columns: slice) -> Self:
         """The filter for a problem that has only these queries and references.
@@ -113,12 +160,11 @@ class Filter:
         Under ``skip_self`` the two slices must be equal or disjoint, as they are when the rows and
         the columns of a square matrix are cut alike.
         """
-        changes = {
-            array.name: array.values[..., rows if array.is_for_queries else columns]
-            for array in self._arrays()
-        }
-        skip_self = self.skip_self and rows == columns
-        return replace(self, skip_self=skip_self, **changes)  # type: ignore[arg-type]
+        return self._cut(rows, columns, self.skip_self and rows == columns)
+
+    def for_picked(self, rows: np.ndarray, columns: np.ndarray) -> Self:
+        """The like for lists of indices, which must then be one and the same, or disjoint."""
+        return self._cut(rows, columns, self.skip_self and rows is columns)
 
     def for_item(self, index: Items) -> Self:
         """The filter for one item of the batch."""
@@ -152,8 +198,7 @@ class Filter:
         finds_itself = allowed
         if self.among is not None:
             assert self.groups is not None and self.query_groups is not None
-            n_groups = int(self.query_groups.max(initial=0)) + 1
-            in_own_group = np.bincount(self.groups[allowed], minlength=n_groups)[self.query_groups]
+            in_own_group = self._in_own_group(self.groups[allowed])
             counts = in_own_group if self.among == "same" else counts - in_own_group
             if self.skip_self:
                 is_in_own_group = self.query_groups == self.groups
@@ -161,6 +206,11 @@ class Filter:
         if self.skip_self:
             counts = counts - finds_itself.astype(np.int64)
         return int(np.min(counts, initial=n_references))
+
+
+def _broadcasts_to(shape: tuple[int, ...], batch: tuple[int, ...]) -> bool:
+    fits = [size in (1, wanted) for size, wanted in zip(reversed(shape), reversed(batch))]
+    return len(shape) <= len(batch) and all(fits)
 
 
 ALL_PAIRS = Filter()

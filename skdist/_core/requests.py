@@ -1,7 +1,7 @@
 """The kinds of result. Each is one record, a *request*, for which every engine has a driver.
 
-This module has the base classes and the three requests for distances themselves. The other five are
-``KNearest`` and ``InRadius`` in searches.py, and ``RowFold``, ``Histogram`` and ``Silhouette``.
+This module has the base classes and the three requests for distances themselves. The others are
+the three in searches.py, and ``RowFold``, ``Histogram`` and ``Silhouette``.
 """
 
 from __future__ import annotations
@@ -63,6 +63,10 @@ class Request:
     def shape(self, problem: Problem) -> tuple[int, ...]:
         """Return the shape of each array of the result."""
         raise NotImplementedError
+
+    def for_problem(self, problem: Problem) -> Request:
+        """Return the request with whatever it leaves open until the problem is known."""
+        return self
 
     def for_item(self, index: tuple[int, ...]) -> Self:
         """Return the request for one item of the batch."""

@@ -1,9 +1,9 @@
-"""The requests of a neighbour search: the k nearest, and all within a radius."""
+"""The requests of a neighbour search: the k nearest, and all within a radius or their number."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -64,7 +64,7 @@ class KNearest(Reduction):
 
     def check(self, problem: Problem) -> None:
         super().check(problem)
-        self.filter.check_shapes(problem.n_rows, problem.n_columns)
+        self.filter.check_shapes(problem.batch, problem.n_rows, problem.n_columns)
         if self.max_distance is None:
             self.check_enough_allowed(problem.batch, problem.n_columns)
 
@@ -84,6 +84,11 @@ class KNearest(Reduction):
             f"references{others}."
         )
 
+    def for_problem(self, problem: Problem) -> KNearest:
+        if self.max_distance is None:
+            return self
+        return replace(self, padding_index=problem.n_columns)
+
     def shape(self, problem: Problem) -> tuple[int, ...]:
         return *problem.batch, problem.n_rows, self.k
 
@@ -99,6 +104,10 @@ class KNearest(Reduction):
 
     def for_block(self, rows: slice, columns: slice) -> KNearest:
         return replace(self, filter=self.filter.for_block(rows, columns))
+
+    def for_picked(self, rows: np.ndarray, columns: np.ndarray) -> KNearest:
+        """Return the request for the queries and references with these indices. It does not pad."""
+        return replace(self, filter=self.filter.for_picked(rows, columns), padding_index=None)
 
     def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> NeighborLists:
         k = min(self.k, length(columns))
@@ -131,8 +140,8 @@ class KNearest(Reduction):
 
 
 @dataclass(frozen=True, eq=False)
-class InRadius(Reduction):
-    """The allowed pairs within a radius, as the ``GraphArrays`` of a sorted graph on the host.
+class RadiusSearch(Reduction):
+    """A request about the allowed pairs within a radius.
 
     Attributes
     ----------
@@ -149,7 +158,7 @@ class InRadius(Reduction):
 
     def check(self, problem: Problem) -> None:
         super().check(problem)
-        self.filter.check_shapes(problem.n_rows, problem.n_columns)
+        self.filter.check_shapes(problem.batch, problem.n_rows, problem.n_columns)
         if np.shape(self.radius) not in ((), (problem.n_rows,)):
             raise ValueError(
                 f"radius must be a number or have shape ({problem.n_rows},), one for each query, "
@@ -160,11 +169,24 @@ class InRadius(Reduction):
         """Return for each radius the largest number of that dtype which NumPy would call <= it."""
         return rounded_down(self.radius, dtype)[()]
 
-    def for_block(self, rows: slice, columns: slice) -> InRadius:
-        radius = self.radius
-        if isinstance(radius, np.ndarray) and radius.ndim:
-            radius = radius[rows]
-        return replace(self, radius=radius, filter=self.filter.for_block(rows, columns))
+    def _radius_of(self, rows: slice | np.ndarray) -> Radius | np.ndarray:
+        if isinstance(self.radius, np.ndarray) and self.radius.ndim:
+            return self.radius[rows]
+        return self.radius
+
+    def for_block(self, rows: slice, columns: slice) -> Self:
+        pair_filter = self.filter.for_block(rows, columns)
+        return replace(self, radius=self._radius_of(rows), filter=pair_filter)
+
+    def for_picked(self, rows: np.ndarray, columns: np.ndarray) -> Self:
+        """Return the request for the queries and the references with these indices."""
+        pair_filter = self.filter.for_picked(rows, columns)
+        return replace(self, radius=self._radius_of(rows), filter=pair_filter)
+
+
+@dataclass(frozen=True, eq=False)
+class InRadius(RadiusSearch):
+    """Those pairs, as the ``GraphArrays`` of a sorted graph on the host."""
 
     def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> GraphArrays:
         values, indices, starts = run(self)
@@ -178,3 +200,20 @@ class InRadius(Reduction):
         indices = np.concatenate(part_indices)
         order = np.lexsort((values, rows))  # It is stable, as the tie rule needs.
         return values[order], indices[order], np.sum(part_starts, axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class CountInRadius(RadiusSearch):
+    """The number of those pairs for each query."""
+
+    def dtypes(self, problem: Problem) -> tuple[np.dtype, ...]:
+        return (np.dtype(np.int64),)
+
+    def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> np.ndarray:
+        return run(self)
+
+    def merge(self, *parts: np.ndarray) -> np.ndarray:
+        return np.sum(parts, axis=0)
+
+
+Search: TypeAlias = KNearest | InRadius | CountInRadius

@@ -79,8 +79,14 @@ class SearchCosts:
     """Visiting so many copies of a row takes about as long as sorting the row to drop them."""
     tree_task_rows: int = 2**16
     """Rows that one task orders or copies while a tree is built."""
-    tree_run_steps: int = 2**20
-    """Steps after which a search in a tree returns to Python, for Ctrl-C."""
+    tree_run_steps: int = 2**15
+    """Steps after which a search in a tree returns to Python, which may then give the tree up."""
+    tree_free_queries: int = 2
+    """The steps so far are spread over so many more queries than were done, for that choice."""
+    fitted_tree_copies: int = 64
+    """A tree of fitted rows that have very many copies holds only so many of each."""
+    marked_rows_per_query: float = 2000
+    """A tree is marked by a mask once that has had one query for each so many rows."""
 
     # Codes (benchmark groups: neighbours, fitted, real).
 
@@ -99,7 +105,7 @@ class SearchCosts:
     refine_byte_ns: float = 1 / 20
     """Time that each byte of a prepared row adds to that."""
     give_up_factor: float = 2
-    """A scan gives its codes up once refining takes this many times as long as a direct scan."""
+    """A scan gives its structure up once that takes this many times as long as a direct scan."""
     loose_bound_factor: float = 3
     """A running bound lets this many times more pairs pass than the final bound would."""
     free_refined_pairs: int = 64
@@ -163,6 +169,34 @@ class SearchCosts:
     """No fewer calls than these pay for an index, however many queries they have."""
     long_list_factor: int = 4
     """Codes that are already built serve lists this many times as long as new codes would."""
+
+    # Codes that a trial chooses for one call (benchmark group: graphs). Timed on AMD Zen 5.
+
+    code_trial_ns: float = 10_000_000
+    """Fixed time of the trial."""
+    code_trial_square_ns: float = 400
+    """Time that the square of the features adds to it, in the search for the principal axes."""
+    projected_value_ns: float = 8
+    """Time to project and encode one value of a reference."""
+    trial_value_bytes: int = 48
+    """Memory of the trial for each value of its sample, which it holds several times as float64."""
+    own_codes_payoff_factor: float = 4
+    """A call makes the trial if a scan takes this many times the trial and the encoding."""
+
+    # Narrow filters and removal (benchmark groups: filters, cliffs). Timed on AMD Zen 5.
+
+    listed_factor: float = 1
+    """Allowed rows are listed if that beats this many times the estimate for their segment."""
+    part_ns: float = 300_000
+    """Fixed time to search among one set of allowed rows."""
+    copy_row_factor: float = 3
+    """Copying a row and searching it take this many times as long as getting it ready."""
+    skipped_row_share: float = 1 / 8
+    """A row that is passed over in picking others counts as this share of a copied one."""
+    narrowing_factor: float = 1
+    """A search is narrowed if that beats this many times the estimate for the whole."""
+    max_removed_share: float = 1 / 8
+    """An estimator drops its removed rows once they are this share of those that it stores."""
 
     # Strips and threads (benchmark groups: neighbours, memory).
 

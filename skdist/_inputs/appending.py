@@ -156,7 +156,7 @@ class Appender:
             # A masked entry may hide NaN, which has no integer to be converted to.
             with np.errstate(invalid="ignore"):
                 return np.ma.concatenate([old.astype(dtype), new.astype(dtype)])
-        return self._extended("rows", old, new, dtype if dtype.isnative else dtype.newbyteorder())
+        return self.extended("rows", old, new, dtype if dtype.isnative else dtype.newbyteorder())
 
     def _joined_sparse(self, old: SparseOperand, new: Operand) -> SparseMatrix:
         matrix = old.data
@@ -174,13 +174,16 @@ class Appender:
         value_dtype = _common_dtype(kept.values, added.values)
         added_starts = n_kept + added.starts[1:].astype(index_dtype)
 
-        values = self._extended("values", kept.values, added.values, value_dtype)
-        columns = self._extended("columns", kept.columns, added.columns, index_dtype)
-        starts = self._extended("starts", kept.starts, added_starts, index_dtype)
+        values = self.extended("values", kept.values, added.values, value_dtype)
+        columns = self.extended("columns", kept.columns, added.columns, index_dtype)
+        starts = self.extended("starts", kept.starts, added_starts, index_dtype)
         return type(matrix)((values, columns, starts), shape=shape)
 
-    def _extended(self, name: str, old: np.ndarray, new: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    def extended(
+        self, name: str, old: np.ndarray, new: np.ndarray, dtype: np.dtype | None = None
+    ) -> np.ndarray:
         """Return ``old`` and then ``new``, as a view of the buffer of that name."""
+        dtype = old.dtype if dtype is None else dtype
         size = len(old) + len(new)
         buffer = self._buffers.get(name)
         if buffer is None or len(buffer) < size or buffer.dtype != dtype:

@@ -67,13 +67,23 @@ def picked_in_place(operand: Operand, rows: np.ndarray) -> Operand:
         return GpuOperand(operand.data[operand.gpu.upload(rows)], operand.name)
 
 
+def _max_picked_values(budget: int) -> int:
+    max_bytes = max(budget // _BUDGET_DIVISOR, costs().inputs.min_picked_bytes)
+    return max_bytes // _VALUE_BYTES
+
+
+def can_pick_at_once(operand: Operand, n_rows: int, budget: int) -> bool:
+    """Return whether copies of so many typical rows fit the budget."""
+    row_values = operand.mean_entries if isinstance(operand, SparseOperand) else operand.n_features
+    return n_rows * row_values <= _max_picked_values(budget)
+
+
 def pickable_slices(budget: int, *sides: tuple[Operand, np.ndarray]) -> Iterator[slice]:
     """Cut lists of row indices into slices, so that copies of a slice's rows fit the budget.
 
     Each side is an operand with a list of its rows. All the lists have one length.
     """
-    max_bytes = max(budget // _BUDGET_DIVISOR, costs().inputs.min_picked_bytes)
-    max_values = max_bytes // _VALUE_BYTES
+    max_values = _max_picked_values(budget)
     _, first_rows = sides[0]
     n_picks = len(first_rows)
     if not any(isinstance(operand, SparseOperand) for operand, _ in sides):

@@ -45,6 +45,7 @@ def solve(
     The result goes into ``out`` if that is given. By default the engine is ``select_engine``'s.
     """
     request.check(problem)
+    request = request.for_problem(problem)
     if out is not None and is_stored(out) and not problem.is_dask:
         return write_in_strips(solve, problem, request, cast(StoredArray, out))
     if engine is None:

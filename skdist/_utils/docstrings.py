@@ -42,6 +42,22 @@ _SHARED = {
         ``radius``.""",
     "mask": """mask : bool array of shape (``n_samples_fit_``,), default=None
         Only the fitted rows for which it is true can be found.""",
+    "fitted groups": """among : {"same", "other"}, default=None
+        Whether a query finds only the rows of its own group, or only the rest. The rows' groups
+        are those given to :meth:`fit`, which None ignores.
+    query_groups : array-like of shape (n_queries,), default=None
+        The group of each query, which ``among`` needs unless ``X`` is None.""",
+    "groups": """among : {"same", "other"}, default=None
+        Whether a query finds only the references of its own group, or only the rest.
+    groups : array-like of shape (m,), default=None
+        The group of each reference, as integers or strings, for ``among``. If the queries are the
+        references, it serves for both. In a batch, each item may have its own.
+    query_groups : array-like of shape (n,), default=None
+        The group of each query. It matches a reference's by value.""",
+    "max_distance": """max_distance : float, default=None
+        If given, only references within it are found, and a list that stays short is padded with
+        the distance inf, and with the number of references as the index. Without it, too few
+        references for a query are an error. ``np.inf`` only asks for the padding.""",
     "graph_rows": """X : array-like, sparse matrix or DataFrame of shape (n_samples, n_features)
         The rows, or a ``NearestNeighbors`` that was fitted on them.""",
     "graph_mode": """mode : {"connectivity", "distance"}, default="connectivity"

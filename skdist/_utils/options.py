@@ -133,14 +133,14 @@ def check_number(name: str, value: object, *, positive: bool = False) -> float:
     return number
 
 
-def check_radius(radius: Any, signed: bool) -> Radius:
+def check_radius(radius: Any, signed: bool, name: str = "radius") -> Radius:
     """Return one radius, which may be negative only under a metric whose values are ``signed``."""
     if isinstance(radius, np.ndarray):
         radius = radius[()]
     if signed and isinstance(radius, numbers.Real):
-        size = check_number("radius", abs(radius))
+        size = check_number(name, abs(radius))
     else:
-        size = check_number("radius", radius)
+        size = check_number(name, radius)
     if size == math.inf:
         # The radius may be an integer that no float can hold.
         return math.inf if radius > 0 else -math.inf

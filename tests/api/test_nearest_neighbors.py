@@ -115,7 +115,7 @@ def test_narrow_rows_are_searched_as_they_are_stored(stored, metric):
     given = torch.tensor(Y).to(stored) if stored is torch.bfloat16 else Y.astype(stored)
     model = NearestNeighbors(metric=metric).fit(given)
     assert model._references.nbytes == given.nbytes
-    assert segments_of(model)[0].stored is not None
+    assert segments_of(model)[0].reads_stored_rows
     check(model, X, given.float().numpy() if stored is torch.bfloat16 else given)
 
 

@@ -16,8 +16,10 @@ import structures
 from oracle import REDUCTIONS
 from registry import PLAIN_CASES
 from routes import ROUTE_COSTS
+from skdist._inputs.operand import DenseOperand
 from skdist._metrics import METRICS
 from skdist._metrics.spec import Context
+from skdist._metrics.steps import RowMap
 from skdist._utils.routes import RouteName
 from whole_range import STORED_DTYPES
 
@@ -137,7 +139,8 @@ class Metric(Value):
     argument : the name, ``skdist.Metric`` or function.
     sample : names the definition in ``reference``, and gives the parameters.
     has_formula : whether it is compiled into the kernels.
-    is_euclidean, has_pruning_radius, has_own_guarded_form : the routes that its record opens.
+    is_euclidean, has_pruning_radius, has_own_guarded_form, has_only_maps
+        The routes that its record opens.
     """
 
     argument: object
@@ -146,6 +149,7 @@ class Metric(Value):
     is_euclidean: bool = False
     has_pruning_radius: bool = False
     has_own_guarded_form: bool = False
+    has_only_maps: bool = True
 
     @property
     def is_built_in(self):
@@ -155,7 +159,10 @@ class Metric(Value):
 def _built_in(sample):
     """Read the routes off the metric's own record, so that a new metric needs no entry."""
     context = Context(n_features=2, dtype=np.dtype(np.float64))
-    bound = METRICS[sample.metric].build(context, **sample.params(2))
+    spec, params = METRICS[sample.metric], sample.params(2)
+    if spec.fitter is not None:
+        params = spec.fitter([DenseOperand(samples.normal(9, 2), "X")], params)
+    bound = spec.build(context, **params)
     return Metric(
         name=sample.metric,
         argument=sample.metric,
@@ -163,6 +170,7 @@ def _built_in(sample):
         is_euclidean=bound.euclidean is not None,
         has_pruning_radius=bound.pruning_radius is not None,
         has_own_guarded_form=bound.guarded is not None,
+        has_only_maps=all(isinstance(step, RowMap) for step in bound.steps),
     )
 
 
@@ -207,6 +215,8 @@ RESULTS = [
     Result("condensed", "Condensed", "condensed", has_one_input=True),
     Result("paired", "Paired", "paired"),
     Result("nearest", "KNearest", "nearest"),
+    Result("padded_nearest", "KNearest", "nearest"),
+    Result("count", "CountInRadius", "count"),
     Result("in_radius", "InRadius", "in_radius"),
     Result("in_own_radii", "InRadius", "in_radius"),
     *(Result(name, "RowFold", "fold") for name in REDUCTIONS),
@@ -245,7 +255,7 @@ class Route(Value):
         return self.name.startswith("CUDA")
 
 
-SEARCHES = ("nearest", "in_radius")
+SEARCHES = ("nearest", "in_radius", "count")
 _ALL_SEARCHES = (*SEARCHES, "spanning_tree")
 _REDUCTIONS = ("fold", "histogram", "silhouette")
 _EVERYTHING = ("matrix", "condensed", "paired", *_ALL_SEARCHES, *_REDUCTIONS)
@@ -280,7 +290,13 @@ ROUTES = [
     _storing("GUARDED", _ANY_FORM, "guarded"),
     _storing("LATTICE", _ANY_FORM, "lattice"),
     _storing("RESCALED", (*_ANY_FORM, "histogram"), "rescaled"),
-    Route("FAST_PATH", {}, ("matrix", "condensed", "paired", *SEARCHES), "pairs", n_references=12),
+    Route(
+        "FAST_PATH",
+        {},
+        ("matrix", "condensed", "paired", "nearest", "in_radius"),
+        "pairs",
+        n_references=12,
+    ),
     Route("FUNCTION", {}, _EVERYTHING, "none"),
     Route("PRECOMPUTED", {}, _BLOCKS, "none"),
     _searching("SPARSE", _EVERYTHING, "sparse"),
@@ -290,6 +306,8 @@ ROUTES = [
     _searching("CODES_16", _ALL_SEARCHES, "16 bits", n_references=150),
     _searching("PROJECTED_CODES", SEARCHES, "8 bits", n_references=150, widths=(27,)),
     _searching("KD_TREE", (*_ALL_SEARCHES, "histogram"), "tree", n_references=150, widths=(3, 7)),
+    _searching("LISTED", SEARCHES, "listed"),
+    _searching("NARROWED", SEARCHES, "tiles"),
     _searching("BATCHED_SEARCH", ("nearest",), "tiles", n_items=3),
     Route("CACHED_BLOCKS", {}, _REDUCTIONS, "tiles"),
     Route("FUSED_TILE", _FUSED, ("fold", "histogram"), "fused tile", widths=(3, 11)),
@@ -336,22 +354,34 @@ class Filter(Value):
 
     @property
     def has_rule(self):
-        """Whether it is compiled into the sink. No public search takes such a filter."""
+        """Whether it is compiled into the sink."""
         return bool(set(self.fields) - {"skip_self", "allowed"})
 
+    @property
+    def is_narrowing(self):
+        return "allowed" in self.fields or self.name.startswith("same")
 
-_GROUPS = ("among", "query_groups", "groups")
+
+_GROUPS = ("among", "query_groups", "groups", "has_fitted_groups")
 FILTERS = [
     Filter("all_pairs"),
     Filter("skip_self", ("skip_self",)),
     Filter("mask", ("allowed",)),
     Filter("mask_and_skip_self", ("allowed", "skip_self")),
     Filter("same_group", _GROUPS),
+    Filter("same_group_and_mask_and_skip_self", (*_GROUPS, "allowed", "skip_self")),
+    Filter("other_groups", _GROUPS),
     Filter("other_groups_with_floors", (*_GROUPS, "query_floors", "floors")),
 ]
 
 ENGINES = [Value("cpu"), Value("cuda"), Value("dask")]
-HISTORIES = [Value("no_estimator"), Value("fitted"), Value("grown"), Value("loaded")]
+HISTORIES = [
+    Value("no_estimator"),
+    Value("fitted"),
+    Value("grown"),
+    Value("loaded"),
+    Value("thinned"),
+]
 
 
 class Case(NamedTuple):

@@ -17,7 +17,7 @@ from reduced import assert_weighted_histogram
 from routes import ROUTE_COSTS
 from skdist._core.filters import Filter
 from skdist._core.problem import BATCHED_PAIRWISE
-from skdist._core.searches import InRadius, KNearest
+from skdist._core.searches import CountInRadius, InRadius, KNearest
 from skdist._ops.entry import compute, make_call
 from skdist._ops.pytorch.tensors import on_arrays
 from skdist._utils.options import RawOptions
@@ -172,16 +172,29 @@ class Trial:
         power = {"p": params.pop("p")} if "p" in params else {}
         return kind(metric=self.metric, metric_params=params, **power, **self.options)
 
-    def estimator(self, kind):
+    def estimator(self, kind, groups=None):
         """Return an estimator of that class, which has the references and the case's history."""
         model, rows, history = self.new_estimator(kind), self.references, self.case.history.name
+
+        def labels(part):
+            return {} if groups is None else {"groups": groups[part]}
+
         if history == "grown":
             # Each part has under half the rows of the one before, so their segments stay apart.
-            for part in np.split(rows, [len(rows) * 7 // 10, len(rows) * 19 // 20]):
-                model.partial_fit(self.contained(part))
+            for part in np.split(np.arange(len(rows)), [len(rows) * 7 // 10, len(rows) * 19 // 20]):
+                model.partial_fit(self.contained(rows[part]), **labels(part))
             return model
-        model.fit(self.contained(rows))
+        model.fit(self.contained(rows), **labels(slice(None)))
+        if history == "thinned":
+            # The first removal drops its rows, and the second only marks its row.
+            model.remove(self.removed[1:]).remove(self.removed[0])
         return pickle.loads(pickle.dumps(model)) if history == "loaded" else model
+
+    @property
+    def removed(self):
+        """The indices of the references that the case's history removes."""
+        is_thinned = self.case.history.name == "thinned"
+        return np.arange(2, self.shape[1] if is_thinned else 0, 4)
 
 
 class _Filtering:
@@ -197,10 +210,14 @@ class _Filtering:
             self.arrays["allowed"] = rng.permutation(m) % 3 > 0
             self.is_findable &= self.arrays["allowed"]
         if "among" in fields:
-            among = "same" if trial.case.filter.name == "same_group" else "other"
+            among = "same" if trial.case.filter.name.startswith("same") else "other"
             query_groups, groups = (rng.permutation(size) % _N_GROUPS for size in (n, m))
+            query_groups = groups if self.skip_self else query_groups
             self.arrays |= {"among": among, "query_groups": query_groups, "groups": groups}
             self.is_findable &= (query_groups[:, None] == groups) == (among == "same")
+        self.is_findable[:, trial.removed] = False
+        if self.skip_self:
+            self.is_findable[trial.removed] = False
         if "floors" in fields:
             # Floors are distances that occur, so that some pairs are raised to a tie.
             oracle = trial.oracle(trial.items[0])
@@ -217,12 +234,36 @@ class _Filtering:
         """Return the keywords of the oracle's checks of a search."""
         case = trial.case
         # Mahalanobis whitens about a centre, which it takes from the rows of the first fit.
-        to_the_bit = (case.metric.name, case.history.name) != ("mahalanobis", "grown")
+        to_the_bit = case.metric.name != "mahalanobis" or case.history.name not in (
+            "grown",
+            "thinned",
+        )
         return {"skip_self": self.skip_self, "mask": self.is_findable, "to_the_bit": to_the_bit}
 
     @property
     def record(self):
         return Filter(skip_self=self.skip_self, **self.arrays)
+
+    @property
+    def is_public(self):
+        """Whether the public functions take this filter."""
+        return not self.arrays.keys() & {"allowed", "floors"}
+
+    def keywords(self, *names):
+        """Return the filter's arguments by these names, as the public searches take them."""
+        names = set(names) - {"query_groups"} if self.skip_self else set(names)
+        given = {"mask" if name == "allowed" else name: a for name, a in self.arrays.items()}
+        return {name: value for name, value in given.items() if name in names}
+
+    def fitted_search(self, trial, method):
+        """Return a method of an estimator, with the filter's arguments."""
+        model = trial.estimator(skdist.NearestNeighbors, self.arrays.get("groups"))
+        return partial(getattr(model, method), **self.keywords("mask", "among", "query_groups"))
+
+    def function(self, trial, function):
+        """Return a public function, with the inputs, the metric and the filter's arguments."""
+        keywords = self.keywords("among", "groups", "query_groups")
+        return partial(function, trial.X, trial.Y, **trial.keywords, **keywords)
 
 
 def _run_request(trial, request):
@@ -270,37 +311,61 @@ def _queries(trial):
 
 def nearest(trial):
     filtering = _Filtering(trial)
+    oracles = {item: filtering.oracle(trial, item) for item in trial.items}
+    k, limit = _K, None
+    if trial.case.result.name == "padded_nearest":
+        # The limit is a distance that occurs, under which some lists fill up and some do not.
+        near = np.sort(oracles[trial.items[0]].typical_distances(0.1))
+        k, limit = 2 * _K, float(near[len(near) // 2])
+    elif filtering.is_findable.sum(axis=1).min() <= k:
+        limit = np.inf
+
     if trial.case.history.name != "no_estimator":
-        search = trial.estimator(skdist.NearestNeighbors).kneighbors
-        found = trial.on_route(search, _queries(trial), _K, mask=filtering.arrays.get("allowed"))
-    elif filtering.arrays:
-        found = trial.on_route(_run_request, trial, KNearest(_K, filtering.record))
+        search = filtering.fitted_search(trial, "kneighbors")
+        found = trial.on_route(search, _queries(trial), k, max_distance=limit)
+    elif filtering.is_public:
+        search = filtering.function(trial, skdist.kneighbors)
+        found = trial.on_route(search, k, max_distance=limit)
     else:
-        found = trial.on_route(skdist.kneighbors, trial.X, trial.Y, _K, **trial.keywords)
+        found = trial.on_route(_run_request, trial, KNearest(k, filtering.record, limit))
     distances, indices = found
-    for item in trial.items:
-        oracle = filtering.oracle(trial, item)
-        oracle.check_nearest(distances[item], indices[item], _K, **filtering.promises(trial))
+    for item, oracle in oracles.items():
+        promises = filtering.promises(trial)
+        oracle.check_nearest(distances[item], indices[item], k, max_distance=limit, **promises)
+
+
+def _radius(trial, oracle):
+    """Each radius is a distance that occurs, so some pairs lie exactly on it."""
+    radii = oracle.typical_distances(0.2).astype(np.float64)
+    if trial.case.result.name == "in_radius":
+        return float(np.sort(radii)[len(radii) // 2])
+    return radii
 
 
 def in_radius(trial):
     filtering = _Filtering(trial)
     oracle = filtering.oracle(trial)
-    # Each radius is a distance that occurs, so some pairs lie exactly on it.
-    radius = oracle.typical_distances(0.2).astype(np.float64)
-    if trial.case.result.name == "in_radius":
-        radius = float(np.sort(radius)[len(radius) // 2])
-
+    radius = _radius(trial, oracle)
     if trial.case.history.name != "no_estimator":
-        search = trial.estimator(skdist.NearestNeighbors).radius_neighbors_graph
-        how = {"mode": "distance", "sort_results": True, "mask": filtering.arrays.get("allowed")}
-        graph = trial.on_route(search, _queries(trial), radius, **how)
-    elif filtering.arrays:
+        search = filtering.fitted_search(trial, "radius_neighbors_graph")
+        graph = trial.on_route(search, _queries(trial), radius, "distance", sort_results=True)
+    elif filtering.is_public:
+        graph = trial.on_route(filtering.function(trial, skdist.radius_neighbors), radius)
+    else:
         parts = trial.on_route(_run_request, trial, InRadius(radius, filtering.record))
         graph = scipy.sparse.csr_array(parts, trial.shape)
-    else:
-        graph = trial.on_route(skdist.radius_neighbors, trial.X, trial.Y, radius, **trial.keywords)
     oracle.check_in_radius(graph, radius, **filtering.promises(trial))
+
+
+def count(trial):
+    filtering = _Filtering(trial)
+    oracle = filtering.oracle(trial)
+    radius = _radius(trial, oracle)
+    if filtering.is_public:
+        counts = trial.on_route(filtering.function(trial, skdist.count_neighbors), radius)
+    else:
+        counts = trial.on_route(_run_request, trial, CountInRadius(radius, filtering.record))
+    oracle.check_counts(counts, radius, filtering.skip_self, filtering.is_findable)
 
 
 def fold(trial):
@@ -357,7 +422,7 @@ def spanning_tree(trial):
 _FAMILIES = {
     function.__name__: function
     for function in (
-        *(matrix, condensed, paired, nearest, in_radius),
+        *(matrix, condensed, paired, nearest, in_radius, count),
         *(fold, histogram, silhouette, spanning_tree),
     )
 }

@@ -68,14 +68,14 @@ def filters_are_for_searches(filter, result):
 
 @rule
 def what_the_estimators_give(history, result, filter):
-    """NearestNeighbors searches, with a mask. The transformer gives matrices, and cannot grow."""
+    """NearestNeighbors lists neighbours, without floors. The transformer gives fixed matrices."""
     if history.name == "no_estimator":
         return True
-    if result.family in SEARCHES:
-        return not filter.has_rule
+    if result.family in ("nearest", "in_radius"):
+        return "floors" not in filter.fields
     if result.name == "square_matrix":
         return history.name == "fitted"  # It comes from fit_transform.
-    return result.name == "matrix" and history.name != "grown"
+    return result.name == "matrix" and history.name not in ("grown", "thinned")
 
 
 @rule
@@ -124,7 +124,8 @@ def the_route_serves_the_result(route, result):
 def the_route_suits_the_metric(route, metric):
     """A route needs a certain form of the metric."""
     if not metric.has_formula:
-        return route.name in (metric.name.upper(), "CACHED_BLOCKS")
+        is_narrowed = (route.name, metric.name) == ("NARROWED", "function")
+        return is_narrowed or route.name in (metric.name.upper(), "CACHED_BLOCKS")
     has_euclidean_codes = metric.is_euclidean and metric.has_pruning_radius
     match route.name:
         case "FUNCTION" | "PRECOMPUTED":
@@ -179,9 +180,22 @@ def tensor_cores_multiply_float32(route, arithmetic):
 
 
 @rule
-def a_projection_needs_an_index(route, history):
-    """Only fitted references are worth the search for their principal axes."""
-    return route.name != "PROJECTED_CODES" or history.name != "no_estimator"
+def some_routes_need_a_narrow_filter(route, filter):
+    """They skip the rows that a mask or a query's group leaves out."""
+    return route.name not in ("LISTED", "NARROWED") or filter.is_narrowing
+
+
+@rule
+def some_routes_read_rows_where_they_are(route, history, container, stored, metric):
+    """Their kernels take a plain array, and can run only the steps that map each feature."""
+    is_for_one_call = route.name == "PROJECTED_CODES" and history.name == "no_estimator"
+    if route.name != "LISTED" and not is_for_one_call:
+        return True
+    is_plain = container.name in ("array", "tensor", "dask_array")
+    is_number = stored.name not in ("bool", "longdouble", "object")
+    return (
+        is_plain and is_number and metric.has_only_maps and metric.name not in ("gower", "hamming")
+    )
 
 
 @rule
@@ -245,7 +259,7 @@ def the_fast_path_has_two_searches(route, result, filter, history, metric):
     if route.name != "FAST_PATH" or result.family not in SEARCHES:
         return True
     if history.name == "no_estimator":
-        return result.family == "nearest" and not filter.has_arrays
+        return result.name == "nearest" and not filter.has_arrays
     return not filter.skips_self and metric.name not in ("hamming", "mahalanobis")
 
 
@@ -269,10 +283,10 @@ def required_meetings():
         yield {"stored": stored.name, "container": "gpu_array", "route": "CUDA_TILES"}
         # Hamming compares values before they are converted.
         yield {"stored": stored.name, "metric": "hamming", "history": "grown"}
-    # Each structure applies each filter by itself, for each of the two sinks.
+    # Each structure applies each filter by itself, for the two sinks that list.
     for route in ROUTES:
         for filter in FILTERS:
-            for result in SEARCHES:
+            for result in ("nearest", "in_radius"):
                 yield {"route": route.name, "filter": filter.name, "result": result}
 
 

@@ -110,7 +110,7 @@ def test_every_route_is_on_its_axis():
 
 
 def test_every_request_is_on_the_axis_of_results():
-    abstract = {"Reduction"}
+    abstract = {"Reduction", "RadiusSearch"}
     on_axis = {result.request for result in axes.RESULTS}
     assert on_axis == subclasses_in("skdist.", Request) - abstract
 

@@ -282,18 +282,34 @@ class Oracle:
         order = np.argsort(self.direct[place], kind="stable")
         return order[is_findable[order]]
 
-    def check_nearest(self, distances, indices, k, skip_self, mask=None, to_the_bit=True):
-        """Check the k nearest of each row."""
+    def check_nearest(
+        self, distances, indices, k, skip_self, mask=None, to_the_bit=True, max_distance=None
+    ):
+        """Check the k nearest of each row. Under a ``max_distance`` short lists must be padded."""
         self._assert_form(distances, (len(self.x), k))
         assert (indices.shape, indices.dtype) == (distances.shape, np.int64)
         is_findable = self._findable(skip_self, mask)
         for place, row in enumerate(self.rows):
-            limit = distances[row, -1]
-            self._check_found(place, distances[row], indices[row], is_findable[place], limit)
+            n_found = k if max_distance is None else np.count_nonzero(indices[row] != len(self.y))
+            assert (distances[row, n_found:] == np.inf).all()
+            assert (indices[row, n_found:] == len(self.y)).all()
+            own_distances, own_indices = distances[row, :n_found], indices[row, :n_found]
+            limit = own_distances[-1] if n_found == k else max_distance
+            self._check_found(place, own_distances, own_indices, is_findable[place], limit)
+            if max_distance is not None:
+                assert (own_distances <= np.float64(max_distance)).all()
+                is_findable[place] &= self.direct[place] <= np.float64(max_distance)
             if to_the_bit:
                 columns = self._sorted_columns(place, is_findable[place])[:k]
-                np.testing.assert_array_equal(indices[row], columns, f"In row {row}")
-                assert_same_bits(distances[row], self.direct[place, columns])
+                np.testing.assert_array_equal(own_indices, columns, f"In row {row}")
+                assert_same_bits(own_distances, self.direct[place, columns])
+
+    def check_counts(self, counts, radius, skip_self, mask=None):
+        """Check the number of neighbours within a radius, which is a number or one for each row."""
+        assert (counts.shape, counts.dtype) == ((len(self.x),), np.int64)
+        radii = np.broadcast_to(radius, len(self.x))[self.rows, None]
+        is_inside = self._findable(skip_self, mask) & (self.direct <= radii)
+        np.testing.assert_array_equal(counts[self.rows], is_inside.sum(axis=1))
 
     def check_in_radius(self, graph, radius, skip_self, mask=None, to_the_bit=True):
         """Check a sorted radius graph. ``radius`` is a number, or has one for each query."""

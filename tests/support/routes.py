@@ -12,7 +12,6 @@ from costs import changed_costs
 from samples import normal
 from skdist._backends.common import expanded
 from skdist._backends.cpu.search.prefilter import QuantizedSegment
-from skdist._costs import costs
 from skdist._inputs.operand import DenseOperand
 from skdist._metrics.registry import find_spec
 from skdist._metrics.spec import Context
@@ -178,7 +177,7 @@ def tree_runs(monkeypatch):
 
     def recorded(loop, *arguments):
         n_steps, n_done = call(loop, *arguments)
-        if arguments[-1] == costs().search.tree_run_steps:
+        if arguments[-1] > 1:
             runs.append((loop.sink, n_steps))
         return n_steps, n_done
 

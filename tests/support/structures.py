@@ -5,9 +5,11 @@ import math
 from costs import changed_costs
 from skdist._utils.routes import RouteName
 
-_NO_TREE = {"min_tree_rows": math.inf}
+_WHOLE = {"narrowing_factor": 0, "listed_factor": 0}
+_NO_TREE = {**_WHOLE, "min_tree_rows": math.inf}
 _ALWAYS_FILTERS = {"min_filtered_rows": 0, "filtered_rows_per_neighbor": 0}
 _TREE = {
+    **_WHOLE,
     "min_tree_rows": 0,
     "min_tree_pairs": 0,
     "sure_tree_payoff_factor": 0,
@@ -32,6 +34,7 @@ _PROJECTED = {
     "projected_features": (4, 8),
     "max_projected_share": 1,
     "unprojected_factor": 1e6,
+    "own_codes_payoff_factor": 0,
 }
 _NO_STRUCTURE = {**_NO_TREE, "code_bits": ()}
 
@@ -45,7 +48,9 @@ SETTINGS = {
     },
     RouteName.EVERY_PAIR: {"search": {**_NO_STRUCTURE, "min_filtered_rows": math.inf}},
     RouteName.BATCHED_SEARCH: {"search": {"max_batched_pairs": 2**24}},
-    RouteName.SPARSE: {"forms": {"densified_min_share": math.inf}},
+    RouteName.LISTED: {"search": {**_WHOLE, "listed_factor": 1e12}},
+    RouteName.NARROWED: {"search": {"narrowing_factor": math.inf}},
+    RouteName.SPARSE: {"forms": {"densified_min_share": math.inf}, "search": _WHOLE},
 }
 """For each route of a search, the keywords of ``changed_costs`` that force it."""
 

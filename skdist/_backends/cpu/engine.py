@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import ClassVar, Self
 
 import numpy as np
@@ -12,8 +13,9 @@ from skdist._backends.cpu.backward import CpuBackwardPass, CpuPairPass
 from skdist._backends.cpu.blocks import Limits, cut_matrix
 from skdist._backends.cpu.histogram import count_pairs
 from skdist._backends.cpu.reductions import fold_rows, is_nearest_search, silhouette
+from skdist._backends.cpu.search.narrowing import narrowing_pays, run_narrowed
 from skdist._backends.cpu.search.nearest import find_nearest, find_nearest_in_batch
-from skdist._backends.cpu.search.radius import find_within
+from skdist._backends.cpu.search.radius import count_within, find_within
 from skdist._backends.cpu.sources.base import BlockSource
 from skdist._backends.cpu.sources.dense import DenseBlocks
 from skdist._backends.cpu.sources.functions import CompiledFunctionBlocks, PythonFunctionBlocks
@@ -24,7 +26,7 @@ from skdist._core.folds import RowFold
 from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
 from skdist._core.requests import Condensed, Matrix, Paired, Request, Result
-from skdist._core.searches import InRadius, KNearest
+from skdist._core.searches import CountInRadius, InRadius, KNearest, Search
 from skdist._core.silhouette import Silhouette
 from skdist._costs import costs
 from skdist._inputs.types import Array
@@ -67,13 +69,22 @@ class CpuEngine(LocalEngine):
 
     @by_item_if_needed
     def run_nearest(self, request: KNearest) -> Result:
-        if not self.problem.batch:
-            return request.finish(find_nearest(self.problem, self.source, request))
-        found = find_nearest_in_batch(self.problem, self.source, request)
-        return self.reduce_by_item(request) if found is None else request.finish(found)
+        if self.problem.batch:
+            found = find_nearest_in_batch(self.problem, self.source, request)
+            return self.reduce_by_item(request) if found is None else request.finish(found)
+        return self._search(request, find_nearest)
 
     def run_in_radius(self, request: InRadius) -> Result:
-        return find_within(self.problem, self.source, request)
+        return self._search(request, find_within)
+
+    def run_count(self, request: CountInRadius) -> Result:
+        return self._search(request, count_within)
+
+    def _search(self, request: Search, find: Callable[..., Result]) -> Result:
+        """Search a problem that has no batch: as a whole by ``find``, or in its allowed parts."""
+        if narrowing_pays(self.problem, self.source, request):
+            return run_narrowed(self.problem, request, lambda part, own: self._for(part).run(own))
+        return request.finish(find(self.problem, self.source, request))
 
     def run_silhouette(self, request: Silhouette) -> np.ndarray:
         return silhouette(self.problem, self.source, request)
@@ -84,6 +95,7 @@ class CpuEngine(LocalEngine):
         Paired: LocalEngine.run_paired,
         KNearest: run_nearest,
         InRadius: run_in_radius,
+        CountInRadius: run_count,
         RowFold: LocalEngine.run_fold,
         Histogram: LocalEngine.run_histogram,
         Silhouette: run_silhouette,

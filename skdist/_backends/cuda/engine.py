@@ -14,7 +14,7 @@ from skdist._backends.cuda.backward import CudaBackwardPass, CudaPairPass
 from skdist._backends.cuda.filters import kernels_apply
 from skdist._backends.cuda.histogram import count_pairs
 from skdist._backends.cuda.nearest import find_nearest
-from skdist._backends.cuda.radius import RadiusSearch
+from skdist._backends.cuda.radius import HitSearch
 from skdist._backends.cuda.resident import with_resident_references
 from skdist._backends.cuda.route import Route, within_memory
 from skdist._core.folds import RowFold
@@ -22,7 +22,7 @@ from skdist._core.histogram import Histogram
 from skdist._core.problem import Problem
 from skdist._core.requests import Condensed, Engine, Matrix, Paired, Request, Result, as_result
 from skdist._core.results import allocate_on
-from skdist._core.searches import InRadius, KNearest
+from skdist._core.searches import CountInRadius, InRadius, KNearest
 from skdist._core.silhouette import Silhouette
 from skdist._inputs.gpu_array import GpuOperand
 from skdist._utils.memory import GRAPH_ADVICE
@@ -81,7 +81,16 @@ class CudaEngine(LocalEngine):
     def run_in_radius(self, request: InRadius) -> Result:
         if not kernels_apply(request.filter):
             return self._run_on_cpu(request)
-        return self._run_job(lambda route, budget: RadiusSearch(route, budget, request).run())
+        return self._run_job(lambda route, budget: HitSearch(route, budget, request).graph())
+
+    def run_count(self, request: CountInRadius) -> Result:
+        if not kernels_apply(request.filter):
+            return self._run_on_cpu(request)
+        counts = self._run_job(lambda route, budget: HitSearch(route, budget, request).counts())
+        if self.result_gpu is None:
+            return counts
+        with self.result_gpu.selected():
+            return self.result_gpu.upload(counts)
 
     def run_silhouette(self, request: Silhouette) -> Array:
         [result] = self._new_results(request)
@@ -94,6 +103,7 @@ class CudaEngine(LocalEngine):
         Paired: LocalEngine.run_paired,
         KNearest: run_nearest,
         InRadius: run_in_radius,
+        CountInRadius: run_count,
         RowFold: LocalEngine.run_fold,
         Histogram: LocalEngine.run_histogram,
         Silhouette: run_silhouette,

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from skdist._backends.cuda.filters import upload_filter
 from skdist._backends.cuda.route import Pairs, Route
 from skdist._core.results import graph_index_dtype
-from skdist._core.searches import InRadius
+from skdist._core.searches import GraphArrays, RadiusSearch
 from skdist._costs import costs
 from skdist._utils.chunking import UNBATCHED, gen_slices, length
 from skdist._utils.memory import GRAPH_ADVICE, check_fits, grow
@@ -26,14 +28,14 @@ at once.
 """
 
 
-class RadiusSearch:
-    """A search that builds the graph on the host, one strip of queries at a time.
+class HitSearch:
+    """A search that brings the pairs within a radius to the host, one strip of queries at a time.
 
     A hit is a pair within the radius. Their number is not known in advance, so the height of the
     strips adapts until the hits of a strip fit the budget.
     """
 
-    def __init__(self, route: Route, budget: int, request: InRadius) -> None:
+    def __init__(self, route: Route, budget: int, request: RadiusSearch) -> None:
         self._route = route
         self._radii = np.broadcast_to(request.bound(route.dtype), route.x.n_rows)
         self._filter = upload_filter(route.gpu, request.filter, route.x.n_rows, route.dtype)
@@ -42,13 +44,25 @@ class RadiusSearch:
         # The hits of one query always fit.
         self._max_hits = max(affordable_hits, route.y.n_rows)
 
-    def run(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the distances, the indices and the row starts of the graph, as CSR has them."""
+    def graph(self) -> GraphArrays:
+        route = self._route
+        graph = _GrowingGraph(route.x.n_rows, route.y.n_rows, route.dtype)
+        for rows, hits in self._strips():
+            graph.append(rows, hits)
+        return graph.finish()
+
+    def counts(self) -> np.ndarray:
+        counts = np.zeros(self._route.x.n_rows, np.int64)
+        for rows, hits in self._strips():
+            counts[rows] = np.bincount(hits.rows, minlength=length(rows))
+        return counts
+
+    def _strips(self) -> Iterator[tuple[slice, Hits]]:
+        """Yield the strips of queries in their order, each with its hits."""
         route = self._route
         limits = self._limits
         n, m = route.x.n_rows, route.y.n_rows
         pairs = route.direct(UNBATCHED, limits)
-        graph = _GrowingGraph(n, m, route.dtype)
 
         max_height = min(n, limits.rows, costs().cuda.max_strip_rows, limits.pairs // MAX_TILE)
         height = max_height
@@ -60,12 +74,11 @@ class RadiusSearch:
                 if hits is None:
                     height = ceil_div(length(rows), _OVERFLOW_DIVISOR)
                     continue
-                graph.append(rows, hits)
+                yield rows, hits
                 if _OVERFLOW_DIVISOR * len(hits.distances) < self._max_hits:
                     height = min(2 * height, max_height)
                 report(length(rows) * m)
                 first_row = rows.stop
-        return graph.finish()
 
     def _search_strip(self, pairs: Pairs, rows: slice) -> Hits | None:
         """Return a strip's hits, whose rows count from its first, or None if there are too many."""

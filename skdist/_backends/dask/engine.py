@@ -31,7 +31,7 @@ from skdist._core.requests import (
     as_result,
 )
 from skdist._core.results import graph_index_dtype
-from skdist._core.searches import InRadius, KNearest
+from skdist._core.searches import CountInRadius, InRadius, KNearest
 from skdist._core.silhouette import Silhouette
 from skdist._inputs.dask_array import DaskOperand, no_dask_form
 from skdist._inputs.operand import Operand
@@ -239,6 +239,7 @@ class DaskEngine:
         Paired: run_paired,
         KNearest: run_reduction,
         InRadius: run_in_radius,
+        CountInRadius: run_reduction,
         RowFold: run_reduction,
         Histogram: run_histogram,
         Silhouette: run_reduction,

@@ -35,6 +35,7 @@ def in_graph(
     method: str,
     k: int,
     is_alone: bool,
+    max_distance: float | None,
 ) -> Outputs:
     """Record a ``TorchCall``. Its fields come one by one, as a graph takes only plain values."""
     call = TorchCall(
@@ -44,6 +45,7 @@ def in_graph(
         method=method,
         k=int(k),
         is_alone=is_alone,
+        max_distance=_specialised(max_distance),
     )
     registered = Registered(call.to_text())
     if torch.jit.is_tracing():

@@ -12,6 +12,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from skdist._core.searches import KNearest
 from skdist._ops.pytorch.autograd import Distances, Jvp, OperationNode, Vjp, needed_gradients
 from skdist._ops.pytorch.differentiable import Differentiable
 from skdist._ops.pytorch.nodes import Context, saved
@@ -62,6 +63,18 @@ class _GatheredNeighbors:
         return sums.view(self._reference_shape)
 
 
+def _without_padding(
+    differentiable: Differentiable, references: Tensor, indices: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """Return indices in which row 0 stands in for padding, and where that is, if it can occur."""
+    request = differentiable.operation.request
+    assert isinstance(request, KNearest)
+    if request.max_distance is None:
+        return indices, None
+    is_padding = indices == references.shape[-2]
+    return indices.masked_fill(is_padding, 0), is_padding
+
+
 class Neighbors(OperationNode):
     """The forward pass of a search, which returns the distances and the indices.
 
@@ -82,6 +95,9 @@ class Neighbors(OperationNode):
     def vjp_rule(ctx: Context, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         differentiable, x, y, _, distances, indices = saved(ctx)
         references = x if y is None else y
+        indices, is_padding = _without_padding(differentiable, references, indices)
+        if is_padding is not None:
+            grad = grad.masked_fill(is_padding, 0)
         pairs = _GatheredNeighbors(x, references, indices)
         first_rows, second_rows = pairs.gather(x, references)
         gradients = needed_gradients(
@@ -108,9 +124,13 @@ class Neighbors(OperationNode):
         differentiable, x, y, _, _, indices = saved(ctx)
         references = x if y is None else y
         reference_tangent = x_tangent if y is None else y_tangent
+        indices, is_padding = _without_padding(differentiable, references, indices)
         pairs = _GatheredNeighbors(x, references, indices)
         first_tangents, second_tangents = pairs.gather(x_tangent, reference_tangent)
         first_rows, second_rows = pairs.gather(x, references)
         paired = differentiable.paired(fits_on_x=y is None)
         tangent = Jvp.call(paired, first_tangents, second_tangents, first_rows, second_rows)
-        return tangent.movedim(0, -1), None
+        tangent = tangent.movedim(0, -1)
+        if is_padding is not None:
+            tangent = tangent.masked_fill(is_padding, 0)
+        return tangent, None

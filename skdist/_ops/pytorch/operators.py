@@ -19,7 +19,7 @@ from skdist._core.filters import Filter
 from skdist._core.problem import Style
 from skdist._core.requests import Condensed, Matrix, Paired, Request
 from skdist._core.searches import KNearest
-from skdist._metrics import MetricArgument
+from skdist._metrics import MetricArgument, find_spec
 from skdist._metrics.spec import Params
 from skdist._ops.entry import make_call
 from skdist._ops.operation import Operation
@@ -29,6 +29,7 @@ from skdist._ops.pytorch.differentiable import OnTensors
 from skdist._ops.pytorch.mapping import Outputs
 from skdist._ops.pytorch.neighbors import Neighbors
 from skdist._ops.pytorch.nodes import Context
+from skdist._ops.search_options import check_max_distance
 from skdist._utils.options import RawOptions
 
 _SEARCH_STYLE = Style(names=("x1", "x2"), sklearn=True, batched=True)
@@ -55,6 +56,8 @@ class TorchCall(NamedTuple):
         The number of neighbours of a search.
     is_alone : bool
         Whether a search has one operand, whose rows each leave themselves out.
+    max_distance : float or None
+        The limit of a search, whose lists are then padded.
     """
 
     kind: str
@@ -63,17 +66,23 @@ class TorchCall(NamedTuple):
     method: str = "auto"
     k: int = 0
     is_alone: bool = False
+    max_distance: float | None = None
 
     @property
     def node(self) -> type[OperationNode]:
         """The autograd node of the forward pass."""
         return Neighbors if self.kind == "kneighbors" else Distances
 
-    def to_operation(self) -> Operation:
+    def to_operation(self, pair_filter: Filter | None = None) -> Operation:
+        """Return the operation. A search may have a filter of its own, which no text can hold."""
         options = _OPTIONS.get(self.method) or RawOptions(method=self.method)
         call = make_call(self.metric, self.params, options, _STYLES[self.kind])
         if self.kind == "kneighbors":
-            request: Request = KNearest(self.k, Filter(skip_self=self.is_alone))
+            request: Request = KNearest(
+                k=self.k,
+                filter=pair_filter or Filter(skip_self=self.is_alone),
+                max_distance=check_max_distance(self.max_distance, find_spec(self.metric).signed),
+            )
         else:
             request = _REQUESTS[self.kind]
         return Operation(call, request, fits_on_x=self.is_alone)

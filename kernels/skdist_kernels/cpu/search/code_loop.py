@@ -16,7 +16,6 @@ A reference is refined from its stored row, which is widened and prepared on the
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 from dataclasses import dataclass
 from enum import IntEnum
@@ -24,17 +23,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skdist_kernels.cpu.dense.along_rows import AlongRows, pair_value, scalar_scope
+from skdist_kernels.cpu.dense.along_rows import scalar_scope
 from skdist_kernels.cpu.llvm.arguments import INTEGER, Argument, ArrayType
 from skdist_kernels.cpu.llvm.compile import Kernel, build_kernel
-from skdist_kernels.cpu.llvm.ir import CACHE_LINE, F64, I32, I64, Array, Code, Pointer, Value
+from skdist_kernels.cpu.llvm.ir import F64, I32, I64, Array, Code, Pointer, Value
 from skdist_kernels.cpu.llvm.small_integers import CodeType, byte_dot
-from skdist_kernels.cpu.llvm.stored import Number, convert_row
 from skdist_kernels.cpu.llvm.target import current_target
 from skdist_kernels.cpu.search.codes import panel_lanes
+from skdist_kernels.cpu.search.stored_rows import StoredDistance, prefetch_row
 from skdist_kernels.cpu.sinks.selections import Selection
 from skdist_kernels.expression import Expr, scalar
-from skdist_kernels.formula import BOUND, Formula, Parameters
+from skdist_kernels.formula import BOUND, Parameters
 from skdist_kernels.lazy import bounded_cache, cached_property
 
 ERROR_SLACK = 1.01
@@ -46,7 +45,6 @@ _STRETCH_BYTES = 2**17
 """The codes that all tiles of queries scan in turn, while they stay in the second-level cache."""
 _MAX_LISTED = 24
 """So many rows can be on their way from memory at once."""
-_PREFETCHED_LINES = 6
 _ALL_PASS = -(2**31)
 _NONE_PASS = 2**31 - 1
 """The lowest threshold and the highest."""
@@ -83,7 +81,7 @@ class ScanArguments(NamedTuple):
     param_buffer : the values of the loop's ``parameters``.
     budget : an array with the places of ``BudgetSlot``.
     thresholds : room for an int32 for each query, and for one more tile of queries.
-    scratch : room for two prepared rows, each padded to whole vectors.
+    scratch : the result of ``new_scratch``.
     """
 
     x: Argument
@@ -110,40 +108,38 @@ class CodeLoop:
 
     Attributes
     ----------
+    distance : the metric, by which a pair that passes is refined.
     radius : rows whose value is within ``BOUND`` are at most so far apart, in the codes' norm.
-    maps, stored : the steps that prepare a reference, and the form in which it is stored.
     height : the queries in a tile.
     """
 
-    formula: Formula
+    distance: StoredDistance
     radius: Expr
-    maps: tuple[Expr, ...]
     code_type: CodeType
-    stored: Number
-    dtype: np.dtype
     sink: Selection
     height: int
 
     @cached_property
     def parameters(self) -> Parameters:
-        return Parameters([*self.formula.roots, *self.maps, self.radius, _SCALE, _MARGIN])
+        return Parameters([*self.distance.roots, self.radius, _SCALE, _MARGIN])
 
     @cached_property
     def kernel(self) -> Kernel:
+        dtype = self.distance.dtype
         own_types = ScanArguments(
-            x=ArrayType(self.dtype, 2),
+            x=ArrayType(dtype, 2),
             x_codes=ArrayType(np.int32, 3),
             x_errors=ArrayType(np.float64, 1),
-            rows=ArrayType(self.stored.storage, 2),
+            rows=ArrayType(self.distance.stored.storage, 2),
             panels=ArrayType(np.int32, 3),
             y_error=ArrayType(np.float64, 1),
             starts=ArrayType(np.int64, 1),
             step=INTEGER,
             order=ArrayType(np.int64, 1),
-            param_buffer=ArrayType(self.dtype, 2),
+            param_buffer=ArrayType(dtype, 2),
             budget=ArrayType(np.float64, 1),
             thresholds=ArrayType(np.int32, 1),
-            scratch=ArrayType(self.dtype, 2),
+            scratch=ArrayType(dtype, 2),
         )
 
         def write(code: Code, *arguments: Array | Value) -> Value:
@@ -151,12 +147,9 @@ class CodeLoop:
             sink = self.sink.bind(code, code.constant(0), arguments[len(own_types) :])
             return _ScanWriter(self, own, sink).write()
 
-        types = [*own_types, *self.sink.types(self.dtype)]
-        digests = [self.formula.digest, self.sink.digest, self.radius.digest]
-        digests += [expression.digest for expression in self.maps]
-        return build_kernel(
-            write, types, "codes", digests, self.code_type, self.stored, self.height
-        )
+        types = [*own_types, *self.sink.types(dtype)]
+        identity = [self.distance.identity, self.sink.digest, self.radius.digest]
+        return build_kernel(write, types, "codes", identity, self.code_type, self.height)
 
 
 code_loop = bounded_cache(CodeLoop)
@@ -304,54 +297,26 @@ class _ScanWriter:
                 entry[_ListSlot.REFERENCE] = j
                 entry[_ListSlot.SCORE] = scores[lane].cast(I64)
                 self.n_listed.value = self.n_listed.value + 1
-                for line in range(_PREFETCHED_LINES):
-                    args.rows.row(j).advance(line * CACHE_LINE).prefetch()
+                prefetch_row(args.rows.row(j))
 
     def _refine_listed(self) -> None:
         """Compute the listed pairs that still pass, hand them to the sink, and empty the list."""
         code = self.code
         args = self.args
-        distance = code.function(self._write_distance)
         with code.loop(0, self.n_listed.value) as place:
             entry = self.listed + len(_ListSlot) * place
             i = entry[_ListSlot.QUERY]
             j = entry[_ListSlot.REFERENCE]
             with code.when(entry[_ListSlot.SCORE] >= self.thresholds[i].cast(I64)):
-                value = distance(
+                value = self.loop.distance.value(
+                    self.loop.parameters,
                     args.param_buffer.data,
-                    args.x.shape[1],
                     args.x.row(i),
                     args.rows.row(j),
-                    args.scratch.row(0),
-                    args.scratch.row(1),
+                    args.scratch,
                 )
                 self.n_refined.value = self.n_refined.value + 1
                 with code.when(~(value > self.sink.bound(i))):
                     self.sink.take(i, j, value)
                     self._update_threshold(i)
         self.n_listed.value = code.constant(0)
-
-    def _write_distance(
-        self,
-        code: Code,
-        param_buffer: Pointer,
-        width: Value,
-        x: Pointer,
-        y: Pointer,
-        first_spare: Pointer,
-        second_spare: Pointer,
-    ) -> Value:
-        """The direct value for a stored row, to the bit as the other routes prepare and sum it."""
-        loop = self.loop
-        # Each step reads the last one's row, and writes the other spare row.
-        targets = itertools.cycle([first_spare, second_spare])
-        if loop.stored != Number("f", loop.dtype.itemsize):
-            target = next(targets)
-            convert_row(loop.stored, y, target, width)
-            y = target
-        for expression in loop.maps:
-            target = next(targets)
-            row = AlongRows.of(loop.parameters, param_buffer, width, x=y)
-            row.each_feature(expression, target.__setitem__)
-            y = target
-        return pair_value(loop.formula, loop.parameters, param_buffer, width, x, y)

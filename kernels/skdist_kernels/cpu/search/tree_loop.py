@@ -27,7 +27,9 @@ FAN = 2**_FAN_BITS
 MAX_FEATURES = 16
 """The kernel has room on its stack for a row of so many features. Wider boxes rule little out."""
 MIXED = -1
-"""The group of an entry whose rows are not all in one."""
+"""The mark of an entry whose allowed rows are not all in one group."""
+EMPTY = int(np.iinfo(np.int32).max)
+"""The mark of an entry that has no allowed row."""
 LOW_CORNERS = 0
 HIGH_CORNERS = 1
 """The two columns of ``KDTree.levels``."""
@@ -49,14 +51,14 @@ class KDTree(NamedTuple):
     levels : shape (levels, 2). It has the node of ``boxes`` at which each level's low corners
         begin, and that for its high corners. At level 0 the two are the same.
     order : the reference at each place of level 0.
-    groups : shape (nodes, FAN), laid out as the low corners are. It has the group that all rows in
-        an entry share, or ``MIXED``. Only a sink that ``skips_own_group`` reads it.
+    marks : shape (nodes, FAN), laid out as the low corners are, or without nodes. It has the group
+        that all allowed rows in an entry share, or ``MIXED``, or ``EMPTY``.
     """
 
     boxes: Argument
     levels: Argument
     order: Argument
-    groups: Argument = np.empty((0, FAN), np.int32)
+    marks: Argument = np.empty((0, FAN), np.int32)
 
 
 class TreeLoop:
@@ -80,7 +82,7 @@ class TreeLoop:
             boxes=ArrayType(dtype, 3),
             levels=ArrayType(np.int64, 2),
             order=ArrayType(np.int64, 1),
-            groups=ArrayType(np.int32, 2),
+            marks=ArrayType(np.int32, 2),
         )
         types = [matrix, matrix, INTEGER, INTEGER, *tree_types, *sink.types(dtype)]
         self._kernel = build_kernel(
@@ -202,11 +204,15 @@ class _QueryWriter:
         lanes = code.lane_numbers(FAN)
         keys = (squared_gaps.value.cast(F32).bits() & -FAN) | lanes
         last_entry = (tree.order.shape[0] - 1) >> (level * _FAN_BITS)
-        is_open = lanes <= (last_entry - node * FAN).at_most(FAN).cast(I32)
-        if self.sink.skips_own_group:
-            groups = tree.groups.row(first_nodes[LOW_CORNERS] + node).load(0, FAN)
-            is_open &= groups.ne(self.sink.own_group(i))
-        self.keys[level * FAN] = is_open.select(keys, _CLOSED)
+        exists = lanes <= (last_entry - node * FAN).at_most(FAN).cast(I32)
+        open_keys = code.variable(exists.select(keys, _CLOSED))
+        with code.when(tree.marks.shape[0] > 0):
+            marks = tree.marks.row(first_nodes[LOW_CORNERS] + node).load(0, FAN)
+            is_wanted = marks.ne(EMPTY)
+            if self.sink.skips_own_group:
+                is_wanted &= marks.ne(self.sink.own_group(i))
+            open_keys.value = is_wanted.select(open_keys.value, _CLOSED)
+        self.keys[level * FAN] = open_keys.value
 
     def _gap(self, value: Value, low: Value, high: Value, feature: Value) -> Value:
         """How far a value lies outside each interval, or a negative number if it is inside."""

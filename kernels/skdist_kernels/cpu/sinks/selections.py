@@ -1,4 +1,4 @@
-"""The sinks of a search, which keep the k nearest of each row or those within a radius."""
+"""The sinks of a search, which keep each row's k nearest, or list or count those in a radius."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar, cast
 import numpy as np
 
 from skdist_kernels.cpu.llvm.arguments import INTEGER, Argument, ArrayType
-from skdist_kernels.cpu.llvm.ir import BOOL, Pointer, Value
+from skdist_kernels.cpu.llvm.ir import BOOL, I64, Pointer, Value
 from skdist_kernels.cpu.search.neighbor_lists import Neighbor, NeighborList, sorts_after
 from skdist_kernels.cpu.sinks.base import Sink
 from skdist_kernels.cpu.sinks.rules import OTHER_GROUPS, Rule, RuleValues, SinkFilter
@@ -54,7 +54,7 @@ class WithinArguments(NamedTuple):
     row0, column0, skip_self, allowed, step : as in ``NearestArguments``.
     radius : one radius for all rows of the block, or one for each.
     n_found : one int64, which counts the hits, and goes on counting once the lists are full.
-    pairs : shape (capacity, 2). It gets each hit's row in the block and column in the matrix.
+    pairs : shape (capacity, 2). It gets each hit's row and column in the matrix.
     values : shape (capacity,). It gets each hit's distance.
     """
 
@@ -69,7 +69,25 @@ class WithinArguments(NamedTuple):
     step: Argument
 
 
-Arguments = TypeVar("Arguments", NearestArguments, WithinArguments)
+class CountingArguments(NamedTuple):
+    """The arguments of :class:`Counting`. The arrays of its rules follow them.
+
+    Attributes
+    ----------
+    row0, column0, radius, skip_self, allowed, step : as in ``WithinArguments``.
+    counts : an int64 for each row of the block, to which its hits are added.
+    """
+
+    row0: Argument
+    column0: Argument
+    radius: Argument
+    counts: Argument
+    skip_self: Argument
+    allowed: Argument
+    step: Argument
+
+
+Arguments = TypeVar("Arguments", NearestArguments, WithinArguments, CountingArguments)
 
 
 @cache
@@ -95,6 +113,8 @@ class Selection(Sink, Generic[Arguments]):
     """
 
     filters = True
+    _row_fields: tuple[str, ...]
+    """The arguments with an entry for each row of the block, or one that serves them all."""
 
     def __init__(self, rules: tuple[Rule, ...]) -> None:
         super().__init__(*map(repr, rules))
@@ -129,6 +149,14 @@ class Selection(Sink, Generic[Arguments]):
             return arguments
         shifted = arguments._replace(column0=arguments.column0 + n_columns * arguments.step)
         return self.count_seen(shifted, n_columns)
+
+    def shift_rows(self, arguments: Arguments, n_rows: int) -> Arguments:
+        """The arguments for the block without its first rows."""
+        changes = {"row0": arguments.row0 + n_rows}
+        for name in self._row_fields:
+            values = getattr(arguments, name)
+            changes[name] = values if len(values) == 1 else values[n_rows:]
+        return arguments._replace(**changes)
 
     # These methods write a kernel's code.
 
@@ -211,6 +239,7 @@ class Nearest(Selection[NearestArguments]):
 
     NO_INDEX = int(np.iinfo(np.int64).max)
     MAX_SORTED = 128
+    _row_fields = ("distances", "indices")
 
     def _own_types(self, dtype: np.dtype) -> NearestArguments:
         return NearestArguments(
@@ -338,8 +367,24 @@ class Nearest(Selection[NearestArguments]):
                 neighbors.sift_down(k, new, root)
 
 
-class Within(Selection[WithinArguments]):
-    """Lists the pairs within a radius, which are its *hits*, in the order in which they come."""
+class _InRadius(Selection[Arguments]):
+    """A sink for the pairs within their row's radius, which are its *hits*."""
+
+    def bound(self, i: Value) -> Value:
+        return self.args.radius.item(i).data[0]
+
+    def row_state(self, i: Value, j: Value) -> list[Value]:
+        return [self.bound(i)]
+
+    def candidates(self, values: Value, state: list[Value]) -> Value:
+        [radius] = state
+        return values <= radius
+
+
+class Within(_InRadius[WithinArguments]):
+    """Lists the hits, in the order in which they come."""
+
+    _row_fields = ("radius",)
 
     def _own_types(self, dtype: np.dtype) -> WithinArguments:
         return WithinArguments(
@@ -381,16 +426,6 @@ class Within(Selection[WithinArguments]):
         )
         return _extended(arguments, sink_filter.arrays) if self.rules else arguments
 
-    def bound(self, i: Value) -> Value:
-        return self.args.radius.item(i).data[0]
-
-    def row_state(self, i: Value, j: Value) -> list[Value]:
-        return [self.bound(i)]
-
-    def candidates(self, values: Value, state: list[Value]) -> Value:
-        [radius] = state
-        return values <= radius
-
     def _offer(self, i: Value, new: Neighbor) -> None:
         args = self.args
         with self.code.when(new.distance <= self.bound(i)):
@@ -398,12 +433,53 @@ class Within(Selection[WithinArguments]):
             args.n_found.data[0] = place + 1
             with self.code.when(place < args.values.shape[0]):
                 pair = args.pairs.row(place)
-                pair[0] = i
+                pair[0] = args.row0 + i
                 pair[1] = new.column
                 args.values.data[place] = new.distance
 
 
+class Counting(_InRadius[CountingArguments]):
+    """Counts the hits of each row."""
+
+    _row_fields = ("radius", "counts")
+
+    def _own_types(self, dtype: np.dtype) -> CountingArguments:
+        return CountingArguments(
+            row0=INTEGER,
+            column0=INTEGER,
+            radius=ArrayType(dtype, 1),
+            counts=ArrayType(np.int64, 1),
+            skip_self=INTEGER,
+            allowed=_MASK,
+            step=INTEGER,
+        )
+
+    def arguments(
+        self,
+        sink_filter: SinkFilter,
+        radius: np.ndarray,
+        counts: np.ndarray,
+        row0: int = 0,
+        column0: int = 0,
+    ) -> CountingArguments:
+        """The arguments for a block of adjacent columns."""
+        arguments = CountingArguments(
+            row0=row0,
+            column0=column0,
+            radius=radius,
+            counts=counts,
+            skip_self=sink_filter.skip_self,
+            allowed=sink_filter.allowed,
+            step=1,
+        )
+        return _extended(arguments, sink_filter.arrays) if self.rules else arguments
+
+    def _offer(self, i: Value, new: Neighbor) -> None:
+        counts = self.args.counts.data
+        counts[i] = counts[i] + (new.distance <= self.bound(i)).cast(I64)
+
+
 nearest_sink = bounded_cache(Nearest)
+counting_sink = bounded_cache(Counting)
 within_sink = bounded_cache(Within)
 NEAREST = nearest_sink(())
-WITHIN = within_sink(())

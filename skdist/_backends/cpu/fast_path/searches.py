@@ -20,7 +20,7 @@ from skdist._core.filters import Filter
 from skdist._core.problem import PAIRWISE
 from skdist._core.references import PreparedReferences
 from skdist._core.results import warn_of_nan
-from skdist._core.searches import InRadius, KNearest
+from skdist._core.searches import NO_INDEX, InRadius, KNearest
 from skdist._inputs.operand import DenseOperand, as_contiguous
 from skdist._metrics import MetricArgument
 from skdist._metrics.spec import Params
@@ -48,7 +48,9 @@ def _queries_for_index(
     if not _is_plain_matrix(X) or not isinstance(fitted, DenseOperand):
         return None
     n_queries, n_features = X.shape
-    if n_features != fitted.n_features or pair_filter.skip_self or pair_filter.rules:
+    if n_features != fitted.n_features or pair_filter.skip_self:
+        return None
+    if pair_filter.query_groups is not None and pair_filter.query_groups.shape != (n_queries,):
         return None
 
     # The fitted rows are not checked or converted again, so the shortcut is that for the queries
@@ -82,7 +84,7 @@ def _nearest_fitted(
     params: Params,
     options: OptionValues,
 ) -> _Neighbors | None:
-    """Search an estimator's index. The estimator has checked that its mask allows enough rows."""
+    """Search an estimator's index."""
     if not 0 < request.k <= references.operand.n_rows:
         return None
     search = _queries_for_index(X, references, request.filter, metric, params, options)
@@ -90,6 +92,8 @@ def _nearest_fitted(
         return None
     path, index, x = search
     distances, indices = nearest_in_index(index, x, request)
+    if request.filter.excludes_any and indices[:, -1].max() == NO_INDEX:
+        return None  # The general path says how many rows the filter allows.
     if path.spec.nan_cause:
         warn_of_nan(path.spec, may_hold_nan=False, distances=distances)
     return distances, indices
@@ -103,7 +107,7 @@ def _nearest_of_arrays(
         return None
     n, m = len(X), len(Y)
     n_findable = m - 1 if request.filter.skip_self else m
-    if not 0 < request.k <= n_findable or request.filter.excludes_any:
+    if not 0 < request.k <= n_findable or request.may_be_short:
         return None
     path = find_shortcut(X, Y, X.shape[1], metric, PAIRWISE.sklearn, params, options)
     if path is None or path.duration(n, m, n * m) > path.min_threaded_ns:

@@ -2,12 +2,13 @@
 
 Each module imports only those below it::
 
-    nearest, radius, few_queries    the drivers, which fill lists and graphs
+    narrowing, gathering            filtered searches, as plain ones among the allowed rows
+    nearest, radius, few_queries    the drivers, which fill lists, graphs and counts
     strips                          how queries and references are shared among threads
     plan                            the choice of a structure for a search
     index                           the segments that are kept for fitted references
     code_trial                      the estimate that chooses the codes of a fitted segment
-    kd_tree, prefilter              the segments that have a structure
+    kd_tree, prefilter, listed      the segments that have a structure
     quantizer, projection           how rows become codes
     segments                        a run of references, and the direct scan
     estimate                        what a search wants, and about how long that takes

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skdist._backends.cpu.search.prefilter import refine_ns
 from skdist._backends.cpu.search.projection import Cube, Projection, narrowed_points, squared_norms
 from skdist._backends.cpu.search.quantizer import ScalarQuantizer, code_types
 from skdist._backends.cpu.search.segments import Segment
@@ -179,7 +178,7 @@ def best_quantizer(segment: Segment) -> ScalarQuantizer | None:
         return (n_bytes + table.index_overhead_bytes) * table.index_byte_ns
 
     trial = _Trial(segment, p=candidates[0].p)
-    passed_pair_ns = table.loose_bound_factor * refine_ns(references)
+    passed_pair_ns = table.loose_bound_factor * references.refine_ns
     best = None
     best_ns = scan_ns(references.route.row_bytes) * table.direct_scan_factor
     for code_type in candidates:

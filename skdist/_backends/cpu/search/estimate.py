@@ -14,13 +14,15 @@ from skdist._utils.options import Options
 from skdist_kernels.cpu.sinks.rules import NO_FILTER
 from skdist_kernels.cpu.sinks.selections import (
     NEAREST,
-    WITHIN,
+    Counting,
+    CountingArguments,
     NearestArguments,
     Selection,
+    Within,
     WithinArguments,
 )
 
-SinkArguments = NearestArguments | WithinArguments
+SinkArguments = NearestArguments | WithinArguments | CountingArguments
 
 _SAMPLED_RADII = 16
 
@@ -82,13 +84,15 @@ class SearchEstimate(NamedTuple):
         )
 
     @classmethod
-    def of_radii(cls, radii: np.ndarray) -> SearchEstimate:
-        """The estimate for a radius search. Its trial counts the hits within a typical radius."""
+    def of_radii(cls, radii: np.ndarray, sink: Within | Counting) -> SearchEstimate:
+        """The estimate for a search whose ``sink`` has no rules. Its trial has a typical radius."""
 
-        def trial_arguments(n_queries: int) -> WithinArguments:
+        def trial_arguments(n_queries: int) -> SinkArguments:
             sample = np.sort(radii[sample_rows(len(radii), _SAMPLED_RADII)])
             median = sample[len(sample) // 2, None]
-            pairs, values = WITHIN.new_lists(0, radii.dtype)
-            return WITHIN.arguments(NO_FILTER, median, pairs, values)
+            if isinstance(sink, Counting):
+                return sink.arguments(NO_FILTER, median, np.zeros(n_queries, np.int64))
+            pairs, values = sink.new_lists(0, radii.dtype)
+            return sink.arguments(NO_FILTER, median, pairs, values)
 
-        return cls(k=0, selection_ns=0, trial_sink=WITHIN, trial_arguments=trial_arguments)
+        return cls(k=0, selection_ns=0, trial_sink=sink, trial_arguments=trial_arguments)

@@ -11,7 +11,7 @@ import numpy as np
 from skdist._backends.cpu.routes.direct import DirectRoute
 from skdist._backends.cpu.search.index import Index
 from skdist._backends.cpu.search.nearest import mark_empty_places
-from skdist._backends.cpu.search.plan import index_of
+from skdist._backends.cpu.search.plan import index_of, segment_for
 from skdist._core.binding import Binding
 from skdist._core.filters import Filter
 from skdist._core.references import PreparedReferences
@@ -45,11 +45,11 @@ def _sort_heaps(distances: np.ndarray, indices: np.ndarray) -> None:
 def nearest_of_all_pairs(
     route: DirectRoute, x: np.ndarray, y: np.ndarray, request: KNearest
 ) -> NeighborLists:
-    """The k nearest of the prepared rows ``y``, from one stored block of distances."""
+    """The k nearest of the prepared rows ``y``, for a request whose lists all fill up."""
     k = request.k
     sink_filter = request.filter.for_sink(route.dtype)
     sink = nearest_sink(sink_filter.rules)
-    distances, indices = sink.new_lists(len(x), k, route.dtype, request.bound(route.dtype))
+    distances, indices = sink.new_lists(len(x), k, route.dtype)
     route.feed(x, y, sink, sink.arguments(sink_filter, distances, indices))
     if k > Nearest.MAX_SORTED:
         _sort_heaps(distances, indices)
@@ -66,9 +66,7 @@ def nearest_in_index(index: Index, x: np.ndarray, request: KNearest) -> Neighbor
     distances, indices = sink.new_lists(len(x), k, dtype, request.bound(dtype))
     arguments = sink.arguments(sink_filter, distances, indices)
     for segment in index.segments:
-        if sink_filter.rules:
-            segment = segment.for_filter(pair_filter)
-        segment.scan(x, sink, arguments, k, NO_PROGRESS)
+        segment_for(segment, pair_filter, k, len(x)).scan(x, sink, arguments, k, NO_PROGRESS)
     if k > Nearest.MAX_SORTED:
         _sort_heaps(distances, indices)
     return request.finish((distances, indices))
@@ -92,9 +90,7 @@ def within_in_index(
         pairs, values = sink.new_lists(capacity, dtype)
         arguments = sink.arguments(sink_filter, radii, pairs, values)
         for segment in index.segments:
-            if sink_filter.rules:
-                segment = segment.for_filter(pair_filter)
-            segment.scan(x, sink, arguments, 0, NO_PROGRESS)
+            segment_for(segment, pair_filter, 0, len(x)).scan(x, sink, arguments, 0, NO_PROGRESS)
         n_hits = int(arguments.n_found[0])
         if n_hits <= capacity:
             break

@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from skdist._utils.compare import all_finite
 from skdist._utils.routes import RouteName, note_route
 from skdist._utils.threads import Progress, run_tasks
 from skdist_kernels.cpu.search.tree_loop import (
+    EMPTY,
     FAN,
     HIGH_CORNERS,
     LOW_CORNERS,
@@ -32,8 +34,8 @@ from skdist_kernels.cpu.search.tree_loop import (
     tree_loop,
 )
 from skdist_kernels.cpu.search.tree_order import ordering_loop
-from skdist_kernels.cpu.sinks.rules import OTHER_GROUPS
 from skdist_kernels.cpu.sinks.selections import Nearest, Selection
+from skdist_kernels.lazy import cached_property
 
 _SCALED_HALF_WIDTH = 2.0**20
 """The size to which the data is scaled. Squared in float32, gaps 2⁸⁰ times smaller and 2⁴⁰ times
@@ -116,17 +118,26 @@ def build_tree(rows: np.ndarray, n_threads: int) -> KDTree:
     return KDTree(boxes=boxes, levels=levels, order=order)
 
 
-def _with_groups(tree: KDTree, groups: np.ndarray) -> KDTree:
-    """Mark each entry with the group that all its rows are in, or as ``MIXED``."""
+def _with_marks(tree: KDTree, groups: np.ndarray | None, allowed: np.ndarray | None) -> KDTree:
+    """Mark each entry with the group that all its allowed rows are in, or as mixed or empty."""
+    if groups is None:
+        entries = np.full(len(tree.order), MIXED, np.int32)
+    else:
+        entries = groups[tree.order].astype(np.int32, copy=False)
+    if allowed is not None:
+        entries = np.where(allowed[tree.order], entries, np.int32(EMPTY))
+
     marks = np.empty((len(tree.boxes), FAN), np.int32)
-    entries = groups[tree.order].astype(np.int32, copy=False)
     for first_node in tree.levels[:, LOW_CORNERS]:
         nodes = _in_nodes(entries)
         marks[first_node : first_node + len(nodes)] = nodes
+        # EMPTY is the highest mark. Only the lowest ignores it by itself.
         lowest = _extreme_of_nodes(np.minimum, nodes)
+        if allowed is not None:
+            nodes = np.where(nodes == EMPTY, lowest[:, None], nodes)
         highest = _extreme_of_nodes(np.maximum, nodes)
-        entries = np.where(lowest == highest, lowest, MIXED)
-    return tree._replace(groups=marks)
+        entries = np.where(lowest == highest, lowest, np.int32(MIXED))
+    return tree._replace(marks=marks)
 
 
 def _mean_copies(rows: np.ndarray) -> float:
@@ -156,7 +167,8 @@ def _first_copies(rows: np.ndarray, count: int) -> np.ndarray | None:
 class TreeSegment(Segment):
     """References in a k-d tree, which holds a copy of their prepared ``rows``.
 
-    Unless ``kept`` is None, only the rows with those indices are in the tree.
+    Unless ``kept`` is None, only the rows with those indices are in the tree. The others are copies
+    that the search for which it is built cannot find.
     """
 
     has_structure = True
@@ -172,7 +184,9 @@ class TreeSegment(Segment):
             tree = build_tree(rows[kept], n_threads)
             self._tree = tree._replace(order=kept[tree.order])
         self._searches: dict[Selection, BoundSearch] = {}
-        self._max_steps = costs().search.tree_run_steps
+        table = costs().search
+        self._step_ns = table.tree_step_ns + references.width * table.tree_feature_ns
+        self._max_steps = table.tree_run_steps
 
         # Any scale is correct, as long as the dtype can hold it.
         limits = np.finfo(rows.dtype)
@@ -183,14 +197,40 @@ class TreeSegment(Segment):
             box_size = float(np.sum(references.values["box"]))
             self._values["underflow"] += _IMAGE_ROUNDINGS * float(limits.eps) * box_size
 
-    def for_filter(self, pair_filter: Filter) -> TreeSegment:
-        if OTHER_GROUPS not in pair_filter.rules:
+    def for_search(self, pair_filter: Filter, k: int, n_queries: int) -> Segment:
+        """Mark the entries that hold nothing which a query may find, if that pays."""
+        groups = pair_filter.groups if pair_filter.among == "other" else None
+        if pair_filter.allowed is not None and self._has_paid_for_marks(pair_filter, n_queries):
+            return self._marked(pair_filter.derived, groups, pair_filter.allowed)
+        if groups is None:
             return self
-        assert pair_filter.groups is not None
+        kept = self.for_fitted_groups if pair_filter.has_fitted_groups else {}
+        return self._marked(kept, groups, allowed=None)
+
+    def _has_paid_for_marks(self, pair_filter: Filter, n_queries: int) -> bool:
+        """Count some more queries under a mask, and say whether they are now enough."""
+        key = ("queries", self.span.start)
+        n_so_far = pair_filter.derived.get(key, 0) + n_queries
+        pair_filter.derived[key] = n_so_far
+        return n_so_far * costs().search.marked_rows_per_query >= self.n_rows
+
+    def _marked(
+        self, kept: dict[object, Any], groups: np.ndarray | None, allowed: np.ndarray | None
+    ) -> TreeSegment:
+        """Return a copy whose tree has marks, which are made once and then found in ``kept``."""
+        key = (KDTree, self.span.start, len(self._tree.order))
+        if key not in kept:
+            own_groups = None if groups is None else groups[self.span]
+            own_allowed = None if allowed is None else allowed[self.span]
+            kept[key] = (_with_marks(self._tree, own_groups, own_allowed), {})
         segment = copy.copy(self)
-        segment._tree = _with_groups(self._tree, pair_filter.groups[self.span])
-        segment._searches = {}
+        segment._tree, segment._searches = kept[key]
         return segment
+
+    def filtered_query_ns(self, share: float, n_queries: int) -> float:
+        # The nearest rows that a filter refuses are visited too.
+        n_visited_for_one = 1 / max(share, 1 / self.n_rows)
+        return self.n_rows * self.pair_ns * n_visited_for_one
 
     def _search_for(self, sink: Selection) -> BoundSearch:
         search = self._searches.get(sink)
@@ -209,11 +249,25 @@ class TreeSegment(Segment):
     ) -> None:
         note_route(RouteName.KD_TREE)
         search = self._search_for(sink)
-        arguments = sink.shift_columns(arguments, self.span.start)
-        n_done = 0
+        own_arguments = sink.shift_columns(arguments, self.span.start)
+        n_steps, n_done = search(x, 0, own_arguments, self._max_steps)
         while n_done < len(x):
-            _, n_done = search(x, n_done, arguments, self._max_steps)
             progress.step()
+            if self._is_defeated(n_steps, n_done, n_left=len(x) - n_done):
+                rest = sink.shift_rows(arguments, n_done)
+                self.scan_directly(self.every(1), x[n_done:], sink, rest, k, progress)
+                return
+            n_more, n_done = search(x, n_done, own_arguments, self._max_steps)
+            n_steps += n_more
+
+    def _is_defeated(self, n_steps: int, n_done: int, n_left: int) -> bool:
+        """Say whether queries like those so far would be faster in a direct scan."""
+        table = costs().search
+        usual_ns = self.pair_ns * self.n_rows
+        direct_ns = self.direct_pair_ns(n_left) * self.n_rows
+        # A few more queries are counted than were done, so that one outlier does not decide.
+        query_ns = n_steps * self._step_ns / (n_done + table.tree_free_queries)
+        return query_ns > table.give_up_factor * max(usual_ns, direct_ns)
 
     def is_faster_than(self, query_ns: float, x: np.ndarray, estimate: SearchEstimate) -> bool:
         """Try the tree on prepared queries, and set ``pair_ns`` by the steps that they take."""
@@ -225,11 +279,37 @@ class TreeSegment(Segment):
         n_outliers = int(len(x) * table.tree_outlier_share)
         usual_steps = float(np.mean(steps[: len(x) - n_outliers]))
 
-        step_ns = table.tree_step_ns + x.shape[1] * table.tree_feature_ns
-        step_ns += min(estimate.k, Nearest.MAX_SORTED) * table.list_entry_ns
+        step_ns = self._step_ns + min(estimate.k, Nearest.MAX_SORTED) * table.list_entry_ns
         own_query_ns = usual_steps * step_ns
         self.pair_ns = own_query_ns / self.n_rows
         return own_query_ns * table.tree_speedup_factor < query_ns
+
+
+class FittedTreeSegment(TreeSegment):
+    """A tree of fitted rows, which must serve any search.
+
+    If it has left out copies, it builds a tree of all the rows for the first search that needs one.
+    """
+
+    def __init__(
+        self, references: BoundReferences, span: slice, rows: np.ndarray, kept: np.ndarray | None
+    ) -> None:
+        super().__init__(references, span, rows, kept)
+        # One copy may be the query itself.
+        self._max_k = math.inf if kept is None else costs().search.fitted_tree_copies - 1
+
+    @cached_property
+    def _of_all_rows(self) -> TreeSegment:
+        rows = np.ascontiguousarray(self.references.rows(self.span))
+        tree = TreeSegment(self.references, self.span, rows, kept=None)
+        tree.pair_ns = self.pair_ns
+        return tree
+
+    def for_search(self, pair_filter: Filter, k: int, n_queries: int) -> Segment:
+        if self._max_k == math.inf or (0 < k <= self._max_k and not pair_filter.excludes_any):
+            return super().for_search(pair_filter, k, n_queries)
+        tree = self._of_all_rows.with_references(self.references)
+        return tree.for_search(pair_filter, k, n_queries)
 
 
 def may_have_tree(references: BoundReferences, n_rows: int) -> bool:
@@ -244,7 +324,9 @@ def building_ns(references: BoundReferences, n_rows: int) -> float:
     return n_rows * (costs().search.tree_build_row_ns + references.route.row_ns)
 
 
-def tree_of(references: BoundReferences, span: slice, max_copies: int = 0) -> TreeSegment | None:
+def tree_of(
+    references: BoundReferences, span: slice, max_copies: int, kind: type[TreeSegment] = TreeSegment
+) -> TreeSegment | None:
     """A tree of the references in ``span``, or None if a prepared row is not finite.
 
     A search must visit every tie, which is slow among many equal rows. So unless ``max_copies`` is
@@ -254,4 +336,4 @@ def tree_of(references: BoundReferences, span: slice, max_copies: int = 0) -> Tr
     if not all_finite(rows.ravel(), references.options.n_jobs):
         return None
     kept = _first_copies(rows, max_copies) if max_copies else None
-    return TreeSegment(references, span, rows, kept)
+    return kind(references, span, rows, kept)

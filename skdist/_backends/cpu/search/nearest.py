@@ -79,7 +79,7 @@ def find_nearest(problem: Problem, source: BlockSource, request: KNearest) -> Ne
             )
             offer(block, arguments, progress)
             progress.step(length(rows) * length(block))
-        if request.may_be_short:
+        if request.may_be_short or k >= problem.n_columns:
             mark_empty_places(own_indices)
 
     schedule.run(search_strip, strips)

@@ -5,9 +5,14 @@
 1. Sparse rows, functions of two rows and precomputed distances come from their source's own blocks.
 2. Fitted references have an index, once that has paid for itself. :func:`best_segment` gives each
    of its segments a k-d tree, codes or nothing.
-3. Many queries with few features pay for a k-d tree of their own.
-4. Otherwise segments are built a block at a time: codes if there are enough queries to pay for
+3. A filter that leaves each query few references has those listed, and no others computed. That
+   goes for each segment of an index too.
+4. Many queries pay for one segment of their own: a k-d tree, or the codes that a trial chooses.
+5. Otherwise segments are built a block at a time: codes if there are enough queries to pay for
    encoding, and else none. A direct scan then takes the filtering tile, or stores every pair.
+
+Every structure has the same way out. A scan counts its work, and once that exceeds the cost of a
+direct scan by ``give_up_factor``, it scans the rest directly.
 
 No choice changes a result.
 """
@@ -24,8 +29,15 @@ from skdist._backends.cpu.routes.direct import DirectRoute
 from skdist._backends.cpu.search.code_trial import best_quantizer
 from skdist._backends.cpu.search.estimate import SearchEstimate, SinkArguments, keeps_many
 from skdist._backends.cpu.search.index import Index
-from skdist._backends.cpu.search.kd_tree import TreeSegment, building_ns, may_have_tree, tree_of
-from skdist._backends.cpu.search.prefilter import BoundScan, QuantizedSegment, refine_ns
+from skdist._backends.cpu.search.kd_tree import (
+    FittedTreeSegment,
+    TreeSegment,
+    building_ns,
+    may_have_tree,
+    tree_of,
+)
+from skdist._backends.cpu.search.listed import listed_if_faster
+from skdist._backends.cpu.search.prefilter import BoundScan, QuantizedSegment
 from skdist._backends.cpu.search.projection import Cube
 from skdist._backends.cpu.search.quantizer import ScalarQuantizer, code_types
 from skdist._backends.cpu.search.segments import BoundReferences, Segment
@@ -33,6 +45,7 @@ from skdist._backends.cpu.sources.base import BlockSource
 from skdist._backends.cpu.sources.dense import DenseBlocks
 from skdist._core.binding import Binding
 from skdist._core.filters import Filter
+from skdist._core.problem import Problem
 from skdist._core.references import PreparedReferences
 from skdist._costs import costs
 from skdist._utils.chunking import UNBATCHED, sample_rows
@@ -94,6 +107,22 @@ class IndexedPlan(SearchPlan):
         return offer
 
 
+def _usable_codes(source: DenseBlocks) -> list[CodeType]:
+    """The codes that a search without an index may use."""
+    if source.problem.options.method == "direct":
+        return []
+    return code_types(source.metric, source.prepare.width)
+
+
+def unindexed_pair_ns(source: BlockSource) -> float:
+    """About the time of a pair in a large search that has no tree and no index."""
+    if not isinstance(source, DenseBlocks):
+        return source.pair_ns
+    table = costs().search
+    share = table.coded_pair_share if _usable_codes(source) else table.tile_pair_share
+    return source.pair_ns * share
+
+
 class _Coding(NamedTuple):
     """What the segments of all blocks share, if they have one type of codes."""
 
@@ -112,30 +141,26 @@ class BlockwisePlan(SearchPlan):
         super().__init__(source, estimate)
         self._dense = source
         self.references = BoundReferences(source.problem.binding, source.y, source.prepare)
-        self._whole = Segment(self.references, slice(0, source.y.n_rows))
+        self.whole = Segment(self.references, slice(0, source.y.n_rows))
         self._codings: dict[CodeType, _Coding] = {}
-        self._code_types: list[CodeType] = []
-        if source.problem.options.method != "direct":
-            self._code_types = code_types(source.metric, self.references.width)
+        self._code_types = _usable_codes(source)
 
     @property
     def query_ns(self) -> float:
         """About the time for one query among many."""
-        table = costs().search
-        share = table.coded_pair_share if self._code_types else table.tile_pair_share
-        return self._whole.n_rows * self._dense.pair_ns * share + self.estimate.selection_ns
+        return self.whole.n_rows * unindexed_pair_ns(self._dense) + self.estimate.selection_ns
 
     def _pays_to_encode(self, n_queries: int) -> bool:
         table = costs().search
         n_needed = table.min_coded_queries
         n_needed += table.narrow_coded_values / self.references.width
-        n_needed += table.coded_setup_pairs / max(self._whole.n_rows, 1)
+        n_needed += table.coded_setup_pairs / max(self.whole.n_rows, 1)
         return n_queries >= n_needed
 
     def start(self, rows: slice, sink: Selection) -> Offer:
         x = _prepared_queries(self._dense, rows)
         k = self.estimate.k
-        bounds_pay = not keeps_many(self._whole.n_rows, k)
+        bounds_pay = not keeps_many(self.whole.n_rows, k)
         may_encode = bounds_pay and self._pays_to_encode(len(x))
         needs_bound = bounds_pay and len(x) >= costs().search.min_tile_queries
 
@@ -144,7 +169,7 @@ class BlockwisePlan(SearchPlan):
             y = self.references.rows(columns)
             types_left = self._code_types if may_encode else []
             # Codes shuffle the rows within a block, but blocks come in the data's own order.
-            is_all_shuffled = bool(types_left) and len(y) == self._whole.n_rows
+            is_all_shuffled = bool(types_left) and len(y) == self.whole.n_rows
             if needs_bound and not is_all_shuffled:
                 self._give_first_bound(x, sink, arguments)
             needs_bound = False
@@ -156,7 +181,7 @@ class BlockwisePlan(SearchPlan):
             segment = self._encode(code_type, columns, y)
             if finer_types:
                 # Those take twice as long, so they win once refining takes as long as the scan.
-                segment.max_refined_share = segment.pair_ns / refine_ns(self.references)
+                segment.rival_pair_ns = segment.pair_ns
             segment.scan(x, sink, sink.shift_columns(arguments, -columns.start), k, progress)
             if segment.has_given_up:
                 self._code_types = finer_types
@@ -165,13 +190,13 @@ class BlockwisePlan(SearchPlan):
 
     def _give_first_bound(self, x: np.ndarray, sink: Selection, arguments: SinkArguments) -> None:
         """Bound lists of the nearest by a sample, if the references draw ever nearer in turn."""
-        if isinstance(sink, Nearest) and self._whole.drifts:
-            self._whole.bound_by_sample(x, sink, arguments)  # type: ignore[arg-type]
+        if isinstance(sink, Nearest) and self.whole.drifts:
+            self.whole.bound_by_sample(x, sink, arguments)  # type: ignore[arg-type]
 
     def _encode(self, code_type: CodeType, columns: slice, y: np.ndarray) -> QuantizedSegment:
         coding = self._codings.get(code_type)
         if coding is None:
-            cube = Cube.around(self._whole.sample(costs().search.grid_sample_rows))
+            cube = Cube.around(self.whole.sample(costs().search.grid_sample_rows))
             quantizer = ScalarQuantizer(code_type, self.references.dtype, cube)
             coding = self._codings.setdefault(code_type, _Coding(quantizer, scans={}))
         return QuantizedSegment(
@@ -183,21 +208,29 @@ def _prepared_queries(source: DenseBlocks, rows: slice) -> np.ndarray:
     return source.prepare(source.x, UNBATCHED, rows)[0]
 
 
+def _with_best_codes(plain: Segment) -> QuantizedSegment | None:
+    """Encode a segment by the quantizer that a trial chooses, if any beats a direct scan."""
+    references = plain.references
+    quantizer = best_quantizer(plain)
+    if quantizer is None:
+        return None
+    n_threads = threads_for(plain.n_rows * references.route.row_ns, references.options.n_jobs)
+    return QuantizedSegment(references, plain.span, quantizer, n_threads)
+
+
 def best_segment(references: BoundReferences, span: slice) -> Segment:
     """Build the segment that is fastest for some fitted rows: a tree, codes, or a plain one."""
     table = costs().search
     plain = Segment(references, span)
-    tree = tree_of(references, span) if may_have_tree(references, plain.n_rows) else None
+    tree = None
+    if may_have_tree(references, plain.n_rows):
+        tree = tree_of(references, span, table.fitted_tree_copies, FittedTreeSegment)
     if tree is not None:
         estimate = SearchEstimate.of_nearest(table.trial_neighbors, plain.n_rows, references.dtype)
         scan_ns = plain.n_rows * plain.pair_ns * table.fitted_scan_share + estimate.selection_ns
         if tree.is_faster_than(scan_ns, plain.sample(table.trial_queries), estimate):
             return tree
-    quantizer = best_quantizer(plain)
-    if quantizer is None:
-        return plain
-    n_threads = threads_for(plain.n_rows * references.route.row_ns, references.options.n_jobs)
-    return QuantizedSegment(references, span, quantizer, n_threads)
+    return _with_best_codes(plain) or plain
 
 
 def index_of(binding: Binding, prepared: PreparedReferences) -> Index:
@@ -240,22 +273,77 @@ def _tree_for_one_call(
     return tree if tree.is_faster_than(scan.query_ns, queries, estimate) else None
 
 
-def _ready_segments(source: DenseBlocks, scan: BlockwisePlan, pair_filter: Filter) -> list[Segment]:
-    """Segments that hold all the references, if some are kept or a tree pays for itself."""
-    problem = source.problem
-    prepared = problem.prepared
-    # A metric that encodes its operands has other references for each set of queries.
-    if prepared is not None and source.y is prepared.operand:
-        index = index_of(problem.binding, prepared)
-        if index.build_if_amortized(problem.n_rows):
-            return index.segments
+def _codes_for_one_call(source: DenseBlocks, scan: BlockwisePlan) -> QuantizedSegment | None:
+    """Encode all the references by the best codes, if those fit the budget and the trial pays."""
+    table = costs().search
+    references = scan.references
+    n, m = source.x.n_rows, source.y.n_rows
+    if not _usable_codes(source) or references.stored_distance is None:
+        return None
+    # A code takes up to two bytes for each feature, and the trial has some copies of its sample.
+    width = references.width
+    n_bytes = (2 * m + table.trial_rows * table.trial_value_bytes) * width
+    if n_bytes > source.problem.options.budget * table.tree_budget_share:
+        return None
+    trial_ns = table.code_trial_ns + width * width * table.code_trial_square_ns
+    building_ns = trial_ns + m * width * table.projected_value_ns
+    if n * scan.query_ns < table.own_codes_payoff_factor * building_ns:
+        return None
+    return _with_best_codes(scan.whole)
 
-    # Searches that share their structures all take the tree of the first, or none.
-    shared = {} if problem.shared_structures is None else problem.shared_structures
-    if TreeSegment not in shared:
-        shared[TreeSegment] = _tree_for_one_call(source, scan, pair_filter)
-    tree = shared[TreeSegment]
-    return [] if tree is None else [tree]
+
+def _own_segment(source: DenseBlocks, scan: BlockwisePlan, pair_filter: Filter) -> Segment | None:
+    """The segment that pays for itself within this call, if any does."""
+    # Searches that share their structures all take that of the first, or none.
+    shared = source.problem.shared_structures
+    kept = {} if shared is None else shared
+    if Segment not in kept:
+        tree = _tree_for_one_call(source, scan, pair_filter)
+        kept[Segment] = tree or _codes_for_one_call(source, scan)
+    return kept[Segment]
+
+
+def _fitted_index(source: BlockSource) -> Index | None:
+    """The index of the source's references, built or not, if they are fitted."""
+    if not isinstance(source, DenseBlocks):
+        return None
+    prepared = source.problem.prepared
+    # A metric that encodes its operands has other references for each set of queries.
+    if prepared is None or source.y is not prepared.operand:
+        return None
+    return index_of(source.problem.binding, prepared)
+
+
+def segment_for(segment: Segment, pair_filter: Filter, k: int, n_queries: int) -> Segment:
+    """A built segment in the form that is fastest for one search."""
+    if pair_filter.is_narrowing:
+        listed = listed_if_faster(segment, pair_filter, n_queries)
+        if listed is not None:
+            return listed
+    return segment.for_search(pair_filter, k, n_queries)
+
+
+def filtered_search_ns(source: BlockSource, problem: Problem, pair_filter: Filter) -> float:
+    """About the time of a filtered search among all the references, with what is already built."""
+    n, m = problem.n_rows, problem.n_columns
+    scan_ns = n * m * unindexed_pair_ns(source) + m * source.row_ns
+    if not isinstance(source, DenseBlocks):
+        return scan_ns
+    index = _fitted_index(source)
+    if index is None or not index.segments:
+        references = BoundReferences(problem.binding, source.y, source.prepare)
+        listed = listed_if_faster(Segment(references, slice(0, m)), pair_filter, n)
+        return scan_ns if listed is None else min(scan_ns, n * m * listed.pair_ns)
+
+    share = pair_filter.allowed_share(n)
+    query_ns = 0.0
+    for segment in index.segments:
+        listed = listed_if_faster(segment, pair_filter, n)
+        if listed is None:
+            query_ns += segment.filtered_query_ns(share, n)
+        else:
+            query_ns += listed.pair_ns * listed.n_rows
+    return n * query_ns
 
 
 def plan_scan(source: BlockSource, estimate: SearchEstimate) -> SearchPlan:
@@ -271,11 +359,24 @@ def plan_search(source: BlockSource, estimate: SearchEstimate, pair_filter: Filt
         return SearchPlan(source, estimate)
 
     scan = BlockwisePlan(source, estimate)
-    segments = _ready_segments(source, scan, pair_filter)
+    n_queries = source.x.n_rows
+    index = _fitted_index(source)
+    if index is not None and index.build_if_amortized(n_queries):
+        built = index.segments
+    else:
+        listed = None
+        if pair_filter.is_narrowing:
+            listed = listed_if_faster(scan.whole, pair_filter, n_queries)
+        if listed is not None:
+            return IndexedPlan(source, estimate, [listed])
+        own = _own_segment(source, scan, pair_filter)
+        built = [scan.whole if own is None else own]
+
+    segments = [segment_for(each, pair_filter, estimate.k, n_queries) for each in built]
     # Where the largest segment rules little out, plain blocks have better ways to share the work.
-    if not segments or not segments[0].has_structure:
+    if not segments[0].has_structure:
         return scan
     is_long_list = keeps_many(source.y.n_rows, estimate.k // costs().search.long_list_factor)
     if is_long_list and isinstance(segments[0], QuantizedSegment):
         return scan
-    return IndexedPlan(source, estimate, [segment.for_filter(pair_filter) for segment in segments])
+    return IndexedPlan(source, estimate, segments)

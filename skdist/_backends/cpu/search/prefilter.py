@@ -13,8 +13,6 @@ from skdist._backends.cpu.search.estimate import SinkArguments
 from skdist._backends.cpu.search.quantizer import ONE_PIECE, ScalarQuantizer
 from skdist._backends.cpu.search.segments import BoundReferences, Segment, shuffled
 from skdist._costs import costs
-from skdist._inputs.operand import BFloat16Operand, DenseOperand
-from skdist._metrics.steps import RowMap
 from skdist._utils.chunking import round_up
 from skdist._utils.routes import RouteName, note_route
 from skdist._utils.threads import Progress, run_tasks
@@ -24,11 +22,10 @@ from skdist_kernels.cpu.llvm.small_integers import CodeType
 from skdist_kernels.cpu.llvm.stored import Number
 from skdist_kernels.cpu.search.code_loop import BudgetSlot, ScanArguments, code_loop, tile_height
 from skdist_kernels.cpu.search.codes import WORD_BYTES, panel_lanes
+from skdist_kernels.cpu.search.stored_rows import StoredDistance, new_scratch
 from skdist_kernels.cpu.sinks.selections import Selection
 from skdist_kernels.formula import BOUND
 
-_ROW_PADDING = 64
-"""The steps that prepare a row write whole vectors, and so up to this many values past its end."""
 _ROUTE_NAMES = {8: RouteName.CODES_8, 16: RouteName.CODES_16}
 
 
@@ -40,32 +37,12 @@ def compare_ns(code_type: CodeType, width: int) -> float:
     return n_bytes * table.code_byte_ns * factor
 
 
-def refine_ns(references: BoundReferences) -> float:
-    """About the time to compute one pair that its codes have let pass."""
-    table = costs().search
-    read_ns = table.refine_pair_ns + references.route.row_bytes * table.refine_byte_ns
-    return read_ns + references.prepare.row_ns
-
-
 def _aligned_words(shape: tuple[int, ...]) -> np.ndarray:
     """An array that starts on a cache line. A load that straddles two takes twice as long."""
     size = math.prod(shape)
     words = np.empty(size + CACHE_LINE // WORD_BYTES, np.int32)
     first = (-words.ctypes.data % CACHE_LINE) // WORD_BYTES
     return words[first : first + size].reshape(shape)
-
-
-def _stored_form(references: BoundReferences) -> Number | None:
-    """How the references are stored, if a kernel can prepare a row from that."""
-    operand = references.operand
-    if not (isinstance(operand, DenseOperand) and operand.reads_in_place(operand.data.dtype)):
-        return None
-    if not all(isinstance(step, RowMap) for step in references.metric.steps):
-        return None
-    dtype = operand.data.dtype
-    kind = "E" if isinstance(operand, BFloat16Operand) else dtype.kind
-    is_convertible = kind in "Efiu" and dtype.itemsize <= 8 and dtype.isnative
-    return Number(kind, dtype.itemsize) if is_convertible else None
 
 
 class BoundScan(NamedTuple):
@@ -88,8 +65,9 @@ class QuantizedSegment(Segment):
 
     Attributes
     ----------
-    stored : the form from which the kernel prepares a row, or None if the segment keeps a copy.
-    max_refined_share : the share of the pairs that may pass before a scan gives the codes up.
+    reads_stored_rows : whether the kernel prepares a row as it is stored, and needs no copy.
+    rival_pair_ns : the time of a pair by the way that a scan would take if it gave the codes up,
+        or None if that is a direct scan.
     has_given_up : whether some scan has done that.
     """
 
@@ -108,8 +86,7 @@ class QuantizedSegment(Segment):
         table = costs().search
         self.quantizer = quantizer
         self.pair_ns = compare_ns(quantizer.code_type, quantizer.width)
-        max_refining_ns = table.give_up_factor * references.route.pair_ns
-        self.max_refined_share = max_refining_ns / refine_ns(references)
+        self.rival_pair_ns: float | None = None
         self.has_given_up = False
         self._scans = {} if scans is None else scans
         if quantizer.projection is None:
@@ -117,8 +94,8 @@ class QuantizedSegment(Segment):
         else:
             self._route_name = RouteName.PROJECTED_CODES
 
-        self.stored = _stored_form(references) if prepared is None else None
-        if prepared is None and self.stored is None:
+        self.reads_stored_rows = prepared is None and references.stored_distance is not None
+        if prepared is None and not self.reads_stored_rows:
             prepared = np.ascontiguousarray(references.rows(span))
         self._prepared = prepared
 
@@ -162,22 +139,11 @@ class QuantizedSegment(Segment):
         quantizer = self.quantizer
         radius = metric.pruning_radius if quantizer.code_type.p == 2 else BOUND
         assert radius is not None
-        if self.stored is None:
-            stored = Number("f", references.dtype.itemsize)
-            maps = []
-        else:
-            stored = self.stored
-            maps = [step.expression for step in metric.steps if isinstance(step, RowMap)]
-        loop = code_loop(
-            formula=metric.formula,
-            radius=generous(radius),
-            maps=tuple(maps),
-            code_type=quantizer.code_type,
-            stored=stored,
-            dtype=references.dtype,
-            sink=sink,
-            height=height,
-        )
+        distance = references.stored_distance
+        if distance is None or not self.reads_stored_rows:
+            prepared_form = Number("f", references.dtype.itemsize)
+            distance = StoredDistance(metric.formula, (), prepared_form, references.dtype)
+        loop = code_loop(distance, generous(radius), quantizer.code_type, sink, height)
         values = {
             **references.values,
             "code_scale": quantizer.scale,
@@ -185,12 +151,8 @@ class QuantizedSegment(Segment):
         }
         return BoundScan(loop.kernel, loop.parameters.to_buffer(values, references.dtype))
 
-    def _rows_to_refine(self) -> np.ndarray:
-        if self._prepared is not None:
-            return self._prepared
-        assert self.stored is not None
-        rows = np.asarray(self.references.operand.data)[self.span]
-        return rows.view(self.stored.storage)
+    def filtered_query_ns(self, share: float, n_queries: int) -> float:
+        return self.n_rows * self.pair_ns * (1 + costs().search.code_read_queries / n_queries)
 
     def scan(
         self, x: np.ndarray, sink: Selection, arguments: SinkArguments, k: int, progress: Progress
@@ -201,7 +163,8 @@ class QuantizedSegment(Segment):
         n_unavoidable = table.loose_bound_factor * k * math.log(self.n_rows)
         budget = np.empty(len(BudgetSlot))
         budget[BudgetSlot.PAIRS_LEFT] = len(x) * (n_unavoidable + table.free_refined_pairs)
-        budget[BudgetSlot.GAIN_PER_PAIR] = self.max_refined_share
+        max_refining_ns = self.rival_pair_ns or table.give_up_factor * self.direct_pair_ns(len(x))
+        budget[BudgetSlot.GAIN_PER_PAIR] = max_refining_ns / self.references.refine_ns
 
         n_done = self.scan_codes(x, sink, arguments, budget, progress)
         for first in self._starts[n_done:].tolist():
@@ -218,7 +181,7 @@ class QuantizedSegment(Segment):
         progress: Progress,
     ) -> int:
         """Scan pieces until the ``budget`` of refined pairs is spent, and return their number."""
-        n_queries, width = x.shape
+        n_queries = len(x)
         height = tile_height(n_queries)
         scan = self._scans.get((sink, height))
         if scan is None:
@@ -230,9 +193,9 @@ class QuantizedSegment(Segment):
         pieces_at_once = math.ceil(table.blocks.max_block_ns / piece_ns)
 
         queries = self.quantizer.encode_queries(x)
-        rows = self._rows_to_refine()
+        rows = self.references.stored_rows(self.span) if self._prepared is None else self._prepared
         thresholds = np.empty(n_queries + height, np.int32)
-        scratch = np.empty((2, width + _ROW_PADDING), x.dtype)
+        scratch = new_scratch(x)
         sink_arguments = sink.shift_columns(arguments, self.span.start)
         n_done = 0
         while n_done < self._n_pieces and budget[BudgetSlot.PAIRS_LEFT] >= 0:

@@ -14,13 +14,13 @@ from skdist._backends.cpu.search.strips import Schedule, Strip
 from skdist._backends.cpu.sources.base import BlockSource
 from skdist._core.problem import Problem
 from skdist._core.results import graph_index_dtype
-from skdist._core.searches import GraphArrays, InRadius
+from skdist._core.searches import CountInRadius, GraphArrays, InRadius
 from skdist._costs import costs
 from skdist._utils.chunking import length
 from skdist._utils.memory import GRAPH_ADVICE, allocate, check_fits, machine_memory
 from skdist._utils.threads import NO_PROGRESS, Progress
 from skdist_kernels.cpu.block_loops import scatter_loop
-from skdist_kernels.cpu.sinks.selections import within_sink
+from skdist_kernels.cpu.sinks.selections import counting_sink, within_sink
 
 _HIT_BYTES = 24
 """A listed hit has two int64 indices and a distance of up to 8 bytes."""
@@ -40,26 +40,23 @@ class Hits(NamedTuple):
 
     Attributes
     ----------
-    first_row : the first query of the strip.
-    pairs : shape (hits, 2). Each has a row, counted from ``first_row``, and a column of the matrix.
+    pairs : shape (hits, 2). Each has a row and a column of the matrix.
     values : their distances.
     """
 
-    first_row: int
     pairs: np.ndarray
     values: np.ndarray
 
     @property
     def rows(self) -> np.ndarray:
-        """The row of each hit in the whole matrix."""
-        return self.pairs[:, 0] + self.first_row
+        return self.pairs[:, 0]
 
     @property
     def columns(self) -> np.ndarray:
         return self.pairs[:, 1]
 
     def copy(self) -> Hits:
-        return Hits(self.first_row, self.pairs.copy(), self.values.copy())
+        return Hits(self.pairs.copy(), self.values.copy())
 
 
 Visitor = Callable[[Hits], None]
@@ -84,7 +81,8 @@ class _HitFinder:
         self._radii = np.broadcast_to(request.bound(problem.dtype), problem.n_rows)
         self._sink_filter = request.filter.for_sink(problem.dtype)
         self._sink = within_sink(self._sink_filter.rules)
-        self.plan = plan_search(source, SearchEstimate.of_radii(self._radii), request.filter)
+        estimate = SearchEstimate.of_radii(self._radii, within_sink(()))
+        self.plan = plan_search(source, estimate, request.filter)
         self.schedule = Schedule(problem, self.plan)
         self._capacity = max(self.schedule.list_bytes // _HIT_BYTES, costs().search.min_hit_entries)
 
@@ -142,7 +140,7 @@ class _HitFinder:
             n_hits = self._list_hits(offer, block, pairs, values, progress)
             width = _next_size(length(columns), n_hits, capacity)
             if n_hits <= capacity:
-                visit(Hits(rows.start, pairs[:n_hits], values[:n_hits]))
+                visit(Hits(pairs[:n_hits], values[:n_hits]))
                 progress.step(block.n_pairs)
                 first = columns.stop
 
@@ -160,8 +158,7 @@ class _HitFinder:
             n_hits = self._list_hits(offer, block, pairs, values, progress)
             height = _next_size(length(rows), n_hits, len(values))
             if n_hits <= len(values):
-                pairs[:n_hits, 0] += first - strip.rows.start
-                visit(Hits(strip.rows.start, pairs[:n_hits], values[:n_hits]))
+                visit(Hits(pairs[:n_hits], values[:n_hits]))
                 progress.step(block.n_pairs)
                 first = rows.stop
             elif length(rows) == 1:  # No block is smaller, so the lists must grow.
@@ -197,7 +194,7 @@ class _GraphBuilder:
 
         def place(hits: Hits) -> None:
             with self._lock:
-                scatter((hits.pairs, hits.values, cursors[hits.first_row :], values, indices))
+                scatter((hits.pairs, hits.values, cursors, values, indices))
 
         def find_again(strip: Strip, progress: Progress) -> None:
             self._finder.find(strip, place, progress)
@@ -223,7 +220,7 @@ class _GraphBuilder:
 
             def count(hits: Hits) -> None:
                 nonlocal n_found
-                counts = np.bincount(hits.pairs[:, 0], minlength=length(strip.rows))
+                counts = np.bincount(hits.rows - strip.rows.start, minlength=length(strip.rows))
                 with self._lock:
                     row_counts[strip.rows] += counts
                     n_found += len(hits.values)
@@ -262,6 +259,34 @@ class _GraphBuilder:
 def find_within(problem: Problem, source: BlockSource, request: InRadius) -> GraphArrays:
     """The sorted radius graph of a problem that has no batch."""
     return _GraphBuilder(problem, _HitFinder(problem, source, request)).build()
+
+
+def count_within(problem: Problem, source: BlockSource, request: CountInRadius) -> np.ndarray:
+    """The number of hits of each query, for a problem that has no batch."""
+    radii = np.broadcast_to(request.bound(problem.dtype), problem.n_rows)
+    sink_filter = request.filter.for_sink(problem.dtype)
+    sink = counting_sink(sink_filter.rules)
+    plan = plan_search(source, SearchEstimate.of_radii(radii, counting_sink(())), request.filter)
+    schedule = Schedule(problem, plan)
+    counts = np.zeros(problem.n_rows, np.int64)
+    lock = threading.Lock()
+
+    def count_strip(strip: Strip, progress: Progress) -> None:
+        rows = strip.rows
+        own_radii = np.ascontiguousarray(radii[rows])
+        own_counts = np.zeros(length(rows), np.int64)
+        offer = plan.start(rows, sink)
+        for block in schedule.blocks(strip):
+            arguments = sink.arguments(
+                sink_filter, own_radii, own_counts, row0=rows.start, column0=block.start
+            )
+            offer(block, arguments, progress)
+            progress.step(length(rows) * length(block))
+        with lock:
+            counts[rows] += own_counts
+
+    schedule.run(count_strip, schedule.strips())
+    return counts
 
 
 def visit_pairs_within(

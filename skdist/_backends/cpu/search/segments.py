@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import math
 from functools import lru_cache
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,16 +20,22 @@ from skdist._backends.cpu.search.estimate import SinkArguments, keeps_many, max_
 from skdist._core.binding import Binding
 from skdist._core.filters import Filter
 from skdist._costs import costs
-from skdist._inputs.operand import Operand
+from skdist._inputs.operand import BFloat16Operand, DenseOperand, Operand
 from skdist._metrics.spec import BoundMetric
+from skdist._metrics.steps import RowMap
 from skdist._utils.chunking import UNBATCHED, gen_slices, length, sample_rows
 from skdist._utils.routes import RouteName, note_route
 from skdist._utils.threads import Progress
 from skdist_kernels.cpu.dense.tile_loop import tile_loop
+from skdist_kernels.cpu.llvm.stored import Number
+from skdist_kernels.cpu.search.stored_rows import StoredDistance
 from skdist_kernels.cpu.sinks.rules import NO_FILTER
 from skdist_kernels.cpu.sinks.selections import NEAREST, Nearest, NearestArguments, Selection
+from skdist_kernels.formula import Parameters
 from skdist_kernels.lazy import cached_property
 
+_MAX_STORED_BYTES = 8
+"""No kernel reads a longdouble."""
 _DRIFT_SAMPLES = 15
 """So many rows, each with its successor, show whether the references drift."""
 
@@ -49,6 +55,8 @@ class BoundReferences:
     width : the features of a prepared row.
     values : the metric's parameters, and the ``underflow`` that a pruning radius reads.
     rows_at_once : how many rows to prepare at a time.
+    stored_distance : the metric for a kernel that reads the rows where they are, if one can.
+    refine_ns : about the time to compute one pair by itself.
     """
 
     def __init__(self, binding: Binding, operand: Operand, prepare: CpuPreparation) -> None:
@@ -68,6 +76,33 @@ class BoundReferences:
         )
         row_bytes = prepare.row_bytes + self.route.row_bytes + self.route.packed_bytes
         self.rows_at_once = max(int(n_bytes // row_bytes), table.min_prepared_rows)
+        read_ns = table.refine_pair_ns + self.route.row_bytes * table.refine_byte_ns
+        self.refine_ns = read_ns + prepare.row_ns
+        self.stored_distance = self._find_stored_distance()
+
+    def _find_stored_distance(self) -> StoredDistance | None:
+        operand = self.operand
+        if not (isinstance(operand, DenseOperand) and operand.reads_in_place(operand.data.dtype)):
+            return None
+        maps = tuple(step.expression for step in self.metric.steps if isinstance(step, RowMap))
+        if len(maps) < len(self.metric.steps):
+            return None
+        dtype = operand.data.dtype
+        kind = "E" if isinstance(operand, BFloat16Operand) else dtype.kind
+        if kind not in "Efiu" or dtype.itemsize > _MAX_STORED_BYTES or not dtype.isnative:
+            return None
+        return StoredDistance(self.metric.formula, maps, Number(kind, dtype.itemsize), self.dtype)
+
+    @cached_property
+    def stored_param_buffer(self) -> np.ndarray:
+        """The parameters that ``stored_distance`` reads."""
+        assert self.stored_distance is not None
+        return Parameters(self.stored_distance.roots).to_buffer(self.values, self.dtype)
+
+    def stored_rows(self, span: slice) -> np.ndarray:
+        """A view of some rows, as ``stored_distance`` reads them."""
+        assert self.stored_distance is not None
+        return np.asarray(self.operand.data)[span].view(self.stored_distance.stored.storage)
 
     def with_operand(self, operand: Operand) -> BoundReferences:
         """The same binding for rows that begin with the present ones."""
@@ -104,6 +139,7 @@ class Segment:
     ----------
     pair_ns : about the time of a search, for each query and each of these references.
     has_structure : whether the segment keeps something that rules pairs out.
+    for_fitted_groups : what searches have derived from the groups that the rows were fitted with.
     """
 
     has_structure = False
@@ -113,6 +149,7 @@ class Segment:
         self.span = span
         self.n_rows = length(span)
         self.pair_ns = references.route.pair_ns * costs().search.tile_pair_share
+        self.for_fitted_groups: dict[object, Any] = {}
 
     def with_references(self, references: BoundReferences) -> Self:
         """The same segment of a longer operand, so that the shorter one can be freed."""
@@ -120,9 +157,18 @@ class Segment:
         segment.references = references
         return segment
 
-    def for_filter(self, pair_filter: Filter) -> Self:
-        """The segment in the form that the filter's sink needs."""
+    def for_search(self, pair_filter: Filter, k: int, n_queries: int) -> Segment:
+        """The segment in the form that suits one search, in which a radius search has a k of 0."""
         return self
+
+    def direct_pair_ns(self, n_queries: int) -> float:
+        """About the time of a pair in a direct scan, whose queries share the time for a row."""
+        route = self.references.route
+        return route.pair_ns * costs().search.tile_pair_share + route.row_ns / n_queries
+
+    def filtered_query_ns(self, share: float, n_queries: int) -> float:
+        """About the time for one of some queries, if a filter allows this share of the rows."""
+        return self.n_rows * self.direct_pair_ns(n_queries)
 
     def every(self, step: int, first: int = 0) -> slice:
         """Every ``step``-th row of the segment from its row ``first``, among all references."""
