@@ -7,7 +7,7 @@ lists leave something open.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,15 +18,17 @@ from scipy.sparse.csgraph import connected_components
 from skdist._backends.dispatch import select_engine
 from skdist._core.filters import Filter
 from skdist._core.problem import Problem
-from skdist._core.searches import NO_INDEX, InRadius, KNearest
+from skdist._core.searches import NO_INDEX, CountInRadius, InRadius, KNearest
 from skdist._core.subproblems import for_rows
 from skdist._costs import costs
 from skdist._estimators.base import nearest_on_host
-from skdist._utils.chunking import gen_slices, length
+from skdist._inputs.devices import on_host
+from skdist._utils.chunking import entry_slices, gen_slices, length
 from skdist._utils.options import Radius
 from skdist._utils.reporting import progress_bar
 
 NOISE = -1
+_UNCOUNTED = -1
 
 _PAIR_BYTES = 128
 """The budget for a listed pair. Its distance, its indices and their temporaries take about half."""
@@ -69,16 +71,16 @@ def _joined(groups: np.ndarray, rows: np.ndarray, others: np.ndarray) -> np.ndar
 
 
 class _DensitySearch:
-    """The searches of one run of DBSCAN, which share what they build of the rows."""
+    """The searches of one run of DBSCAN."""
 
     def __init__(self, problem: Problem, eps: Radius, min_samples: int) -> None:
         table = costs().linkage
-        self._problem = replace(problem, shared_structures={})
-        # The copy would estimate the metric's missing parameters a second time.
-        self._problem.fitted_params = problem.fitted_params
+        self._problem = problem
         self._eps = eps
         self._min_samples = min_samples
         self._n_rows = problem.n_rows
+        self._shows_progress = problem.options.progress
+        self._counts = np.full(problem.n_rows, _UNCOUNTED)
         self._max_pairs = max(problem.options.budget // _PAIR_BYTES, 1)
 
         k = min(max(min_samples, table.min_density_neighbors), table.max_density_neighbors)
@@ -95,20 +97,40 @@ class _DensitySearch:
             is_found = lists != NO_INDEX
             yield _Pairs(rows[part], np.count_nonzero(is_found, axis=1), lists[is_found])
 
-    def _queries(self, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Problem]]:
-        """Yield problems for some rows, each with the rows that it covers."""
-        is_shown = self._problem.options.progress and len(rows) > 0
-        with progress_bar(is_shown, len(rows), "row") as report:
-            for part, queries in for_rows(self._problem, rows):
-                yield rows[part], queries
-                report(length(part))
+    def _queries(
+        self, rows: np.ndarray, parts: Iterable[slice] | None = None
+    ) -> Iterator[tuple[np.ndarray, Problem]]:
+        """Yield problems for some rows, each with the rows that it covers.
+
+        No problem goes beyond one of the ``parts`` of the rows. All share one k-d tree, which is
+        not that of the first search, since that may have left out some of many equal rows.
+        """
+        if not len(rows):
+            return
+        problem = replace(self._problem, shared_structures={})
+        # The copy would estimate the metric's missing parameters a second time.
+        problem.fitted_params = self._problem.fitted_params
+        with progress_bar(self._shows_progress, len(rows), "row") as report:
+            for part in [slice(0, len(rows))] if parts is None else parts:
+                for picks, queries in for_rows(problem, rows[part]):
+                    yield rows[part][picks], queries
+                    report(length(picks))
+
+    def _count(self, rows: np.ndarray) -> np.ndarray:
+        """Return the number of neighbours of some rows."""
+        for own_rows, queries in self._queries(rows[self._counts[rows] == _UNCOUNTED]):
+            self._counts[own_rows] = on_host(select_engine(queries).run(CountInRadius(self._eps)))
+        return self._counts[rows]
 
     def _all_pairs(self, rows: np.ndarray) -> Iterator[_Pairs]:
         """Yield all the pairs of some rows, in parts that fit the budget."""
-        for chunk in gen_slices(0, len(rows), max(self._max_pairs // self._n_rows, 1)):
-            for part, queries in for_rows(self._problem, rows[chunk]):
-                _, neighbors, starts = select_engine(queries).run(InRadius(self._eps))
-                yield _Pairs(rows[chunk][part], np.diff(starts), neighbors)
+        parts = None
+        if len(rows) * self._n_rows > self._max_pairs:
+            starts = np.concatenate([[0], self._count(rows).cumsum()])
+            parts = entry_slices(starts, slice(0, len(rows)), self._max_pairs)
+        for own_rows, queries in self._queries(rows, parts):
+            _, neighbors, starts = select_engine(queries).run(InRadius(self._eps))
+            yield _Pairs(own_rows, np.diff(starts), neighbors)
 
     def _neighborhoods(self, rows: np.ndarray) -> Iterator[_Pairs]:
         """Yield all the pairs of some rows, with a search only for those that are crowded."""
@@ -125,8 +147,11 @@ class _DensitySearch:
         # The rows beyond a full list can only add to its weight, unless a weight is negative.
         is_settled = (totals >= self._min_samples) & (row_weights.min() >= 0)
         unsettled = np.flatnonzero(self._is_crowded & ~is_settled)
-        for pairs in self._all_pairs(unsettled):
-            totals[pairs.rows] = pairs.totals(row_weights)
+        if weights is None:
+            totals[unsettled] = self._count(unsettled)
+        else:
+            for pairs in self._all_pairs(unsettled):
+                totals[pairs.rows] = pairs.totals(weights)
         return totals >= self._min_samples
 
     def join_cores(self, is_core: np.ndarray) -> np.ndarray:
@@ -188,20 +213,29 @@ class _DensitySearch:
         """
         labels = np.full(self._n_rows, NOISE, np.intp)
         n_clusters = 0
-        for seed in np.flatnonzero(is_core):
-            if labels[seed] != NOISE:
-                continue
-            labels[seed] = n_clusters
-            frontier = np.array([seed])
-            while len(frontier):
-                reached = []
-                for pairs in self._neighborhoods(frontier):
-                    new_rows = np.unique(pairs.neighbors[labels[pairs.neighbors] == NOISE])
-                    labels[new_rows] = n_clusters
-                    reached.append(new_rows[is_core[new_rows]])
-                frontier = np.concatenate(reached)
-            n_clusters += 1
+        cores = np.flatnonzero(is_core)
+        with progress_bar(self._shows_progress, len(cores), "core") as report:
+            self._shows_progress = False  # Each step of each cluster would get a bar of its own.
+            for seed in cores:
+                if labels[seed] != NOISE:
+                    continue
+                labels[seed] = n_clusters
+                frontier = np.array([seed])
+                while len(frontier):
+                    reached = self._label_neighbors(frontier, labels, n_clusters)
+                    report(len(frontier))
+                    frontier = reached[is_core[reached]]
+                n_clusters += 1
         return labels
+
+    def _label_neighbors(self, rows: np.ndarray, labels: np.ndarray, label: int) -> np.ndarray:
+        """Give a label to the neighbours of some rows that have none yet, and return those."""
+        reached = []
+        for pairs in self._neighborhoods(rows):
+            new_rows = np.unique(pairs.neighbors[labels[pairs.neighbors] == NOISE])
+            labels[new_rows] = label
+            reached.append(new_rows)
+        return np.concatenate(reached)
 
 
 def cluster_by_density(

@@ -7,12 +7,14 @@ import pandas as pd
 import pytest
 from scipy import sparse
 from sklearn import cluster
+from sklearn.metrics import adjusted_rand_score
 
 import skdist
 from helpers import memory_allowed, peak_memory, rejected
 from samples import normal
 from skdist import DBSCAN
 from skdist._estimators import density
+from skdist._utils.routes import RouteName, recorded_routes
 
 
 def assert_as_peer(X, eps, min_samples, sample_weight=None, metric="euclidean", **options):
@@ -66,6 +68,22 @@ def test_neighbours_need_not_be_mutual(min_samples):
     D = rng.random((150, 150)) * rng.lognormal(0, 1, (150, 1))
     assert_as_peer(D, min_samples / 700, min_samples, metric="precomputed")
     assert_as_peer(rng.random((150, 3)) ** 3, 0.02, min_samples, metric="kl_divergence")
+
+
+@pytest.mark.parametrize("weight", [None, 0.5])
+def test_many_equal_rows_all_count_in_a_tree(weight):
+    rng = np.random.default_rng(0)
+    points = rng.integers(60, size=(400, 2))
+    X = points[rng.integers(400, size=20_000)]
+    distinct, places, copies = np.unique(X, axis=0, return_inverse=True, return_counts=True)
+    theirs = cluster.DBSCAN(2.5, min_samples=140).fit(distinct, sample_weight=copies)
+    expected = np.isin(places, theirs.core_sample_indices_)
+    with recorded_routes() as routes:
+        ours = DBSCAN(2.5, min_samples=70 if weight else 140).fit(X, sample_weight=weight)
+    assert RouteName.KD_TREE in routes and 0 < expected.mean() < 1
+    np.testing.assert_array_equal(ours.core_sample_indices_, np.flatnonzero(expected))
+    assert adjusted_rand_score(ours.labels_[expected], theirs.labels_[places][expected]) == 1
+    np.testing.assert_array_equal(ours.labels_ < 0, theirs.labels_[places] < 0)
 
 
 def test_one_row_and_equal_rows():
