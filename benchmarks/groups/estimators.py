@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -125,6 +126,10 @@ ROWS = [
     compared("DBSCAN, sentences, 12000 rows", 4, dbscan_sentences),
     compared("DBSCAN, places, 60000 rows, haversine", 10, dbscan_places),
     compared("HDBSCAN, patches, 5000 rows", 5, hdbscan),
-    peak_scratch("DBSCAN, 100000 places within 1500 km,", partial(_dbscan_job, 5), 100_000),
-    peak_scratch("the same with min_samples=2000,", partial(_dbscan_job, 2000), 100_000),
+    peak_scratch("DBSCAN, 100000 places, over a billion pairs,", partial(_dbscan_job, 5), 100_000),
+    # Here every pair is counted, which takes about a minute.
+    replace(
+        peak_scratch("the same with min_samples=2000,", partial(_dbscan_job, 2000), 100_000),
+        long=True,
+    ),
 ]
