@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from numpy.typing import DTypeLike
@@ -34,10 +34,21 @@ def radius_graph(problem: Problem, radius: ArrayInput, pair_filter: Filter) -> S
     return as_graph(values, indices, starts, problem.n_columns)
 
 
-@lru_cache(maxsize=64)
+_MAX_KEPT_REQUESTS = 64
+"""A program uses only a few values of k. The requests for any further ones are not kept."""
+
+_kept_requests: dict[tuple[int, bool], KNearest] = {}
+"""The results of ``nearest_request``. ``torch.compile`` would warn of an ``lru_cache``."""
+
+
 def nearest_request(k: int, skip_self: bool) -> KNearest:
     """Return the request for a plain search. Building it anew would slow down a small call."""
-    return KNearest(k, Filter(skip_self=skip_self))
+    request = _kept_requests.get((k, skip_self))
+    if request is None:
+        request = KNearest(k, Filter(skip_self=skip_self))
+        if len(_kept_requests) < _MAX_KEPT_REQUESTS:
+            _kept_requests[k, skip_self] = request
+    return request
 
 
 def _hint_at_n_neighbors(Y: object, metric: MetricArgument, params: Params) -> None:

@@ -11,7 +11,6 @@ or wrong it returns None, and the general path then computes the result or raise
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from skdist._backends.cpu.fast_path.matrices import matrix
@@ -24,9 +23,11 @@ from skdist._utils.routes import RouteName, note_route
 
 __all__ = ["Vjp", "matrix", "run"]
 
+_drivers: dict[type, Callable[..., Any]] = {}
+"""The result of ``_load_drivers``. ``torch.compile`` would warn of a ``functools.cache``."""
 
-@cache
-def _drivers() -> dict[type, Callable[..., Any]]:
+
+def _load_drivers() -> dict[type, Callable[..., Any]]:
     """Return the function for each kind of request. Each takes the arguments of ``run``."""
     # These are imported late, so that a program which only calls cdist never loads them.
     from skdist._backends.cpu.fast_path import gradients, matrices, searches
@@ -64,7 +65,9 @@ def run(
     sklearn : bool
         Whether scikit-learn's conventions hold, and not SciPy's.
     """
-    driver = _drivers().get(type(request))
+    if not _drivers:
+        _drivers.update(_load_drivers())
+    driver = _drivers.get(type(request))
     if driver is None:
         return None
     result = driver(request, inputs, metric, params, options, sklearn)
