@@ -4,10 +4,10 @@ VENV := .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 # One call for each kind of CPU kernel.
 SLICE := tests/kernels/test_every_kernel.py
-RECORDED := real fitted clustering estimators linkage reductions training core metrics neighbours \
-	gradients pairwise cliffs memory dask startup sweep
+RECORDED := real fitted graphs filters clustering estimators linkage reductions training core metrics \
+	neighbours gradients pairwise cliffs memory dask startup sweep
 
-.PHONY: demo test test-arm test-lowest lint bench record docs gpu-check
+.PHONY: demo test soak test-arm test-lowest lint bench record docs gpu-check
 # Two pip processes must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -16,6 +16,10 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-test
 	$(BIN)/python -m pytest -n auto $(ARGS)
+
+# Random cases on generated and real data. For example: make soak ARGS="--minutes 30"
+soak: $(VENV)/.installed-test $(VENV)/.installed-bench
+	$(BIN)/python tests/soak $(ARGS)
 
 # These two set themselves up under build/. The first runs on an emulated AArch64 CPU, and then
 # searches again without the dot product instruction, which older cores lack.
@@ -36,9 +40,9 @@ lint: $(VENV)/.installed-lint
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks $(GROUP) $(ARGS)
 
-# The one run from which the manual and the README take their figures.
+# The figures of the manual and the README. With GROUP, only those groups are measured again.
 record: $(VENV)/.installed-bench
-	$(BIN)/python -m benchmarks $(RECORDED) --json doc/benchmarks.json $(ARGS)
+	$(BIN)/python -m benchmarks $(or $(GROUP),$(RECORDED)) --json doc/benchmarks.json $(ARGS)
 	$(BIN)/python doc/_ext/summary.py
 
 docs: $(VENV)/.installed-docs

@@ -102,11 +102,21 @@ def print_summary(results: list[Result], failures: int) -> None:
 
 
 def write_json(path: Path, results: dict[tuple[str, str], Result]) -> None:
-    """Write every figure, with those of the peers that lost, which the table leaves out."""
+    """Write every figure, with those of the peers that lost, which the table leaves out.
+
+    The groups that the file has and this run lacks stay as they are, each with its own machine.
+    """
     rows = [
         {"group": group, "name": name, "ratio": result.ratio, "best_peer": result.best_peer}
         | asdict(result)
         for (group, name), result in results.items()
     ]
     machine = _describe_machine() | {"blas": _describe_blas()}
-    path.write_text(json.dumps({"machine": machine, "rows": rows}, indent=1) + "\n")
+    machines = {group: machine for group, _ in results}
+    if path.exists():
+        earlier = json.loads(path.read_text())
+        rows += [row for row in earlier["rows"] if row["group"] not in machines]
+        machines = earlier["machines"] | machines
+        order = list(machines)
+        rows.sort(key=lambda row: order.index(row["group"]))
+    path.write_text(json.dumps({"machines": machines, "rows": rows}, indent=1) + "\n")

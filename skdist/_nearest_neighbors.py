@@ -552,7 +552,11 @@ class NearestNeighbors(FittedRows):
         draft._references = draft._appender.joined(self._prepared.operand, added)
         draft.n_samples_fit_ = self.n_samples_fit_ + added.n_rows
         draft._n_first = self._n_first or added.n_rows
-        operand = draft._kept_operand(draft._references)
+        if isinstance(self._prepared.operand, SparseOperand):
+            # Checking all the sparse rows again would take time in proportion to them.
+            operand: Operand = SparseOperand.of_canonical(draft._references, "Y")
+        else:
+            operand = draft._kept_operand(draft._references)
         draft._prepared = self._prepared.extended(operand, draft._first_rows(operand))
         if not self._ledger.n_stored:
             draft._prepare_references()

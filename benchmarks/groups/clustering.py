@@ -39,8 +39,10 @@ def pipeline(**options: Any) -> Any:
 
 
 def hdbscan() -> Comparison:
-    X, alone = sift(12_000), HDBSCAN(n_jobs=-1, copy=False)
-    return Comparison(lambda: pipeline().fit(X), {"HDBSCAN alone": lambda: alone.fit(X)})
+    """On rows this wide, scikit-learn's default algorithm is several times slower than brute."""
+    X = sift(12_000)
+    brute = HDBSCAN(algorithm="brute", n_jobs=-1, copy=False)
+    return Comparison(lambda: pipeline().fit(X), {"HDBSCAN, brute": lambda: brute.fit(X)})
 
 
 def _hdbscan_job(n_rows: int) -> Job:
@@ -59,6 +61,6 @@ def _hdbscan_job(n_rows: int) -> Job:
 ROWS = [
     spanning_tree("SIFT, 12000 rows", 8, lambda: sift(12_000)),
     spanning_tree("uniform, 100000x3", 0.7, uniform),
-    compared("connected graph and HDBSCAN, SIFT, 12000 rows", 25, hdbscan),
+    compared("connected graph and HDBSCAN, SIFT, 12000 rows", 10, hdbscan),
     peak_scratch("connected graph and HDBSCAN, SIFT, 100000 rows,", _hdbscan_job, 100_000),
 ]

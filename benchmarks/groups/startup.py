@@ -1,4 +1,7 @@
-"""The time of a new process that imports skdist and makes one small call."""
+"""Whole new processes, imports included, beside the same script on a peer.
+
+A cold process starts from an empty compile cache, and a warm one from a full one.
+"""
 
 import os
 import subprocess
@@ -6,33 +9,83 @@ import sys
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
+from typing import NamedTuple
 
+from benchmarks import real
 from benchmarks.row import Result, Row
 from benchmarks.timing import Effort, Stopwatch, race
 
-WARM_FACTOR = 1.5
-COLD_SECONDS = 4
-
-FIRST_CALL = """
+SMALL_CDIST = """
 import numpy as np
-import skdist
-X = np.arange({rows} * 8.0).reshape(-1, 8) % 11
-skdist.cdist(X, X + 0.5)
+from {package} import cdist
+X = np.arange(40.0).reshape(-1, 8) % 11
+cdist(X, X + 0.5)
 """
 
-TRIVIAL_NUMBA_CALL = """
-import numba
-@numba.njit(cache=True)
-def increment(x):
-    return x + 1
-increment(1)
+_SMALL_ROWS = """
+import numpy as np
+X = np.arange(800.0).reshape(-1, 8) % 11
 """
+OUR_KNEIGHBORS = (
+    _SMALL_ROWS
+    + """
+import skdist
+skdist.kneighbors(X + 0.5, X, 5)
+"""
+)
+THEIR_KNEIGHBORS = (
+    _SMALL_ROWS
+    + """
+from sklearn.neighbors import NearestNeighbors
+NearestNeighbors(n_neighbors=5).fit(X).kneighbors(X + 0.5)
+"""
+)
+
+FIT_AND_QUERY = """
+import numpy as np
+from {package} import NearestNeighbors
+rows = np.load({path!r}, mmap_mode="r")
+NearestNeighbors(metric="cosine").fit(np.array(rows[1:12_001])).kneighbors(np.array(rows[:1]))
+"""
+
+
+class Scripts(NamedTuple):
+    """One job as skdist's script and as a peer's, with the ratios to aim for."""
+
+    name: str
+    ours: str
+    peer: str
+    theirs: str
+    cold_target: float
+    warm_target: float
+
+
+_SENTENCES = str(real.CACHE / "sentences.npy")
+JOBS = [
+    Scripts(
+        name="a small cdist",
+        ours=SMALL_CDIST.format(package="skdist"),
+        peer="SciPy",
+        theirs=SMALL_CDIST.format(package="scipy.spatial.distance"),
+        cold_target=0.4,
+        warm_target=0.8,
+    ),
+    Scripts("a small kneighbors", OUR_KNEIGHBORS, "scikit-learn", THEIR_KNEIGHBORS, 1.1, 2.5),
+    Scripts(
+        name="fit and one query, cosine, 12000 sentences",
+        ours=FIT_AND_QUERY.format(package="skdist", path=_SENTENCES),
+        peer="scikit-learn",
+        theirs=FIT_AND_QUERY.format(package="sklearn.neighbors", path=_SENTENCES),
+        cold_target=0.45,
+        warm_target=0.75,
+    ),
+]
 
 
 def stopwatch(source: str, folder: str, cold: bool = False) -> Stopwatch:
     """Time a script, starting from a filled compile cache, or from an empty one in every run."""
     own_folder = mkdtemp(dir=folder)
-    script = Path(own_folder, "script.py")  # numba caches only functions that are in a file.
+    script = Path(own_folder, "script.py")
     script.write_text(source)
 
     def run() -> None:
@@ -48,23 +101,19 @@ def stopwatch(source: str, folder: str, cold: bool = False) -> Stopwatch:
     return watch
 
 
-def warm_start(source: str, effort: Effort) -> Result:
+def measure(job: Scripts, is_cold: bool, effort: Effort) -> Result:
+    if _SENTENCES in job.ours:
+        real.sentences()
     with TemporaryDirectory() as folder:
-        ours, numba = stopwatch(source, folder), stopwatch(TRIVIAL_NUMBA_CALL, folder)
-        race([ours, numba], effort)
-    return Result(ours.best, {f"{WARM_FACTOR} x numba alone": WARM_FACTOR * numba.best})
+        ours = stopwatch(job.ours, folder, is_cold)
+        theirs = stopwatch(job.theirs, folder)
+        race([ours, theirs], effort)
+    target = job.cold_target if is_cold else job.warm_target
+    return Result(ours.best, {job.peer: theirs.best}, target)
 
 
-def cold_start(source: str, effort: Effort) -> Result:
-    with TemporaryDirectory() as folder:
-        cold, warm = stopwatch(source, folder, cold=True), stopwatch(source, folder)
-        race([cold, warm], effort)
-    return Result(cold.best, {f"warm + {COLD_SECONDS} s": warm.best + COLD_SECONDS})
-
-
-# Two sizes, as a tiny call and a tiled one load different kernels.
 ROWS = [
-    Row(f"{cache} cache, cdist float64 {n}x{n}x8", partial(start, FIRST_CALL.format(rows=n)))
-    for cache, start in [("warm", warm_start), ("cold", cold_start)]
-    for n in (5, 300)
+    Row(f"{'cold' if is_cold else 'warm'}: {job.name}", partial(measure, job, is_cold))
+    for job in JOBS
+    for is_cold in (True, False)
 ]

@@ -38,8 +38,13 @@ def group_table(rows: list[Row]) -> str:
 
 def results(run: dict[str, Any]) -> str:
     groups = {key: list(rows) for key, rows in groupby(run["rows"], lambda row: row["group"])}
-    text = "The machine and the versions: " + ", ".join(map(" ".join, run["machine"].items()))
-    text += ".\n\n"
+    by_machine: dict[str, list[str]] = {}
+    for group in groups:
+        described = ", ".join(map(" ".join, run["machines"][group].items()))
+        by_machine.setdefault(described, []).append(group)
+    text = "The machine and the versions for each group:\n\n"
+    text += "".join(f"- {', '.join(names)}: {machine}.\n" for machine, names in by_machine.items())
+    text += "\n"
     for group, rows in groups.items():
         text += title(group, "~") + group_table(rows)
     return text

@@ -14,6 +14,7 @@ Row = dict[str, Any]
 JOBS = {
     "Search of fitted real data, one query a call": r"fitted: (?!.*fingerprints).*lone",
     "Search of fitted real data, many queries": r"fitted: (?!.*fingerprints).*queries",
+    "Search among groups, and counts": r"filters: ",
     "Building that index": r"fitted: .*, fit$",
     "kNN classifier and imputer": r"estimators: (kNN|KNN)",
     "DBSCAN and HDBSCAN": r"estimators: |clustering: .*HDBSCAN",
@@ -32,7 +33,7 @@ JOBS = {
     "Comparing arrays": r"gradients: ",
     "A sweep of awkward shapes and tiny calls": r"sweep: ",
 }
-_WITHOUT_PEERS = {"cliffs", "dask", "memory", "startup"}
+_WITHOUT_PEERS = {"cliffs", "dask", "graphs", "memory", "startup"}
 _OURSELVES = r"skdist|built-in|plain cdist|100 calls"
 _LIBRARIES = {
     "SciPy": r"SciPy|KDTree",
@@ -50,7 +51,7 @@ def load() -> dict[str, Any]:
 
 
 def faces_a_peer(row: Row) -> bool:
-    """Other rows hold skdist against a bound, or against itself."""
+    """Other rows hold skdist against a bound, against itself or against an approximate peer."""
     is_timed = row["unit"] == "s" and row["group"] not in _WITHOUT_PEERS
     return is_timed and not re.match(_OURSELVES, row["best_peer"])
 
@@ -85,8 +86,8 @@ def cells(job: str, rows: list[Row]) -> list[str]:
 
 def with_table(readme: str, run: dict[str, Any]) -> str:
     table = [HEADING, ["---"] * len(HEADING), *map(cells, *zip(*by_job(run["rows"]).items()))]
-    cpu = run["machine"]["cpu"].replace("znver", "AMD Zen ")
-    machine = f"Measured on {run['machine']['cores']} CPU cores: {cpu}.\n\n"
+    cpus = {f"{each['cores']} cores of {each['cpu']}" for each in run["machines"].values()}
+    machine = f"Measured on {' or '.join(sorted(cpus))}.\n\n".replace("znver", "AMD Zen ")
     text = machine + "".join(f"| {' | '.join(line)} |\n" for line in table) + "\n"
     changed, count = _TABLE.subn(lambda _: text, readme)
     if not count:

@@ -145,7 +145,10 @@ class Filter:
                     f"got shape {shape}."
                 )
 
-    def _cut(self, rows: slice | np.ndarray, columns: slice | np.ndarray, skip_self: bool) -> Self:
+    def for_picked(
+        self, rows: slice | np.ndarray, columns: slice | np.ndarray, skip_self: bool
+    ) -> Self:
+        """The filter for some queries and references, among which ``skip_self`` is as given."""
         changes: dict[str, Any] = {
             array.name: array.values[..., rows if array.is_for_queries else columns]
             for array in self._arrays()
@@ -160,11 +163,7 @@ class Filter:
         Under ``skip_self`` the two slices must be equal or disjoint, as they are when the rows and
         the columns of a square matrix are cut alike.
         """
-        return self._cut(rows, columns, self.skip_self and rows == columns)
-
-    def for_picked(self, rows: np.ndarray, columns: np.ndarray) -> Self:
-        """The like for lists of indices, which must then be one and the same, or disjoint."""
-        return self._cut(rows, columns, self.skip_self and rows is columns)
+        return self.for_picked(rows, columns, self.skip_self and rows == columns)
 
     def for_item(self, index: Items) -> Self:
         """The filter for one item of the batch."""

@@ -106,8 +106,14 @@ class KNearest(Reduction):
         return replace(self, filter=self.filter.for_block(rows, columns))
 
     def for_picked(self, rows: np.ndarray, columns: np.ndarray) -> KNearest:
-        """Return the request for the queries and references with these indices. It does not pad."""
-        return replace(self, filter=self.filter.for_picked(rows, columns), padding_index=None)
+        """Return the request for the queries and references with these indices. It does not pad.
+
+        The two must be one and the same array, or else have no index in common.
+        """
+        pair_filter = self.filter.for_picked(
+            rows, columns, self.filter.skip_self and rows is columns
+        )
+        return replace(self, filter=pair_filter, padding_index=None)
 
     def on_columns(self, run: Run, columns: slice, is_diagonal: bool) -> NeighborLists:
         k = min(self.k, length(columns))
@@ -179,8 +185,10 @@ class RadiusSearch(Reduction):
         return replace(self, radius=self._radius_of(rows), filter=pair_filter)
 
     def for_picked(self, rows: np.ndarray, columns: np.ndarray) -> Self:
-        """Return the request for the queries and the references with these indices."""
-        pair_filter = self.filter.for_picked(rows, columns)
+        """Return the request for some queries and references, as ``KNearest.for_picked`` does."""
+        pair_filter = self.filter.for_picked(
+            rows, columns, self.filter.skip_self and rows is columns
+        )
         return replace(self, radius=self._radius_of(rows), filter=pair_filter)
 
 

@@ -182,6 +182,10 @@ class SearchCosts:
     """Memory of the trial for each value of its sample, which it holds several times as float64."""
     own_codes_payoff_factor: float = 4
     """A call makes the trial if a scan takes this many times the trial and the encoding."""
+    ordering_features: int = 12
+    """Rows that are searched among themselves are ordered by so many projected features."""
+    bounding_block_rows: int = 512
+    """So many of them, which follow each other in that order, give each other a first bound."""
 
     # Narrow filters and removal (benchmark groups: filters, cliffs). Timed on AMD Zen 5.
 

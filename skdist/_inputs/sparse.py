@@ -44,6 +44,14 @@ class SparseOperand(Operand):
     def __init__(self, matrix: SparseMatrix, name: str) -> None:
         super().__init__(_checked_csr(matrix, name), name)
 
+    @classmethod
+    def of_canonical(cls, matrix: SparseMatrix, name: str) -> SparseOperand:
+        """Return the operand for a CSR matrix that is known to be canonical, without reading it."""
+        operand = cls.__new__(cls)
+        Operand.__init__(operand, matrix, name)
+        operand._is_canonical = True
+        return operand
+
     @cached_property
     def _is_canonical(self) -> bool:
         return self.data.has_canonical_format and bool(self.data.data.all())

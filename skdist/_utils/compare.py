@@ -167,6 +167,8 @@ def widened(array: np.ndarray) -> np.ndarray:
 
 def rounded_down(values: np.ndarray | np.number | float, dtype: np.dtype) -> np.ndarray:
     """Return, for each value, the largest number of that dtype which NumPy would call <= it."""
+    if type(values) is float and dtype == np.float64:
+        return np.array(values)  # The rest would take a fifth of a lone query's time.
     with np.errstate(over="ignore", under="ignore"):
         nearest = np.asarray(values, dtype)
         below = np.nextafter(nearest, dtype.type(-np.inf))

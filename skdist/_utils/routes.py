@@ -33,6 +33,7 @@ class RouteName(Enum):
     CODES_16 = "a search behind a prefilter of 16-bit codes"
     PROJECTED_CODES = "a search behind the codes of a projection on principal axes"
     KD_TREE = "a search in a k-d tree"
+    SELF_SEARCH = "a search of wide rows among themselves, with near queries taken together"
     LISTED = "a search that computes only the pairs which a filter allows, one at a time"
     NARROWED = "a filtered search as plain ones, among copies of the allowed rows"
     BATCHED_SEARCH = "a search of many small batch items at a time"

@@ -256,6 +256,16 @@ def test_a_fitted_tree_visits_few_copies_and_still_finds_them_all(tree_runs):
     assert_same_bits(model.kneighbors(Y[:1], 65), nearest_allowed(Y[:1], Y, True, 65))
 
 
+@pytest.mark.parametrize("group_size", [1, 2, 100])
+def test_hard_negatives_among_wide_rows(group_size):
+    X = normal(300, 12).round()
+    groups = X[:, 0].argsort().argsort() // group_size
+    with structures.forced(RouteName.SELF_SEARCH), recorded_routes() as taken:
+        found = skdist.kneighbors(X, None, 6, among="other", groups=groups, max_distance=3)
+    assert RouteName.SELF_SEARCH in taken
+    assert_same_bits(found, nearest_allowed(X, X, groups[:, None] != groups, 6, 3))
+
+
 @dataclasses.dataclass(frozen=True)
 class Earlier(Rule):
     """A rule that the library does not have: a query finds only the rows from before its time."""
@@ -280,7 +290,10 @@ class FilterWithTimes(Filter):
         return (*super().rules, Earlier())
 
 
-@pytest.mark.parametrize("where", [*(route.name for route in structures.SETTINGS), "dask", "cuda"])
+@pytest.mark.parametrize(
+    "where",
+    [*(route.name for route in structures.SETTINGS if route.name != "SELF_SEARCH"), "dask", "cuda"],
+)
 def test_a_new_filter_is_one_rule_and_its_fields(where, emulated):
     X, Y = normal(30, 12).clip(0), normal(200, 12, seed=1).clip(0)
     times = np.random.default_rng(0).permutation(200)

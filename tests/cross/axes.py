@@ -304,8 +304,11 @@ ROUTES = [
     _searching("FILTERING_TILE", _ALL_SEARCHES, "filtering tile"),
     _searching("CODES_8", _ALL_SEARCHES, "8 bits", n_references=150),
     _searching("CODES_16", _ALL_SEARCHES, "16 bits", n_references=150),
-    _searching("PROJECTED_CODES", SEARCHES, "8 bits", n_references=150, widths=(27,)),
+    _searching("PROJECTED_CODES", _ALL_SEARCHES, "8 bits", n_references=150, widths=(27,)),
     _searching("KD_TREE", (*_ALL_SEARCHES, "histogram"), "tree", n_references=150, widths=(3, 7)),
+    _searching(
+        "SELF_SEARCH", ("nearest", "spanning_tree"), "8 bits", n_references=150, widths=(27,)
+    ),
     _searching("LISTED", SEARCHES, "listed"),
     _searching("NARROWED", SEARCHES, "tiles"),
     _searching("BATCHED_SEARCH", ("nearest",), "tiles", n_items=3),

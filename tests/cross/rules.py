@@ -8,6 +8,7 @@ from cross.axes import FILTERS, ROUTES, SEARCHES, STORED
 
 RULES = []
 
+_PROJECTING = ("PROJECTED_CODES", "SELF_SEARCH")
 _CODES = ("CODES_8", "CODES_16", "PROJECTED_CODES")
 
 
@@ -140,7 +141,7 @@ def the_route_suits_the_metric(route, metric):
             return metric.is_euclidean
         case "CODES_8" | "CODES_16":
             return has_euclidean_codes or metric.name == "cityblock"
-        case "PROJECTED_CODES" | "CUDA_PREFILTER":
+        case "PROJECTED_CODES" | "SELF_SEARCH" | "CUDA_PREFILTER":
             return has_euclidean_codes
         case "KD_TREE":
             return metric.has_pruning_radius
@@ -186,9 +187,16 @@ def some_routes_need_a_narrow_filter(route, filter):
 
 
 @rule
+def the_self_search_has_one_input(route, result, filter, history):
+    """Its queries are all the references, and each may find nearly all of those."""
+    is_self = result.has_one_input or filter.name == "skip_self"
+    return route.name != "SELF_SEARCH" or (is_self and history.name != "thinned")
+
+
+@rule
 def some_routes_read_rows_where_they_are(route, history, container, stored, metric):
     """Their kernels take a plain array, and can run only the steps that map each feature."""
-    is_for_one_call = route.name == "PROJECTED_CODES" and history.name == "no_estimator"
+    is_for_one_call = route.name in _PROJECTING and history.name == "no_estimator"
     if route.name != "LISTED" and not is_for_one_call:
         return True
     is_plain = container.name in ("array", "tensor", "dask_array")
@@ -201,7 +209,8 @@ def some_routes_read_rows_where_they_are(route, history, container, stored, metr
 @rule
 def an_index_has_codes_of_dense_rows(route, history, container):
     """Sparse references would have to be kept dense, to be refined."""
-    return route.name not in _CODES or history.name == "no_estimator" or container.name != "csr"
+    is_coded = route.name in (*_CODES, "SELF_SEARCH")
+    return not is_coded or history.name == "no_estimator" or container.name != "csr"
 
 
 @rule

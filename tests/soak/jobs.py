@@ -15,6 +15,7 @@ from gradient_cases import NO_GRADIENT
 from helpers import assert_same_bits
 from oracle import REDUCTIONS
 from reduced import assert_weighted_histogram
+from service import Service
 from soak.data import pick
 
 JOBS = {}
@@ -135,6 +136,57 @@ def in_radius(case):
     radius = _draw_radius(case, oracle)
     graph = skdist.radius_neighbors(case.X, case.Y, radius, **case.keywords)
     oracle.check_in_radius(graph, radius, skip_self=oracle.is_self)
+
+
+@job
+def in_groups(case):
+    """Search with the functions among groups, for padded lists, for a graph and for counts."""
+    oracle = _draw_pair_or_self(case, _SEARCH_SIZES)
+    n, m = oracle.shape
+    n_groups = case.pick("groups", [1, 2, 7, m // 20 + 1, m])
+    groups = case.rng.integers(n_groups, size=m)
+    if case.pick("groups are regions", [False, True]):
+        first_feature = (case.x if oracle.is_self else case.y)[:, 0].astype(np.float64)
+        groups[first_feature.argsort()] = np.sort(groups)
+    query_groups = groups if oracle.is_self else case.rng.integers(n_groups + 1, size=n)
+    among = case.pick("among", ["same", "same", "other"])
+    keywords = case.keywords | {"among": among, "groups": groups}
+    if not oracle.is_self:
+        keywords["query_groups"] = query_groups
+    mask = (query_groups[:, None] == groups) == (among == "same")
+
+    radius = _draw_radius(case, oracle)
+    limit = case.pick("max_distance", [np.inf, float(np.max(radius))])
+    k = _draw_k(case, 400)
+    found = skdist.kneighbors(case.X, case.Y, k, max_distance=limit, **keywords)
+    oracle.check_nearest(*found, k, oracle.is_self, mask, max_distance=limit)
+    graph = skdist.radius_neighbors(case.X, case.Y, radius, **keywords)
+    oracle.check_in_radius(graph, radius, oracle.is_self, mask)
+    counts = skdist.count_neighbors(case.X, case.Y, radius, **keywords)
+    oracle.check_counts(counts, radius, oracle.is_self, mask)
+
+
+@job
+def service(case):
+    """Append, remove, reload and search among groups, in a random order."""
+    # Under the first two the last bits depend on the first rows, and the others may give NaN.
+    case.draw_metric(without=["mahalanobis", "gower", "nan_euclidean", "correlation", "spearman"])
+    case.draw_rows(
+        [((300, 30_000), (1, 1))], is_self=True, only_ordinary=case.metric != "euclidean"
+    )
+    case.draw_container(only_arrays=True)
+    settings = {"dtype": case.dtype, **case.draw_resources()}
+    Service(case.rng, case.x, case.contain, case.metric, case.params, **settings).run(6)
+
+
+@job
+def graph(case):
+    """Search so many rows among themselves that the call builds the structures of a fit."""
+    oracle = case.draw([((12_000, 25_000), (1, 1))], is_self=True)
+    if case.notes["container"] == "csr":
+        return  # The oracle would compute the whole matrix for the bits of a few rows.
+    k = _draw_k(case, 30)
+    oracle.check_nearest(*skdist.kneighbors(case.X, None, k, **case.keywords), k, skip_self=True)
 
 
 def _draw_mask(case, references):

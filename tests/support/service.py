@@ -14,10 +14,10 @@ class Service:
     ``rows`` are added in their order, as ``contain`` wraps them.
     """
 
-    def __init__(self, rng, rows, contain=np.asarray, metric="euclidean", **params):
+    def __init__(self, rng, rows, contain=np.asarray, metric="euclidean", params=None, **options):
         self.rng, self.rows, self.contain = rng, rows, contain
-        self.keywords = {"metric": metric, **params}
-        self.model = skdist.NearestNeighbors(metric=metric, metric_params=params)
+        self.keywords = {"metric": metric, **(params or {}), **options}
+        self.model = skdist.NearestNeighbors(metric=metric, metric_params=params, **options)
         self.groups = rng.integers(rng.choice([1, 3, len(rows) // 4 + 1]), size=len(rows))
         self.is_live = np.zeros(0, bool)
         self.append(most=len(rows) // 2)
@@ -34,7 +34,11 @@ class Service:
         n = len(self.is_live)
         share = self.rng.choice([0, 0.02, 0.3, 1], p=[0.35, 0.35, 0.25, 0.05])
         # The rows are scattered, or fill one region. Some were removed before.
-        order = self.rng.permutation(n) if self.rng.random() < 0.5 else self.rows[:n, 0].argsort()
+        order = (
+            self.rng.permutation(n)
+            if self.rng.random() < 0.5
+            else self.rows[:n, 0].astype(float).argsort()
+        )
         removed = order[: int(share * n) + 1]
         self.model.remove(removed)
         self.is_live[removed] = False
@@ -73,7 +77,8 @@ class Service:
         padded = np.pad(matrix, [(0, 0), (0, k)], constant_values=np.nan)
         order = np.argsort(padded, axis=1, kind="stable")
         ordered = np.take_along_axis(padded, order, axis=1)
-        radius = np.float64(np.median(np.nan_to_num(ordered[:, min(k, 4) - 1], nan=1)))
+        near = np.sort(np.nan_to_num(ordered[:, min(k, 4) - 1], nan=1))
+        radius = np.float64(near[len(near) // 2])
 
         is_query = self.is_live if queries is None else slice(None)
         has_enough = not np.isnan(ordered[is_query, k - 1]).any()

@@ -43,6 +43,7 @@ SETTINGS = {
     RouteName.CODES_8: {"search": {**_CODES, "code_bits": (8,)}},
     RouteName.CODES_16: {"search": {**_CODES, "code_bits": (16,)}},
     RouteName.PROJECTED_CODES: {"search": _PROJECTED},
+    RouteName.SELF_SEARCH: {"search": {**_PROJECTED, "bounding_block_rows": 40}},
     RouteName.FILTERING_TILE: {
         "search": {**_NO_STRUCTURE, **_ALWAYS_FILTERS, "min_tile_queries": 1}
     },

@@ -50,7 +50,7 @@ BoundSearch = partial[tuple[int, int]]
 """A ``TreeLoop`` with its tree and its parameters, as a function of its other arguments."""
 
 
-def _tree_order(rows: np.ndarray, n_threads: int) -> np.ndarray:
+def tree_order(rows: np.ndarray, n_threads: int) -> np.ndarray:
     """The indices of ``rows`` in the order of a tree."""
     n_rows = len(rows)
     split_runs = ordering_loop(rows.dtype)
@@ -89,7 +89,7 @@ def _extreme_of_nodes(extreme: np.ufunc, nodes: np.ndarray) -> np.ndarray:
 
 def build_tree(rows: np.ndarray, n_threads: int) -> KDTree:
     """Order finite rows, and compute the boxes of all levels from the bottom up."""
-    order = _tree_order(rows, n_threads)
+    order = tree_order(rows, n_threads)
     node_counts = [math.ceil(len(rows) / FAN)]
     while node_counts[-1] > 1:
         node_counts.append(math.ceil(node_counts[-1] / FAN))

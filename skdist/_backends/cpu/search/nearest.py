@@ -9,6 +9,7 @@ import numpy as np
 from skdist._backends.cpu.blocks import Limits
 from skdist._backends.cpu.search.estimate import SearchEstimate, selection_ns
 from skdist._backends.cpu.search.plan import plan_search
+from skdist._backends.cpu.search.self_search import find_among_themselves, suits_self_search
 from skdist._backends.cpu.search.strips import Schedule, Strip
 from skdist._backends.cpu.sources.base import BlockSource
 from skdist._backends.cpu.sources.dense import DenseBlocks
@@ -50,6 +51,11 @@ def find_nearest(problem: Problem, source: BlockSource, request: KNearest) -> Ne
     sink = nearest_sink(sink_filter.rules)
     estimate = SearchEstimate.of_nearest(k, problem.n_columns, dtype)
     plan = plan_search(source, estimate, request.filter)
+    if suits_self_search(problem, plan, request):
+        distances, indices = request.new_results(problem)
+        find_among_themselves(problem, plan, request, (distances, indices))
+        return distances, indices
+
     schedule = Schedule(problem, plan)
     strips = schedule.strips(may_split=n * k * _MAX_ENTRY_BYTES < schedule.list_bytes)
     is_long_list = k > table.long_list_neighbors

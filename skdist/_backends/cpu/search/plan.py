@@ -89,7 +89,7 @@ class IndexedPlan(SearchPlan):
     ) -> None:
         super().__init__(source, estimate)
         self._dense = source
-        self._segments = segments
+        self.segments = segments
         query_ns = sum(segment.pair_ns * segment.n_rows for segment in segments)
         self.workload = Workload()
         self.workload.pair_ns = query_ns / source.y.n_rows
@@ -101,7 +101,7 @@ class IndexedPlan(SearchPlan):
         x = _prepared_queries(self._dense, rows)
 
         def offer(columns: slice, arguments: SinkArguments, progress: Progress) -> None:
-            for segment in self._segments:
+            for segment in self.segments:
                 segment.scan(x, sink, arguments, self.estimate.k, progress)
 
         return offer
