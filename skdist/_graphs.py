@@ -9,8 +9,8 @@ import numpy as np
 from skdist._inputs.types import ArrayInput, SparseMatrix
 from skdist._metrics import MetricArgument
 from skdist._metrics.spec import Params
-from skdist._nearest_neighbors import GRAPH_MODES, NearestNeighbors, fitted_for_one_search, rows_of
-from skdist._ops.search_options import check_radii
+from skdist._nearest_neighbors import NearestNeighbors, fitted_for_one_search, rows_of
+from skdist._ops.search_options import GRAPH_MODES, check_radii
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import check_choice, check_count
 

@@ -2,82 +2,28 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 from sklearn import neighbors
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_is_fitted
 
-from skdist._backends.dispatch import select_engine
-from skdist._core.filters import ALL_PAIRS, Filter
-from skdist._core.problem import Problem
 from skdist._core.results import as_graph
-from skdist._core.searches import GraphArrays, InRadius, KNearest, NeighborLists
-from skdist._core.validation import make_problem
-from skdist._costs import costs
-from skdist._fitted import FORMAT_KEY, NEWEST_FORMAT, FittedRows, lists_as_graph
-from skdist._inputs.appending import Appender
-from skdist._inputs.operand import Operand
-from skdist._inputs.picking import picked
-from skdist._inputs.sparse import SparseOperand
+from skdist._fitted.rows import lists_as_graph
+from skdist._fitted.search import FittedSearch, Limits
 from skdist._inputs.types import ArrayInput, SparseMatrix
-from skdist._ledger import Ledger, SavedLedger
-from skdist._metrics import PRECOMPUTED, MetricArgument, find_spec
+from skdist._metrics import MetricArgument
 from skdist._metrics.spec import Params
-from skdist._neighbors import nearest_request
-from skdist._ops.entry import make_call
-from skdist._ops.operation import solve
-from skdist._ops.pytorch.compat import untraced
-from skdist._ops.pytorch.tensors import as_constant, as_guest, on_arrays, to_arrays
+from skdist._ops.pytorch.tensors import call_on_array, on_arrays
 from skdist._ops.search_options import (
+    GRAPH_MODES,
     Among,
-    check_max_distance,
-    check_partners,
-    check_radii,
-    host_labels,
 )
 from skdist._utils.docstrings import with_shared_docs
-from skdist._utils.options import RawOptions, check_choice, check_count
-
-Result = TypeVar("Result")
-
-GRAPH_MODES = ("connectivity", "distance")
-_ALGORITHMS = ("auto", "ball_tree", "kd_tree", "brute")
-_NAMED_POWERS = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
-"""The names that scikit-learn's ``effective_metric_`` has for Minkowski metrics, by their power."""
-
-_WARM_UP_SIZES = (1, 8)
-"""A lone query and a tile of queries run different kernels, so ``fit`` searches for both."""
-
-
-class _Limits(NamedTuple):
-    """The arguments of a search that limit what it may find, as the caller gave them."""
-
-    mask: ArrayInput | None
-    among: Among | None
-    query_groups: ArrayInput | None
-
-
-def _call_on_array(function: Callable[[Any], Result], X: object) -> Result:
-    """Call a function with ``X``, or with its array if it is a tensor.
-
-    Unlike ``on_arrays``, this leaves the result as it is.
-    """
-    if type(X) is np.ndarray:
-        return untraced(function, X)
-
-    def call() -> Result:
-        with as_guest(X):
-            (array,) = to_arrays({"X": X})
-            return function(array)
-
-    return untraced(call)
+from skdist._utils.options import check_choice
 
 
 def rows_of(X: Any) -> ArrayInput:
@@ -97,15 +43,8 @@ def rows_of(X: Any) -> ArrayInput:
 def fitted_for_one_search(X: ArrayInput, settings: Params) -> NearestNeighbors:
     """Return an estimator that is fitted without a warm-up, as its one search follows at once."""
     model = NearestNeighbors(**settings)
-    _call_on_array(partial(model._learn, groups=None), rows_of(X))
+    call_on_array(partial(model._learn, groups=None), rows_of(X))
     return model
-
-
-def _named_minkowski(params: Params) -> str | None:
-    """Return the metric that equals minkowski with these parameters and takes none, if one does."""
-    if params.keys() - {"p", "w"} or params.get("w") is not None:
-        return None
-    return _NAMED_POWERS.get(params["p"])
 
 
 def _split_rows(values: np.ndarray, starts: list[int]) -> np.ndarray:
@@ -114,46 +53,7 @@ def _split_rows(values: np.ndarray, starts: list[int]) -> np.ndarray:
     return np.fromiter(views, object, len(starts) - 1)
 
 
-def _in_order_of_indices(graph: GraphArrays, n_columns: int) -> GraphArrays:
-    """Return a graph with each row sorted by its indices. The given arrays may be overwritten."""
-    values, indices, starts = graph
-    if len(starts) == 2:
-        # There is one row, and a sparse matrix takes longer to make than that row took to find.
-        order = indices.argsort()
-        return values[order], indices[order], starts
-    matrix = as_graph(values, indices, starts, n_columns)
-    matrix.sort_indices()
-    return matrix.data, matrix.indices, matrix.indptr
-
-
-def _is_sparse_graph(problem: Problem) -> bool:
-    return problem.spec is PRECOMPUTED and isinstance(problem.x, SparseOperand)
-
-
-def _check_indices(indices: ArrayInput, n_rows: int) -> np.ndarray:
-    """Return the indices of rows to remove, as a flat array."""
-    array = np.asarray(as_constant(indices, "indices")).ravel()
-    if array.size == 0:
-        return np.empty(0, np.int64)
-    if array.dtype.kind not in "iu":
-        advice = " For a mask, pass np.flatnonzero(mask)." if array.dtype == bool else ""
-        raise TypeError(f"indices must be integers, got dtype {array.dtype}.{advice}")
-    for end in (int(array.min()), int(array.max())):
-        if not 0 <= end < n_rows:
-            raise ValueError(
-                f"The index {end} is out of range for {n_rows} fitted rows. Nothing was removed."
-            )
-    return array.astype(np.int64)
-
-
-def _without_rows_and_columns(matrix: np.ndarray | SparseMatrix, is_live: np.ndarray) -> Any:
-    """Return a copy of a precomputed matrix, in which all distances of removed rows are 0."""
-    if isinstance(matrix, np.ndarray):
-        return np.where(is_live[:, None] & is_live, matrix, np.zeros((), matrix.dtype))
-    return matrix.multiply(is_live[:, None]).multiply(is_live).tocsr()
-
-
-class NearestNeighbors(FittedRows):
+class NearestNeighbors(FittedSearch):
     """Exact neighbour search among fitted rows, in the place of scikit-learn's.
 
     ``fit`` builds the structure that is fastest for the data. Whichever that is, the result is
@@ -210,9 +110,6 @@ class NearestNeighbors(FittedRows):
     (array([[1., 1.]]), array([[1, 3]]))
     """
 
-    _is_eager = True
-    _ledger: Ledger
-
     def __init__(
         self,
         *,
@@ -261,7 +158,7 @@ class NearestNeighbors(FittedRows):
         NearestNeighbors
             This estimator.
         """
-        _call_on_array(partial(self._fit, groups=groups), rows_of(X))
+        call_on_array(partial(self._fit, groups=groups), rows_of(X))
         return self
 
     @available_if(lambda self: self.metric != "precomputed")
@@ -287,7 +184,7 @@ class NearestNeighbors(FittedRows):
             This estimator.
         """
         is_fitted = "_prepared" in self.__dict__
-        _call_on_array(partial(self._append if is_fitted else self._fit, groups=groups), X)
+        call_on_array(partial(self._append if is_fitted else self._fit, groups=groups), X)
         return self
 
     def remove(self, indices: ArrayInput) -> Self:
@@ -312,19 +209,7 @@ class NearestNeighbors(FittedRows):
         >>> NearestNeighbors().fit([[0], [4], [9]]).remove([1]).kneighbors([[5]], 1)
         (array([[4.]]), array([[2]]))
         """
-        self._check_fitted()
-        ledger = self._ledger
-        places = ledger.live_places(_check_indices(indices, self.n_samples_fit_))
-        if not len(places):
-            return self
-        n_removed = ledger.n_marked + len(places)
-        if self._can_drop_rows and n_removed > ledger.n_stored * costs().search.max_removed_share:
-            draft = self._keeping(ledger.places_left(removed=places))
-            untraced(draft._warm_up)
-            self._commit(draft)
-        else:
-            self._ledger = ledger.ready_to_mark(len(places))
-            self._ledger.mark(places)
+        self._remove(indices)
         return self
 
     @with_shared_docs
@@ -360,7 +245,7 @@ class NearestNeighbors(FittedRows):
         indices : int64 array of shape (n_queries, n_neighbors)
             The indices of the neighbours among the fitted rows.
         """
-        limits = _Limits(mask, among, query_groups)
+        limits = Limits(mask, among, query_groups)
         if type(X) is np.ndarray:
             distances, indices = self._nearest(n_neighbors, limits, max_distance, X)
         else:
@@ -403,7 +288,7 @@ class NearestNeighbors(FittedRows):
         """
         if sort_results and not return_distance:
             raise ValueError("return_distance must be True if sort_results is True.")
-        limits = _Limits(mask, among, query_groups)
+        limits = Limits(mask, among, query_groups)
         values, indices, starts = self._within(X, radius, sort_results, limits)
         edges = starts.tolist()
         indices_by_row = _split_rows(indices.astype(np.int64, copy=False), edges)
@@ -441,14 +326,14 @@ class NearestNeighbors(FittedRows):
             The graph, with the nearest neighbour first in each row. Padding gives no edge.
         """
         check_choice("mode", mode, GRAPH_MODES)
-        limits = _Limits(mask, among, query_groups)
+        limits = Limits(mask, among, query_groups)
 
         def graph(X: ArrayInput | None) -> SparseMatrix:
             distances, indices = self._nearest(n_neighbors, limits, max_distance, X)
             values = distances if mode == "distance" else np.ones(indices.shape)
             return lists_as_graph(values, indices, self.n_samples_fit_)
 
-        return _call_on_array(graph, X)
+        return call_on_array(graph, X)
 
     @with_shared_docs
     def radius_neighbors_graph(
@@ -480,285 +365,10 @@ class NearestNeighbors(FittedRows):
             The graph, with an edge for each pair within the radius.
         """
         check_choice("mode", mode, GRAPH_MODES)
-        limits = _Limits(mask, among, query_groups)
+        limits = Limits(mask, among, query_groups)
         distances, indices, starts = self._within(X, radius, sort_results, limits)
         values = distances if mode == "distance" else np.ones(len(distances))
         return as_graph(values, indices, starts, self.n_samples_fit_)
-
-    def _options(self, dtype: DTypeLike | None) -> RawOptions:
-        # The fields are given by position, as keywords would slow down a lone query.
-        return RawOptions(
-            dtype, "auto", self.device, self.n_jobs, self.working_memory, self.progress
-        )
-
-    def _fit(self, X: ArrayInput, groups: ArrayInput | None) -> None:
-        draft = self._draft()
-        draft._learn(X, groups)
-        draft._warm_up()
-        self._commit(draft)
-
-    def _check_settings(self) -> None:
-        check_choice("algorithm", self.algorithm, _ALGORITHMS)
-        check_count("leaf_size", self.leaf_size)
-        if self.n_neighbors is not None:
-            check_count("n_neighbors", self.n_neighbors)
-        if self.radius is not None:
-            check_radii(self.radius, find_spec(self.metric).signed)
-
-    def _learn(self, X: ArrayInput, groups: ArrayInput | None) -> None:
-        """Set all the fitted attributes, one after another."""
-        self._check_settings()
-        problem = self._problem_to_fit(X, self._options(self.dtype))
-        labels = None if groups is None else host_labels(groups, "groups")
-        self._ledger = Ledger(problem.n_rows, labels)
-        self._n_first = problem.n_rows
-        self._params = self._keep_rows(X, problem)
-        self._dtype = problem.dtype
-        self._appender = Appender()
-
-        self.effective_metric_params_ = dict(self._params)
-        if isinstance(self.metric, str) and self.metric == "minkowski":
-            name = _named_minkowski(self._params)
-            if name is None:
-                self.effective_metric_params_.setdefault("w", None)  # scikit-learn lists it too.
-            else:
-                self._metric = name
-                self._params = {}
-                self.effective_metric_params_ = {}
-        self.effective_metric_ = self._metric
-
-    def _warm_up(self) -> None:
-        """Build the index and compile the kernels of ``kneighbors``, by a search for a few rows.
-
-        A radius search may never come, so its kernels are left to its first call.
-        """
-        spec = find_spec(self._metric)
-        if spec.is_function or spec is PRECOMPUTED or not self._ledger.n_stored:
-            return
-        options = self._options(self._dtype)._replace(progress=False)
-        for n_queries in _WARM_UP_SIZES:
-            rows = self._prepared.operand.data_of(slice(0, n_queries))
-            problem = self._problem(self._kept_operand(rows), self._params, options)
-            select_engine(problem).run(KNearest(1))
-
-    def _append(self, X: ArrayInput, groups: ArrayInput | None) -> None:
-        added = self._queries(X)
-        labels = None if groups is None else host_labels(groups, "groups")
-        self._check_values(added)
-
-        draft = self._draft()
-        draft._ledger = self._ledger.appended(added.n_rows, labels)
-        draft._appender = self._appender.copy()
-        draft._references = draft._appender.joined(self._prepared.operand, added)
-        draft.n_samples_fit_ = self.n_samples_fit_ + added.n_rows
-        draft._n_first = self._n_first or added.n_rows
-        if isinstance(self._prepared.operand, SparseOperand):
-            # Checking all the sparse rows again would take time in proportion to them.
-            operand: Operand = SparseOperand.of_canonical(draft._references, "Y")
-        else:
-            operand = draft._kept_operand(draft._references)
-        draft._prepared = self._prepared.extended(operand, draft._first_rows(operand))
-        if not self._ledger.n_stored:
-            draft._prepare_references()
-        self._commit(draft)
-
-    def _check_values(self, rows: Operand) -> None:
-        """Check the values of new rows or of queries, as making a problem of them does."""
-        options = self._options(self._dtype)
-        if self._ledger.n_stored:
-            self._problem(rows, self._params, options)
-        else:
-            make_problem(make_call(self._metric, self._params, options), rows)
-
-    @property
-    def _can_drop_rows(self) -> bool:
-        """Whether removed rows can go. A precomputed query has a column for every index."""
-        return find_spec(self._metric) is not PRECOMPUTED
-
-    def _keeping(self, places: np.ndarray) -> Self:
-        """Return a draft that stores only the rows at these places, and has no index yet."""
-        draft = self._draft()
-        draft._ledger = self._ledger.keeping(places)
-        draft._references = picked(self._prepared.operand, places).data
-        draft._n_first = int(places.searchsorted(self._n_first)) or len(places)
-        draft._appender = Appender()
-        draft._prepare_references()
-        return draft
-
-    def _prepare_references(self) -> None:
-        super()._prepare_references()
-        if 0 < self._n_first < self._prepared.operand.n_rows:
-            self._prepared.first = self._first_rows(self._prepared.operand)
-
-    def _first_rows(self, all_rows: Operand) -> Operand:
-        """Return the rows of the first fit, from which a metric takes its centre.
-
-        Sparse rows would have to be copied, so all of them stand in if the metric takes no centre.
-        """
-        is_view = isinstance(self._references, np.ndarray)
-        if is_view or find_spec(self._metric).samples_references:
-            return self._kept_operand(self._references[: self._n_first])
-        return all_rows
-
-    def _check_fitted(self) -> None:
-        # The test for the attribute is far quicker than scikit-learn's.
-        if "_prepared" not in self.__dict__:
-            check_is_fitted(self)
-
-    def _check_mask(self, mask: ArrayInput) -> np.ndarray:
-        """Return a mask as a contiguous host array."""
-        array = np.asarray(as_constant(mask, "mask"))
-        if array.dtype != bool or array.shape != (self.n_samples_fit_,):
-            raise ValueError(
-                f"mask must have one bool for each of the {self.n_samples_fit_} fitted rows, got "
-                f"dtype {array.dtype} and shape {array.shape}."
-            )
-        return np.ascontiguousarray(array)
-
-    def _filter(self, limits: _Limits, skip_self: bool) -> Filter:
-        """Check the limits of a search, and return its filter among the stored rows."""
-        mask, among, query_groups = limits
-        if among is not None or query_groups is not None:
-            check_partners(among, self._ledger.groups is not None, query_groups, skip_self)
-        allowed = None if mask is None else self._check_mask(mask)
-        labels = None if query_groups is None else host_labels(query_groups, "query_groups")
-        return self._ledger.filter(skip_self, allowed, among, labels)
-
-    def _without_marked_rows(self) -> Self:
-        """Return the estimator, or a draft of it in which no removed row is stored."""
-        if self._ledger.is_live is None or not self._can_drop_rows:
-            return self
-        draft = self._keeping(self._ledger.places_left())
-        draft._prepared.is_eager = False
-        return draft
-
-    def _search_problem(self, X: ArrayInput | None, options: RawOptions) -> Problem:
-        queries = self._prepared.operand if X is None else self._queries(X)
-        return self._problem(queries, self._params, options)
-
-    def _count_queries(self, X: ArrayInput | None) -> int:
-        """Check the queries of a search that has no rows left to find, and return their number."""
-        if X is None:
-            return 0
-        queries = self._queries(X)
-        self._check_values(queries)
-        return queries.n_rows
-
-    def _graph_reader(self, request: KNearest | InRadius) -> neighbors.NearestNeighbors:
-        """Return scikit-learn's estimator, to search a sparse graph of precomputed distances.
-
-        Such a search computes no distance, so there is nothing to gain on it.
-        """
-        has_limit = isinstance(request, KNearest) and request.max_distance is not None
-        if has_limit or request.filter.excludes_any:
-            raise ValueError(
-                "A mask, groups, removed rows and max_distance do not work on a sparse precomputed "
-                "graph. Drop its entries."
-            )
-        return neighbors.NearestNeighbors(metric="precomputed").fit(self._references)
-
-    def _nearest(
-        self,
-        n_neighbors: int | None,
-        limits: _Limits,
-        max_distance: float | None,
-        X: ArrayInput | None,
-    ) -> NeighborLists:
-        """Return the distances and the indices of each query's nearest rows."""
-        self._check_fitted()
-        k = check_count("n_neighbors", self.n_neighbors if n_neighbors is None else n_neighbors)
-        # A removed row is no query, so it must not count as one that has too few neighbours.
-        model = self._without_marked_rows() if X is None else self
-        ledger = model._ledger
-        pair_filter = model._filter(limits, skip_self=X is None)
-        if max_distance is None and pair_filter is ALL_PAIRS:
-            request = nearest_request(k, False)
-        else:
-            limit = check_max_distance(max_distance, find_spec(self._metric).signed)
-            padding_index = None if limit is None else ledger.n_stored
-            request = KNearest(k, pair_filter, limit, padding_index)
-        found = model._search_nearest(request, X)
-        return ledger.lists_by_index(found, is_self=X is None) if ledger.has_removals else found
-
-    def _search_nearest(self, request: KNearest, X: ArrayInput | None) -> NeighborLists:
-        """Return lists of the places of stored rows."""
-        if not self._ledger.n_stored:
-            shape = (self._count_queries(X), request.k)
-            if X is not None and request.max_distance is None:
-                raise ValueError(
-                    f"n_neighbors={request.k} is too large: all the rows have been removed. To get "
-                    "padded lists, pass max_distance=np.inf."
-                )
-            return np.full(shape, np.inf, self._dtype), np.zeros(shape, np.int64)
-        options = self._options(self._dtype)
-        found = self._on_fast_path(request, X, self._params, options)
-        if found is not None:
-            return found
-        problem = self._search_problem(X, options)
-        if _is_sparse_graph(problem):
-            return self._graph_reader(request).kneighbors(X, request.k)
-        return solve(problem, request)
-
-    def _within(
-        self, X: ArrayInput | None, radius: ArrayInput | None, by_distance: bool, limits: _Limits
-    ) -> GraphArrays:
-        """Return the radius graph, with each row in the order of its distances or its indices."""
-        self._check_fitted()
-        model = self._without_marked_rows() if X is None else self
-        ledger = model._ledger
-        is_signed = find_spec(self._metric).signed
-        radii = check_radii(self.radius if radius is None else radius, is_signed)
-        if X is None and isinstance(radii, np.ndarray):
-            radii = ledger.radii_by_place(radii)
-        request = InRadius(radii, model._filter(limits, skip_self=X is None))
-        graph = _call_on_array(partial(model._search_radius, request), X)
-        if ledger.has_removals:
-            graph = ledger.graph_by_index(graph, is_self=X is None)
-        return graph if by_distance else _in_order_of_indices(graph, self.n_samples_fit_)
-
-    def _search_radius(self, request: InRadius, X: ArrayInput | None) -> GraphArrays:
-        """Return the graph of the places of stored rows, each row in the order of its distances."""
-        if not self._ledger.n_stored:
-            starts = np.zeros(self._count_queries(X) + 1, np.int64)
-            return np.empty(0, self._dtype), np.empty(0, np.int64), starts
-        options = self._options(self._dtype)
-        found = self._on_fast_path(request, X, self._params, options)
-        if found is not None:
-            return found
-        problem = self._search_problem(X, options)
-        if not _is_sparse_graph(problem):
-            return solve(problem, request)
-        reader = self._graph_reader(request)
-        if np.ndim(request.radius) > 0:
-            raise ValueError("A sparse precomputed graph takes one radius for all queries.")
-        graph = reader.radius_neighbors_graph(X, request.radius, "distance", sort_results=True)
-        return graph.data, graph.indices, graph.indptr
-
-    def __getstate__(self) -> dict[str, Any]:
-        if "_ledger" not in self.__dict__:
-            return super().__getstate__()
-        model = self._without_marked_rows()
-        state = super(NearestNeighbors, model).__getstate__()
-        del state["_appender"]
-        ledger = state.pop("_ledger")
-        if ledger.is_live is not None:
-            state["_references"] = _without_rows_and_columns(self._references, ledger.is_live)
-        if ledger.has_removals or ledger.groups is not None:
-            state["_saved_ledger"] = ledger.saved()._asdict()
-            state[FORMAT_KEY] = NEWEST_FORMAT
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        saved = state.pop("_saved_ledger", None)
-        super().__setstate__(state)
-        if "_references" in state:
-            self._appender = Appender()
-            n_stored = self._prepared.operand.n_rows
-            if saved is None:
-                self._ledger = Ledger(n_stored)
-            else:
-                self._ledger = Ledger.loaded(n_stored, SavedLedger(**saved))
 
 
 # Pickles name the class by this, so that it can move between private modules.

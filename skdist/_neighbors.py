@@ -22,7 +22,13 @@ from skdist._metrics.spec import Params
 from skdist._ops.entry import make_call
 from skdist._ops.operation import Operation, solve
 from skdist._ops.pytorch.tensors import on_arrays
-from skdist._ops.search_options import Among, check_max_distance, check_radii, filter_of_call
+from skdist._ops.search_options import (
+    Among,
+    check_max_distance,
+    check_radii,
+    filter_of_call,
+    nearest_request,
+)
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import RawOptions, check_count, is_integer
 
@@ -32,23 +38,6 @@ def radius_graph(problem: Problem, radius: ArrayInput, pair_filter: Filter) -> S
     radius = check_radii(radius, problem.spec.signed)
     values, indices, starts = solve(problem, InRadius(radius, pair_filter))
     return as_graph(values, indices, starts, problem.n_columns)
-
-
-_MAX_KEPT_REQUESTS = 64
-"""A program uses only a few values of k. The requests for any further ones are not kept."""
-
-_kept_requests: dict[tuple[int, bool], KNearest] = {}
-"""The results of ``nearest_request``. ``torch.compile`` would warn of an ``lru_cache``."""
-
-
-def nearest_request(k: int, skip_self: bool) -> KNearest:
-    """Return the request for a plain search. Building it anew would slow down a small call."""
-    request = _kept_requests.get((k, skip_self))
-    if request is None:
-        request = KNearest(k, Filter(skip_self=skip_self))
-        if len(_kept_requests) < _MAX_KEPT_REQUESTS:
-            _kept_requests[k, skip_self] = request
-    return request
 
 
 def _hint_at_n_neighbors(Y: object, metric: MetricArgument, params: Params) -> None:

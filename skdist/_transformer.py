@@ -20,16 +20,17 @@ from skdist._core.filters import ALL_PAIRS
 from skdist._core.problem import Problem
 from skdist._core.requests import Condensed, Matrix
 from skdist._core.searches import KNearest
-from skdist._fitted import FittedRows, lists_as_graph
+from skdist._fitted.rows import FittedRows, lists_as_graph
 from skdist._inputs.devices import gpu_index, on_host
 from skdist._inputs.mixed import indexable_data
 from skdist._inputs.types import Array, ArrayInput, SparseMatrix
 from skdist._metrics import PRECOMPUTED, MetricArgument, find_spec
 from skdist._metrics.spec import Params
-from skdist._neighbors import nearest_request, radius_graph
+from skdist._neighbors import radius_graph
 from skdist._ops.connected_graph import connected_graph, graph_of_queries
 from skdist._ops.operation import Operation, solve
 from skdist._ops.pytorch.tensors import on_arrays
+from skdist._ops.search_options import nearest_request
 from skdist._utils.chunking import sample_rows
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import (

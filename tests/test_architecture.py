@@ -6,6 +6,7 @@ from pathlib import Path
 
 import skdist
 import skdist_kernels
+from skdist._backends.cpu import search
 from skdist._metrics import METRICS
 
 
@@ -51,11 +52,14 @@ LAYERS = [
     ["_backends.cpu", "_backends.cuda", "_backends.dask"],
     ["_backends"],
     ["_ops"],
+    ["_fitted"],
     [LOOSE],
     ["_linkage"],
     ["_estimators"],
 ]
 """From the bottom up. The package's ``__init__`` stands on all of them."""
+
+SEARCH_LAYERS = search.__doc__.split("::")[1].strip().splitlines()
 
 
 def layer_of(module):
@@ -85,6 +89,14 @@ def test_a_layer_imports_only_itself_and_those_below():
         for name, other in steps
         if layer_of(other) != layer_of(name) and layer_of(other)[0] >= layer_of(name)[0]
     ]
+
+
+def test_the_modules_of_the_search_stand_in_the_order_that_its_docstring_shows():
+    rows = [line.split("  ")[0].split(", ") for line in map(str.strip, SEARCH_LAYERS)]
+    depths = {f"{search.__name__}.{name}": depth for depth, row in enumerate(rows) for name in row}
+    assert set(depths) == {name for name in MODULES if name.startswith(f"{search.__name__}.")}
+    steps = [(name, other) for name in depths for other in IMPORTS[name] if other in depths]
+    assert not [(name, other) for name, other in steps if depths[other] < depths[name]]
 
 
 def test_few_modules_lie_outside_the_layers():

@@ -10,14 +10,15 @@ from numpy.typing import DTypeLike
 from skdist._backends.dispatch import select_engine
 from skdist._core.problem import Problem
 from skdist._core.searches import KNearest, NeighborLists
-from skdist._fitted import FittedRows
+from skdist._fitted.rows import FittedRows
 from skdist._inputs.devices import on_host
 from skdist._inputs.operand import Operand
 from skdist._inputs.sparse import SparseOperand
 from skdist._inputs.types import ArrayInput
 from skdist._metrics import PRECOMPUTED
 from skdist._metrics.spec import Params
-from skdist._nearest_neighbors import _ALGORITHMS, _call_on_array
+from skdist._ops.pytorch.tensors import call_on_array
+from skdist._ops.search_options import ALGORITHMS
 from skdist._utils.options import RawOptions, check_choice, check_count
 from skdist._utils.reporting import warn
 
@@ -61,14 +62,14 @@ class DistanceEstimator(FittedRows):
         # An earlier fit may have set attributes that this one does not.
         for name in [name for name in vars(draft) if name.endswith("_")]:
             delattr(draft, name)
-        _call_on_array(lambda rows: learn(draft, rows, *others), X)
+        call_on_array(lambda rows: learn(draft, rows, *others), X)
         self._commit(draft)
         return self
 
 
 def check_tuning(algorithm: str, leaf_size: int) -> None:
     """Check the arguments with which scikit-learn chooses a structure. They have no effect."""
-    check_choice("algorithm", algorithm, _ALGORITHMS)
+    check_choice("algorithm", algorithm, ALGORITHMS)
     check_count("leaf_size", leaf_size)
 
 

@@ -26,8 +26,8 @@ from skdist._inputs.tables import is_missing
 from skdist._inputs.types import ArrayInput
 from skdist._metrics import METRICS, PRECOMPUTED, MetricArgument, find_spec
 from skdist._metrics.spec import Params
-from skdist._nearest_neighbors import _call_on_array
 from skdist._ops.entry import make_call
+from skdist._ops.pytorch.tensors import call_on_array
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.memory import snapshot
 from skdist._utils.options import check_count, check_flag
@@ -169,7 +169,7 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, DistanceEstimator):
             The rows, with no missing value.
         """
         draft = self._draft().fit(X)
-        filled = _call_on_array(draft._transform, X)
+        filled = call_on_array(draft._transform, X)
         self._commit(draft)
         return filled
 
@@ -187,7 +187,7 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, DistanceEstimator):
             The rows, with no missing value.
         """
         check_is_fitted(self)
-        return _call_on_array(self._transform, X)
+        return call_on_array(self._transform, X)
 
     def get_feature_names_out(self, input_features: ArrayInput | None = None) -> np.ndarray:
         """Return the names of the columns that ``transform`` gives.

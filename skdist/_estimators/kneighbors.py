@@ -16,15 +16,16 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from skdist._core.searches import NeighborLists
 from skdist._estimators.base import DistanceEstimator, check_tuning, is_sparse_graph
 from skdist._estimators.weights import Weighting, check_weighting, neighbor_weights
-from skdist._fitted import lists_as_graph
+from skdist._fitted.rows import lists_as_graph
+from skdist._fitted.search import named_minkowski
 from skdist._inputs.devices import on_host
 from skdist._inputs.types import Array, ArrayInput, SparseMatrix
 from skdist._metrics import MetricArgument
 from skdist._metrics.spec import Params
-from skdist._nearest_neighbors import GRAPH_MODES, _call_on_array, _named_minkowski, rows_of
-from skdist._neighbors import nearest_request
+from skdist._nearest_neighbors import rows_of
 from skdist._ops.operation import solve
-from skdist._ops.pytorch.tensors import as_constant, on_arrays
+from skdist._ops.pytorch.tensors import as_constant, call_on_array, on_arrays
+from skdist._ops.search_options import GRAPH_MODES, nearest_request
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import check_choice, check_count
 
@@ -187,7 +188,7 @@ class _KNeighbors(MultiOutputMixin, DistanceEstimator):
         """Set the attributes that describe the metric, with scikit-learn's names for minkowski."""
         self.effective_metric_params_ = dict(self._params)
         if isinstance(self.metric, str) and self.metric == "minkowski":
-            name = _named_minkowski(self._params)
+            name = named_minkowski(self._params)
             if name is None:
                 self.effective_metric_params_.setdefault("w", None)
             else:
@@ -201,7 +202,7 @@ class _KNeighbors(MultiOutputMixin, DistanceEstimator):
             distances, indices = self._nearest(queries, n_neighbors)
             return on_host(distances), on_host(indices)
 
-        return _call_on_array(search, X)
+        return call_on_array(search, X)
 
     def _voters(self, X: ArrayInput | None) -> _Voters:
         distances, indices = self._nearest_on_host(X, None)

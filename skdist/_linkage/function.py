@@ -30,8 +30,8 @@ from skdist._linkage.methods import (
     refuse_work_on_distances,
 )
 from skdist._metrics import PRECOMPUTED, MetricArgument, find_spec
-from skdist._nearest_neighbors import _call_on_array
 from skdist._ops.entry import make_call
+from skdist._ops.pytorch.tensors import call_on_array
 from skdist._utils.chunking import UNBATCHED
 from skdist._utils.docstrings import with_shared_docs
 from skdist._utils.options import FLOAT64, RawOptions, check_choice, check_flag
@@ -168,4 +168,4 @@ def linkage(
     )
     call = make_call(metric, params, options, LINKAGE)
     refuse_dask("linkage", "", y=y)
-    return _call_on_array(partial(_link, call, method, is_ordered), y)
+    return call_on_array(partial(_link, call, method, is_ordered), y)

@@ -1,4 +1,4 @@
-"""Check the options of a search that say what may be found, and turn them into a filter."""
+"""Check the options of a search, and turn them into a filter or a request."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from skdist._core.filters import ALL_PAIRS, SKIP_SELF, Filter
+from skdist._core.searches import KNearest
 from skdist._inputs.arrays import as_array, as_real
 from skdist._inputs.groups import GroupNumbers, as_labels
 from skdist._inputs.types import ArrayInput
@@ -14,6 +15,26 @@ from skdist._ops.pytorch.tensors import as_constant
 from skdist._utils.options import Radius, check_choice, check_radius
 
 Among = Literal["same", "other"]
+
+GRAPH_MODES = ("connectivity", "distance")
+ALGORITHMS = ("auto", "ball_tree", "kd_tree", "brute")
+"""The values of scikit-learn's ``algorithm``, which the estimators accept and do not need."""
+
+_MAX_KEPT_REQUESTS = 64
+"""A program uses only a few values of k. The requests for any further ones are not kept."""
+
+_kept_requests: dict[tuple[int, bool], KNearest] = {}
+"""The results of ``nearest_request``. ``torch.compile`` would warn of an ``lru_cache``."""
+
+
+def nearest_request(k: int, skip_self: bool) -> KNearest:
+    """Return the request for a plain search. Building it anew would slow down a small call."""
+    request = _kept_requests.get((k, skip_self))
+    if request is None:
+        request = KNearest(k, Filter(skip_self=skip_self))
+        if len(_kept_requests) < _MAX_KEPT_REQUESTS:
+            _kept_requests[k, skip_self] = request
+    return request
 
 
 def check_radii(radius: Any, signed: bool) -> Radius | np.ndarray:

@@ -15,7 +15,7 @@ import skdist
 from gpus import put
 from helpers import PublicUnpickler, assert_same_bits, rejected, run_python
 from samples import normal
-from skdist._fitted import FittedRows
+from skdist._fitted.rows import FittedRows
 
 PEERS = {
     "KNeighborsClassifier": neighbors.KNeighborsClassifier,

@@ -280,6 +280,22 @@ def on_arrays(function: Callable[..., object], /, **inputs: object) -> Any:
     return untraced(run_detached, call_on_tensors, *inputs.values())
 
 
+def call_on_array(function: Callable[[Any], Returned], X: object) -> Returned:
+    """Call a function with ``X``, or with its array if it is a tensor.
+
+    Unlike ``on_arrays``, this leaves the result as it is.
+    """
+    if type(X) is np.ndarray:
+        return untraced(function, X)
+
+    def call() -> Returned:
+        with as_guest(X):
+            (array,) = to_arrays({"X": X})
+            return function(array)
+
+    return untraced(call)
+
+
 def as_constant(value: object, name: str) -> Any:
     """Return a tensor or a GPU array as a NumPy array, and any other parameter unchanged."""
     if not is_tensor(value):

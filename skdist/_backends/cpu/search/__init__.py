@@ -1,6 +1,6 @@
 """Neighbour search on the CPU, and the structures that rule pairs out of it.
 
-Each module imports only those below it::
+Each module imports only those beside and below it::
 
     narrowing, gathering            filtered searches, as plain ones among the allowed rows
     nearest, radius, few_queries    the drivers, which fill lists, graphs and counts
