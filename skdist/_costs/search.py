@@ -180,8 +180,11 @@ class SearchCosts:
     """Time to project and encode one value of a reference."""
     trial_value_bytes: int = 48
     """Memory of the trial for each value of its sample, which it holds several times as float64."""
-    own_codes_payoff_factor: float = 4
-    """A call makes the trial if a scan takes this many times the trial and the encoding."""
+    own_codes_payoff_factor: float = 14
+    """A call makes the trial if a scan takes this many times the trial and the encoding.
+
+    The chosen codes and the ordered queries save only about a fifth of a scan.
+    """
     ordering_features: int = 12
     """Rows that are searched among themselves are ordered by so many projected features."""
     bounding_block_rows: int = 512

@@ -2,6 +2,7 @@
 
 import pickle
 import zlib
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -28,6 +29,8 @@ _N_QUERIES = 21
 _K = 3
 _N_GROUPS = 3
 _REFERENCE_TERMS = 60_000
+_LARGEST_PROJECTED = 1e290
+"""Rows that spread over more than 1e300 get no projection."""
 _DIRECT_LOOPS = ("pairs", "tiles")
 
 # An index would merge the segments of so few rows into one.
@@ -39,8 +42,9 @@ _ALWAYS_DENSE = {"forms": {"densified_min_share": 0}}
 def _costs_of(case):
     """Return the keywords of ``changed_costs`` that lead a case to its route."""
     changes = [CONTAINER_COSTS, _ALWAYS_DENSE, _SEVERAL_SEGMENTS, case.route.costs]
-    # An estimator's fast path searches the same structures, so it may stay on.
-    if case.route.name != "FAST_PATH" and case.history.name == "no_estimator":
+    # An estimator's fast path searches the same structures, so it may stay on, but copies no rows.
+    takes_general_path = case.history.name == "no_estimator" or case.route.name == "NARROWED"
+    if case.route.name != "FAST_PATH" and takes_general_path:
         changes.append(_NO_FAST_PATH)
     return merged_costs(*changes)
 
@@ -113,6 +117,8 @@ class Trial:
         n_items = max(route.n_items, 1)
 
         domain = domain_of(self.definition, self.dtype, width)
+        if route.name in ("PROJECTED_CODES", "SELF_SEARCH"):
+            domain = replace(domain, largest=min(domain.largest, _LARGEST_PROJECTED))
         sizes = {"typical_size": domain.largest / 2} if route.name == "RESCALED" else {}
         shape = n_items * (n + m), width
         rows = whole_range_rows(case.stored.dtype, shape, domain, self.rng, **sizes)

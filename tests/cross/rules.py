@@ -156,6 +156,7 @@ def the_route_suits_the_metric(route, metric):
 def the_sparse_route_ignores_common_zeros(route, container, metric):
     """It takes sparse rows, under a metric to which a column of two zeros adds nothing."""
     counts_zeros = ("mahalanobis", "correlation", "spearman", "haversine", "aitchison")
+    counts_zeros += ("nan_euclidean", "gower")
     return route.name != "SPARSE" or (container.name == "csr" and metric.name not in counts_zeros)
 
 
@@ -187,6 +188,12 @@ def some_routes_need_a_narrow_filter(route, filter):
 
 
 @rule
+def the_filtering_tile_skips_no_group(route, filter):
+    """The near pairs within a query's own group would all pass it, so they are stored instead."""
+    return route.name != "FILTERING_TILE" or not filter.name.startswith("other_groups")
+
+
+@rule
 def the_self_search_has_one_input(route, result, filter, history):
     """Its queries are all the references, and each may find nearly all of those."""
     is_self = result.has_one_input or filter.name == "skip_self"
@@ -201,6 +208,8 @@ def some_routes_read_rows_where_they_are(route, history, container, stored, metr
         return True
     is_plain = container.name in ("array", "tensor", "dask_array")
     is_number = stored.name not in ("bool", "longdouble", "object")
+    if stored.name == "bfloat16":  # Only PyTorch's is read in place.
+        is_number = container.name == "tensor"
     return (
         is_plain and is_number and metric.has_only_maps and metric.name not in ("gower", "hamming")
     )
@@ -221,8 +230,8 @@ def batches_are_arrays(route, container, history):
 
 @rule
 def some_batches_are_searched_by_item(route, engine, metric):
-    """On Dask each item has tasks of its own, and under mahalanobis a centre of its own."""
-    is_by_item = engine.name == "dask" or metric.name == "mahalanobis"
+    """On Dask each item has tasks of its own, and some metrics estimate parameters for each."""
+    is_by_item = engine.name == "dask" or metric.name in ("mahalanobis", "seuclidean", "gower")
     return route.name != "BATCHED_SEARCH" or not is_by_item
 
 

@@ -69,10 +69,12 @@ def _bytes_as_words(packed: np.ndarray, n_bits: int) -> np.ndarray:
     return padded.view(_WORD)
 
 
-def _median_row(references: Operand) -> np.ndarray:
+def _median_row(references: Operand, dtype: np.dtype) -> np.ndarray:
     """Return the median of each column of a sample, with 0 in place of what is not finite."""
     # NumPy's own median would take most of a small call.
-    sample = references.read(UNBATCHED, sample_rows(references.n_rows))[0].astype(np.float64)
+    stored = references.read(UNBATCHED, sample_rows(references.n_rows))[0]
+    # The sample is rounded as the rows are, so that their stored dtype cannot change a distance.
+    sample = as_contiguous(stored, dtype).astype(np.float64)
     sample[~np.isfinite(sample)] = 0
     sample.sort(axis=0)
     lower = sample[(len(sample) - 1) // 2]
@@ -168,7 +170,7 @@ class Preparation:
         whitens = any(isinstance(step, Whiten) for step in self.steps)
         if not (whitens and references.n_rows):
             return self
-        centre = self._upload(_median_row(references))
+        centre = self._upload(_median_row(references, self.dtype))
         centred = copy.copy(self)
         centred._maps = [self._block_map(step, centre) for step in self.steps]
         return centred

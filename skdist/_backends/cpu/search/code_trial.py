@@ -39,6 +39,14 @@ def _squared_distances(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return values.T
 
 
+def may_be_projected(segment: Segment) -> bool:
+    """Say whether a segment has enough rows, and a suitable width, to pay for its principal axes."""
+    table = costs().search
+    width = segment.references.width
+    has_suitable_width = table.min_projected_features <= width <= table.max_projected_features
+    return has_suitable_width and segment.n_rows >= table.min_projected_rows
+
+
 class _Points(NamedTuple):
     """The trial's queries and its sample of references, as a quantizer gets them."""
 
@@ -80,16 +88,10 @@ class _Trial:
     def _projected_widths(self) -> list[int]:
         """The widths of the projections that are worth a trial, in rising order."""
         table = costs().search
-        width = self._segment.references.width
-        has_suitable_width = table.min_projected_features <= width <= table.max_projected_features
         # Rotating the axes changes cityblock distances.
-        if (
-            self._p != 2
-            or not has_suitable_width
-            or self._segment.n_rows < table.min_projected_rows
-        ):
+        if self._p != 2 or not may_be_projected(self._segment):
             return []
-        max_width = table.max_projected_share * width
+        max_width = table.max_projected_share * self._segment.references.width
         return [each for each in table.projected_features if each <= max_width]
 
     def _powers(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -164,8 +166,11 @@ class _Trial:
         return quantizer, 1 - np.count_nonzero(is_ruled_out) / is_ruled_out.size
 
 
-def best_quantizer(segment: Segment) -> ScalarQuantizer | None:
-    """The quantizer that promises the fastest search of a segment, if any beats a direct scan."""
+def best_quantizer(segment: Segment, n_queries: int | None) -> ScalarQuantizer | None:
+    """The quantizer that promises the fastest search of a segment, if any beats a direct scan.
+
+    The codes serve one call with ``n_queries``, or else an index, whose calls may be small.
+    """
     table = costs().search
     references = segment.references
     candidates = code_types(references.metric, references.width)
@@ -174,23 +179,33 @@ def best_quantizer(segment: Segment) -> ScalarQuantizer | None:
     if not candidates or not is_dense or segment.n_rows < table.min_coded_rows:
         return None
 
-    def scan_ns(n_bytes: int) -> float:
-        return (n_bytes + table.index_overhead_bytes) * table.index_byte_ns
+    if n_queries is None:
+        byte_ns = table.index_byte_ns
+        direct_ns = (references.route.row_bytes + table.index_overhead_bytes) * byte_ns
+        projecting_ns = 0.0
+    else:
+        # Many queries share each read of a code, and their pairs must pay for the projection.
+        byte_ns = table.code_byte_ns
+        direct_ns = segment.direct_pair_ns(n_queries)
+        row_ns = references.width * table.projected_value_ns
+        projecting_ns = row_ns / n_queries + row_ns / segment.n_rows
 
     trial = _Trial(segment, p=candidates[0].p)
     passed_pair_ns = table.loose_bound_factor * references.refine_ns
     best = None
-    best_ns = scan_ns(references.route.row_bytes) * table.direct_scan_factor
+    best_ns = direct_ns * table.direct_scan_factor
     for code_type in candidates:
         for projected_width in [*trial.projected_widths, None]:
             n_words = code_type.n_words(projected_width or references.width)
-            pair_ns = scan_ns(WORD_BYTES * n_words)
+            pair_ns = (WORD_BYTES * n_words + table.index_overhead_bytes) * byte_ns
             if pair_ns >= best_ns:
                 break  # The wider codes that follow would take longer still.
             quantizer, passed_share = trial.run(code_type, projected_width)
             pair_ns += passed_share * passed_pair_ns
             if projected_width is None:
                 pair_ns *= table.unprojected_factor
+            else:
+                pair_ns += projecting_ns
             if pair_ns < best_ns:
                 best = quantizer
                 best_ns = pair_ns

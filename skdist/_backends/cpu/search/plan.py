@@ -208,10 +208,10 @@ def _prepared_queries(source: DenseBlocks, rows: slice) -> np.ndarray:
     return source.prepare(source.x, UNBATCHED, rows)[0]
 
 
-def _with_best_codes(plain: Segment) -> QuantizedSegment | None:
+def _with_best_codes(plain: Segment, n_queries: int | None = None) -> QuantizedSegment | None:
     """Encode a segment by the quantizer that a trial chooses, if any beats a direct scan."""
     references = plain.references
-    quantizer = best_quantizer(plain)
+    quantizer = best_quantizer(plain, n_queries)
     if quantizer is None:
         return None
     n_threads = threads_for(plain.n_rows * references.route.row_ns, references.options.n_jobs)
@@ -289,7 +289,7 @@ def _codes_for_one_call(source: DenseBlocks, scan: BlockwisePlan) -> QuantizedSe
     building_ns = trial_ns + m * width * table.projected_value_ns
     if n * scan.query_ns < table.own_codes_payoff_factor * building_ns:
         return None
-    return _with_best_codes(scan.whole)
+    return _with_best_codes(scan.whole, n)
 
 
 def _own_segment(source: DenseBlocks, scan: BlockwisePlan, pair_filter: Filter) -> Segment | None:

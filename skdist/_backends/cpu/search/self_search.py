@@ -11,11 +11,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from skdist._backends.cpu.search.code_trial import may_be_projected
 from skdist._backends.cpu.search.kd_tree import tree_order
 from skdist._backends.cpu.search.plan import IndexedPlan, SearchPlan
 from skdist._backends.cpu.search.prefilter import QuantizedSegment
-from skdist._backends.cpu.search.projection import Projection
-from skdist._backends.cpu.search.segments import BoundReferences
+from skdist._backends.cpu.search.projection import Cube, Projection
+from skdist._backends.cpu.search.segments import BoundReferences, Segment
 from skdist._backends.cpu.search.strips import Schedule, Strip
 from skdist._core.filters import Filter
 from skdist._core.problem import Problem
@@ -28,23 +29,32 @@ from skdist._utils.threads import Progress, run_tasks
 from skdist_kernels.cpu.sinks.selections import Nearest, nearest_sink
 
 
-def _projection_of(plan: SearchPlan) -> Projection | None:
-    if not isinstance(plan, IndexedPlan) or not isinstance(plan.segments[0], QuantizedSegment):
-        return None
-    return plan.segments[0].quantizer.projection
-
-
 def suits_self_search(problem: Problem, plan: SearchPlan, request: KNearest) -> bool:
-    """Say whether the queries are the references, and the plan has their principal axes."""
+    """Say whether the queries are the references, which are many, wide and behind codes."""
     if problem.x is not problem.y or request.filter.is_narrowing:
         return False
+    if not isinstance(plan, IndexedPlan) or not isinstance(plan.segments[0], QuantizedSegment):
+        return False
     # The lists have one more place, for the query itself, and must stay sorted.
-    return request.k < Nearest.MAX_SORTED and _projection_of(plan) is not None
+    return request.k < Nearest.MAX_SORTED and may_be_projected(plan.segments[0])
 
 
-def _near_order(references: BoundReferences, projection: Projection, n_threads: int) -> np.ndarray:
-    """Return an order of the rows in which each is mostly near those around it."""
+def _principal_axes(segment: Segment) -> Projection | None:
+    """Return the projection of a segment's codes, or else find one."""
+    if isinstance(segment, QuantizedSegment) and segment.quantizer.projection is not None:
+        return segment.quantizer.projection
+    table = costs().search
+    sample = segment.sample(table.trial_rows)
+    return Projection.principal(sample, Cube.around(sample), table.ordering_features)
+
+
+def _near_order(first_segment: Segment, n_threads: int) -> np.ndarray:
+    """Return an order of all the references in which each is mostly near those around it."""
+    references = first_segment.references
     n_rows = references.operand.n_rows
+    projection = _principal_axes(first_segment)
+    if projection is None:
+        return np.arange(n_rows)
     leading = projection.narrowed(min(costs().search.ordering_features, projection.width))
     points = np.empty((n_rows, leading.width), np.float32)
 
@@ -79,14 +89,13 @@ def find_among_themselves(
 ) -> None:
     """Fill the lists ``out``, for a search that ``suits_self_search``."""
     note_route(RouteName.SELF_SEARCH)
-    projection = _projection_of(plan)
-    assert isinstance(plan, IndexedPlan) and projection is not None
+    assert isinstance(plan, IndexedPlan)
     references = plan.segments[0].references
     dtype = references.dtype
     pair_filter = request.filter
     k = request.k + 1 if pair_filter.skip_self else request.k
     schedule = Schedule(problem, plan)
-    order = _near_order(references, projection, schedule.limits.n_threads)
+    order = _near_order(plan.segments[0], schedule.limits.n_threads)
     out_distances, out_indices = out
 
     def search_strip(strip: Strip, progress: Progress) -> None:
