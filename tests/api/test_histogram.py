@@ -62,6 +62,7 @@ def test_other_kinds_of_input():
     check(X, None, bins, metric=lambda a, b: abs(a - 2 * b).max())
     check(normal(3, 20, 4), None, bins, metric="seuclidean")
     check(X.reshape(3, 20, 40), X[:7], bins)
+    check(X[:, :0], None, bins)
     assert not pairwise_histogram(X[:1], bins=bins).any()
     assert not pairwise_histogram(X[:0], X, bins=bins).any()
     counts = pairwise_histogram(torch.tensor(X, requires_grad=True), bins=torch.tensor(bins))

@@ -92,6 +92,7 @@ OTHER_KERNELS = {
     "maximum": _folded(Fold(MAX, DISTANCE), dtype=F64),
     "merge states": fold_kernels(_SOFT, F32).merge_states,
     "fold gradient": fold_kernels(_SOFT, F32).fold_gradient,
+    "count within": _tiled("count_within", "euclidean"),
     "within": _tiled("within", "euclidean"),
     "unit rows": row_kernel(_bound("cosine").steps[0].expression, F32).kernel,
     "paired": paired_kernel(_formula("euclidean"), F32).kernel,

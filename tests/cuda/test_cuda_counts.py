@@ -182,6 +182,13 @@ def test_large_items_on_tensor_cores_add_no_wait(dry, job):
     assert large.bytes_moved <= small.bytes_moved + 12 * 1056
 
 
+def test_counts_of_neighbours_are_made_on_the_gpu(dry):
+    small, large = (dry.count(skdist.count_neighbors, ones(dry, n, 3)) for n in (14_000, 140_000))
+    assert_stays_on_the_gpu(large)
+    assert (large.waits, large.uploads) == (small.waits, small.uploads)
+    assert_fills_the_gpu(large, "count_within")
+
+
 def test_a_masked_search_uploads_only_its_mask(dry):
     n = 140_000
     counts = dry.count(masked_search(dry, (), n))
@@ -256,7 +263,7 @@ def test_a_job_that_uploads_as_it_goes_does_not_run_ahead(dry):
     assert counts.uploaded_bytes / counts.waits < 4 * 2**20
 
 
-def test_ctrl_c_ends_a_wait_behind_a_long_queue(emulated, monkeypatch):
+def test_ctrl_c_ends_a_wait_behind_a_long_queue(emulated, monkeypatch, request):
     x = put(emulated, normal(300, 2))
     synchronize = Event.synchronize
     is_released = threading.Event()
@@ -265,12 +272,15 @@ def test_ctrl_c_ends_a_wait_behind_a_long_queue(emulated, monkeypatch):
         """Stand for the driver, which the main thread cannot leave until the GPU is done."""
         if threading.current_thread() is not threading.main_thread():
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            is_released.wait()
+            is_released.wait(60)
         synchronize(event)
 
     def call():
         return skdist.pairwise_reduce(x, transform=gaussian, working_memory=1e-3)
 
+    # A process that was started in the background ignores the signal.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     with monkeypatch.context() as patch:
         patch.setattr(Event, "synchronize", interrupted_wait)
         with pytest.raises(KeyboardInterrupt):

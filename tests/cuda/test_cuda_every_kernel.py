@@ -51,6 +51,9 @@ def searches(gpu):
     assert_same_bits(indices, np.argsort(CITYBLOCK, axis=1, kind="stable")[:, :3])
     graph = skdist.radius_neighbors(put(gpu, X), Y, 60, metric="cityblock")
     assert_same_bits(graph.toarray(), np.where(CITYBLOCK <= 60, CITYBLOCK, 0))
+    radii = np.linspace(40, 90, len(X))
+    counts = skdist.count_neighbors(put(gpu, X), Y, radii, metric="cityblock")
+    assert_same_bits(get(gpu, counts), (radii[:, None] >= CITYBLOCK).sum(axis=1))
 
 
 def tensor_cores(gpu):
@@ -117,7 +120,7 @@ KERNELS_OF = {
     self_distances: {"min_max", "convert", "rows", "store", "mirror"},
     kernel_values: {"update"},
     comparison: {"probe", "equal"},
-    searches: {"nearest", "sort", "within"},
+    searches: {"nearest", "sort", "within", "count_within"},
     tensor_cores: {"centre", "pack", "prefilter", "refine"},
     condensed_gradient: {"unfold", "ties", "gradient", "add_runs"},
     second_derivatives: {"pair_rows", "pair_values"},

@@ -178,6 +178,8 @@ def test_weights_and_offsets_have_gradients_under_any_metric(metric, X, Y):
     for reduce in ("sum", "logsumexp"):
         function, vector = as_function(reduce, 4, metric=metric)
         assert gradcheck(lambda vector, f=function: f(vector, X, Y), vector)
+        function, vector = with_own_vectors(reduce, (2,), 4, metric=metric)
+        assert gradcheck(lambda vector, f=function: f(vector, X, Y), vector, fast_mode=True)
 
 
 def test_many_blocks_give_the_gradients_of_pytorch():

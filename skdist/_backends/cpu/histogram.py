@@ -153,7 +153,7 @@ def _count_near_pairs(
     problem: Problem, source: BlockSource, request: Histogram, counter: _Counter
 ) -> bool:
     """Count only the pairs within the last edge if a tree can find them, and say whether so."""
-    if problem.batch:
+    if problem.batch or not problem.x.n_features:
         return False
 
     def count(hits: Hits) -> None:

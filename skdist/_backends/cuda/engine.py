@@ -14,7 +14,7 @@ from skdist._backends.cuda.backward import CudaBackwardPass, CudaPairPass
 from skdist._backends.cuda.filters import kernels_apply
 from skdist._backends.cuda.histogram import count_pairs
 from skdist._backends.cuda.nearest import find_nearest
-from skdist._backends.cuda.radius import HitSearch
+from skdist._backends.cuda.radius import HitSearch, count_within
 from skdist._backends.cuda.resident import with_resident_references
 from skdist._backends.cuda.route import Route, within_memory
 from skdist._core.folds import RowFold
@@ -86,11 +86,9 @@ class CudaEngine(LocalEngine):
     def run_count(self, request: CountInRadius) -> Result:
         if not kernels_apply(request.filter):
             return self._run_on_cpu(request)
-        counts = self._run_job(lambda route, budget: HitSearch(route, budget, request).counts())
-        if self.result_gpu is None:
-            return counts
-        with self.result_gpu.selected():
-            return self.result_gpu.upload(counts)
+        [counts] = self._new_results(request)
+        self._run_job(partial(count_within, request, counts))
+        return counts
 
     def run_silhouette(self, request: Silhouette) -> Array:
         [result] = self._new_results(request)

@@ -1,4 +1,4 @@
-"""The radius graph, whose pairs are found on a GPU and sorted on the host."""
+"""Radius searches on a GPU: the graph, which is sorted on the host, and the counts of its rows."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ import numpy as np
 
 from skdist._backends.cuda.filters import upload_filter
 from skdist._backends.cuda.route import Pairs, Route
+from skdist._backends.cuda.streaming import queued_blocks
 from skdist._core.results import graph_index_dtype
 from skdist._core.searches import GraphArrays, RadiusSearch
 from skdist._costs import costs
+from skdist._inputs.types import Array
 from skdist._utils.chunking import UNBATCHED, gen_slices, length
 from skdist._utils.memory import GRAPH_ADVICE, check_fits, grow
 from skdist._utils.reporting import progress_bar
@@ -26,6 +28,35 @@ _OVERFLOW_DIVISOR = 4
 A strip that fills less than this part of the room is made twice as tall, so it does not overflow
 at once.
 """
+
+
+def count_within(request: RadiusSearch, result: Array, route: Route, budget: int) -> None:
+    """Fill the number of pairs within each query's radius, on the GPU or on the host."""
+    gpu = route.gpu
+    n, m = route.x.n_rows, route.y.n_rows
+    pair_filter = upload_filter(gpu, request.filter, n, route.dtype)
+    radii = gpu.upload(np.array(request.bound(route.dtype), route.dtype, ndmin=3))
+    has_one_radius = radii.shape[2] == 1
+
+    limits = route.limits(budget, row_bytes=(result.itemsize, 0))
+    for block, pairs, queue in queued_blocks(route, limits, route.direct, slice(0, n), upper=False):
+        rows = block.rows
+        if block.columns.start == 0:
+            counts = gpu.xp.zeros((1, 1, length(rows)), np.int64)
+        pairs.loop.run_on_tiles(
+            gpu,
+            pairs.loop.kernel("count_within"),
+            block.n_items,
+            pairs.x(rows),
+            pairs.y(block.columns),
+            pairs.param_buffers,
+            *pair_filter.for_queries(rows),
+            block.columns.start,
+            radii if has_one_radius else radii[:, :, rows],
+            counts,
+        )
+        if block.columns.stop == m:
+            queue.send(counts[0, 0], result[rows])
 
 
 class HitSearch:
@@ -50,12 +81,6 @@ class HitSearch:
         for rows, hits in self._strips():
             graph.append(rows, hits)
         return graph.finish()
-
-    def counts(self) -> np.ndarray:
-        counts = np.zeros(self._route.x.n_rows, np.int64)
-        for rows, hits in self._strips():
-            counts[rows] = np.bincount(hits.rows, minlength=length(rows))
-        return counts
 
     def _strips(self) -> Iterator[tuple[slice, Hits]]:
         """Yield the strips of queries in their order, each with its hits."""

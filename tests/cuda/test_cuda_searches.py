@@ -1,4 +1,4 @@
-"""A batch of searches on a GPU gives what each item's own search gives."""
+"""Searches whose results stay on a GPU: a batch of them, and the counts of neighbours."""
 
 import numpy as np
 import pytest
@@ -65,3 +65,16 @@ def test_the_queries_that_overflow_a_prefilter_are_searched_again(gpu):
         assert_same_bits(get(gpu, skdist.kneighbors(put(gpu, X), put(gpu, Y), 2)), expected)
         assert_same_bits(skdist.kneighbors(X, Y, 2, **CUDA), expected)
     assert routes == {RouteName.CUDA_PREFILTER, RouteName.CUDA_TILES}
+
+
+@pytest.mark.parametrize("among", [None, "same", "other"])
+def test_counts_of_neighbours(gpu_in_each_order, among):
+    gpu = gpu_in_each_order
+    X = grid_rows(140)
+    how = {"among": among, "groups": among and np.arange(len(X)) % 3}
+    for radius in (3, np.arange(len(X)) % 7):
+        expected = skdist.count_neighbors(X, None, radius, **how)
+        assert_same_bits(
+            get(gpu, skdist.count_neighbors(put(gpu, X), None, radius, **how)), expected
+        )
+        assert_same_bits(skdist.count_neighbors(X, None, radius, **how, **TINY), expected)
