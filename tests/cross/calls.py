@@ -120,6 +120,9 @@ class Trial:
         if route.name in ("PROJECTED_CODES", "SELF_SEARCH"):
             domain = replace(domain, largest=min(domain.largest, _LARGEST_PROJECTED))
         sizes = {"typical_size": domain.largest / 2} if route.name == "RESCALED" else {}
+        if route.loop in ("8 bits", "16 bits") and self.rng.random() < 0.75:
+            # Many huge rows would stretch the grid of the codes, and then every pair would pass.
+            sizes["rescaled_share"] = 1 / 32
         shape = n_items * (n + m), width
         rows = whole_range_rows(case.stored.dtype, shape, domain, self.rng, **sizes)
         if route.name == "LATTICE" and rows.dtype.kind not in "biu":

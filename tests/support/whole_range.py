@@ -86,9 +86,9 @@ def _clustered(draw, shape, has_zeros, rng):
     return rows
 
 
-def _some_rows(n_rows, rng):
-    """Return the indices of a quarter of the rows."""
-    return rng.permutation(n_rows)[: n_rows // 4]
+def _some_rows(n_rows, rng, share=1 / 4):
+    """Return the indices of a share of the rows."""
+    return rng.permutation(n_rows)[: int(n_rows * share)]
 
 
 def _integer_rows(dtype, shape, domain, rng):
@@ -109,7 +109,7 @@ def _integer_rows(dtype, shape, domain, rng):
     return rows, low, high
 
 
-def _float_rows(dtype, shape, domain, rng, typical_size):
+def _float_rows(dtype, shape, domain, rng, typical_size, rescaled_share):
     """Return the rows, and the lowest and highest value. Some rows have a scale of their own."""
     limits = ml_dtypes.finfo(dtype if dtype.itemsize <= 8 else np.float64)
     high = min(float(limits.max), domain.largest)
@@ -122,7 +122,7 @@ def _float_rows(dtype, shape, domain, rng, typical_size):
 
     rows = _clustered(draw, shape, domain.has_zeros, rng)
     scales = np.full(len(rows), np.clip(typical_size, tiny, high), np.longdouble)
-    rescaled = _some_rows(len(rows), rng)
+    rescaled = _some_rows(len(rows), rng, rescaled_share)
     exponents = np.linspace(np.log2(tiny), np.log2(high), len(rescaled))
     scales[rescaled] = np.minimum(2 ** exponents.astype(np.longdouble), high)
     rows *= scales[:, None]
@@ -139,19 +139,21 @@ def _next_to(value):
     return np.nextafter(value, one) if value != 0 else value
 
 
-def whole_range_rows(dtype, shape, domain, rng, typical_size=_ORDINARY_SIZE):
+def whole_range_rows(dtype, shape, domain, rng, typical_size=_ORDINARY_SIZE, rescaled_share=1 / 4):
     """Return rows of ``dtype`` that fill as much of its range as lies in the domain.
 
     Most integer rows span the range by themselves. Most float rows have values of up to
     ``typical_size``, and the rest have every scale from subnormal to the largest.
     """
     if dtype == np.dtype(object):
-        rows = whole_range_rows(np.dtype(np.float64), shape, domain, rng, typical_size)
+        rows = whole_range_rows(
+            np.dtype(np.float64), shape, domain, rng, typical_size, rescaled_share
+        )
         return rows.astype(object)
 
     is_float = dtype.kind not in "biu"
     if is_float:
-        rows, low, high = _float_rows(dtype, shape, domain, rng, typical_size)
+        rows, low, high = _float_rows(dtype, shape, domain, rng, typical_size, rescaled_share)
     elif dtype.kind == "b":
         rows = _clustered(lambda shape: rng.random(shape) < 0.6, shape, domain.has_zeros, rng)
         low, high = False, True

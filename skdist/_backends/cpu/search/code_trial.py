@@ -40,7 +40,7 @@ def _squared_distances(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def may_be_projected(segment: Segment) -> bool:
-    """Say whether a segment has enough rows, and a suitable width, to pay for its principal axes."""
+    """Say whether a segment has enough rows, and a suitable width, to pay for principal axes."""
     table = costs().search
     width = segment.references.width
     has_suitable_width = table.min_projected_features <= width <= table.max_projected_features
