@@ -1,4 +1,4 @@
-"""The sizes at which a GPU takes a guarded form.
+"""The sizes at which a GPU takes a guarded form, or another order of a sum.
 
 Every number here is an estimate, and was not measured on a GPU. The euclidean and cosine matrices
 of the benchmark group ``gpu`` depend on them.
@@ -34,3 +34,12 @@ class CudaFormChoices:
 
     Shorter rows take it on the ordinary cores. No width is known at which those are faster.
     """
+
+    fold_merging_threads: int = 2**16
+    """The threads that are to merge a fold's runs. With fewer results, each row is cut into parts.
+
+    That is about two thread blocks for each of an H100's 132 multiprocessors.
+    """
+
+    min_fold_part_runs: int = 64
+    """The fewest runs in such a part, below which the second merge takes what the first saves."""

@@ -215,6 +215,21 @@ def test_a_fold_of_a_million_rows_takes_tall_strips(dry):
     assert min(counts.blocks_of("merge_states")) >= N_PROCESSORS
 
 
+def test_a_fold_of_a_few_long_rows_merges_them_in_parts(dry):
+    counts = dry.count(skdist.pairwise_reduce, ones(dry, 200, 3), unwritten(dry, 10**7, 3))
+    *of_runs, of_parts = counts.blocks_of("merge_states")
+    assert min(of_runs) >= N_PROCESSORS
+    assert of_parts == 1
+
+
+def test_the_gradient_of_rows_that_a_batch_shares_takes_no_launch_for_each_item(dry):
+    def count(n_items):
+        x, y = ones(dry, n_items, 50, 3), ones(dry, 50, 3)
+        return dry.count(skdist.cdist_backward, ones(dry, n_items, 50, 50), x, y).launches
+
+    assert count(20) == count(200)
+
+
 def test_a_vector_on_the_host_is_uploaded_once(dry):
     x, offsets = ones(dry, 300_000, 3), np.zeros(300_000, np.float32)
     counts = dry.count(skdist.pairwise_reduce, x, None, "min", offsets=offsets)

@@ -7,6 +7,7 @@ import pytest
 from scipy import sparse
 
 import skdist
+from costs import changed_costs
 from gpus import CUDA, TINY, get, put
 from helpers import assert_same_bits, rejected
 from reduced import (
@@ -48,6 +49,26 @@ def test_every_kind_of_fold(gpu, reduce, dtype):
     assert_same_bits(
         skdist.pairwise_reduce(X, None, reduce, exclude_self=True, **how, **TINY), found
     )
+
+
+@pytest.mark.parametrize(("reduce", "dtype"), CASES)
+def test_a_few_long_rows_are_merged_in_parts(gpu, reduce, dtype):
+    X, Y = normal(2, 3, 3, dtype=dtype), normal(700, 3, dtype=dtype, seed=1)
+    how = {"transform": gaussian, **vector_for(reduce, len(Y))}
+    # Blocks of two tiles then end inside the parts, which have three.
+    with changed_costs(cuda_forms={"min_fold_part_runs": 3}):
+        found = skdist.pairwise_reduce(X, Y, reduce, **how, **CUDA)
+        assert_same_bits(skdist.pairwise_reduce(X, Y, reduce, **how, **TINY), found)
+    assert_reduced(found, skdist.cdist(X, Y, dtype=float), dtype, reduce, **how)
+
+
+def test_the_column_of_a_minimum_survives_the_parts(gpu):
+    X, Y = normal(5, 3).round(), normal(700, 3, seed=1).round()
+    offsets = np.where(np.arange(len(Y)) < 300, np.inf, 0)
+    with changed_costs(cuda_forms={"min_fold_part_runs": 3}):
+        found = get(gpu, gradients("min", put(gpu, X), Y, offsets))
+    for pair in zip(found, gradients("min", X, Y, offsets), strict=True):
+        np.testing.assert_allclose(*pair, rtol=1e-11, atol=1e-13)
 
 
 def test_batches_sparse_rows_and_bits(gpu):

@@ -10,7 +10,8 @@ import numpy as np
 
 from skdist_kernels.backward import GRAD
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.launch import RUN, THREADS, Kernel, ceil_div, plain_kernel
+from skdist_kernels.cuda.gradients import add_runs
+from skdist_kernels.cuda.launch import RUN, Kernel, ceil_div
 from skdist_kernels.cuda.render import PAIR, Scope
 from skdist_kernels.cuda.rows import row_grid, write_row
 from skdist_kernels.derivative import X_TANGENT, Y_TANGENT
@@ -73,7 +74,7 @@ class PairRowsLoop:
         n_blocks, team_size = row_grid(len(rows) * n_rows, n_features)
         self.kernel(gpu, n_blocks, x, x_tangent, y, y_tangent, param_buffers, grad, team_size, rows)
         if rows is not out:
-            plain_kernel("add_runs", out.dtype)(gpu, ceil_div(out.size, THREADS), rows, out)
+            add_runs(gpu, rows, out)
 
 
 class PairValuesLoop:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -52,6 +53,13 @@ def _define_function(
     with scope.block(f"inline {signature}", leaves):
         names = ", ".join(scope.evaluate(result) for result in results)
         scope.write(f"return {{{names}}};")
+
+
+class RowParts(NamedTuple):
+    """How each row of a fold is cut into parts, whose states are merged side by side."""
+
+    n_parts: int
+    runs_per_part: int
 
 
 class FoldKernels:
@@ -115,15 +123,17 @@ class FoldKernels:
         column0: int,
         diagonal: Diagonal,
         arrays: FoldArrays[DeviceArray],
+        parts: RowParts,
         states: DeviceArray,
     ) -> None:
         """Fold the pairs of ``x`` and ``y`` into the states of their rows.
 
         The block starts at (``row0``, ``column0``) in the whole matrix, on a whole tile. Each of
-        ``arrays`` has three axes, and ``states`` has shape (items, rows, outputs * state size). The
-        block that starts at column 0 overwrites them.
+        ``arrays`` has three axes, and ``states`` has shape (items * parts, rows, outputs * state
+        size). They need no first values.
         """
-        n_items, n_rows, n_numbers = states.shape
+        _, n_rows, n_numbers = states.shape
+        n_items = len(states) // parts.n_parts
         n_runs = ceil_div(y.rows.shape[1], loop.tile)
         runs = gpu.xp.empty((n_items * n_runs, n_rows, n_numbers), self.dtype)
         loop.run_on_tiles(
@@ -141,8 +151,31 @@ class FoldKernels:
             arrays.column_offsets,
             runs,
         )
-        n_states = states.size // self.fold.rule.state_size
-        self.merge_states(gpu, ceil_div(n_states, THREADS), runs, column0, loop.tile, states)
+        self._merge(gpu, runs, column0 // loop.tile, loop.tile, parts, states)
+
+    def _merge(
+        self,
+        gpu: Gpu,
+        runs: DeviceArray,
+        first_run: int,
+        run_length: int,
+        parts: RowParts,
+        states: DeviceArray,
+    ) -> None:
+        n_blocks = ceil_div(states.size // self.fold.rule.state_size, THREADS)
+        self.merge_states(
+            gpu, n_blocks, runs, first_run, run_length, parts.runs_per_part, parts.n_parts, states
+        )
+
+    def merged_parts(self, gpu: Gpu, states: DeviceArray, parts: RowParts) -> DeviceArray:
+        """Return the states of whole rows, of shape (items, rows, outputs * state size)."""
+        if parts.n_parts == 1:
+            return states
+        merged = gpu.xp.empty((len(states) // parts.n_parts, *states.shape[1:]), _FLOAT64)
+        # The parts pass for the runs of a float64 fold.
+        whole_row = RowParts(n_parts=1, runs_per_part=parts.n_parts)
+        fold_kernels(self.fold, _FLOAT64)._merge(gpu, states, 0, 0, whole_row, merged)
+        return merged
 
     def replace_by_gradient(
         self,

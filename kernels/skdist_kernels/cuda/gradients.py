@@ -148,8 +148,13 @@ class GradientKernel:
         gradient = self.kernels["gradient"]
         gradient(gpu, n_blocks, own, other, param_buffers, grad, inputs, ties, run_sums)
 
-        add_runs = plain_kernel("add_runs", self._dtype)
-        add_runs(gpu, ceil_div(accumulators.size, THREADS), run_sums, accumulators)
+        add_runs(gpu, run_sums, accumulators)
+
+
+def add_runs(gpu: Gpu, run_sums: DeviceArray, accumulators: DeviceArray) -> None:
+    """Add the sums (items * runs, rows, features) in turn to float64 ``accumulators``."""
+    kernel = plain_kernel("add_runs", run_sums.dtype)
+    kernel(gpu, ceil_div(accumulators.size, THREADS), run_sums, accumulators)
 
 
 _cached_gradient_kernel = bounded_cache(GradientKernel)

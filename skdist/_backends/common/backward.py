@@ -130,6 +130,11 @@ class BackwardPass:
         """Write a finished part of a gradient to its place, which may be on another device."""
         raise NotImplementedError
 
+    def _add_items(self, gradient: Array, total: Array) -> None:
+        """Add each item to a float64 total in turn, so that the order ignores their grouping."""
+        for item in range(len(gradient)):
+            total += self.prepare.convert(gradient[item : item + 1], FLOAT64)
+
     # What a pass with tangents overrides.
 
     def _stages(self, side: str, items: Items, rows: slice) -> list[Rows]:
@@ -180,9 +185,7 @@ class BackwardPass:
         with np.errstate(all="ignore"):
             for items in task.groups:
                 gradient = self._gradient_of(task, items, width, new_accumulators, progress)
-                # Adding one item at a time makes the order of the sum ignore the grouping.
-                for item in range(len(gradient)):
-                    total += self.prepare.convert(gradient[item : item + 1], FLOAT64)
+                self._add_items(gradient, total)
             self._deliver(total, task.target[None])
 
     def _gradient_of(

@@ -25,7 +25,7 @@ from skdist_kernels.backward import DISTANCE, backward
 from skdist_kernels.cuda.convert import as_numbers, unfolded
 from skdist_kernels.cuda.folds import fold_kernels
 from skdist_kernels.cuda.gpu import DeviceArray, Gpu
-from skdist_kernels.cuda.gradients import gradient_kernel
+from skdist_kernels.cuda.gradients import add_runs, gradient_kernel
 from skdist_kernels.cuda.launch import NO_DIAGONAL, RUN, ceil_div
 from skdist_kernels.cuda.tiles import MAX_TILE
 from skdist_kernels.formula import Formula, Parameters
@@ -170,6 +170,9 @@ class CudaBackwardPass(BackwardPass):
         for row in condensed_rows(n, block.rows, block.columns):
             on_host[row.in_block] = as_contiguous(condensed[row.in_condensed], self.dtype)
         return self.gpu.upload(on_host)
+
+    def _add_items(self, gradient: DeviceArray, total: DeviceArray) -> None:
+        add_runs(self.gpu, gradient, total)
 
     def _deliver(self, gradient: DeviceArray, target: Array) -> None:
         self._queue.send(as_numbers(self.gpu, gradient, self.dtype), target)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -10,17 +11,32 @@ from skdist._backends.cuda.fold_arrays import GpuFoldArrays, column_bytes
 from skdist._backends.cuda.route import Route
 from skdist._backends.cuda.streaming import queued_blocks
 from skdist._core.folds import RowFold
+from skdist._core.problem import Problem
 from skdist._core.silhouette import Silhouette
+from skdist._costs import costs
 from skdist._inputs.devices import moved_to
 from skdist._inputs.types import Array
 from skdist._utils.chunking import length
-from skdist_kernels.cuda.folds import fold_kernels
+from skdist._utils.options import FLOAT64
+from skdist_kernels.cuda.folds import RowParts, fold_kernels
 from skdist_kernels.cuda.labels import add_by_label
-from skdist_kernels.cuda.launch import NO_DIAGONAL
+from skdist_kernels.cuda.launch import NO_DIAGONAL, ceil_div
 from skdist_kernels.layout import Layout
 
 _STATE_NUMBER_BYTES = 32
 """The memory for one float64 of a row's state, and for three temporaries when it is finished."""
+
+
+def _row_parts(request: RowFold, problem: Problem, tile: int) -> RowParts:
+    """Cut the rows into parts if they are few and long. The memory plays no role in that."""
+    choices = costs().cuda_forms
+    n_runs = ceil_div(problem.n_columns, tile)
+    n_states = math.prod(problem.batch) * problem.n_rows * request.n_outputs
+    wanted_parts = ceil_div(choices.fold_merging_threads, n_states)
+    # The parts are merged in turn too, so they are no more than the runs in each.
+    shortest = max(choices.min_fold_part_runs, math.isqrt(n_runs))
+    runs_per_part = max(ceil_div(n_runs, wanted_parts), shortest)
+    return RowParts(n_parts=ceil_div(n_runs, runs_per_part), runs_per_part=runs_per_part)
 
 
 def fold_rows(request: RowFold, results: list[Array], route: Route, budget: int) -> None:
@@ -32,17 +48,20 @@ def fold_rows(request: RowFold, results: list[Array], route: Route, budget: int)
     state_shape = request.n_outputs, request.rule.state_size
     n_numbers = request.n_outputs * request.rule.state_size
     # Each tile stores one run for each of its rows.
-    pair_bytes = n_numbers * route.dtype.itemsize / route.loop(route.metric.formula).tile
-    row_bytes = n_numbers * _STATE_NUMBER_BYTES
+    tile = route.loop(route.metric.formula).tile
+    pair_bytes = n_numbers * route.dtype.itemsize / tile
+    parts = _row_parts(request, problem, tile)
+    row_bytes = n_numbers * (_STATE_NUMBER_BYTES + parts.n_parts * FLOAT64.itemsize)
     limits = route.limits(budget, pair_bytes, (row_bytes, column_bytes(request)))
     limits = replace(limits, is_tall=True)
     arrays = GpuFoldArrays(gpu, request, route.dtype, problem.n_columns, limits.columns)
 
     all_rows = slice(0, problem.n_rows)
     for block, pairs, queue in queued_blocks(route, limits, route.direct, all_rows, upper=False):
-        strip_shape = block.n_items, length(block.rows)
         if block.columns.start == 0:
-            states = gpu.xp.empty((*strip_shape, n_numbers), np.float64)
+            states = gpu.xp.empty(
+                (block.n_items * parts.n_parts, length(block.rows), n_numbers), FLOAT64
+            )
         kernels.add_block(
             gpu,
             pairs.loop,
@@ -53,6 +72,7 @@ def fold_rows(request: RowFold, results: list[Array], route: Route, budget: int)
             column0=block.columns.start,
             diagonal=request.diagonal(problem),
             arrays=arrays.for_block(block),
+            parts=parts,
             states=states,
         )
         if block.columns.stop < problem.n_columns:
@@ -61,7 +81,8 @@ def fold_rows(request: RowFold, results: list[Array], route: Route, budget: int)
         divisors = request.divisors_of(block.items, block.rows)
         if divisors is not None:
             divisors = moved_to(gpu, divisors)
-        finalized = request.finalized(states.reshape(*strip_shape, *state_shape), divisors)
+        merged = kernels.merged_parts(gpu, states, parts)
+        finalized = request.finalized(merged.reshape(*merged.shape[:2], *state_shape), divisors)
         for result, values in zip(results, finalized, strict=True):
             rounded = gpu.astype(gpu.xp.ascontiguousarray(values), result.dtype)
             queue.send(rounded, result[(*block.items, block.rows)])
