@@ -23,7 +23,7 @@ from skdist._core.folds import RowFold
 from skdist._core.histogram import Histogram
 from skdist._core.problem import BATCHED_PAIRWISE
 from skdist._core.requests import Condensed, Matrix, Paired
-from skdist._core.searches import InRadius, KNearest
+from skdist._core.searches import CountInRadius, InRadius, KNearest
 from skdist._core.silhouette import Silhouette
 from skdist._core.validation import make_problem
 from skdist._ops.entry import make_call
@@ -221,4 +221,4 @@ def test_neither_pass_holds_the_matrix():
 @pytest.mark.parametrize("engine", [CpuEngine, CudaEngine, DaskEngine])
 def test_each_engine_has_a_driver_for_every_request(engine):
     requests = {Matrix, Condensed, Paired, KNearest, InRadius, RowFold, Histogram, Silhouette}
-    assert set(engine.drivers) == requests
+    assert set(engine.drivers) == {*requests, CountInRadius}
