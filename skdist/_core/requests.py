@@ -32,12 +32,14 @@ Run: TypeAlias = Callable[["Request"], Result]
 """A function that runs a request on one problem."""
 
 
-def refuse_sparse_graph(problem: Problem) -> None:
-    """Raise TypeError if the distances are precomputed and sparse.
+def is_sparse_graph(problem: Problem) -> bool:
+    """Say whether the input is a graph of distances, in which an absent entry means "far"."""
+    return problem.spec is PRECOMPUTED and isinstance(problem.x, SparseOperand)
 
-    Such a matrix is nearly always a graph of neighbours, in which an absent entry means "far".
-    """
-    if problem.spec is PRECOMPUTED and isinstance(problem.x, SparseOperand):
+
+def refuse_sparse_graph(problem: Problem) -> None:
+    """Raise TypeError if the distances are precomputed and sparse, as a graph of neighbours is."""
+    if is_sparse_graph(problem):
         raise TypeError(
             f"{problem.x.name} is a sparse matrix of precomputed distances, whose absent entries "
             "would all count as neighbours at distance 0. Pass a dense matrix."

@@ -5,44 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Self
 
-from numpy.typing import DTypeLike
-
 from skdist._backends.dispatch import select_engine
 from skdist._core.problem import Problem
 from skdist._core.searches import KNearest, NeighborLists
-from skdist._fitted.rows import FittedRows
+from skdist._fitted.searched import SearchedRows
 from skdist._inputs.devices import on_host
 from skdist._inputs.operand import Operand
-from skdist._inputs.sparse import SparseOperand
 from skdist._inputs.types import ArrayInput
-from skdist._metrics import PRECOMPUTED
 from skdist._metrics.spec import Params
 from skdist._ops.pytorch.tensors import call_on_array
 from skdist._ops.search_options import ALGORITHMS
-from skdist._utils.options import RawOptions, check_choice, check_count
+from skdist._utils.options import check_choice, check_count
 from skdist._utils.reporting import warn
 
 
-class DistanceEstimator(FittedRows):
-    """An estimator with a metric and the usual options.
-
-    Attributes
-    ----------
-    dtype, device, n_jobs, working_memory, progress
-        Parameters that every subclass has.
-    """
+class DistanceEstimator(SearchedRows):
+    """An estimator with a metric and the usual options."""
 
     p: float | None = None  # type: ignore[assignment]
-    device: str
-    n_jobs: int | None
-    working_memory: float | None
-    progress: bool
-
-    def _options(self, dtype: DTypeLike | None) -> RawOptions:
-        # The fields are given by position, as keywords would slow down a lone query.
-        return RawOptions(
-            dtype, "auto", self.device, self.n_jobs, self.working_memory, self.progress
-        )
 
     def _given_params(self, operand: Operand) -> Params:
         params = dict(super()._given_params(operand))
@@ -71,11 +51,6 @@ def check_tuning(algorithm: str, leaf_size: int) -> None:
     """Check the arguments with which scikit-learn chooses a structure. They have no effect."""
     check_choice("algorithm", algorithm, ALGORITHMS)
     check_count("leaf_size", leaf_size)
-
-
-def is_sparse_graph(problem: Problem) -> bool:
-    """Say whether the input is a graph of distances, in which an absent entry means "far"."""
-    return problem.spec is PRECOMPUTED and isinstance(problem.x, SparseOperand)
 
 
 def nearest_on_host(problem: Problem, request: KNearest) -> NeighborLists:

@@ -11,7 +11,8 @@ from sklearn import cluster
 from sklearn.base import ClusterMixin
 
 from skdist._core.problem import Problem
-from skdist._estimators.base import DistanceEstimator, check_tuning, is_sparse_graph
+from skdist._core.requests import is_sparse_graph
+from skdist._estimators.base import DistanceEstimator, check_tuning
 from skdist._estimators.density import Clustering, cluster_by_density
 from skdist._estimators.picked_rows import rows_as_given
 from skdist._inputs.arrays import as_array, as_real

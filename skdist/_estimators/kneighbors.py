@@ -8,22 +8,19 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 import numpy as np
 from numpy.typing import DTypeLike
 from scipy import sparse
-from sklearn import neighbors
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+from sklearn.utils.validation import column_or_1d, validate_data
 
 from skdist._core.searches import NeighborLists
-from skdist._estimators.base import DistanceEstimator, check_tuning, is_sparse_graph
+from skdist._estimators.base import DistanceEstimator, check_tuning
 from skdist._estimators.weights import Weighting, check_weighting, neighbor_weights
 from skdist._fitted.rows import lists_as_graph
-from skdist._fitted.search import named_minkowski
 from skdist._inputs.devices import on_host
 from skdist._inputs.types import Array, ArrayInput, SparseMatrix
 from skdist._metrics import MetricArgument
 from skdist._metrics.spec import Params
 from skdist._nearest_neighbors import rows_of
-from skdist._ops.operation import solve
 from skdist._ops.pytorch.tensors import as_constant, call_on_array, on_arrays
 from skdist._ops.search_options import GRAPH_MODES, nearest_request
 from skdist._utils.docstrings import with_shared_docs
@@ -168,34 +165,9 @@ class _KNeighbors(MultiOutputMixin, DistanceEstimator):
         self._name_metric()
 
     def _nearest(self, X: ArrayInput | None, n_neighbors: int | None) -> NeighborLists:
-        # The test for the attribute is far quicker than scikit-learn's.
-        if "_prepared" not in self.__dict__:
-            check_is_fitted(self)
+        self._check_fitted()
         k = check_count("n_neighbors", self.n_neighbors if n_neighbors is None else n_neighbors)
-        request = nearest_request(k, X is None)
-        options = self._options(self._dtype)
-        found = self._on_fast_path(request, X, self._params, options)
-        if found is not None:
-            return found
-        queries = self._prepared.operand if X is None else self._queries(X)
-        problem = self._problem(queries, self._params, options)
-        if is_sparse_graph(problem):
-            reader = neighbors.NearestNeighbors(metric="precomputed").fit(self._references)
-            return reader.kneighbors(X, k)
-        return solve(problem, request)
-
-    def _name_metric(self) -> None:
-        """Set the attributes that describe the metric, with scikit-learn's names for minkowski."""
-        self.effective_metric_params_ = dict(self._params)
-        if isinstance(self.metric, str) and self.metric == "minkowski":
-            name = named_minkowski(self._params)
-            if name is None:
-                self.effective_metric_params_.setdefault("w", None)
-            else:
-                self._metric = name
-                self._params = {}
-                self.effective_metric_params_ = {}
-        self.effective_metric_ = self._metric
+        return self._nearest_stored(nearest_request(k, X is None), X)
 
     def _nearest_on_host(self, X: ArrayInput | None, n_neighbors: int | None) -> NeighborLists:
         def search(queries: ArrayInput | None) -> NeighborLists:

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import DTypeLike
-from sklearn import neighbors
-from sklearn.utils.validation import check_is_fitted
 
 from skdist._backends.dispatch import select_engine
 from skdist._core.filters import ALL_PAIRS, Filter
-from skdist._core.problem import Problem
+from skdist._core.requests import is_sparse_graph
 from skdist._core.results import as_graph
 from skdist._core.searches import GraphArrays, InRadius, KNearest, NeighborLists
 from skdist._core.validation import make_problem
 from skdist._costs import costs
 from skdist._fitted.ledger import Ledger, SavedLedger
-from skdist._fitted.rows import FORMAT_KEY, NEWEST_FORMAT, FittedRows
+from skdist._fitted.rows import FORMAT_KEY, NEWEST_FORMAT
+from skdist._fitted.searched import SearchedRows
 from skdist._inputs.appending import Appender
 from skdist._inputs.operand import Operand
 from skdist._inputs.picking import picked
 from skdist._inputs.sparse import SparseOperand
 from skdist._inputs.types import ArrayInput, SparseMatrix
 from skdist._metrics import PRECOMPUTED, find_spec
-from skdist._metrics.spec import Params
 from skdist._ops.entry import make_call
 from skdist._ops.operation import solve
 from skdist._ops.pytorch.compat import untraced
@@ -40,10 +36,7 @@ from skdist._ops.search_options import (
     host_labels,
     nearest_request,
 )
-from skdist._utils.options import RawOptions, check_choice, check_count
-
-_NAMED_POWERS = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
-"""The names that scikit-learn's ``effective_metric_`` has for Minkowski metrics, by their power."""
+from skdist._utils.options import check_choice, check_count
 
 _WARM_UP_SIZES = (1, 8)
 """A lone query and a tile of queries run different kernels, so ``fit`` searches for both."""
@@ -57,13 +50,6 @@ class Limits(NamedTuple):
     query_groups: ArrayInput | None
 
 
-def named_minkowski(params: Params) -> str | None:
-    """Return the metric that equals minkowski with these parameters and takes none, if one does."""
-    if params.keys() - {"p", "w"} or params.get("w") is not None:
-        return None
-    return _NAMED_POWERS.get(params["p"])
-
-
 def _in_order_of_indices(graph: GraphArrays, n_columns: int) -> GraphArrays:
     """Return a graph with each row sorted by its indices. The given arrays may be overwritten."""
     values, indices, starts = graph
@@ -74,10 +60,6 @@ def _in_order_of_indices(graph: GraphArrays, n_columns: int) -> GraphArrays:
     matrix = as_graph(values, indices, starts, n_columns)
     matrix.sort_indices()
     return matrix.data, matrix.indices, matrix.indptr
-
-
-def _is_sparse_graph(problem: Problem) -> bool:
-    return problem.spec is PRECOMPUTED and isinstance(problem.x, SparseOperand)
 
 
 def _check_indices(indices: ArrayInput, n_rows: int) -> np.ndarray:
@@ -103,7 +85,7 @@ def _without_rows_and_columns(matrix: np.ndarray | SparseMatrix, is_live: np.nda
     return matrix.multiply(is_live[:, None]).multiply(is_live).tocsr()
 
 
-class FittedSearch(FittedRows):
+class FittedSearch(SearchedRows):
     """The state of ``NearestNeighbors``, and the steps behind its public methods.
 
     A user knows a row by its *index*, which never changes. The engines know it by its *place* among
@@ -117,27 +99,15 @@ class FittedSearch(FittedRows):
         The spare room behind the stored rows, which makes an append quick.
     _n_first : int
         How many stored rows come from the first fit.
-    _params, _dtype
-        The metric's parameters and the dtype of the arithmetic, as the first fit set them.
     """
 
     n_neighbors: int
     radius: float
     algorithm: str
     leaf_size: int
-    n_jobs: int | None
-    device: str
-    working_memory: float | None
-    progress: bool
 
     _is_eager = True
     _ledger: Ledger
-
-    def _options(self, dtype: DTypeLike | None) -> RawOptions:
-        # The fields are given by position, as keywords would slow down a lone query.
-        return RawOptions(
-            dtype, "auto", self.device, self.n_jobs, self.working_memory, self.progress
-        )
 
     def _fit(self, X: ArrayInput, groups: ArrayInput | None) -> None:
         draft = self._draft()
@@ -163,17 +133,7 @@ class FittedSearch(FittedRows):
         self._params = self._keep_rows(X, problem)
         self._dtype = problem.dtype
         self._appender = Appender()
-
-        self.effective_metric_params_ = dict(self._params)
-        if isinstance(self.metric, str) and self.metric == "minkowski":
-            name = named_minkowski(self._params)
-            if name is None:
-                self.effective_metric_params_.setdefault("w", None)  # scikit-learn lists it too.
-            else:
-                self._metric = name
-                self._params = {}
-                self.effective_metric_params_ = {}
-        self.effective_metric_ = self._metric
+        self._name_metric()
 
     def _warm_up(self) -> None:
         """Build the index and compile the kernels of ``kneighbors``, by a search for a few rows.
@@ -264,11 +224,6 @@ class FittedSearch(FittedRows):
             return self._kept_operand(self._references[: self._n_first])
         return all_rows
 
-    def _check_fitted(self) -> None:
-        # The test for the attribute is far quicker than scikit-learn's.
-        if "_prepared" not in self.__dict__:
-            check_is_fitted(self)
-
     def _check_mask(self, mask: ArrayInput) -> np.ndarray:
         """Return a mask as a contiguous host array."""
         array = np.asarray(as_constant(mask, "mask"))
@@ -296,10 +251,6 @@ class FittedSearch(FittedRows):
         draft._prepared.is_eager = False
         return draft
 
-    def _search_problem(self, X: ArrayInput | None, options: RawOptions) -> Problem:
-        queries = self._prepared.operand if X is None else self._queries(X)
-        return self._problem(queries, self._params, options)
-
     def _count_queries(self, X: ArrayInput | None) -> int:
         """Check the queries of a search that has no rows left to find, and return their number."""
         if X is None:
@@ -307,19 +258,6 @@ class FittedSearch(FittedRows):
         queries = self._queries(X)
         self._check_values(queries)
         return queries.n_rows
-
-    def _graph_reader(self, request: KNearest | InRadius) -> neighbors.NearestNeighbors:
-        """Return scikit-learn's estimator, to search a sparse graph of precomputed distances.
-
-        Such a search computes no distance, so there is nothing to gain on it.
-        """
-        has_limit = isinstance(request, KNearest) and request.max_distance is not None
-        if has_limit or request.filter.excludes_any:
-            raise ValueError(
-                "A mask, groups, removed rows and max_distance do not work on a sparse precomputed "
-                "graph. Drop its entries."
-            )
-        return neighbors.NearestNeighbors(metric="precomputed").fit(self._references)
 
     def _nearest(
         self,
@@ -354,14 +292,7 @@ class FittedSearch(FittedRows):
                     "padded lists, pass max_distance=np.inf."
                 )
             return np.full(shape, np.inf, self._dtype), np.zeros(shape, np.int64)
-        options = self._options(self._dtype)
-        found = self._on_fast_path(request, X, self._params, options)
-        if found is not None:
-            return found
-        problem = self._search_problem(X, options)
-        if _is_sparse_graph(problem):
-            return self._graph_reader(request).kneighbors(X, request.k)
-        return solve(problem, request)
+        return self._nearest_stored(request, X)
 
     def _within(
         self, X: ArrayInput | None, radius: ArrayInput | None, by_distance: bool, limits: Limits
@@ -390,7 +321,7 @@ class FittedSearch(FittedRows):
         if found is not None:
             return found
         problem = self._search_problem(X, options)
-        if not _is_sparse_graph(problem):
+        if not is_sparse_graph(problem):
             return solve(problem, request)
         reader = self._graph_reader(request)
         if np.ndim(request.radius) > 0:
