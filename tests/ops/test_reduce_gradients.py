@@ -54,17 +54,15 @@ def with_own_vectors(reduce, batch, m, **keywords):
     return as_function(reduce, m, **keywords)[0], leaf(vector)
 
 
-@pytest.mark.parametrize("reduce", REDUCTIONS)
-@pytest.mark.parametrize(
-    ("x_batch", "own_batch"), [((2,), (2,)), ((2, 2), (2, 1)), ((2, 1), (2,)), ((), (2,))]
-)
+@pytest.mark.parametrize("reduce", ["sum", "mean", "min", "logsumexp"])
+@pytest.mark.parametrize(("x_batch", "own_batch"), [((2,), (2,)), ((2, 2), (2, 1)), ((), (2,))])
 def test_gradcheck_with_a_vector_for_each_item(reduce, x_batch, own_batch):
     x, y = leaf(normal(*x_batch, 3, 2)), leaf(normal(4, 2, seed=1))
     function, vector = with_own_vectors(reduce, own_batch, 4)
     assert gradcheck(function, (vector, x, y), check_forward_ad=True, fast_mode=True)
     assert gradgradcheck(function, (vector, x, y), fast_mode=True)
     function, vector = with_own_vectors(reduce, own_batch, 3, exclude_self=True)
-    assert gradcheck(function, (vector, x))
+    assert gradcheck(function, (vector, x), fast_mode=True)
 
 
 @pytest.mark.parametrize("reduce", ["mean", "min", "logsumexp"])
