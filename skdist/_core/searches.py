@@ -74,14 +74,16 @@ class KNearest(Reduction):
         if self.k <= n_allowed:
             return
         others = " other than itself" if self.filter.skip_self else ""
-        if self.filter.excludes_any:
-            raise ValueError(
-                f"n_neighbors={self.k} is too large: some query is allowed only {n_allowed} "
-                f"references{others}. To get padded lists, pass max_distance=np.inf."
-            )
+        too_large = f"n_neighbors={self.k} is too large"
+        if not self.filter.excludes_any:
+            raise ValueError(f"{too_large}: each query has only {n_allowed} references{others}.")
+        if self.filter.among is None:
+            cause = "the mask, or the removal of rows, leaves each query"
+        else:
+            cause = f"under among={self.filter.among!r}, some query is allowed"
         raise ValueError(
-            f"n_neighbors={self.k} is too large: each query has only {n_allowed} "
-            f"references{others}."
+            f"{too_large}: {cause} only {n_allowed} references{others}. To get padded lists, pass "
+            "max_distance=np.inf."
         )
 
     def for_problem(self, problem: Problem) -> KNearest:

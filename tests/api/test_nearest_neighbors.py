@@ -202,7 +202,7 @@ def test_the_fitted_rows_leave_themselves_out_under_a_mask():
 
 def test_errors_name_their_cause():
     model, X = NearestNeighbors().fit(normal(9, 2)), normal(3, 2)
-    with rejected("only 2 true"):
+    with rejected("the mask.* only 2 references"):
         model.kneighbors(X, mask=np.arange(9) < 2)
     with rejected("one bool for each of the 9"):
         model.radius_neighbors(X, mask=np.arange(9))

@@ -34,6 +34,7 @@ DIFFERENCES = {
         r"test_euclidean_distances_with_norms": "wrong norms do not give wrong distances",
         r"test_euclidean_distances_extreme_values\[1000000-float32": "over 10,000 features",
         r"test_nan_euclidean_distances_infinite_values": "the message names the argument",
+        r"test_paired_cosine_distances": "a zero row is at 1 from any other, and not at 0.5",
     },
     "knn": {
         r".*DM_euclidean": "a DistanceMetric object is not taken; its name is",

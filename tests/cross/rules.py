@@ -201,6 +201,12 @@ def the_self_search_has_one_input(route, result, filter, history):
 
 
 @rule
+def own_rows_after_a_removal_have_no_index(route, history, filter):
+    """They are searched in a copy that lacks the removed rows, so no projection is at hand."""
+    return not (route.name in _PROJECTING and history.name == "thinned" and filter.skips_self)
+
+
+@rule
 def some_routes_read_rows_where_they_are(route, history, container, stored, metric):
     """Their kernels take a plain array, and can run only the steps that map each feature."""
     is_for_one_call = route.name in _PROJECTING and history.name == "no_estimator"

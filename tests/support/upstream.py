@@ -124,7 +124,10 @@ class Swap:
             # These tests look the names up as they run, so they get a module of their own.
             with mock.patch("sklearn.neighbors", SimpleNamespace(**vars(self.home) | substitutes)):
                 module = importlib.import_module(self.tests)
-            assert all(getattr(module.neighbors, name) is substitutes[name] for name in self.names)
+            for name, substitute in substitutes.items():
+                # The module wraps some of the functions, to silence their warnings.
+                found = getattr(module.neighbors, name)
+                assert substitute in (found, getattr(found, "__wrapped__", None))
             if self.peer == "knn":
                 # A test tells the estimators that take n_neighbors by this private base class.
                 module.KNeighborsMixin = (module.KNeighborsMixin, *substitutes.values())

@@ -96,7 +96,10 @@ def _can_be_copied_as_it_is(operand: Operand) -> bool:
     """Return whether an operand is a plain array, whose bytes a kernel can read."""
     if type(operand) is not DenseOperand:
         return False
-    return operand.reads_in_place(operand.dtype) and operand.dtype.isnative
+    dtype = operand.dtype
+    # CuPy has no arrays of longdouble or bfloat16.
+    is_known_to_cupy = dtype.kind in "biuf" and dtype.type is not np.longdouble
+    return is_known_to_cupy and dtype.isnative and operand.reads_in_place(dtype)
 
 
 def _upload(gpu: Gpu, references: Operand) -> ResidentRows | None:
