@@ -7,7 +7,7 @@ leaves      ``x``, ``y`` (one feature of each row), ``vector`` (a parameter with
 arithmetic  ``add sub mul div neg abs copysign sqrt minimum maximum round floor fmod``
 elementary  ``log log1p exp expm1 atan sin cos pow``
 logic       ``lt le eq ne and or not where``
-words       ``and add sub popcount to_float``, on 32-bit integers
+words       ``and xor add sub popcount to_float``, on 32-bit integers
 reductions  ``sum``, ``max``, over the features
 
 ``minimum``, ``maximum`` and ``max`` keep NaN. ``round`` goes to the nearest even integer.
@@ -126,6 +126,9 @@ class Expr:
 
     def __or__(self, other: Expr) -> Expr:
         return apply("or", self, other)
+
+    def __xor__(self, other: Expr) -> Expr:
+        return apply("xor", self, other)
 
     def __invert__(self) -> Expr:
         return apply("not", self)

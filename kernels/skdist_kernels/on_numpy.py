@@ -22,6 +22,7 @@ _NUMPY_NAMES = {
     "round": "rint",
     "and": "bitwise_and",
     "or": "bitwise_or",
+    "xor": "bitwise_xor",
     "not": "invert",
     "atan": "arctan",
 }

@@ -15,8 +15,8 @@ class BlockCosts:
 
     min_threaded_ns: int = 500_000
     """A job up to this long takes one thread, as waking another takes longer than it saves."""
-    min_thread_work_ns: int = 250_000
-    """A longer job takes only as many threads as get this much work each."""
+    thread_serial_ns: int = 100_000
+    """The time that a thread adds to a job while it holds the GIL. It was timed on Intel."""
     max_block_ns: int = 30_000_000
     """The longest block. Ctrl-C is noticed between blocks, so this is a choice, not a timing."""
     item_ns: int = 80

@@ -22,19 +22,10 @@ class FusionChoices:
     """The smallest matrix that is fused. It needs a kernel for each metric and transform."""
 
     min_side_rows: int = 384
-    """The fewest rows on each side of a fused fold. That is two blocks, so two threads get work."""
+    """The fewest rows on each side of a fused fold. With fewer, packing takes what fusing saves."""
 
     min_searched_pairs: int = 2**21
     """The smallest matrix whose least distance in each row is left to a neighbour search.
 
     A search gives the bits of the direct form. Below this size its set-up takes what it saves.
     """
-
-    block_rows: int = 192
-    """The height of a fused fold's blocks.
-
-    The order of the tile loop follows the shape of a block, so no option may change that shape.
-    """
-
-    block_columns: int = 8192
-    """The width of a fused fold's blocks."""

@@ -20,11 +20,17 @@ class ReductionCosts:
     min_symmetric_row_bytes: int = 192
     """The narrowest rows for which transposing a block is faster than computing it again."""
 
-    min_symmetric_thread_rows: int = 1024
-    """The rows that each thread must exceed before a block also serves its transpose.
+    min_symmetric_thread_blocks: float = 2
+    """A block also serves its transpose only if each thread gets so many of the upper triangle."""
 
-    Such blocks run in rounds, and with fewer rows most rounds would leave a thread idle.
-    """
+    max_symmetric_side_runs: int = 2
+    """The longest side of such a block, in runs. It was timed on Intel Sapphire Rapids."""
+
+    min_fused_rows: int = 96
+    """The lowest block of a fused fold, over whose rows the packing of its columns is spread."""
+
+    max_fused_columns: int = 2**15
+    """The widest block of a fused fold."""
 
     preferred_block_columns: int = 1024
     """The width of a stored block that its height is chosen for."""

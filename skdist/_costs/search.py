@@ -54,7 +54,7 @@ class SearchCosts:
     min_tree_pairs: float = 2**18
     """A call with fewer pairs builds no tree of its own."""
     tree_budget_share: float = 1 / 2
-    """Share of the budget that a tree for one call may take."""
+    """Share of the budget that a tree for one call may take, or the codes of all references."""
     tree_build_row_ns: float = 60
     """Time to put one row into the order of a tree."""
     tree_step_ns: float = 20
@@ -128,6 +128,13 @@ class SearchCosts:
     """A scan of codes may take this many times its estimate, and must still see Ctrl-C in time."""
     code_read_queries: int = 8
     """Reading a code from memory takes about as long as comparing it with so many queries."""
+
+    # Codes that many threads share (benchmark group: neighbours). Timed on Intel Sapphire Rapids.
+
+    min_sharing_threads: int = 3
+    """So many threads encode the references once for all, and fewer each do it for themselves."""
+    min_sharing_queries: int = 16
+    """Each of them needs so many queries, or else they share out the references."""
 
     # The index of fitted rows (benchmark groups: fitted, startup).
 
@@ -233,8 +240,10 @@ class SearchCosts:
     """A radius search sizes its first block as if this share of the pairs were hits."""
     first_radius_rows: int = 64
     """Queries in the first step of a radius search in an index."""
-    min_threaded_sort_entries: int = 20_000
-    """Fewer neighbours are sorted on one thread."""
+    unsampled_search_ns: float = 100_000_000
+    """A radius search runs for so long before it samples the matrix, to see if its graph fits."""
+    min_threaded_entries: int = 20_000
+    """Fewer neighbours are put into their rows, and sorted, on one thread."""
     sort_task_entries: int = 2**14
     """Neighbours that one task sorts."""
     max_batched_pairs: int = 2**18

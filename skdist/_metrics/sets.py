@@ -7,6 +7,7 @@ in one row alone, d those that are true in neither, and n all of them.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -131,6 +132,10 @@ def _share_differing(counts: _Counts) -> Expr:
     return counts.differ / _TOTAL_WEIGHT
 
 
+_SHARE_OF_DIFFERING_BITS = Formula(count_bits(X_WORD ^ Y_WORD) / _TOTAL_WEIGHT)
+"""This takes one count where the set metrics take three, which a lone query cannot share."""
+
+
 @cache
 def _hamming_formula(weighted: bool) -> Formula:
     return Formula(total(weigh(where(X.ne(Y), 1, 0), weighted)) / _TOTAL_WEIGHT)
@@ -140,7 +145,8 @@ def _hamming(
     context: Context, *, w: ArrayLike | None = None, n_bits: int | None = None
 ) -> BoundMetric:
     if n_bits is not None or (context.boolean and w is None):
-        return _bind_set(_share_differing, context, w, n_bits)
+        metric = _bind_set(_share_differing, context, w, n_bits)
+        return replace(metric, formula=_SHARE_OF_DIFFERING_BITS) if w is None else metric
     values = _weight_values(w, context.n_features, context.sklearn)
     return BoundMetric(_hamming_formula(w is not None), values)
 

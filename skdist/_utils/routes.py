@@ -32,6 +32,7 @@ class RouteName(Enum):
     CODES_8 = "a search behind a prefilter of 8-bit codes"
     CODES_16 = "a search behind a prefilter of 16-bit codes"
     PROJECTED_CODES = "a search behind the codes of a projection on principal axes"
+    SHARED_CODES = "a search behind codes that one call makes once for all its threads"
     KD_TREE = "a search in a k-d tree"
     SELF_SEARCH = "a search of wide rows among themselves, with near queries taken together"
     LISTED = "a search that computes only the pairs which a filter allows, one at a time"

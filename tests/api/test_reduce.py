@@ -40,8 +40,9 @@ each_reduction = pytest.mark.parametrize("reduce", REDUCTIONS)
 @pytest.fixture
 def fused(tile_runs):
     """Fold inside the tile loop at any size, and check that nothing was fed from memory."""
-    fusion = {"min_pairs": 0, "min_side_rows": 0, "block_rows": 20, "block_columns": 2100}
-    with changed_costs(fusion=fusion), recorded_routes() as routes:
+    fusion = {"min_pairs": 0, "min_side_rows": 0}
+    small_blocks = {"max_fused_columns": 2048, "sink_share_of_block_time": 0, "min_fused_rows": 1}
+    with changed_costs(fusion=fusion, reductions=small_blocks), recorded_routes() as routes:
         yield tile_runs
     assert RouteName.FUSED_TILE in routes
     assert RouteName.CACHED_BLOCKS not in routes

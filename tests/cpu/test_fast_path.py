@@ -268,7 +268,7 @@ def test_the_fast_path_leaves_self_distances_that_can_be_halved():
 @pytest.mark.parametrize(("n", "m"), [(401, 390), (3, 9001), (9001, 7), (40, 41)])
 def test_the_blocks_of_any_number_of_threads_cover_the_result(n, m, n_threads):
     XA, XB = normal(n, 3), normal(m, 3, seed=1)
-    with changed_costs(blocks={"min_threaded_ns": 1000, "min_thread_work_ns": 100}):
+    with changed_costs(blocks={"min_threaded_ns": 1000, "thread_serial_ns": 1}):
         calls = [(skdist.cdist, XA, XB), (skdist.pdist, XA[:401])] if n > 3 else []
         for function, *inputs in [(skdist.cdist, XB, XA), *calls]:
             expected = on_general_path(function, *inputs)

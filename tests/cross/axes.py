@@ -277,8 +277,14 @@ def _searching(name, serves, loop, **sizes):
     return Route(name, structures.SETTINGS[RouteName[name]], serves, loop, **sizes)
 
 
-_FUSED = {"fusion": {"min_pairs": 0, "min_side_rows": 0, "block_rows": 16, "block_columns": 32}}
-_SYMMETRIC = {"reductions": {"min_symmetric_row_bytes": 0, "min_symmetric_thread_rows": 0}}
+_FUSED = {"fusion": {"min_pairs": 0, "min_side_rows": 0}}
+_SYMMETRIC = {
+    "reductions": {
+        "min_symmetric_row_bytes": 0,
+        "min_symmetric_thread_blocks": 0,
+        "max_symmetric_side_runs": 1,
+    }
+}
 # Each width is a kernel of its own on a GPU.
 _ONE_WIDTH = (7,)
 
@@ -305,6 +311,7 @@ ROUTES = [
     _searching("CODES_8", _ALL_SEARCHES, "8 bits", n_references=150),
     _searching("CODES_16", _ALL_SEARCHES, "16 bits", n_references=150),
     _searching("PROJECTED_CODES", _ALL_SEARCHES, "8 bits", n_references=150, widths=(27,)),
+    _searching("SHARED_CODES", _ALL_SEARCHES, "8 bits", n_references=150),
     _searching("KD_TREE", (*_ALL_SEARCHES, "histogram"), "tree", n_references=150, widths=(3, 7)),
     _searching(
         "SELF_SEARCH", ("nearest", "spanning_tree"), "8 bits", n_references=150, widths=(27,)

@@ -139,7 +139,7 @@ def the_route_suits_the_metric(route, metric):
             return metric.name == "euclidean"
         case "CUDA_EXPANDED" | "CUDA_SPLIT_PRODUCT":
             return metric.is_euclidean
-        case "CODES_8" | "CODES_16":
+        case "CODES_8" | "CODES_16" | "SHARED_CODES":
             return has_euclidean_codes or metric.name == "cityblock"
         case "PROJECTED_CODES" | "SELF_SEARCH" | "CUDA_PREFILTER":
             return has_euclidean_codes
@@ -207,10 +207,16 @@ def own_rows_after_a_removal_have_no_index(route, history, filter):
 
 
 @rule
+def shared_codes_are_for_one_call(route, history):
+    """Fitted rows have an index in their place."""
+    return route.name != "SHARED_CODES" or history.name == "no_estimator"
+
+
+@rule
 def some_routes_read_rows_where_they_are(route, history, container, stored, metric):
     """Their kernels take a plain array, and can run only the steps that map each feature."""
     is_for_one_call = route.name in _PROJECTING and history.name == "no_estimator"
-    if route.name != "LISTED" and not is_for_one_call:
+    if route.name not in ("LISTED", "SHARED_CODES") and not is_for_one_call:
         return True
     is_plain = container.name in ("array", "tensor", "dask_array")
     is_number = stored.name not in ("bool", "longdouble", "object")

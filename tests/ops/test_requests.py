@@ -95,10 +95,13 @@ def nearest_other(rows):
     ("route", "costs"),
     [
         (RouteName.CACHED_BLOCKS, {}),
-        (RouteName.FUSED_TILE, {"fusion": {"min_pairs": 0, "block_columns": 700}}),
+        (
+            RouteName.FUSED_TILE,
+            {"fusion": {"min_pairs": 0}, "reductions": {"max_fused_columns": 0}},
+        ),
         (
             RouteName.SYMMETRIC_BLOCKS,
-            {"reductions": {"min_symmetric_row_bytes": 0, "min_symmetric_thread_rows": 0}},
+            {"reductions": {"min_symmetric_row_bytes": 0, "min_symmetric_thread_blocks": 0}},
         ),
     ],
 )

@@ -139,7 +139,7 @@ class Case:
     def draw_resources(self):
         """Return options that may change the time of a call, but not its bits."""
         return {
-            "n_jobs": pick(self.rng, [None, None, 1, 2, 5]),
+            "n_jobs": pick(self.rng, [None, None, 1, 2, 5, 16]),
             "working_memory": pick(self.rng, [None, None, None, None, 1, 16, 500]),
         }
 

@@ -157,14 +157,14 @@ def code_scans(monkeypatch):
     """For each scan of codes: their bits, its pairs, and the pairs that it refined."""
     scans, scan = [], QuantizedSegment.scan_codes
 
-    def recorded(segment, x, sink, arguments, budget, progress):
+    def recorded(segment, first_piece, x, sink, arguments, budget, progress):
         before = budget[BudgetSlot.PAIRS_LEFT]
-        n_pieces = scan(segment, x, sink, arguments, budget, progress)
-        n_pairs = len(x) * n_pieces * len(segment._order)
+        next_piece = scan(segment, first_piece, x, sink, arguments, budget, progress)
+        n_pairs = len(x) * (next_piece - first_piece) * len(segment._order)
         gained = budget[BudgetSlot.GAIN_PER_PAIR] * n_pairs
         n_refined = before + gained - budget[BudgetSlot.PAIRS_LEFT]
         scans.append((segment.quantizer.code_type.bits, n_pairs, n_refined))
-        return n_pieces
+        return next_piece
 
     monkeypatch.setattr(QuantizedSegment, "scan_codes", recorded)
     return scans

@@ -26,6 +26,7 @@ _CODES = {
     "min_coded_rows": 0,
     "min_projected_rows": math.inf,
     "direct_scan_factor": 1e12,
+    "min_sharing_threads": math.inf,
 }
 _PROJECTED = {
     **_CODES,
@@ -43,6 +44,9 @@ SETTINGS = {
     RouteName.CODES_8: {"search": {**_CODES, "code_bits": (8,)}},
     RouteName.CODES_16: {"search": {**_CODES, "code_bits": (16,)}},
     RouteName.PROJECTED_CODES: {"search": _PROJECTED},
+    RouteName.SHARED_CODES: {
+        "search": {**_CODES, "min_sharing_threads": 1, "min_sharing_queries": 0}
+    },
     RouteName.SELF_SEARCH: {"search": {**_PROJECTED, "bounding_block_rows": 40}},
     RouteName.FILTERING_TILE: {
         "search": {**_NO_STRUCTURE, **_ALWAYS_FILTERS, "min_tile_queries": 1}

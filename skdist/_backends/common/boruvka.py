@@ -60,6 +60,18 @@ class Edges(NamedTuple):
         return self.pairs >> INDEX_BITS, self.pairs & (2**INDEX_BITS - 1)
 
 
+def _number_trees(parents: np.ndarray) -> np.ndarray:
+    """Return the tree of each node of a forest, counted from 0. A root is its own parent."""
+    is_root = parents == np.arange(len(parents))
+    # Each step doubles the distance that a node's pointer covers.
+    for _ in range(len(parents).bit_length()):
+        if is_root.take(parents).all():
+            break
+        parents = parents.take(parents)
+    root_numbers = is_root.cumsum(dtype=np.int32) - 1
+    return root_numbers.take(parents)
+
+
 class Forest:
     """A spanning forest, which starts without edges and grows a round at a time.
 
@@ -143,21 +155,17 @@ class Forest:
 
     def _merge(self, cheapest: Edges) -> Edges:
         """Join the components by their cheapest edges, and return each of those edges once."""
-        from scipy import sparse
-        from scipy.sparse.csgraph import connected_components
-
-        has_edge = cheapest.pairs != _NO_PAIR
-        owners = np.flatnonzero(has_edge)
+        owners = np.flatnonzero(cheapest.pairs != _NO_PAIR)
         edges = cheapest.at(owners)
         low_ends, high_ends = edges.ends
         low_labels = self.labels[low_ends]
         partners = np.where(low_labels == owners, self.labels[high_ends], low_labels)
 
-        starts = np.concatenate([[0], has_edge.cumsum()])
-        shape = (self.n_components, self.n_components)
-        graph = sparse.csr_array((np.ones(len(owners)), partners, starts), shape)
-        self.n_components, new_labels = connected_components(graph, directed=False)
-        self.labels = new_labels.take(self.labels)
-
+        # Two components may choose the same edge. The lower of them then leads their union.
         is_mutual = cheapest.pairs[partners] == edges.pairs
-        return edges.at(np.flatnonzero(~is_mutual | (owners < partners)))
+        followers = np.flatnonzero(~is_mutual | (owners > partners))
+        parents = np.arange(self.n_components, dtype=np.int32)
+        parents[owners[followers]] = partners[followers]
+        self.labels = _number_trees(parents).take(self.labels)
+        self.n_components -= len(followers)
+        return edges.at(followers)

@@ -54,8 +54,9 @@ def threads_for(duration: float, n_jobs: int | None) -> int:
     table = costs().blocks
     if duration <= table.min_threaded_ns:
         return 1
-    n_busy = max(int(duration / table.min_thread_work_ns), 1)
-    return min(count_threads(n_jobs), n_busy)
+    # On n threads the job takes about duration / n + n * thread_serial_ns, which is least here.
+    n_useful = int(math.sqrt(duration / table.thread_serial_ns))
+    return min(count_threads(n_jobs), max(n_useful, 1))
 
 
 def _efficient_side(work: Workload) -> float:

@@ -174,8 +174,7 @@ class Feeder:
         rows = slice(0, problem.n_rows)
         return cut_matrix(self.source, limits, problem.batch, rows, problem.n_columns, is_upper)
 
-    def run(self, work: Callable[[Task, Progress], None], *rounds: Iterable[Task]) -> None:
-        """Work on all tasks under one progress bar. Each round ends before the next begins."""
+    def run(self, work: Callable[[Task, Progress], None], tasks: Iterable[Task]) -> None:
+        """Work on all tasks, under a progress bar that counts the pairs of the whole matrix."""
         with progress_bar(self.problem.options.progress, self._n_pairs) as report:
-            for tasks in rounds:
-                run_tasks(work, tasks, self.limits.n_threads, report)
+            run_tasks(work, tasks, self.limits.n_threads, report)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 import numpy as np
 
-from skdist._backends.cpu.feeder import Feeder
+from skdist._backends.cpu.feeder import BUDGET_PARTS, Feeder
 from skdist._backends.cpu.row_walk import RowWalk, StoredBlock
 from skdist._backends.cpu.sources.base import BlockSource
 from skdist._core.folds import RowFold
@@ -15,12 +16,12 @@ from skdist._core.requests import Result, as_result
 from skdist._core.silhouette import Silhouette
 from skdist._costs import costs
 from skdist._metrics.spec import BoundMetric
-from skdist._utils.chunking import UNBATCHED, Block, gen_slices, length
+from skdist._utils.chunking import UNBATCHED, Block, gen_slices, length, round_up
 from skdist._utils.threads import Progress
 from skdist_kernels.backward import DISTANCE
 from skdist_kernels.cpu.sinks.fold import FoldArguments, FoldSink, new_runs
 from skdist_kernels.cpu.sinks.histogram import label_sums_loop
-from skdist_kernels.cpu.sinks.span import MAX_LANES, new_spare
+from skdist_kernels.cpu.sinks.span import MAX_LANES, SPAN, new_spare
 from skdist_kernels.expression import cost
 
 _STATE_NUMBER_BYTES = 16
@@ -78,6 +79,16 @@ def _fold_ns(request: RowFold, dtype: np.dtype) -> float:
     return max(n_instructions, 1) * dtype.itemsize * costs().reductions.fold_instruction_byte_ns
 
 
+def _row_bytes(request: RowFold) -> int:
+    """Return the memory for the states of one row."""
+    return request.n_outputs * request.rule.state_size * _STATE_NUMBER_BYTES
+
+
+def _column_bytes(problem: Problem, request: RowFold) -> int:
+    """Return the memory for the weights, or the offset, of one column."""
+    return request.n_outputs * problem.dtype.itemsize
+
+
 def _should_fuse(feeder: Feeder, request: RowFold) -> bool:
     fusion = costs().fusion
     problem = feeder.problem
@@ -89,17 +100,31 @@ def _should_fuse(feeder: Feeder, request: RowFold) -> bool:
 
 
 def _fold_in_tile_loop(feeder: Feeder, request: RowFold, results: list[np.ndarray]) -> None:
-    fusion = costs().fusion
+    """Share out strips of rows, and walk each across the columns in blocks of whole spans."""
+    table = costs().reductions
+    limits = feeder.limits
     n, m = feeder.problem.n_rows, feeder.problem.n_columns
+    max_pairs = min(limits.pairs, feeder.max_sink_pairs)
+    part_bytes = limits.budget // BUDGET_PARTS
+
+    max_width = min(
+        table.max_fused_columns,
+        limits.side,
+        max_pairs // table.min_fused_rows,
+        part_bytes // _column_bytes(feeder.problem, request),
+    )
+    width = max(max_width // SPAN, 1) * SPAN
+    max_height = min(max_pairs // min(width, m), limits.side, part_bytes // _row_bytes(request))
+    n_strips = round_up(n / max(max_height, 1), limits.n_threads)
 
     def work(rows: slice, progress: Progress) -> None:
         states = _FoldStates(feeder, request, results, Block(UNBATCHED, rows, slice(0, m)))
-        for columns in gen_slices(0, m, fusion.block_columns):
+        for columns in gen_slices(0, m, width):
             states.add_fused(columns)
             progress.step(length(rows) * length(columns))
         states.deliver()
 
-    feeder.run(work, gen_slices(0, n, fusion.block_rows))
+    feeder.run(work, gen_slices(0, n, math.ceil(n / n_strips)))
 
 
 def is_nearest_search(problem: Problem, request: RowFold) -> bool:
@@ -129,8 +154,8 @@ def fold_rows(problem: Problem, source: BlockSource, request: RowFold) -> Result
         walk = RowWalk(
             feeder,
             new_states=partial(_FoldStates, feeder, request, results),
-            row_bytes=request.n_outputs * request.rule.state_size * _STATE_NUMBER_BYTES,
-            column_bytes=request.n_outputs * problem.dtype.itemsize,
+            row_bytes=_row_bytes(request),
+            column_bytes=_column_bytes(problem, request),
         )
         walk.run()
     return as_result(results)
@@ -152,8 +177,10 @@ class _ClusterSums:
     def add(self, columns: slice, block: StoredBlock) -> None:
         rows = self._rows
         [distances] = block.by_columns()
-        if self._request.skip_self:
-            diagonal = np.arange(max(rows.start, columns.start), min(rows.stop, columns.stop))
+        first = max(rows.start, columns.start)
+        stop = min(rows.stop, columns.stop)
+        if self._request.skip_self and first < stop:
+            diagonal = np.arange(first, stop)
             distances[diagonal - columns.start, diagonal - rows.start] = 0
         labels = self._request.column_labels[:, columns]
         label_sums_loop(distances.dtype)((distances, labels, self._sums))

@@ -7,6 +7,7 @@ result depends on how the work is cut, or on whether a block also serves its tra
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
@@ -22,6 +23,8 @@ from skdist_kernels.cpu.sinks.fold import RUN
 
 _TYPICAL_PADDING = 32
 """About the multiple to which ``padded_block`` rounds a row up."""
+_STOP_CHECK_SECONDS = 0.05
+"""A thread that waits for its turn looks this often whether the run has been stopped."""
 
 
 class StoredBlock:
@@ -66,11 +69,41 @@ class _StripPair(NamedTuple):
     column: int
 
 
-def _antidiagonal(total: int, n_strips: int) -> Iterator[_StripPair]:
-    """Yield the places on or above the diagonal whose row and column add up to ``total``."""
-    first_row = max(total - (n_strips - 1), 0)
-    for row in range(first_row, total // 2 + 1):
-        yield _StripPair(row, total - row)
+def _by_antidiagonals(n_strips: int) -> Iterator[_StripPair]:
+    """Yield the places on or above the diagonal, in the order of the sum of row and column.
+
+    Every strip then meets the others in rising order. The places of one antidiagonal share no
+    strip, so the threads that take them in turn seldom wait for each other.
+    """
+    for total in range(2 * n_strips - 1):
+        first_row = max(total - (n_strips - 1), 0)
+        for row in range(first_row, total // 2 + 1):
+            yield _StripPair(row, total - row)
+
+
+class _OrderedStates:
+    """The states of a strip, to which several threads add blocks in the order of their columns."""
+
+    def __init__(self, states: RowStates, n_columns: int) -> None:
+        self._states = states
+        self._n_columns = n_columns
+        self._next_column = 0
+        self._has_moved_on = threading.Condition()
+
+    def add(self, columns: slice, block: StoredBlock, progress: Progress) -> None:
+        """Wait until all earlier columns are in, and add these. The last ones deliver the result.
+
+        The earlier columns belong to earlier tasks, which other threads have already taken.
+        """
+        with self._has_moved_on:
+            while self._next_column != columns.start:
+                progress.step()
+                self._has_moved_on.wait(_STOP_CHECK_SECONDS)
+            self._states.add(columns, block)
+            self._next_column = columns.stop
+            self._has_moved_on.notify_all()
+        if columns.stop == self._n_columns:
+            self._states.deliver()
 
 
 class RowWalk:
@@ -99,10 +132,11 @@ class RowWalk:
         self._column_bytes = column_bytes
 
     def run(self) -> None:
-        if self._should_use_symmetry():
-            self._run_symmetric()
-        else:
+        side = self._symmetric_side()
+        if side is None:
             self._feeder.run(self._walk_strip, self._strips())
+        else:
+            self._run_symmetric(side)
 
     def _strips(self) -> Iterator[Block]:
         """Cut the batch and the rows into the strips that tasks own."""
@@ -139,50 +173,52 @@ class RowWalk:
             progress.step(values.size)
         states.deliver()
 
-    def _should_use_symmetry(self) -> bool:
-        """Whether it is possible, and faster, to let each block also serve its transpose."""
-        problem = self._problem
-        source = self._feeder.source
-        limits = self._feeder.limits
-        if problem.batch or not isinstance(source, DenseBlocks):
-            return False
+    def _symmetric_side(self) -> int | None:
+        """Return the side of blocks that also serve their transposes, or None if none should."""
         table = costs().reductions
-        is_faster = (
-            source.route.row_bytes >= table.min_symmetric_row_bytes
-            and problem.n_rows > table.min_symmetric_thread_rows * limits.n_threads
-        )
-        # The blocks are one run square, and the states of all rows are held at once.
-        fits = (
-            RUN**2 * problem.dtype.itemsize <= limits.budget // BUDGET_PARTS
-            and self._feeder.max_sink_pairs >= RUN**2
-            and problem.n_rows * self._row_bytes <= problem.options.budget // BUDGET_PARTS
-        )
-        return is_faster and fits and problem.is_symmetric
+        problem = self._problem
+        feeder = self._feeder
+        source = feeder.source
+        if problem.batch or not isinstance(source, DenseBlocks):
+            return None
+        if source.route.row_bytes < table.min_symmetric_row_bytes:
+            return None
+        # The states of all rows are held at once.
+        if problem.n_rows * self._row_bytes > problem.options.budget // BUDGET_PARTS:
+            return None
 
-    def _run_symmetric(self) -> None:
-        """Compute only the blocks on and above the diagonal, an antidiagonal at a time.
+        pairs_in_budget = feeder.limits.budget // BUDGET_PARTS // problem.dtype.itemsize
+        max_pairs = min(pairs_in_budget, feeder.max_sink_pairs)
+        n_blocks_needed = table.min_symmetric_thread_blocks * feeder.limits.n_threads
+        for n_runs in range(table.max_symmetric_side_runs, 0, -1):
+            side = n_runs * RUN
+            n_blocks = (problem.n_rows / side) ** 2 / 2
+            if side**2 <= max_pairs and n_blocks >= n_blocks_needed:
+                return side if problem.is_symmetric else None
+        return None
 
-        The blocks of one antidiagonal share no row, so threads can take them without locks. From
-        one antidiagonal to the next, each row moves on to its next columns.
-        """
+    def _run_symmetric(self, side: int) -> None:
+        """Compute only the blocks on and above the diagonal, and add each to both its strips."""
         note_route(RouteName.SYMMETRIC_BLOCKS)
         feeder = self._feeder
         n = self._problem.n_rows
-        strips = list(gen_slices(0, n, RUN))
-        states = [self._new_states(Block(UNBATCHED, rows, slice(0, n))) for rows in strips]
+        strips = list(gen_slices(0, n, side))
+        states = [
+            _OrderedStates(self._new_states(Block(UNBATCHED, rows, slice(0, n))), n)
+            for rows in strips
+        ]
 
         def work(place: _StripPair, progress: Progress) -> None:
             rows = strips[place.row]
             columns = strips[place.column]
             values = feeder.stored(Block(UNBATCHED, rows, columns), progress)
             block = StoredBlock(feeder, values)
-            states[place.row].add(columns, block)
+            # The transpose is made first, so that no other thread has to wait for it.
+            mirror = None if place.row == place.column else block.mirrored()
+            states[place.row].add(columns, block, progress)
             progress.step(values.size)
-            if place.row != place.column:
-                states[place.column].add(rows, block.mirrored())
+            if mirror is not None:
+                states[place.column].add(rows, mirror, progress)
                 progress.step(values.size)
 
-        rounds = [_antidiagonal(total, len(strips)) for total in range(2 * len(strips) - 1)]
-        feeder.run(work, *rounds)
-        for strip_states in states:
-            strip_states.deliver()
+        feeder.run(work, _by_antidiagonals(len(strips)))

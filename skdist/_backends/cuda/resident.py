@@ -7,6 +7,8 @@ import threading
 import weakref
 from dataclasses import replace
 
+import numpy as np
+
 from skdist._core.problem import Problem
 from skdist._costs import costs
 from skdist._inputs.gpu_array import GpuOperand

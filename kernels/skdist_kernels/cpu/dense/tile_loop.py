@@ -123,10 +123,13 @@ class TileLoop:
         tile = self.tile
         n = x_shape[-2]
         m, n_features = y_shape[-2:]
-        block_bytes = self._block_bytes if n > tile.rows else _UNSHARED_BLOCK_BYTES
-        panel_bytes = max(tile.columns * tile.y.row_bytes(n_features), 1)
-        n_panels = max(block_bytes // panel_bytes, 1)
-        block_columns = min(n_panels * tile.columns, _MAX_BLOCK_COLUMNS, round_up(m, tile.columns))
+        max_columns = self.sink.span
+        if max_columns is None:
+            block_bytes = self._block_bytes if n > tile.rows else _UNSHARED_BLOCK_BYTES
+            panel_bytes = max(tile.columns * tile.y.row_bytes(n_features), 1)
+            n_panels = max(block_bytes // panel_bytes, 1)
+            max_columns = min(n_panels * tile.columns, _MAX_BLOCK_COLUMNS)
+        block_columns = min(max_columns, round_up(m, tile.columns))
         # One more cache line lets the kernel align the start.
         return block_columns, sum(self._scratch_sizes(n, block_columns, n_features)) + CACHE_LINE
 

@@ -65,6 +65,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "ne": Value.ne,
     "and": operator.and_,
     "or": operator.or_,
+    "xor": operator.xor,
     "not": operator.invert,
     "where": Value.select,
     "popcount": _intrinsic("ctpop"),

@@ -39,10 +39,12 @@ class Sink:
     ----------
     digest : the sink's part of a kernel's cache key: its class, and the ``identity`` given.
     filters : whether a tile's values only pick ``candidates``, which are then computed directly.
+    span : if not None, the tile loop gives each row exactly so many columns at a time.
     code, item, args : after :meth:`bind`, the kernel, the batch item and the named arguments.
     """
 
     filters = False
+    span: int | None = None
     code: Code
     item: Value
     args: BlockArguments

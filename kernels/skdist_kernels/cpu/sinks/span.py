@@ -15,7 +15,10 @@ MAX_LANES = 64
 """How far a sink may read past the end of a span, or of an array with a number for each column."""
 
 SPAN = 1024
-"""The most columns that the tile loop gives a row before the sink takes them."""
+"""The columns that the tile loop gives a row before the sink takes them.
+
+No bit of a result depends on the shape of the blocks, as long as each starts on a multiple of this.
+"""
 
 _WAITING_ROWS = 16
 """How many rows can wait at once. It is a power of two, and no tile has more rows."""
@@ -37,6 +40,7 @@ class SpanSink(Sink):
     cannot hide the latency of a long formula, and recomputed pairs would come out of order.
     """
 
+    span = SPAN
     _span_start: Variable
 
     def take_span(self, i: Value, values: Pointer, start: Value, stop: Value) -> None:
@@ -50,7 +54,7 @@ class SpanSink(Sink):
 
     def block_width(self, j: Value, max_width: Value) -> Value:
         self._span_start.value = j
-        return max_width.at_most(SPAN)
+        return max_width
 
     def _waiting_row(self, i: Value) -> Pointer:
         """Return the place where the values of row ``i`` wait, indexed by their columns."""

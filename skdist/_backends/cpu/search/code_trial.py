@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from skdist._backends.cpu.blocks import threads_for
 from skdist._backends.cpu.search.projection import Cube, Projection, narrowed_points, squared_norms
 from skdist._backends.cpu.search.quantizer import ScalarQuantizer, code_types
 from skdist._backends.cpu.search.segments import Segment
 from skdist._costs import costs
 from skdist._inputs.operand import DenseOperand
 from skdist._utils.chunking import gen_slices
+from skdist._utils.threads import Progress, run_tasks
 from skdist_kernels.cpu.llvm.small_integers import CodeType
 from skdist_kernels.cpu.search.code_loop import ERROR_SLACK
 from skdist_kernels.cpu.search.codes import WORD_BYTES
@@ -37,6 +39,13 @@ def _squared_distances(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     values += squared_norms(y)[:, None]
     values += squared_norms(x)
     return values.T
+
+
+def _least_of_rows(values: np.ndarray, count: int) -> np.ndarray:
+    """Return the ``count`` lowest values of each row, in any order, or all if there are fewer."""
+    if values.shape[1] <= count:
+        return values
+    return np.partition(values, count - 1, axis=1)[:, :count].copy()
 
 
 def may_be_projected(segment: Segment) -> bool:
@@ -119,14 +128,18 @@ class _Trial:
             return points
 
         queries = normalised(self._whole.queries)
-        nearest = np.empty((len(queries), 0), references.dtype)
-        for part in gen_slices(
-            segment.span.start, segment.span.stop, references.rows_at_once * step
-        ):
-            rows = normalised(references.rows(slice(part.start, part.stop, step)))
-            nearest = np.concatenate([nearest, self._powers(queries, rows)], axis=1)
-            if nearest.shape[1] > n_kept:
-                nearest = np.partition(nearest, n_kept - 1, axis=1)[:, :n_kept]
+        nearest_of_parts = []
+
+        def search_part(part: slice, progress: Progress) -> None:
+            with np.errstate(all="ignore"):
+                rows = normalised(references.rows(slice(part.start, part.stop, step)))
+                nearest_of_parts.append(_least_of_rows(self._powers(queries, rows), n_kept))
+
+        n_rows = segment.n_rows // step
+        duration = n_rows * (references.route.row_ns + len(queries) * references.route.pair_ns)
+        parts = gen_slices(segment.span.start, segment.span.stop, references.rows_at_once * step)
+        run_tasks(search_part, parts, threads_for(duration, references.options.n_jobs))
+        nearest = _least_of_rows(np.concatenate(nearest_of_parts, axis=1), n_kept)
         powers = np.maximum(nearest.max(axis=1), 0, dtype=np.float64)
         return powers ** (1 / self._p) * float(unit)
 

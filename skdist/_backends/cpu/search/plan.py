@@ -8,6 +8,7 @@
 3. A filter that leaves each query few references has those listed, and no others computed. That
    goes for each segment of an index too.
 4. Many queries pay for one segment of their own: a k-d tree, or the codes that a trial chooses.
+   A call on many threads otherwise makes one segment of plain codes, which they all share.
 5. Otherwise segments are built a block at a time: codes if there are enough queries to pay for
    encoding, and else none. A direct scan then takes the filtering tile, or stores every pair.
 
@@ -41,6 +42,7 @@ from skdist._backends.cpu.search.prefilter import BoundScan, QuantizedSegment
 from skdist._backends.cpu.search.projection import Cube
 from skdist._backends.cpu.search.quantizer import ScalarQuantizer, code_types
 from skdist._backends.cpu.search.segments import BoundReferences, Segment
+from skdist._backends.cpu.search.shared_codes import SharedCodes
 from skdist._backends.cpu.sources.base import BlockSource
 from skdist._backends.cpu.sources.dense import DenseBlocks
 from skdist._core.binding import Binding
@@ -51,6 +53,7 @@ from skdist._costs import costs
 from skdist._utils.chunking import UNBATCHED, sample_rows
 from skdist._utils.threads import Progress
 from skdist_kernels.cpu.llvm.small_integers import CodeType
+from skdist_kernels.cpu.search.codes import WORD_BYTES
 from skdist_kernels.cpu.sinks.selections import Nearest, Selection
 
 Offer = Callable[[slice, SinkArguments, Progress], None]
@@ -150,8 +153,11 @@ class BlockwisePlan(SearchPlan):
         """About the time for one query among many."""
         return self.whole.n_rows * unindexed_pair_ns(self._dense) + self.estimate.selection_ns
 
-    def _pays_to_encode(self, n_queries: int) -> bool:
+    def pays_to_encode(self, n_queries: int) -> bool:
+        """Say whether so many queries gain more from codes than encoding the references takes."""
         table = costs().search
+        if keeps_many(self.whole.n_rows, self.estimate.k):
+            return False
         n_needed = table.min_coded_queries
         n_needed += table.narrow_coded_values / self.references.width
         n_needed += table.coded_setup_pairs / max(self.whole.n_rows, 1)
@@ -160,8 +166,8 @@ class BlockwisePlan(SearchPlan):
     def start(self, rows: slice, sink: Selection) -> Offer:
         x = _prepared_queries(self._dense, rows)
         k = self.estimate.k
+        may_encode = self.pays_to_encode(len(x))
         bounds_pay = not keeps_many(self.whole.n_rows, k)
-        may_encode = bounds_pay and self._pays_to_encode(len(x))
         needs_bound = bounds_pay and len(x) >= costs().search.min_tile_queries
 
         def offer(columns: slice, arguments: SinkArguments, progress: Progress) -> None:
@@ -180,8 +186,7 @@ class BlockwisePlan(SearchPlan):
             code_type, *finer_types = types_left
             segment = self._encode(code_type, columns, y)
             if finer_types:
-                # Those take twice as long, so they win once refining takes as long as the scan.
-                segment.rival_pair_ns = segment.pair_ns
+                segment.expect_finer_codes()
             segment.scan(x, sink, sink.shift_columns(arguments, -columns.start), k, progress)
             if segment.has_given_up:
                 self._code_types = finer_types
@@ -193,11 +198,14 @@ class BlockwisePlan(SearchPlan):
         if isinstance(sink, Nearest) and self.whole.drifts:
             self.whole.bound_by_sample(x, sink, arguments)  # type: ignore[arg-type]
 
+    def cube(self) -> Cube:
+        """Return the cube that the grid of the codes fills, from a small sample of references."""
+        return Cube.around(self.whole.sample(costs().search.grid_sample_rows))
+
     def _encode(self, code_type: CodeType, columns: slice, y: np.ndarray) -> QuantizedSegment:
         coding = self._codings.get(code_type)
         if coding is None:
-            cube = Cube.around(self.whole.sample(costs().search.grid_sample_rows))
-            quantizer = ScalarQuantizer(code_type, self.references.dtype, cube)
+            quantizer = ScalarQuantizer(code_type, self.references.dtype, self.cube())
             coding = self._codings.setdefault(code_type, _Coding(quantizer, scans={}))
         return QuantizedSegment(
             self.references, columns, coding.quantizer, prepared=y, scans=coding.scans
@@ -292,6 +300,25 @@ def _codes_for_one_call(source: DenseBlocks, scan: BlockwisePlan) -> QuantizedSe
     return _with_best_codes(scan.whole, n)
 
 
+def _shared_codes(source: DenseBlocks, scan: BlockwisePlan) -> SharedCodes | None:
+    """Encode all the references at once, if many threads would each do that, and they fit."""
+    table = costs().search
+    references = scan.references
+    options = source.problem.options
+    n, m = source.x.n_rows, source.y.n_rows
+    usable = _usable_codes(source)
+    if not usable or references.stored_distance is None or not scan.pays_to_encode(n):
+        return None
+    # Each thread reads all the codes, so it needs enough queries to pay for that.
+    n_threads = threads_for(n * scan.query_ns, options.n_jobs)
+    if n_threads < table.min_sharing_threads or n < n_threads * table.min_sharing_queries:
+        return None
+    row_bytes = sum(WORD_BYTES * (1 + each.n_words(references.width)) for each in usable)
+    if m * row_bytes > options.budget * table.tree_budget_share:
+        return None
+    return SharedCodes(references, usable, scan.cube(), n_threads)
+
+
 def _own_segment(source: DenseBlocks, scan: BlockwisePlan, pair_filter: Filter) -> Segment | None:
     """The segment that pays for itself within this call, if any does."""
     # Searches that share their structures all take that of the first, or none.
@@ -299,7 +326,7 @@ def _own_segment(source: DenseBlocks, scan: BlockwisePlan, pair_filter: Filter) 
     kept = {} if shared is None else shared
     if Segment not in kept:
         tree = _tree_for_one_call(source, scan, pair_filter)
-        kept[Segment] = tree or _codes_for_one_call(source, scan)
+        kept[Segment] = tree or _codes_for_one_call(source, scan) or _shared_codes(source, scan)
     return kept[Segment]
 
 

@@ -66,9 +66,7 @@ class QuantizedSegment(Segment):
     Attributes
     ----------
     reads_stored_rows : whether the kernel prepares a row as it is stored, and needs no copy.
-    rival_pair_ns : the time of a pair by the way that a scan would take if it gave the codes up,
-        or None if that is a direct scan.
-    has_given_up : whether some scan has done that.
+    has_given_up : whether some scan has given the codes up, because they let too much pass.
     """
 
     has_structure = True
@@ -86,7 +84,7 @@ class QuantizedSegment(Segment):
         table = costs().search
         self.quantizer = quantizer
         self.pair_ns = compare_ns(quantizer.code_type, quantizer.width)
-        self.rival_pair_ns: float | None = None
+        self._max_refining_ns: float | None = None
         self.has_given_up = False
         self._scans = {} if scans is None else scans
         if quantizer.projection is None:
@@ -154,33 +152,66 @@ class QuantizedSegment(Segment):
     def filtered_query_ns(self, share: float, n_queries: int) -> float:
         return self.n_rows * self.pair_ns * (1 + costs().search.code_read_queries / n_queries)
 
+    def expect_finer_codes(self) -> None:
+        """Give these codes up sooner, since finer ones and not a direct scan will follow."""
+        # Those take twice as long, so they win once refining takes as long as the scan.
+        self._max_refining_ns = self.pair_ns
+
     def scan(
         self, x: np.ndarray, sink: Selection, arguments: SinkArguments, k: int, progress: Progress
     ) -> None:
+        self.scan_from(0, x, sink, arguments, k, progress)
+
+    def scan_from(
+        self,
+        first_piece: int,
+        x: np.ndarray,
+        sink: Selection,
+        arguments: SinkArguments,
+        k: int,
+        progress: Progress,
+    ) -> None:
+        """Do what :meth:`scan` does, for the pieces from ``first_piece`` on."""
         note_route(self._route_name)
         table = costs().search
         # Even perfect codes let about k·ln(rows) pairs pass while a query's bound is still loose.
         n_unavoidable = table.loose_bound_factor * k * math.log(self.n_rows)
         budget = np.empty(len(BudgetSlot))
         budget[BudgetSlot.PAIRS_LEFT] = len(x) * (n_unavoidable + table.free_refined_pairs)
-        max_refining_ns = self.rival_pair_ns or table.give_up_factor * self.direct_pair_ns(len(x))
+        max_refining_ns = self._max_refining_ns
+        if max_refining_ns is None:
+            max_refining_ns = table.give_up_factor * self.direct_pair_ns(len(x))
         budget[BudgetSlot.GAIN_PER_PAIR] = max_refining_ns / self.references.refine_ns
 
-        n_done = self.scan_codes(x, sink, arguments, budget, progress)
-        for first in self._starts[n_done:].tolist():
+        next_piece = self.scan_codes(first_piece, x, sink, arguments, budget, progress)
+        if next_piece < self._n_pieces:
             self.has_given_up = True
+            self.scan_rest(next_piece, x, sink, arguments, k, progress)
+
+    def scan_rest(
+        self,
+        first_piece: int,
+        x: np.ndarray,
+        sink: Selection,
+        arguments: SinkArguments,
+        k: int,
+        progress: Progress,
+    ) -> None:
+        """Scan the pieces from ``first_piece`` on without these codes."""
+        for first in self._starts[first_piece:].tolist():
             arguments = sink.count_seen(arguments, len(self._order))
             self.scan_directly(self.every(self._n_pieces, first), x, sink, arguments, k, progress)
 
     def scan_codes(
         self,
+        first_piece: int,
         x: np.ndarray,
         sink: Selection,
         arguments: SinkArguments,
         budget: np.ndarray,
         progress: Progress,
     ) -> int:
-        """Scan pieces until the ``budget`` of refined pairs is spent, and return their number."""
+        """Scan pieces until the ``budget`` of refined pairs is spent, and return the next one."""
         n_queries = len(x)
         height = tile_height(n_queries)
         scan = self._scans.get((sink, height))
@@ -197,7 +228,7 @@ class QuantizedSegment(Segment):
         thresholds = np.empty(n_queries + height, np.int32)
         scratch = new_scratch(x)
         sink_arguments = sink.shift_columns(arguments, self.span.start)
-        n_done = 0
+        n_done = first_piece
         while n_done < self._n_pieces and budget[BudgetSlot.PAIRS_LEFT] >= 0:
             own_arguments = ScanArguments(
                 x=x,

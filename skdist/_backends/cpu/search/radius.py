@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +21,7 @@ from skdist._core.searches import CountInRadius, GraphArrays, InRadius
 from skdist._costs import costs
 from skdist._utils.chunking import length
 from skdist._utils.memory import GRAPH_ADVICE, allocate, check_fits, machine_memory
-from skdist._utils.threads import NO_PROGRESS, Progress
+from skdist._utils.threads import NO_PROGRESS, Progress, run_tasks
 from skdist_kernels.cpu.block_loops import scatter_loop
 from skdist_kernels.cpu.sinks.selections import counting_sink, within_sink
 
@@ -165,6 +168,13 @@ class _HitFinder:
                 pairs, values = self._sink.new_lists(n_hits, dtype)
 
 
+class _KeptStrip(NamedTuple):
+    """A strip, and all the hits that the first pass has found in it."""
+
+    strip: Strip
+    hits: list[Hits]
+
+
 class _GraphBuilder:
     """Builds the radius graph, which is allocated once, at its exact size, and never copied.
 
@@ -175,14 +185,18 @@ class _GraphBuilder:
     def __init__(self, problem: Problem, finder: _HitFinder) -> None:
         self._problem = problem
         self._finder = finder
+        self._strips = finder.schedule.strips()
+        # Two strips have either the same rows or none in common.
+        self._row_locks = {strip.rows.start: threading.Lock() for strip in self._strips}
         self._lock = threading.Lock()
-        self._kept: list[Hits] = []
+        self._n_found = 0
+        self._kept: list[_KeptStrip] = []
         self._dropped: list[Strip] = []
+        self._sampling_time: float = time.monotonic_ns() + costs().search.unsampled_search_ns
 
     def build(self) -> GraphArrays:
         problem = self._problem
         schedule = self._finder.schedule
-        self._refuse_huge_graph()
         starts = self._count_hits()
 
         n_entries = int(starts[-1])
@@ -190,55 +204,74 @@ class _GraphBuilder:
         values = allocate((n_entries,), problem.dtype, GRAPH_ADVICE)
         indices = allocate((n_entries,), index_dtype, GRAPH_ADVICE)
         cursors = starts[:-1].copy()
-        scatter = scatter_loop(problem.dtype, index_dtype)
 
-        def place(hits: Hits) -> None:
-            with self._lock:
-                scatter((hits.pairs, hits.values, cursors, values, indices))
+        def place_kept(kept: _KeptStrip, progress: Progress) -> None:
+            while kept.hits:
+                self._scatter(kept.strip, cursors, values, indices, kept.hits.pop())
+                progress.step()
 
         def find_again(strip: Strip, progress: Progress) -> None:
+            place = partial(self._scatter, strip, cursors, values, indices)
             self._finder.find(strip, place, progress)
 
-        while self._kept:
-            place(self._kept.pop())
+        run_tasks(place_kept, self._kept, schedule.threads_for_entries(n_entries))
         if self._dropped:
             schedule.run(find_again, self._dropped)
         if not np.array_equal(cursors, starts[1:]):
-            raise ValueError("The metric gave different distances for the same two rows.")
+            raise ValueError(
+                "The metric gave different distances when it was asked twice about the same two "
+                "rows. A radius search needs a function that always gives the same result."
+            )
         schedule.sort_rows(values, indices, starts)
         return values, indices, starts
 
+    def _scatter(
+        self, strip: Strip, cursors: np.ndarray, values: np.ndarray, indices: np.ndarray, hits: Hits
+    ) -> None:
+        """Write each hit at the cursor of its row, if that place exists, and advance the cursor."""
+        scatter = scatter_loop(values.dtype, indices.dtype)
+        with self._row_locks[strip.rows.start]:
+            scatter((hits.pairs, hits.values, cursors, values, indices))
+
     def _count_hits(self) -> np.ndarray:
         """Run the first pass, and return where each row of the graph starts, and where it ends."""
-        starts = np.zeros(self._problem.n_rows + 1, np.int64)
+        problem = self._problem
+        starts = np.zeros(problem.n_rows + 1, np.int64)
         row_counts = starts[1:]
-        max_kept = self._problem.options.budget // 2 // _HIT_BYTES
-        n_found = 0
+        no_values = np.empty(0, problem.dtype)
+        no_indices = np.empty(0, np.int32)
+        max_kept = problem.options.budget // 2 // _HIT_BYTES
 
         def count_strip(strip: Strip, progress: Progress) -> None:
             copies = []
 
             def count(hits: Hits) -> None:
-                nonlocal n_found
-                counts = np.bincount(hits.rows - strip.rows.start, minlength=length(strip.rows))
-                with self._lock:
-                    row_counts[strip.rows] += counts
-                    n_found += len(hits.values)
-                self._check_size(n_found, "at least")
-                if n_found <= max_kept and len(hits.values):
+                # With no places to write to, a scatter only counts.
+                self._scatter(strip, row_counts, no_values, no_indices, hits)
+                self._add_to_total(len(hits.values))
+                if self._n_found <= max_kept and len(hits.values):
                     copies.append(hits.copy())
 
             self._finder.find(strip, count, progress)
             # The count only grows. If it is still within the limit, no copy has been left out.
             with self._lock:
-                if n_found <= max_kept:
-                    self._kept += copies
+                if self._n_found <= max_kept:
+                    self._kept.append(_KeptStrip(strip, copies))
                 else:
                     self._dropped.append(strip)
 
-        schedule = self._finder.schedule
-        schedule.run(count_strip, schedule.strips())
+        self._finder.schedule.run(count_strip, self._strips)
         return np.cumsum(starts, out=starts)
+
+    def _add_to_total(self, n_hits: int) -> None:
+        """Count some more hits, and raise MemoryError if the graph is sure not to fit."""
+        with self._lock:
+            self._n_found += n_hits
+            # The sample takes one thread some milliseconds, which a brief search is spared.
+            if time.monotonic_ns() >= self._sampling_time:
+                self._sampling_time = math.inf
+                self._refuse_huge_graph()
+        self._check_size(self._n_found, "at least")
 
     def _graph_bytes(self, n_entries: float) -> float:
         return n_entries * (self._problem.dtype.itemsize + _GRAPH_INDEX_BYTES)
@@ -248,7 +281,7 @@ class _GraphBuilder:
         check_fits(self._graph_bytes(n_entries), what, GRAPH_ADVICE)
 
     def _refuse_huge_graph(self) -> None:
-        """Raise MemoryError at once, if a sample shows that the graph is far too large."""
+        """Raise MemoryError if a sample shows that the graph is far too large."""
         if self._problem.n_rows * self._problem.n_columns * _HIT_BYTES < machine_memory():
             return
         n_entries = self._finder.estimate_hits()

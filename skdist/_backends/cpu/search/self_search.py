@@ -17,6 +17,7 @@ from skdist._backends.cpu.search.plan import IndexedPlan, SearchPlan
 from skdist._backends.cpu.search.prefilter import QuantizedSegment
 from skdist._backends.cpu.search.projection import Cube, Projection
 from skdist._backends.cpu.search.segments import BoundReferences, Segment
+from skdist._backends.cpu.search.shared_codes import SharedCodes
 from skdist._backends.cpu.search.strips import Schedule, Strip
 from skdist._core.filters import Filter
 from skdist._core.problem import Problem
@@ -35,6 +36,8 @@ def suits_self_search(problem: Problem, plan: SearchPlan, request: KNearest) -> 
         return False
     if not isinstance(plan, IndexedPlan) or not isinstance(plan.segments[0], QuantizedSegment):
         return False
+    if isinstance(plan.segments[0], SharedCodes):
+        return False  # The call was too brief to pay for principal axes.
     # The lists have one more place, for the query itself, and must stay sorted.
     return request.k < Nearest.MAX_SORTED and may_be_projected(plan.segments[0])
 

@@ -119,6 +119,11 @@ class Schedule:
         with progress_bar(self._problem.options.progress, n_pairs) as report:
             run_tasks(work, strips, min(self.limits.n_threads, len(strips)), report)
 
+    def threads_for_entries(self, n_entries: int) -> int:
+        """Return the threads that share a pass over so many entries of the result."""
+        is_large = n_entries > costs().search.min_threaded_entries
+        return self.limits.n_threads if is_large else 1
+
     def sort_rows(self, distances: np.ndarray, indices: np.ndarray, starts: np.ndarray) -> None:
         """Sort each row of a graph in place, by distance and then by index."""
         table = costs().search
@@ -131,5 +136,4 @@ class Schedule:
         def sort_some(rows: slice, progress: Progress) -> None:
             sort(distances, indices, starts[rows.start : rows.stop + 1])
 
-        is_large = n_entries > table.min_threaded_sort_entries
-        run_tasks(sort_some, tasks, self.limits.n_threads if is_large else 1)
+        run_tasks(sort_some, tasks, min(self.threads_for_entries(n_entries), max(len(tasks), 1)))
