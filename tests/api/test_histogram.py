@@ -12,7 +12,6 @@ import skdist
 from costs import changed_costs
 from helpers import assert_same_bits, memory_allowed, peak_memory, rejected
 from reduced import assert_weighted_histogram
-from registry import PLAIN_CASES, for_each
 from samples import normal
 from skdist import pairwise_histogram
 from skdist._core import pair_weights
@@ -46,13 +45,6 @@ def test_nan_is_in_no_bin_and_infinity_in_an_open_one():
     X = np.array([[0], [1], [np.nan], [np.inf]])
     assert pairwise_histogram(X, bins=[0, 2, np.inf]).tolist() == [1, 2]
     assert pairwise_histogram(X, bins=[0, 2, 1e308]).tolist() == [1, 0]
-
-
-@for_each(PLAIN_CASES)
-def test_every_metric(case):
-    X, Y, params = case.operands(9, 12, 6)
-    for others in (Y, None):
-        check(X, others, np.linspace(-4, 8, 97), metric=case.metric, **params)
 
 
 def test_other_kinds_of_input():

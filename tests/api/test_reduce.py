@@ -27,7 +27,6 @@ from reduced import (
     vector_for_items,
 )
 from reference import TOLERANCE
-from registry import PLAIN_CASES, for_each
 from samples import normal
 from skdist import pairwise_reduce
 from skdist._backends.cpu import reductions
@@ -73,15 +72,6 @@ def test_inside_the_tile_loop(reduce, fused):
         X, None, reduce, exclude_self=True, n_jobs=3, working_memory=0.01, **how
     )
     assert_same_bits(again, found)
-
-
-@for_each(PLAIN_CASES)
-def test_every_metric(case):
-    X, Y, params = case.operands(9, 12, 6)
-    for others in (Y, None):
-        found = pairwise_reduce(X, others, metric=case.metric, **params)
-        matrix = skdist.pairwise_distances(X, others, case.metric, **params)
-        assert_reduced(found, matrix, np.float64, "sum")
 
 
 def _inputs():

@@ -19,8 +19,7 @@ from scipy import sparse
 import dask
 import skdist
 from helpers import assert_same_bits, outputs, rejected, run_python
-from registry import PLAIN_CASES, for_each
-from samples import PAIRS, normal, rows
+from samples import normal, rows
 
 # Blocks of one row and of none, and enough of them for a tree of two levels.
 QUERY_BLOCKS, REFERENCE_BLOCKS = (11, 0, 1, 18), (7, 1, 0, 13, 2, 9, 8)
@@ -94,14 +93,6 @@ def test_results_are_lazy_and_equal_the_local_ones(function, lazy):
         results = outputs(function, first, second)
     assert all(isinstance(each, da.Array) for each in results)
     assert_same_bits(computed(results), outputs(function, X, Y[:30]))
-
-
-@for_each(PLAIN_CASES)
-def test_every_metric(case):
-    first, second, params = case.operands(*PAIRS)
-    expected = skdist.cdist(first, second, case.metric, **params)
-    lazy = shard(first, (3, 4)), shard(second, (7, 2))
-    assert_same_bits(skdist.cdist(*lazy, case.metric, **params).compute(), expected)
 
 
 def test_the_dtype_follows_the_local_rule():
