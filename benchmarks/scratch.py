@@ -34,13 +34,13 @@ def _scratch_mebibytes(make_job: Callable[[int], Job], n: int) -> float:
     return peak_mebibytes() - before - sum(array.nbytes for array in result) / 2**20
 
 
-def peak_scratch(name: str, make_job: Callable[[int], Job], n: int) -> Row:
-    """``make_job`` loads ``n`` rows, and must pickle."""
+def peak_scratch(name: str, make_job: Callable[[int], Job], n: int, extra_bytes: int = 0) -> Row:
+    """``make_job`` loads ``n`` rows, and must pickle. ``extra_bytes`` are added to the bound."""
 
     def measure(_: Effort) -> Result:
         # A new process has no freed memory from earlier rows to reuse unseen.
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             scratch = process.submit(_scratch_mebibytes, make_job, n).result()
-        return Result(scratch, {"the bound": BOUND}, unit="MiB")
+        return Result(scratch, {"the bound": BOUND + extra_bytes / 2**20}, unit="MiB")
 
     return Row(f"{name} working_memory={WORKING_MEMORY}", measure)

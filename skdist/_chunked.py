@@ -102,9 +102,10 @@ def pairwise_distances_chunked(
     progress: bool = False,
     **params: Any,
 ) -> Iterator[Any]:
-    """Generate the matrix of :func:`pairwise_distances` in chunks of rows, to the bit.
+    """Generate the matrix of :func:`pairwise_distances` in chunks of rows.
 
-    Each chunk takes at most ``working_memory``, but has at least one row.
+    Stacked, the chunks equal that matrix exactly. Each chunk takes at most ``working_memory``, but
+    has at least one row.
 
     Parameters
     ----------

@@ -147,7 +147,7 @@ def pairwise_distances(
     """Compute the distance from each row of ``X`` to each row of ``Y``.
 
     As in scikit-learn, empty input and infinity are errors, and so is NaN unless the metric
-    knows of missing values. A result that holds NaN comes with a warning.
+    allows missing values. A result that holds NaN comes with a warning.
 
     Parameters
     ----------

@@ -56,8 +56,8 @@ def _split_rows(values: np.ndarray, starts: list[int]) -> np.ndarray:
 class NearestNeighbors(FittedSearch):
     """Exact neighbour search among fitted rows, in the place of scikit-learn's.
 
-    ``fit`` builds the structure that is fastest for the data. Whichever that is, the result is
-    that of :func:`skdist.kneighbors`, to the bit.
+    ``fit`` builds the kind of index that is fastest for the data. The index changes only the speed:
+    the result is exactly that of :func:`skdist.kneighbors`.
 
     Parameters
     ----------
@@ -196,7 +196,7 @@ class NearestNeighbors(FittedSearch):
         Parameters
         ----------
         indices : int or array-like of int
-            The indices of the rows. One that was removed before is passed over.
+            The indices of the rows. Removing a row a second time does nothing.
 
         Returns
         -------

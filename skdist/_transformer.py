@@ -314,8 +314,8 @@ class PairwiseDistanceTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMi
         k = int(self.n_neighbors) + 1
         if k > problem.n_columns:
             raise ValueError(
-                f"n_neighbors={self.n_neighbors} needs at least {k} fitted rows, since a row's "
-                f"own entry comes on top, but n_samples = {problem.n_columns}."
+                f"n_neighbors={self.n_neighbors} needs at least {k} fitted rows, but n_samples = "
+                f"{problem.n_columns}. The graph has one more entry a row, for the row itself."
             )
         return k
 

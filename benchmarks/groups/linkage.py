@@ -35,9 +35,7 @@ def _ward_job(n_rows: int) -> Job:
     X = real.sift()[1][:n_rows].copy()
 
     def job(count: int, **options: Any) -> list[np.ndarray]:
-        # The bound allows two float64 copies of the rows. These stand for them, and take no memory.
-        copies = np.broadcast_to(0.0, (2, *X[:count].shape))
-        return [skdist.linkage(X[:count], "ward", **options), copies]
+        return [skdist.linkage(X[:count], "ward", **options)]
 
     return job
 
@@ -47,5 +45,10 @@ ROWS = [
     tree("ward", "euclidean", real.places, 25_000, 15),
     tree("average", "cosine", real.sentences, 6_000, 5),
     tree("complete", "euclidean", real.patches, 9_000, 3),
-    peak_scratch("ward, sift, 100000 rows, beside two float64 copies,", _ward_job, 100_000),
+    peak_scratch(
+        "ward, sift, 100000 rows, allowed two float64 copies,",
+        _ward_job,
+        100_000,
+        extra_bytes=2 * 100_000 * 128 * 8,
+    ),
 ]

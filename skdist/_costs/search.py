@@ -129,12 +129,16 @@ class SearchCosts:
     code_read_queries: int = 8
     """Reading a code from memory takes about as long as comparing it with so many queries."""
 
-    # Codes that many threads share (benchmark group: neighbours). Timed on Intel Sapphire Rapids.
+    # Codes that all threads share (benchmark group: estimators). Timed on Intel Sapphire Rapids.
 
     min_sharing_threads: int = 3
     """So many threads encode the references once for all, and fewer each do it for themselves."""
     min_sharing_queries: int = 16
     """Each of them needs so many queries, or else they share out the references."""
+    wide_row_bytes: int = 512
+    """Rows of this size take such codes on any number of threads, if their lists are long."""
+    wide_list_factor: int = 2
+    """Those lists may be this many times as long as the codes of a single block would serve."""
 
     # The index of fitted rows (benchmark groups: fitted, startup).
 

@@ -29,7 +29,7 @@ class DistanceEstimator(SearchedRows):
         if self.p is not None and "p" in (self.metric_params or ()):
             warn(
                 "Parameter p is found in metric_params. The corresponding parameter from __init__ "
-                "is ignored. Pass p=None to say so.",
+                "is ignored. Pass p=None to avoid this warning.",
                 SyntaxWarning,
             )
         if isinstance(self.metric, str) and "p" in params and params["p"] is None:

@@ -85,7 +85,7 @@ class SearchedRows(FittedRows):
         if has_limit or request.filter.excludes_any:
             raise ValueError(
                 "A mask, groups, removed rows and max_distance do not work on a sparse precomputed "
-                "graph. Drop its entries."
+                "graph. Delete the unwanted entries from the graph itself."
             )
         return neighbors.NearestNeighbors(metric="precomputed").fit(self._references)
 

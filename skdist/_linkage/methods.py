@@ -43,10 +43,14 @@ def check_metric(method: str, metric: MetricArgument, params: Params) -> None:
 def refuse_work_on_distances(call: Call) -> None:
     """Raise for an argument that is about computing distances, where those are given."""
     if call.params:
-        raise TypeError(f"The distances are given, so no metric can take {[*call.params]}.")
+        raise TypeError(
+            f"The distances are given, so there is no metric to take {[*call.params]}. "
+            "Leave those parameters out."
+        )
     if call.options.device not in ("auto", "cpu"):
         raise ValueError(
-            f"The distances are given, so device={call.options.device!r} has none to compute."
+            f"The distances are given, so there is nothing for device={call.options.device!r} to "
+            "compute. Leave it out."
         )
 
 

@@ -63,8 +63,8 @@ def solve(
 def check_differentiable(spec: MetricSpec, advice: str = "") -> None:
     if not spec.differentiable:
         raise ValueError(
-            f"The metric {spec.name!r} has no gradient; nor has any metric of counts or "
-            f"sets, gower, or a function of two rows. A skdist.Metric has one.{advice}"
+            f"The metric {spec.name!r} has no gradient. The metrics of counts and sets, gower and "
+            f"functions of two rows have none, but a skdist.Metric has one.{advice}"
         )
 
 

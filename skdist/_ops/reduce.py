@@ -164,7 +164,8 @@ class Reduce(Operation):
         problem = self._with_batch_of(vector, self._validate((x, y)))
         if self.skip_self and problem.n_columns == 1 and self.rule.needs_a_pair:
             raise ValueError(
-                f"exclude_self leaves a lone row no distance to take the {self.rule.name} of."
+                f"X has only one row, so with exclude_self there is no distance to take the "
+                f"{self.rule.name} of."
             )
         if scanned is not None:
             # An infinite offset is allowed, as the usual way to mask a column.

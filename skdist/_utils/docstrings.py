@@ -124,8 +124,8 @@ _SHARED = {
         A C-contiguous float32 or float64 array for the result. It may be a ``np.memmap``.""",
     "options": """{dtype}
     method : {"auto", "direct"}, default="auto"
-        ``"auto"`` takes the fastest route that keeps the accuracy promise. ``"direct"`` never
-        uses an expanded (GEMM) form, so a value depends on its own two rows alone.
+        ``"auto"`` uses a matrix product for the pairs where that is accurate. ``"direct"`` always
+        subtracts the two rows. It is slower, but then no other row can change a value's last bits.
     {resources}""",
     "dtype": """dtype : {np.float32, np.float64}, default=None
         The dtype of the result and of the arithmetic. By default float32 if every input is
@@ -138,7 +138,7 @@ _SHARED = {
         ``NUMBA_NUM_THREADS`` or ``threadpoolctl`` allows fewer.
     working_memory : float, default=None
         Scratch memory in MiB, beyond the inputs and the result. None means scikit-learn's
-        ``working_memory`` setting. Below the size of one tile, one tile is used.
+        ``working_memory`` setting. A call always takes the little that its smallest block needs.
     progress : bool, default=False
         Whether to show a progress bar.""",
     "params": """**params

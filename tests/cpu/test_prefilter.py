@@ -8,6 +8,7 @@ from costs import changed_costs
 from helpers import assert_graph, assert_same_bits, sorted_neighbors
 from routes import GUARDED, on_general_path
 from samples import GEOMETRIES, awkward, normal
+from skdist._utils.routes import RouteName, recorded_routes
 
 
 @pytest.fixture(autouse=True)
@@ -73,3 +74,28 @@ def test_codes_on_the_edges_with_any_number_of_words(code_scans, metric, d):
     found = on_general_path(skdist.kneighbors, X, Y, 3, metric=metric)
     assert_same_bits(found, [distances[:, :3], indices[:, :3]])
     assert code_scans
+
+
+@pytest.mark.parametrize(("d", "has_codes"), [(20, False), (70, True)])
+def test_long_lists_of_wide_rows_take_codes(d, has_codes):
+    X, Y = normal(60, d), normal(3000, d, seed=1)
+    with recorded_routes() as routes:
+        found = on_general_path(skdist.kneighbors, X, Y, 20, n_jobs=1)
+    assert (RouteName.SHARED_CODES in routes) == has_codes
+    distances, indices = sorted_neighbors(X, Y)
+    assert_same_bits(found, [distances[:, :20], indices[:, :20]])
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean", "cosine", "cityblock"])
+def test_the_codes_of_a_radius_search_suit_its_radius(code_scans, metric):
+    """A short radius needs only coarse codes of a few axes, and a long one makes all useless."""
+    X, Y = np.split(normal(9040, 40) * 0.9 ** np.arange(40), [40])
+    distances, indices = sorted_neighbors(X, Y, metric=metric)
+    short, long = distances[:, 0].min() * 1.01, np.median(distances)
+    with changed_costs(search={"own_codes_payoff_factor": 0, "projected_value_ns": 0}):
+        for radius in (short, long):
+            code_scans.clear()
+            graph = skdist.radius_neighbors(X, Y, radius, metric=metric, n_jobs=1)
+            assert_graph(graph, distances, indices, distances <= radius, len(Y))
+            n_scanned = sum(n_pairs for _, n_pairs, _ in code_scans)
+            assert (n_scanned >= len(X) * len(Y)) == (radius == short)

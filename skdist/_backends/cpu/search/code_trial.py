@@ -22,6 +22,8 @@ from skdist._utils.threads import Progress, run_tasks
 from skdist_kernels.cpu.llvm.small_integers import CodeType
 from skdist_kernels.cpu.search.code_loop import ERROR_SLACK
 from skdist_kernels.cpu.search.codes import WORD_BYTES
+from skdist_kernels.formula import BOUND, Parameters
+from skdist_kernels.on_numpy import evaluate_on_numpy
 
 _QUERY_SHIFT = 0.37
 """The trial's queries start this share of their spacing in, so that few are in its sample."""
@@ -68,10 +70,11 @@ class _Points(NamedTuple):
 class _Trial:
     """Some rows of a segment as queries, each with the radius that holds its neighbours.
 
-    Distances are in the norm ``p`` of the codes, between prepared rows.
+    Distances are in the norm ``p`` of the codes, between prepared rows. The ``radius`` of a radius
+    search is a value of the metric. With None, each query takes that of its few nearest rows.
     """
 
-    def __init__(self, segment: Segment, p: int) -> None:
+    def __init__(self, segment: Segment, p: int, radius: float | None) -> None:
         table = costs().search
         self._segment = segment
         self._p = p
@@ -92,7 +95,8 @@ class _Trial:
             self._projected_sample = self._projection.by_numpy(sample)
 
         with np.errstate(all="ignore"):
-            self._radii = self._neighbor_radii() + segment.references.values["underflow"]
+            radii = self._neighbor_radii() if radius is None else self._given_radii(radius)
+            self._radii = radii + segment.references.values["underflow"]
 
     def _projected_widths(self) -> list[int]:
         """The widths of the projections that are worth a trial, in rising order."""
@@ -108,6 +112,19 @@ class _Trial:
         if self._p == 2:
             return _squared_distances(x, y)
         return self._segment.references.route.values(x[None], y[None])[0]
+
+    def _given_radii(self, radius: float) -> np.ndarray:
+        """For each query, how far the rows can be whose value is within ``radius``."""
+        references = self._segment.references
+        radii = np.full(len(self._whole.queries), radius)
+        if self._p == 1:
+            return radii
+        pruning_radius = references.metric.pruning_radius
+        assert pruning_radius is not None
+        scalars = Parameters([pruning_radius]).scalars
+        leaves = {node: np.asarray(references.values[str(node.label)]) for node in scalars}
+        [distances] = evaluate_on_numpy([pruning_radius], leaves | {BOUND: radii})
+        return distances
 
     def _neighbor_radii(self) -> np.ndarray:
         """For each query, about the distance to its last neighbour in the whole segment."""
@@ -179,10 +196,13 @@ class _Trial:
         return quantizer, 1 - np.count_nonzero(is_ruled_out) / is_ruled_out.size
 
 
-def best_quantizer(segment: Segment, n_queries: int | None) -> ScalarQuantizer | None:
+def best_quantizer(
+    segment: Segment, n_queries: int | None, radius: float | None
+) -> ScalarQuantizer | None:
     """The quantizer that promises the fastest search of a segment, if any beats a direct scan.
 
-    The codes serve one call with ``n_queries``, or else an index, whose calls may be small.
+    The codes serve one call with ``n_queries``, or else an index, whose calls may be small. If
+    that call is a radius search, ``radius`` is its typical radius.
     """
     table = costs().search
     references = segment.references
@@ -203,8 +223,10 @@ def best_quantizer(segment: Segment, n_queries: int | None) -> ScalarQuantizer |
         row_ns = references.width * table.projected_value_ns
         projecting_ns = row_ns / n_queries + row_ns / segment.n_rows
 
-    trial = _Trial(segment, p=candidates[0].p)
-    passed_pair_ns = table.loose_bound_factor * references.refine_ns
+    trial = _Trial(segment, p=candidates[0].p, radius=radius)
+    passed_pair_ns = references.refine_ns
+    if radius is None:
+        passed_pair_ns *= table.loose_bound_factor
     best = None
     best_ns = direct_ns * table.direct_scan_factor
     for code_type in candidates:

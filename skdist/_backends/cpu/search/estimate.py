@@ -63,12 +63,14 @@ class SearchEstimate(NamedTuple):
     selection_ns : about the time to fill one such list without a tree.
     trial_sink : the search's kind of sink, without its filter.
     trial_arguments : gives that sink's arguments for so many queries, whose results are dropped.
+    radius : the typical radius of a radius search, or else None.
     """
 
     k: int
     selection_ns: float
     trial_sink: Selection
     trial_arguments: Callable[[int], SinkArguments]
+    radius: float | None = None
 
     @classmethod
     def of_nearest(cls, k: int, n_references: int, dtype: np.dtype) -> SearchEstimate:
@@ -86,13 +88,19 @@ class SearchEstimate(NamedTuple):
     @classmethod
     def of_radii(cls, radii: np.ndarray, sink: Within | Counting) -> SearchEstimate:
         """The estimate for a search whose ``sink`` has no rules. Its trial has a typical radius."""
+        sample = np.sort(radii[sample_rows(len(radii), _SAMPLED_RADII)])
+        median = sample[len(sample) // 2, None]
 
         def trial_arguments(n_queries: int) -> SinkArguments:
-            sample = np.sort(radii[sample_rows(len(radii), _SAMPLED_RADII)])
-            median = sample[len(sample) // 2, None]
             if isinstance(sink, Counting):
                 return sink.arguments(NO_FILTER, median, np.zeros(n_queries, np.int64))
             pairs, values = sink.new_lists(0, radii.dtype)
             return sink.arguments(NO_FILTER, median, pairs, values)
 
-        return cls(k=0, selection_ns=0, trial_sink=sink, trial_arguments=trial_arguments)
+        return cls(
+            k=0,
+            selection_ns=0,
+            trial_sink=sink,
+            trial_arguments=trial_arguments,
+            radius=float(median[0]),
+        )

@@ -8,7 +8,7 @@
 3. A filter that leaves each query few references has those listed, and no others computed. That
    goes for each segment of an index too.
 4. Many queries pay for one segment of their own: a k-d tree, or the codes that a trial chooses.
-   A call on many threads otherwise makes one segment of plain codes, which they all share.
+   Failing those, many threads share one segment of plain codes, and so do long lists of wide rows.
 5. Otherwise segments are built a block at a time: codes if there are enough queries to pay for
    encoding, and else none. A direct scan then takes the filtering tile, or stores every pair.
 
@@ -156,8 +156,6 @@ class BlockwisePlan(SearchPlan):
     def pays_to_encode(self, n_queries: int) -> bool:
         """Say whether so many queries gain more from codes than encoding the references takes."""
         table = costs().search
-        if keeps_many(self.whole.n_rows, self.estimate.k):
-            return False
         n_needed = table.min_coded_queries
         n_needed += table.narrow_coded_values / self.references.width
         n_needed += table.coded_setup_pairs / max(self.whole.n_rows, 1)
@@ -166,8 +164,8 @@ class BlockwisePlan(SearchPlan):
     def start(self, rows: slice, sink: Selection) -> Offer:
         x = _prepared_queries(self._dense, rows)
         k = self.estimate.k
-        may_encode = self.pays_to_encode(len(x))
         bounds_pay = not keeps_many(self.whole.n_rows, k)
+        may_encode = bounds_pay and self.pays_to_encode(len(x))
         needs_bound = bounds_pay and len(x) >= costs().search.min_tile_queries
 
         def offer(columns: slice, arguments: SinkArguments, progress: Progress) -> None:
@@ -216,10 +214,12 @@ def _prepared_queries(source: DenseBlocks, rows: slice) -> np.ndarray:
     return source.prepare(source.x, UNBATCHED, rows)[0]
 
 
-def _with_best_codes(plain: Segment, n_queries: int | None = None) -> QuantizedSegment | None:
+def _with_best_codes(
+    plain: Segment, n_queries: int | None = None, radius: float | None = None
+) -> QuantizedSegment | None:
     """Encode a segment by the quantizer that a trial chooses, if any beats a direct scan."""
     references = plain.references
-    quantizer = best_quantizer(plain, n_queries)
+    quantizer = best_quantizer(plain, n_queries, radius)
     if quantizer is None:
         return None
     n_threads = threads_for(plain.n_rows * references.route.row_ns, references.options.n_jobs)
@@ -297,21 +297,34 @@ def _codes_for_one_call(source: DenseBlocks, scan: BlockwisePlan) -> QuantizedSe
     building_ns = trial_ns + m * width * table.projected_value_ns
     if n * scan.query_ns < table.own_codes_payoff_factor * building_ns:
         return None
-    return _with_best_codes(scan.whole, n)
+    return _with_best_codes(scan.whole, n, scan.estimate.radius)
+
+
+def _sharing_pays(scan: BlockwisePlan, n_queries: int, n_threads: int) -> bool:
+    """Say whether codes of all the references are faster than the blocks of the ``scan``."""
+    table = costs().search
+    m, k = scan.whole.n_rows, scan.estimate.k
+    # Each thread reads all the codes, so it needs enough queries to pay for that.
+    if not scan.pays_to_encode(n_queries) or n_queries < n_threads * table.min_sharing_queries:
+        return False
+    if not keeps_many(m, k):
+        return n_threads >= table.min_sharing_threads
+    # The scan would compute every pair, and the wider the rows, the longer that takes.
+    is_wide = scan.references.route.row_bytes >= table.wide_row_bytes
+    return is_wide and not keeps_many(m, k // table.wide_list_factor)
 
 
 def _shared_codes(source: DenseBlocks, scan: BlockwisePlan) -> SharedCodes | None:
-    """Encode all the references at once, if many threads would each do that, and they fit."""
+    """Encode all the references at once with no trial, if that pays and they fit the budget."""
     table = costs().search
     references = scan.references
     options = source.problem.options
     n, m = source.x.n_rows, source.y.n_rows
     usable = _usable_codes(source)
-    if not usable or references.stored_distance is None or not scan.pays_to_encode(n):
+    if not usable or references.stored_distance is None:
         return None
-    # Each thread reads all the codes, so it needs enough queries to pay for that.
     n_threads = threads_for(n * scan.query_ns, options.n_jobs)
-    if n_threads < table.min_sharing_threads or n < n_threads * table.min_sharing_queries:
+    if not _sharing_pays(scan, n, n_threads):
         return None
     row_bytes = sum(WORD_BYTES * (1 + each.n_words(references.width)) for each in usable)
     if m * row_bytes > options.budget * table.tree_budget_share:
