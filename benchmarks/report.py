@@ -12,6 +12,7 @@ import joblib
 from threadpoolctl import threadpool_info
 
 from benchmarks.row import Result
+from skdist_kernels.cpu.llvm.target import current_target
 
 PACKAGES = ["numpy", "numba", "scipy", "scikit-learn", "torch", "faiss-cpu", "numkong"]
 
@@ -60,12 +61,21 @@ def format_error(error: float | None) -> str:
     return "" if error is None else f"{error:.0e}" if error else "0"
 
 
-def _describe_machine() -> dict[str, str]:
+def _describe_cpu() -> str:
+    """Return the CPU's own name where Linux gives it. LLVM misnames the models that it lacks."""
     from llvmlite.binding import get_host_cpu_name
 
+    cpuinfo = Path("/proc/cpuinfo")
+    text = cpuinfo.read_text() if cpuinfo.exists() else ""
+    names = re.findall(r"model name\s*: (.*)", text) or [get_host_cpu_name()]
+    name = re.sub(r"\(R\)|\(TM\)| Processor", "", names[0])
+    return f"{name} ({platform.machine()}, {current_target().name})"
+
+
+def _describe_machine() -> dict[str, str]:
     installed = {package.name: package.version for package in metadata.distributions()}
     machine = {
-        "cpu": f"{get_host_cpu_name()} ({platform.machine()})",
+        "cpu": _describe_cpu(),
         "cores": str(joblib.cpu_count()),
         "python": platform.python_version(),
         **{name: installed[name] for name in PACKAGES if name in installed},

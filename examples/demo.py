@@ -3,18 +3,22 @@
 import time
 import timeit
 from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
+import scipy.cluster.hierarchy
 import scipy.spatial.distance
+import sklearn.cluster
 import sklearn.metrics
 import sklearn.neighbors
-from sklearn.cluster import HDBSCAN
 from sklearn.datasets import load_digits, make_blobs
 from sklearn.model_selection import train_test_split
-from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 
 import skdist
+
+Result = TypeVar("Result")
 
 LIBRARIES: dict[str, Callable[..., np.ndarray]] = {
     "skdist": skdist.cdist,
@@ -23,14 +27,26 @@ LIBRARIES: dict[str, Callable[..., np.ndarray]] = {
 }
 
 
+def timed(library: str, job: Callable[[], Result]) -> Result:
+    """Run a job and print its time. skdist runs it twice, as its first call compiles."""
+    if library == "skdist":
+        job()
+    start = time.perf_counter()
+    result = job()
+    print(f"  {library:<14}{(time.perf_counter() - start) * 1e3:8.0f} ms")
+    return result
+
+
 def classify_digits() -> None:
     X, y = load_digits(return_X_y=True)
     X_train, X_test, y_train, y_test = train_test_split(X, y, random_state=0, stratify=y)
     models = {
-        "skdist in a Pipeline": make_pipeline(
-            skdist.PairwiseDistanceTransformer(), KNeighborsClassifier(metric="precomputed")
+        "skdist's classifier": skdist.KNeighborsClassifier(),
+        "skdist's transformer": make_pipeline(
+            skdist.PairwiseDistanceTransformer(),
+            sklearn.neighbors.KNeighborsClassifier(metric="precomputed"),
         ),
-        "plain kNN": KNeighborsClassifier(),
+        "scikit-learn": sklearn.neighbors.KNeighborsClassifier(),
     }
     print(f"Accuracy on {len(X_test)} held-out digits")
     for name, model in models.items():
@@ -52,21 +68,21 @@ def search_fitted_rows() -> None:
 
 
 def cluster() -> None:
-    X, y = make_blobs(6000, 64, centers=10, random_state=0)
-    models = {
-        "skdist's graph": make_pipeline(
-            skdist.PairwiseDistanceTransformer(mode="connected"),
-            HDBSCAN(metric="precomputed", copy=False),
-        ),
-        "scikit-learn": HDBSCAN(copy=False),
-    }
+    X, _ = make_blobs(6000, 64, centers=10, random_state=0)
+
     print(f"\nHDBSCAN on {len(X)} rows of 64 features in 10 groups")
-    models["skdist's graph"].fit(X)  # It compiles its kernels on first use.
-    for name, model in models.items():
-        start = time.perf_counter()
-        labels = model.fit_predict(X)
-        seconds, score = time.perf_counter() - start, sklearn.metrics.adjusted_rand_score(y, labels)
-        print(f"  {name:<14}{seconds * 1e3:8.0f} ms    adjusted Rand index {score:.3f}")
+    # On rows this wide, scikit-learn's default algorithm is slower than this one.
+    peer = sklearn.cluster.HDBSCAN(algorithm="brute", n_jobs=-1, copy=False)
+    ours = timed("skdist", partial(skdist.HDBSCAN().fit_predict, X))
+    theirs = timed("scikit-learn", partial(peer.fit_predict, X))
+    agreement = sklearn.metrics.adjusted_rand_score(ours, theirs)
+    print(f"  The adjusted Rand index between their labels is {agreement:.3f}.")
+
+    print("\nWard linkage of the same rows")
+    ours = timed("skdist", partial(skdist.linkage, X, "ward"))
+    theirs = timed("SciPy", partial(scipy.cluster.hierarchy.linkage, X, "ward"))
+    difference = np.max(abs(ours[:, 2] / theirs[:, 2] - 1))
+    print(f"  The heights of their merges differ by at most {difference:.0e} of the height.")
 
 
 def compare(title: str, X: np.ndarray, Y: np.ndarray, metric: str, p: int) -> None:

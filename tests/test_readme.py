@@ -15,7 +15,7 @@ def test_the_table_of_speeds_is_that_of_the_recorded_run():
     assert summary["with_table"](README, summary["load"]()) == README, "Run doc/_ext/summary.py."
 
 
-def test_the_table_counts_every_row_that_faces_a_peer_and_no_other():
+def test_the_summary_counts_every_row_that_faces_a_peer_and_no_other():
     rows = [
         dict(zip(["group", "name", "best_peer", "ratio", "unit"], row))
         for row in [
@@ -27,11 +27,10 @@ def test_the_table_counts_every_row_that_faces_a_peer_and_no_other():
             ("cliffs", "walk", "easy twin", 9, "s"),
         ]
     ]
-    run = {"machine": {"cores": "2", "cpu": "some"}, "rows": rows}
-    lines = summary["with_table"]("<!-- speed -->\n<!-- /speed -->", run).splitlines()
-    assert [line.split(" | ")[1:] for line in lines if "**" in line] == [
-        ["2", "faiss, SciPy", "**2.0×**", "0.50× to 8.0× |"],
-        ["1", "a new peer", "**3.0×**", " |"],
+    jobs = summary["by_job"](rows)
+    assert [summary["cells"](job, found)[1:] for job, found in jobs.items()] == [
+        ["2", "faiss, SciPy", "**2.0×**", "0.50× to 8.0×"],
+        ["1", "a new peer", "**3.0×**", ""],
     ]
 
 

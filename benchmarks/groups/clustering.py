@@ -60,7 +60,7 @@ def _hdbscan_job(n_rows: int) -> Job:
 
 ROWS = [
     spanning_tree("SIFT, 12000 rows", 8, lambda: sift(12_000)),
-    spanning_tree("uniform, 100000x3", 0.7, uniform),
+    spanning_tree("uniform, 100000x3", 1, uniform),
     compared("connected graph and HDBSCAN, SIFT, 12000 rows", 10, hdbscan),
     peak_scratch("connected graph and HDBSCAN, SIFT, 100000 rows,", _hdbscan_job, 100_000),
 ]

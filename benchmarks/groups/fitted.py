@@ -105,12 +105,15 @@ def masked() -> Comparison:
 def places(metric: str, n_queries: int, target: float) -> Row:
     def build() -> Comparison:
         from scipy.spatial import KDTree
-        from sklearn.neighbors import BallTree
+        from sklearn.neighbors import BallTree, NearestNeighbors
 
         X, Y = real.places()
         if metric == "haversine":
             ball = BallTree(Y, metric=metric)
             peers = {"BallTree": lambda X: ball.query(X, K)}
+            if n_queries > 1:
+                threaded = NearestNeighbors(n_neighbors=K, metric=metric, n_jobs=-1).fit(Y)
+                peers["BallTree n_jobs"] = threaded.kneighbors
         else:
             tree = KDTree(Y)
             peers = {f"KDTree {n}": lambda X, n=n: tree.query(X, K, workers=n) for n in (1, -1)}
@@ -177,7 +180,7 @@ ROWS = [
     dense(real.sentences, 1000, 3),
     narrow("float16"),
     narrow("int8"),
-    compared("200000 packed fingerprints of 1024 bits, 50 lone queries", 1.2, fingerprints),
+    compared("200000 packed fingerprints of 1024 bits, 50 lone queries", 2, fingerprints),
     compared(_name(real.sift, 1, " half masked"), 3, masked),
     places("euclidean", 1, 1),
     places("euclidean", 1000, 1.5),

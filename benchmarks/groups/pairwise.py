@@ -12,6 +12,8 @@ ROWS_OF = {
     "additive_chi2_kernel": (128, distributions),
     "chi2_kernel": (128, distributions),
 }
+ON_ONE_THREAD = {*ROWS_OF, "manhattan_distances", "laplacian_kernel"}
+"""These spend their time outside BLAS, and use more cores only if they are called by name."""
 NAMES = [name for name in ours.__all__ if not name.startswith(("pairwise_", "paired_"))]
 
 
@@ -22,9 +24,15 @@ def against_namesake(name: str, dtype: str) -> Row:
         from sklearn.metrics import pairwise as theirs
 
         X, Y = data.operands()
+        namesake = getattr(theirs, name)
+        peers = {"scikit-learn": lambda: namesake(X, Y)}
+        if name in ON_ONE_THREAD:
+            by_name = theirs.pairwise_kernels if "kernel" in name else theirs.pairwise_distances
+            metric = name.rpartition("_")[0]
+            peers["scikit-learn n_jobs"] = lambda: by_name(X, Y, metric, n_jobs=-1)
         return Comparison(
             lambda: getattr(ours, name)(X, Y),
-            {"scikit-learn": lambda: getattr(theirs, name)(X, Y)},
+            peers,
             yardstick=matrix_product(X, Y),
         )
 

@@ -90,7 +90,14 @@ def sinkhorn_step(n: int) -> Row:
             terms = squares * -50 + LazyTensor(offsets[None, :, None])
             return torch.autograd.grad(terms.logsumexp(1).sum(), x)
 
-        return Comparison(ours, {"pykeops": keops})
+        def by_strips() -> Any:
+            gradients = []
+            for strip in x.detach().split(250):
+                terms = torch.cdist(strip.requires_grad_(), y).square() * -50 + offsets
+                gradients += torch.autograd.grad(terms.logsumexp(1).sum(), strip)
+            return torch.cat(gradients)
+
+        return Comparison(ours, {"pykeops": keops, "PyTorch in strips": by_strips})
 
     return compared(f"Sinkhorn step and gradient {n}x{n}x3", 8, build)
 
@@ -145,6 +152,7 @@ def batched_sinkhorn_step(n_items: int, n: int) -> Row:
 def weighted_histogram(n: int, reach: float) -> Row:
     def build() -> Comparison:
         from scipy.spatial import KDTree
+        from scipy.spatial.distance import pdist, squareform
 
         X = clouds(n, "float64")[0]
         edges = np.linspace(0, reach, 101)
@@ -154,10 +162,14 @@ def weighted_histogram(n: int, reach: float) -> Row:
             tree = KDTree(X)
             return tree.count_neighbors(tree, edges, weights=weights, cumulative=False)[1:] / 2
 
-        return Comparison(
-            lambda: skdist.pairwise_histogram(X, bins=edges, weights=weights),
-            {"SciPy KDTree": by_tree},
-        )
+        def of_all_pairs() -> np.ndarray:
+            products = squareform(np.outer(weights, weights), checks=False)
+            return np.histogram(pdist(X), 100, (0, reach), weights=products)[0]
+
+        peers = {"SciPy KDTree": by_tree}
+        if n <= 10_000:
+            peers["SciPy and NumPy"] = of_all_pairs
+        return Comparison(lambda: skdist.pairwise_histogram(X, bins=edges, weights=weights), peers)
 
     return compared(f"weighted histogram to {reach} float64 {n}x3", 1, build)
 

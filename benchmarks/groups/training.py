@@ -50,7 +50,7 @@ def contrastive(metric: str, n: int, n_features: int) -> Row:
         ours = loss(lambda x, y: cdist(x, y, metric=metric))
         return race((n, n_features), ours, {"PyTorch": loss(plain)})
 
-    return compared(f"contrastive {metric} {n}x{n_features}", 0.9, build)
+    return compared(f"contrastive {metric} {n}x{n_features}", 1.0, build)
 
 
 def paired(n: int, n_features: int) -> Row:

@@ -85,8 +85,10 @@ def chart(jobs: dict[str, list[Row]]) -> Figure:
 def generate(app: Sphinx) -> None:
     run = summary.load()
     write("benchmarks.inc", results(run))
+    jobs = summary.by_job(run["rows"])
+    write("jobs.inc", list_table(summary.HEADING, map(summary.cells, jobs, jobs.values())))
     write("fit.inc", fit_table(run["rows"]))
-    chart(summary.by_job(run["rows"])).savefig(GENERATED / "benchmarks.png", dpi=130)
+    chart(jobs).savefig(GENERATED / "benchmarks.png", dpi=130)
 
 
 def setup(app: Sphinx) -> None:

@@ -1,4 +1,4 @@
-"""Sum up doc/benchmarks.json by job. Run this file to write the table into README.md."""
+"""Sum up doc/benchmarks.json. Run this file to write the headline figures into README.md."""
 
 import json
 import re
@@ -15,7 +15,7 @@ JOBS = {
     "Search of fitted real data, one query a call": r"fitted: (?!.*fingerprints).*lone",
     "Search of fitted real data, many queries": r"fitted: (?!.*fingerprints).*queries",
     "Search among groups, and counts": r"filters: ",
-    "Building that index": r"fitted: .*, fit$",
+    "Building an index": r"fitted: .*, fit$",
     "kNN classifier and imputer": r"estimators: (kNN|KNN)",
     "DBSCAN and HDBSCAN": r"estimators: |clustering: .*HDBSCAN",
     "Hierarchical clustering": r"linkage: ",
@@ -33,6 +33,25 @@ JOBS = {
     "Comparing arrays": r"gradients: ",
     "A sweep of awkward shapes and tiny calls": r"sweep: ",
 }
+# The README shows these rows, each under the name by which people know the job.
+HEADLINES = {
+    "Euclidean matrix, 3,700 × 3,700 embeddings": "real: euclidean float32 3700x3700 sentences",
+    "Manhattan matrix, 3,840 × 3,840 random rows": "core: cityblock float32 3840x3840x128",
+    "10 nearest of 100,000 SIFT rows, 1,000 queries": "fitted: sift, 1000 queries",
+    "The same, 50 queries one by one": "fitted: sift, 50 lone queries",
+    "Grid search of a kNN classifier, 4,000 images": (
+        "estimators: kNN classifier, grid search of 3 metrics and 3 k"
+    ),
+    "KNNImputer, 5,000 rows": "estimators: KNNImputer, 5000x40, a tenth missing",
+    "DBSCAN, 12,000 embeddings": "estimators: DBSCAN, sentences, 12000 rows",
+    "HDBSCAN, 5,000 image patches": "estimators: HDBSCAN, patches, 5000 rows",
+    "Ward linkage, 9,000 SIFT rows": "linkage: ward, euclidean, sift, 9000 rows",
+    "Silhouette, 15,000 SIFT rows": "reductions: silhouette SIFT 15000x128",
+}
+FIRST_CALLS = {
+    "A small `cdist`": "a small cdist",
+    "`fit` and one query, 12,000 embeddings": "fit and one query, cosine, 12000 sentences",
+}
 _WITHOUT_PEERS = {"cliffs", "dask", "graphs", "memory", "startup"}
 _OURSELVES = r"skdist|built-in|plain cdist|100 calls"
 _LIBRARIES = {
@@ -41,6 +60,8 @@ _LIBRARIES = {
     "scikit-learn": r"scikit-learn|BallTree|cosine_similarity|HDBSCAN",
     "PyTorch": r"PyTorch",
     "faiss": r"faiss|Panorama",
+    "fastcluster": r"fastcluster",
+    "NumPy": r"NumPy",
 }
 _TABLE = re.compile(r"(?s)(?<=<!-- speed -->\n).*(?=<!-- /speed -->)")
 HEADING = ["Job", "Cases", "Fastest peers", "Ratio", "Range"]
@@ -72,9 +93,21 @@ def _times(ratio: float) -> str:
     return f"{ratio:.{2 if ratio < 1 else 1 if ratio < 10 else 0}f}×"
 
 
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
+
+
+def _library(row: Row) -> str:
+    return _first_match(_LIBRARIES, row["best_peer"], row["best_peer"])
+
+
+def _peer_and_time(row: Row) -> str:
+    return f"{_library(row)}, {_seconds(row['peers'][row['best_peer']])}"
+
+
 def cells(job: str, rows: list[Row]) -> list[str]:
     ratios = [row["ratio"] for row in rows]
-    peers = {_first_match(_LIBRARIES, row["best_peer"], row["best_peer"]) for row in rows}
+    peers = {_library(row) for row in rows}
     return [
         job,
         str(len(rows)),
@@ -84,11 +117,43 @@ def cells(job: str, rows: list[Row]) -> list[str]:
     ]
 
 
-def with_table(readme: str, run: dict[str, Any]) -> str:
-    table = [HEADING, ["---"] * len(HEADING), *map(cells, *zip(*by_job(run["rows"]).items()))]
+def _markdown_table(heading: list[str], rows: list[list[str]]) -> str:
+    lines = [heading, ["---"] * len(heading), *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def headline_figures(run: dict[str, Any]) -> str:
+    """Return the README's two tables, with the sentences that hold figures."""
+    rows = {f"{row['group']}: {row['name']}": row for row in run["rows"]}
+    warm_calls = []
+    for job, key in HEADLINES.items():
+        row = rows[key]
+        ratio = f"**{_times(row['ratio'])}**"
+        warm_calls.append([job, _seconds(row["ours"]), _peer_and_time(row), ratio])
+    first_calls = []
+    for job, name in FIRST_CALLS.items():
+        cold = rows[f"startup: cold: {name}"]
+        warm = rows[f"startup: warm: {name}"]
+        first_calls.append(
+            [job, _seconds(cold["ours"]), _seconds(warm["ours"]), _peer_and_time(warm)]
+        )
+
+    ratios = [row["ratio"] for row in filter(faces_a_peer, run["rows"])]
+    n_won = sum(ratio > 1 for ratio in ratios)
+    spread = f"from {_times(min(ratios))} to {_times(max(ratios))}"
     cpus = {f"{each['cores']} cores of {each['cpu']}" for each in run["machines"].values()}
-    machine = f"Measured on {' or '.join(sorted(cpus))}.\n\n".replace("znver", "AMD Zen ")
-    text = machine + "".join(f"| {' | '.join(line)} |\n" for line in table) + "\n"
+    paragraphs = [
+        f"These are calls after the first, on {' or '.join(sorted(cpus))}.\n",
+        _markdown_table(["Job", "skdist", "Fastest other library", "Speed-up"], warm_calls),
+        f"skdist is the fastest in {n_won} of all {len(ratios)} cases, which range {spread}.\n",
+        "A first call compiles code, which is kept on disk. These times are of whole processes.\n",
+        _markdown_table(["Script", "First run", "Later runs", "Other library"], first_calls),
+    ]
+    return "\n".join(paragraphs) + "\n"
+
+
+def with_table(readme: str, run: dict[str, Any]) -> str:
+    text = headline_figures(run)
     changed, count = _TABLE.subn(lambda _: text, readme)
     if not count:
         raise ValueError("README.md has lost the comments around its table of speeds.")

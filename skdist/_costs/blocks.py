@@ -16,7 +16,7 @@ class BlockCosts:
     min_threaded_ns: int = 500_000
     """A job up to this long takes one thread, as waking another takes longer than it saves."""
     thread_serial_ns: int = 100_000
-    """The time that a thread adds to a job while it holds the GIL. It was timed on Intel."""
+    """The time for which each thread of a job holds the GIL. It was timed on an Intel Xeon."""
     max_block_ns: int = 30_000_000
     """The longest block. Ctrl-C is noticed between blocks, so this is a choice, not a timing."""
     item_ns: int = 80

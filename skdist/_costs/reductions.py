@@ -24,7 +24,7 @@ class ReductionCosts:
     """A block also serves its transpose only if each thread gets so many of the upper triangle."""
 
     max_symmetric_side_runs: int = 2
-    """The longest side of such a block, in runs. It was timed on Intel Sapphire Rapids."""
+    """The longest side of such a block, in runs. It was timed on an Intel Xeon."""
 
     min_fused_rows: int = 96
     """The lowest block of a fused fold, over whose rows the packing of its columns is spread."""

@@ -129,7 +129,7 @@ class SearchCosts:
     code_read_queries: int = 8
     """Reading a code from memory takes about as long as comparing it with so many queries."""
 
-    # Codes that all threads share (benchmark group: estimators). Timed on Intel Sapphire Rapids.
+    # Codes that all threads share (benchmark group: estimators). Timed on an Intel Xeon.
 
     min_sharing_threads: int = 3
     """So many threads encode the references once for all, and fewer each do it for themselves."""

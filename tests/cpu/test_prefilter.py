@@ -9,6 +9,7 @@ from helpers import assert_graph, assert_same_bits, sorted_neighbors
 from routes import GUARDED, on_general_path
 from samples import GEOMETRIES, awkward, normal
 from skdist._utils.routes import RouteName, recorded_routes
+from structures import forced
 
 
 @pytest.fixture(autouse=True)
@@ -99,3 +100,21 @@ def test_the_codes_of_a_radius_search_suit_its_radius(code_scans, metric):
             assert_graph(graph, distances, indices, distances <= radius, len(Y))
             n_scanned = sum(n_pairs for _, n_pairs, _ in code_scans)
             assert (n_scanned >= len(X) * len(Y)) == (radius == short)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cityblock"])
+@pytest.mark.parametrize("route", ["CODES_8", "CODES_16", "SHARED_CODES"])
+def test_rounding_errors_that_point_along_the_gap(route, metric):
+    """On a diagonal line, the codes of two rows can be apart by all of their two errors more.
+
+    The even rows lie on the corners of the grid, so half of the pieces have no error at all.
+    """
+    rng = np.random.default_rng(0)
+    X, Y = (rng.uniform(-1, 1, (n, 1)).repeat(64, axis=1) for n in (1000, 2048))
+    Y[::2] = np.sign(Y[::2])
+    distances, indices = sorted_neighbors(X, Y, metric=metric)
+    radii = distances[:, 8]
+    with forced(RouteName[route]), recorded_routes() as routes:
+        graph = skdist.radius_neighbors(X, Y, radii, metric=metric)
+    assert RouteName[route] in routes
+    assert_graph(graph, distances, indices, distances <= radii[:, None], len(Y))

@@ -32,6 +32,11 @@ _REFERENCE_TERMS = 60_000
 _LARGEST_PROJECTED = 1e290
 """Rows that spread over more than 1e300 get no projection."""
 _DIRECT_LOOPS = ("pairs", "tiles")
+_WITHOUT_TENSOR_CORES = {
+    RouteName.CUDA_SPLIT_PRODUCT: RouteName.CUDA_EXPANDED,
+    RouteName.CUDA_PREFILTER: RouteName.CUDA_TILES,
+}
+"""The route that a real GPU must take in place of each of these, if it has no tensor cores."""
 
 # An index would merge the segments of so few rows into one.
 _SEVERAL_SEGMENTS = {"search": {"min_segment_rows": 0}}
@@ -173,7 +178,10 @@ class Trial:
         """Call a function, assert that it takes the case's route, and return its host result."""
         with recorded_routes() as taken:
             result = on_host(function(*args, **keywords))
-        assert self.case.route.member in taken, f"It took {sorted(each.name for each in taken)}"
+        expected = self.case.route.member
+        if expected in _WITHOUT_TENSOR_CORES and not self._gpu.has_tensor_cores:
+            expected = _WITHOUT_TENSOR_CORES[expected]
+        assert expected in taken, f"It took {sorted(each.name for each in taken)}"
         return result
 
     def new_estimator(self, kind):

@@ -58,7 +58,7 @@ def test_mahalanobis_keeps_the_digits_of_a_close_pair_far_from_the_centre():
     assert_accurate(skdist.cdist(X, Y, "mahalanobis", VI=VI), X, Y, "mahalanobis", VI=VI)
 
 
-@pytest.mark.xfail(strict=True, reason="Its rows in the cases keep clear of this underflow.")
+@pytest.mark.xfail(strict=True, reason="The manual lists this underflow, and the cases avoid it.")
 def test_kl_divergence_keeps_a_share_below_the_smallest_number():
     X, Y = np.float32([[1, 1]]), np.float32([[1e30, 1e-30]])
     assert_accurate(skdist.cdist(X, Y, "kl_divergence"), X, Y, "kl_divergence")
