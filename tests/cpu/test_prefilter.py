@@ -8,7 +8,10 @@ from costs import changed_costs
 from helpers import assert_graph, assert_same_bits, sorted_neighbors
 from routes import GUARDED, on_general_path
 from samples import GEOMETRIES, awkward, normal
+from skdist._backends.cpu.search.projection import Cube, Projection
+from skdist._backends.cpu.search.quantizer import ScalarQuantizer
 from skdist._utils.routes import RouteName, recorded_routes
+from skdist_kernels.cpu.llvm.small_integers import CodeType
 from structures import forced
 
 
@@ -118,3 +121,15 @@ def test_rounding_errors_that_point_along_the_gap(route, metric):
         graph = skdist.radius_neighbors(X, Y, radii, metric=metric)
     assert RouteName[route] in routes
     assert_graph(graph, distances, indices, distances <= radii[:, None], len(Y))
+
+
+def test_the_margin_of_projected_codes_covers_the_error_of_the_remainder():
+    """Of rows within the span of the axes, the remainder is the root of a rounding error."""
+    rows = normal(500, 3) @ normal(3, 40, seed=1)
+    projection = Projection.principal(rows, Cube.around(rows), width=8)
+    points = projection(rows)
+    quantizer = ScalarQuantizer(CodeType(16, 2), rows.dtype, Cube.around(points), projection)
+    code_gaps = skdist.pdist(points) * (quantizer.scale / projection.scale)
+    excess = (code_gaps - skdist.pdist(rows) * quantizer.scale).max()
+    remainders = points[:, -1] * (quantizer.scale / projection.scale)
+    assert 0 < max(excess, np.ptp(remainders)) < quantizer.margin

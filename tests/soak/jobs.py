@@ -377,7 +377,10 @@ def spanning_tree(case):
     )
     graph = scipy.sparse.coo_array(model.fit_transform(case.X))
     is_edge = np.eye(len(matrix), dtype=bool)
-    nearest = np.argsort(matrix, axis=1, kind="stable")[:, : min_samples + 1]
+    # A search measures a row against itself, which under russellrao does not give 0.
+    searched = matrix.copy()
+    np.fill_diagonal(searched, case.oracle(case.x, case.x.copy()).whole_direct_matrix().diagonal())
+    nearest = np.argsort(searched, axis=1, kind="stable")[:, : min_samples + 1]
     np.put_along_axis(is_edge, nearest, True, axis=1)
     is_edge[tree.tocoo().coords] = True
     is_edge |= is_edge.T
