@@ -281,7 +281,9 @@ def transformer(case):
         **case.estimator_keywords,
     )
     if len(case.y) < 3000:
-        _check_transformed(model, model.fit_transform(case.Y), case.oracle(case.y, None))
+        # A search measures a row against itself, which under russellrao does not give 0.
+        own_rows = case.oracle(case.y, case.y if mode in ("knn", "radius") else None)
+        _check_transformed(model, model.fit_transform(case.Y), own_rows)
     model.fit(case.Y)
     _check_transformed(model, model.transform(case.X), oracle)
 
@@ -377,7 +379,6 @@ def spanning_tree(case):
     )
     graph = scipy.sparse.coo_array(model.fit_transform(case.X))
     is_edge = np.eye(len(matrix), dtype=bool)
-    # A search measures a row against itself, which under russellrao does not give 0.
     searched = matrix.copy()
     np.fill_diagonal(searched, case.oracle(case.x, case.x.copy()).whole_direct_matrix().diagonal())
     nearest = np.argsort(searched, axis=1, kind="stable")[:, : min_samples + 1]
