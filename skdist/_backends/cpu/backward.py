@@ -14,7 +14,7 @@ from skdist._backends.common.backward import BackwardPass, Task
 from skdist._backends.common.pair_pass import PairPass
 from skdist._backends.common.preparation import DerivativeLoop
 from skdist._backends.cpu.blocks import Limits, Workload
-from skdist._backends.cpu.feeder import padded_block
+from skdist._backends.cpu.feeder import BlockBuffer, padded_block
 from skdist._backends.cpu.routes.direct import DirectRoute
 from skdist._core.binding import Binding
 from skdist._core.folds import RowFold
@@ -177,6 +177,7 @@ class CpuBackwardPass(BackwardPass):
             if result is not None:
                 result = _as_unfoldable(result, problem.dtype)
         super().__init__(problem, request, grad, result)
+        self._fold_buffer = BlockBuffer()
 
     def run(self, gradients: dict[str, np.ndarray]) -> None:
         problem = self.problem
@@ -231,7 +232,8 @@ class CpuBackwardPass(BackwardPass):
     def _fold_gradient(
         self, request: RowFold, block: Block, x: np.ndarray, y: np.ndarray
     ) -> np.ndarray:
-        values = padded_block((block.n_items, x.shape[1], y.shape[1]), self.dtype)
+        shape = block.n_items, x.shape[1], y.shape[1]
+        values = padded_block(shape, self.dtype, self._fold_buffer.empty)
         # Items that differ only in their weights or offsets have the same distances.
         n_distinct = max(len(x), len(y))
         distinct = values[:n_distinct]

@@ -52,7 +52,7 @@ def padded_block(
     return empty((*leading, pitch), dtype)[..., :n_columns]
 
 
-class _Buffer(threading.local):
+class BlockBuffer(threading.local):
     """Each thread's memory for one block after another. New pages would take longer to touch."""
 
     memory = np.empty(0)
@@ -115,8 +115,8 @@ class Feeder:
             and not problem.batch
             and n * m >= table.fusion.min_pairs
         )
-        self._values_buffer = _Buffer()
-        self._transposed_buffer = _Buffer()
+        self._values_buffer = BlockBuffer()
+        self._transposed_buffer = BlockBuffer()
 
     def room_for(self, block: Block) -> np.ndarray:
         """Return this thread's memory for the distances of a block, which ``stored`` fills."""
