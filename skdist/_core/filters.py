@@ -9,7 +9,7 @@ hands a rule that its kernels do not know to the CPU.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -70,6 +70,10 @@ class Filter:
     floors: np.ndarray | None = None
     has_fitted_groups: bool = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Dask names its tasks by their pickles, which must not depend on what has been cached.
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     @cached_property
     def derived(self) -> dict[object, Any]:
         """What searches have derived from the arrays, for as long as this filter is in use."""
@@ -81,7 +85,7 @@ class Filter:
         assert self.allowed is not None
         return int(np.count_nonzero(self.allowed))
 
-    @property
+    @cached_property
     def is_narrowing(self) -> bool:
         """Whether the filter may leave a query only a small share of the references."""
         return self.allowed is not None or self.among == "same"
@@ -101,7 +105,7 @@ class Filter:
         n_groups = int(self.query_groups.max(initial=0)) + 1
         return np.bincount(groups, minlength=n_groups)[self.query_groups]
 
-    @property
+    @cached_property
     def rules(self) -> tuple[Rule, ...]:
         """The rules to compile into the sink. Every sink applies ``skip_self`` and ``allowed``."""
         rules: tuple[Rule, ...] = ()
@@ -111,7 +115,7 @@ class Filter:
             rules += (FLOORS,)
         return rules
 
-    @property
+    @cached_property
     def excludes_any(self) -> bool:
         """Whether the filter does more than ``skip_self``, so that near rows may not be found."""
         return self.allowed is not None or bool(self.rules)

@@ -26,6 +26,9 @@ class ReductionCosts:
     max_symmetric_side_runs: int = 2
     """The longest side of such a block, in runs. It was timed on an Intel Xeon."""
 
+    max_small_block_threads: int = 8
+    """Up to so many threads, its side is one run."""
+
     min_fused_rows: int = 96
     """The lowest block of a fused fold, over whose rows the packing of its columns is spread."""
 

@@ -31,7 +31,7 @@ def nearest_request(k: int, skip_self: bool) -> KNearest:
     """Return the request for a plain search. Building it anew would slow down a small call."""
     request = _kept_requests.get((k, skip_self))
     if request is None:
-        request = KNearest(k, Filter(skip_self=skip_self))
+        request = KNearest(k, SKIP_SELF if skip_self else ALL_PAIRS)
         if len(_kept_requests) < _MAX_KEPT_REQUESTS:
             _kept_requests[k, skip_self] = request
     return request

@@ -107,7 +107,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def check_count(name: str, value: Any, lowest: int = 1) -> int:
     """Return an argument that must be an integer of at least ``lowest``."""
-    if not is_integer(value):
+    if type(value) is not int and not is_integer(value):
         raise TypeError(f"{name} must be an integer, got {value!r}.")
     if value < lowest:
         raise ValueError(f"{name} must be at least {lowest}, got {value}.")

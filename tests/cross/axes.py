@@ -278,13 +278,7 @@ def _searching(name, serves, loop, **sizes):
 
 
 _FUSED = {"fusion": {"min_pairs": 0, "min_side_rows": 0}}
-_SYMMETRIC = {
-    "reductions": {
-        "min_symmetric_row_bytes": 0,
-        "min_symmetric_thread_blocks": 0,
-        "max_symmetric_side_runs": 1,
-    }
-}
+_SYMMETRIC = {"reductions": {"min_symmetric_row_bytes": 0, "min_symmetric_thread_blocks": 0}}
 # Each width is a kernel of its own on a GPU.
 _ONE_WIDTH = (7,)
 

@@ -189,8 +189,12 @@ class RowWalk:
 
         pairs_in_budget = feeder.limits.budget // BUDGET_PARTS // problem.dtype.itemsize
         max_pairs = min(pairs_in_budget, feeder.max_sink_pairs)
-        n_blocks_needed = table.min_symmetric_thread_blocks * feeder.limits.n_threads
-        for n_runs in range(table.max_symmetric_side_runs, 0, -1):
+        n_threads = feeder.limits.n_threads
+        n_blocks_needed = table.min_symmetric_thread_blocks * n_threads
+        # The smallest blocks stay in the cache, but many threads would wait for the GIL after each.
+        has_many_threads = n_threads > table.max_small_block_threads
+        max_runs = table.max_symmetric_side_runs if has_many_threads else 1
+        for n_runs in range(max_runs, 0, -1):
             side = n_runs * RUN
             n_blocks = (problem.n_rows / side) ** 2 / 2
             if side**2 <= max_pairs and n_blocks >= n_blocks_needed:

@@ -277,15 +277,12 @@ class Nearest(Selection[NearestArguments]):
         n_seen: int = 0,
     ) -> NearestArguments:
         """The arguments for a block of adjacent columns."""
+        skip_self = sink_filter.skip_self
+        allowed = sink_filter.allowed
+        step = 1
+        # The fields are given by position, as keywords would slow down a lone query.
         arguments = NearestArguments(
-            row0=row0,
-            column0=column0,
-            distances=distances,
-            indices=indices,
-            n_seen=n_seen,
-            skip_self=sink_filter.skip_self,
-            allowed=sink_filter.allowed,
-            step=1,
+            row0, column0, distances, indices, n_seen, skip_self, allowed, step
         )
         return _extended(arguments, sink_filter.arrays) if self.rules else arguments
 

@@ -9,6 +9,7 @@ Each module imports only those beside and below it::
     plan                            the choice of a structure for a search
     index                           the segments that are kept for fitted references
     code_trial                      the estimate that chooses the codes of a fitted segment
+    shared_codes                    codes that one call makes for all its threads, with no trial
     kd_tree, prefilter, listed      the segments that have a structure
     quantizer, projection           how rows become codes
     segments                        a run of references, and the direct scan

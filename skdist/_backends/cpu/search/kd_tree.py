@@ -306,7 +306,9 @@ class FittedTreeSegment(TreeSegment):
         return tree
 
     def for_search(self, pair_filter: Filter, k: int, n_queries: int) -> Segment:
-        if self._max_k == math.inf or (0 < k <= self._max_k and not pair_filter.excludes_any):
+        if 0 < k <= self._max_k and not pair_filter.excludes_any:
+            return self
+        if self._max_k == math.inf:
             return super().for_search(pair_filter, k, n_queries)
         tree = self._of_all_rows.with_references(self.references)
         return tree.for_search(pair_filter, k, n_queries)
