@@ -86,10 +86,11 @@ def against_threads(effort: Effort) -> Result:
         client.run(warm_up)
         references = generated(1_000_000, 125_000, seed=1).persist()
         Y = references.compute()
-        # The queries are as many as make the job long enough on this machine.
+        # The queries are as many as make the job long enough on this machine. A long job is quicker
+        # for each query than this short one, which the factor allows for.
         start = time.perf_counter()
         skdist.kneighbors(Y[:1024], Y, K, n_jobs=N_WORKERS)
-        n_blocks = int(1.4 * MIN_JOB / (time.perf_counter() - start) * 1024 / 2048) + 1
+        n_blocks = int(2 * MIN_JOB / (time.perf_counter() - start) * 1024 / 2048) + 1
         queries = generated(2048 * n_blocks, 2048, seed=2).persist()
         X = queries.compute()
         wait([queries, references])

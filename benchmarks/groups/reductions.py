@@ -61,6 +61,7 @@ def gaussian_sums(name: str, n: int, rows: Any, gamma: float, target: float) -> 
             strips = np.array_split(X, n // 500)
             return np.concatenate([rbf_kernel(each, Y, gamma) @ weights for each in strips])
 
+        keops()  # It compiles on its first call.
         how = {"metric": "sqeuclidean", "transform": lambda d: np.exp(-gamma * d)}
         exact = np.exp(-gamma * ((X[:20, None].astype(float) - Y) ** 2).sum(-1)) @ weights
         return Comparison(
@@ -97,6 +98,7 @@ def sinkhorn_step(n: int) -> Row:
                 gradients += torch.autograd.grad(terms.logsumexp(1).sum(), strip)
             return torch.cat(gradients)
 
+        keops()  # It compiles on its first call.
         return Comparison(ours, {"pykeops": keops, "PyTorch in strips": by_strips})
 
     return compared(f"Sinkhorn step and gradient {n}x{n}x3", 8, build)
@@ -144,6 +146,7 @@ def batched_sinkhorn_step(n_items: int, n: int) -> Row:
             terms = torch.cdist(x, y).square() * -50 + offsets[:, None]
             return torch.autograd.grad(terms.logsumexp(2).sum(), leaves)
 
+        keops()  # It compiles on its first call.
         return Comparison(ours, {"pykeops": keops, "PyTorch": dense})
 
     return compared(f"batched Sinkhorn step and gradients {n_items}x{n}x{n}x3", 1, build)

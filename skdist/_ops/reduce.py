@@ -148,7 +148,7 @@ class Reduce(Operation):
     def tracked(self, tracks_operands: bool) -> Self:
         call = self.call.with_own_params()
         if self.rule.gradient_reads_result:
-            # The backward pass can then use the result as it is. `vjp` gives the reason.
+            # `FoldBackward` needs the bits of the direct form, and would compute the result again.
             call = call.with_options(method="direct")
         return replace(self, call=call, is_tracked=True, tracks_operands=tracks_operands)
 
@@ -203,12 +203,6 @@ class Reduce(Operation):
         if wrt_operands:
             check_differentiable(problem.spec)
             backward_problem = widened_if_steep(problem)
-        if self.rule.gradient_reads_result and self.call.options.method != "direct":
-            # The backward pass compares direct distances with the result, as in exp(term - result).
-            # That would magnify the rounding of any other route, so the result is computed again.
-            direct_call = problem.call.with_options(method="direct")
-            backward_problem = replace(backward_problem, call=direct_call)
-            result = None
 
         engine = select_engine(backward_problem, grad=grad)
         gradients = engine.vjp(request, self._sides(wrt, len(operands)), grad, result)

@@ -35,6 +35,7 @@ class RouteName(Enum):
     SHARED_CODES = "a search behind codes that one call makes once for all its threads"
     KD_TREE = "a search in a k-d tree"
     SELF_SEARCH = "a search of wide rows among themselves, with near queries taken together"
+    SELF_SEARCH_IN_TREE = "a search of rows among themselves, in the order of their k-d tree"
     LISTED = "a search that computes only the pairs which a filter allows, one at a time"
     NARROWED = "a filtered search as plain ones, among copies of the allowed rows"
     BATCHED_SEARCH = "a search of many small batch items at a time"

@@ -292,7 +292,7 @@ class FilterWithTimes(Filter):
 
 @pytest.mark.parametrize(
     "where",
-    [*(route.name for route in structures.SETTINGS if route.name != "SELF_SEARCH"), "dask", "cuda"],
+    [*(route.name for route in structures.SETTINGS if "SELF" not in route.name), "dask", "cuda"],
 )
 def test_a_new_filter_is_one_rule_and_its_fields(where, emulated):
     X, Y = normal(30, 12).clip(0), normal(200, 12, seed=1).clip(0)

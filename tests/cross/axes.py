@@ -310,6 +310,9 @@ ROUTES = [
     _searching(
         "SELF_SEARCH", ("nearest", "spanning_tree"), "8 bits", n_references=150, widths=(27,)
     ),
+    _searching(
+        "SELF_SEARCH_IN_TREE", ("nearest", "spanning_tree"), "tree", n_references=150, widths=(3, 7)
+    ),
     _searching("LISTED", SEARCHES, "listed"),
     _searching("NARROWED", SEARCHES, "tiles"),
     _searching("BATCHED_SEARCH", ("nearest",), "tiles", n_items=3),

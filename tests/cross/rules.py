@@ -143,7 +143,7 @@ def the_route_suits_the_metric(route, metric):
             return has_euclidean_codes or metric.name == "cityblock"
         case "PROJECTED_CODES" | "SELF_SEARCH" | "CUDA_PREFILTER":
             return has_euclidean_codes
-        case "KD_TREE":
+        case "KD_TREE" | "SELF_SEARCH_IN_TREE":
             return metric.has_pruning_radius
         case "SYMMETRIC_BLOCKS":
             return metric.is_built_in and metric.name != "kl_divergence"
@@ -197,7 +197,14 @@ def the_filtering_tile_skips_no_group(route, filter):
 def the_self_search_has_one_input(route, result, filter, history):
     """Its queries are all the references, and each may find nearly all of those."""
     is_self = result.has_one_input or filter.name == "skip_self"
-    return route.name != "SELF_SEARCH" or (is_self and history.name != "thinned")
+    return not route.name.startswith("SELF_SEARCH") or (is_self and history.name != "thinned")
+
+
+@rule
+def the_order_of_a_tree_is_for_one_array(route, history, container):
+    """One tree must hold all the rows, and those must be quick to pick."""
+    is_array = container.name in ("array", "strided", "tensor")
+    return route.name != "SELF_SEARCH_IN_TREE" or (is_array and history.name != "grown")
 
 
 @rule

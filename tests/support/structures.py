@@ -41,6 +41,9 @@ _NO_STRUCTURE = {**_NO_TREE, "code_bits": ()}
 
 SETTINGS = {
     RouteName.KD_TREE: {"search": _TREE},
+    RouteName.SELF_SEARCH_IN_TREE: {
+        "search": {**_TREE, "min_ordered_tree_rows": 0, "sorted_row_copies": math.inf}
+    },
     RouteName.CODES_8: {"search": {**_CODES, "code_bits": (8,)}},
     RouteName.CODES_16: {"search": {**_CODES, "code_bits": (16,)}},
     RouteName.PROJECTED_CODES: {"search": _PROJECTED},

@@ -169,3 +169,14 @@ def cut_matrix(
             width = even_step(m - first_column, max_width, _TILE_SIDE)
             for columns in gen_slices(first_column, m, width):
                 yield Block(items, strip, columns)
+
+
+def pairs_in(block: Block, is_triangle: bool) -> int:
+    """Return about how many pairs of one item a block computes, for the progress bar."""
+    rows = block.rows
+    columns = block.columns
+    n_pairs = length(rows) * length(columns)
+    if is_triangle:
+        on_diagonal = max(min(rows.stop, columns.stop) - columns.start, 0)
+        n_pairs -= on_diagonal**2 // 2
+    return n_pairs

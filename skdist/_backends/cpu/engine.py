@@ -10,7 +10,7 @@ import numpy as np
 
 from skdist._backends.common.engine import Drivers, LocalEngine, by_item_if_needed
 from skdist._backends.cpu.backward import CpuBackwardPass, CpuPairPass
-from skdist._backends.cpu.blocks import Limits, cut_matrix
+from skdist._backends.cpu.blocks import Limits, cut_matrix, pairs_in
 from skdist._backends.cpu.histogram import count_pairs
 from skdist._backends.cpu.reductions import fold_rows, is_nearest_search, silhouette
 from skdist._backends.cpu.search.narrowing import narrowing_pays, run_narrowed
@@ -38,17 +38,6 @@ from skdist_kernels.cpu.block_loops import mirror_loop
 from skdist_kernels.cpu.sinks.base import StoreArguments
 from skdist_kernels.layout import Layout
 from skdist_kernels.lazy import cached_property
-
-
-def _pairs_in(block: Block, is_triangle: bool) -> int:
-    """Return about how many pairs of one item a block computes, for the progress bar."""
-    rows = block.rows
-    columns = block.columns
-    n_pairs = length(rows) * length(columns)
-    if is_triangle:
-        on_diagonal = max(min(rows.stop, columns.stop) - columns.start, 0)
-        n_pairs -= on_diagonal**2 // 2
-    return n_pairs
 
 
 class CpuEngine(LocalEngine):
@@ -166,7 +155,7 @@ class CpuEngine(LocalEngine):
             source.store(block, arguments)
             if layout == Layout.UPPER:
                 mirror_loop(problem.dtype)((target, top, block.rows.stop, left, block.columns.stop))
-            progress.step(len(target) * _pairs_in(block, is_triangle))
+            progress.step(len(target) * pairs_in(block, is_triangle))
 
         with progress_bar(problem.options.progress, n_pairs) as report:
             blocks = cut_matrix(source, limits, problem.batch, rows, n_columns, is_triangle)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from skdist._backends.common.expanded import trial_rows
+from skdist._backends.cpu.blocks import pairs_in
 from skdist._backends.cpu.feeder import Feeder
 from skdist._backends.cpu.routes.direct import GuardedRoute
 from skdist._backends.cpu.routes.rescaled import rescaled_route
@@ -166,13 +167,8 @@ def _count_near_pairs(
 
 def _pairs_accounted_for(block: Block, is_upper: bool) -> int:
     """Return a block's share of all n * m pairs. One of the upper triangle stands for two."""
-    rows = block.rows
-    columns = block.columns
-    n_pairs = length(rows) * length(columns)
-    if is_upper:
-        on_diagonal = max(min(rows.stop, columns.stop) - columns.start, 0)
-        n_pairs = 2 * n_pairs - on_diagonal**2
-    return block.n_items * n_pairs
+    n_pairs = block.n_items * pairs_in(block, is_upper)
+    return 2 * n_pairs if is_upper else n_pairs
 
 
 def _count_all_pairs(feeder: Feeder, request: Histogram, counter: _Counter) -> None:

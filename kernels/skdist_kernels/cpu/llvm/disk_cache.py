@@ -30,7 +30,8 @@ def _folders() -> list[Path]:
     ]
     if numba.config.CACHE_DIR:
         folders.insert(0, Path(numba.config.CACHE_DIR))
-    return [folder / "skdist" for folder in folders]
+    # A folder named as the package could hide that, if it lay beside a user's script.
+    return [folder / "skdist-kernels" for folder in folders]
 
 
 def _checksum(name: str, content: bytes) -> bytes:

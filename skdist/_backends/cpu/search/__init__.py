@@ -4,7 +4,7 @@ Each module imports only those beside and below it::
 
     narrowing, gathering            filtered searches, as plain ones among the allowed rows
     nearest, radius, few_queries    the drivers, which fill lists, graphs and counts
-    self_search                     the nearest of many wide rows among themselves
+    self_search                     the nearest of many rows among themselves
     strips                          how queries and references are shared among threads
     plan                            the choice of a structure for a search
     index                           the segments that are kept for fitted references

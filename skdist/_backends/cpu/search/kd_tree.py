@@ -197,6 +197,11 @@ class TreeSegment(Segment):
             box_size = float(np.sum(references.values["box"]))
             self._values["underflow"] += _IMAGE_ROUNDINGS * float(limits.eps) * box_size
 
+    @property
+    def order(self) -> np.ndarray:
+        """The rows that the tree holds, in the order of its leaves."""
+        return self._tree.order
+
     def for_search(self, pair_filter: Filter, k: int, n_queries: int) -> Segment:
         """Mark the entries that hold nothing which a query may find, if that pays."""
         groups = pair_filter.groups if pair_filter.among == "other" else None

@@ -1,10 +1,11 @@
-"""The nearest of many wide rows among themselves, which is the graph that most clustering needs.
+"""The nearest of many rows among themselves, which is the graph that most clustering needs.
 
-A scan of codes spends most of its time on the pairs that pass: while a query's bound is still
-loose, and on fetching their rows. Here the queries are taken in the order of a k-d tree on the
-leading principal axes, so a strip holds rows that are near each other. Its queries are references
-too, so their distances to each other give each a tight bound before the scan begins. They also
-let much the same references pass, which then stay in the cache.
+The queries are taken in an order in which each is near the next. They then visit much the same
+references, which stay in the cache. Rows in a k-d tree take the order of that tree.
+
+Wide rows take the order of a tree on their leading principal axes. A scan of their codes spends
+much of its time on the pairs that pass while a query's bound is still loose. The queries of a strip
+are references too, so their distances to each other give each a tight bound before the scan begins.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from __future__ import annotations
 import numpy as np
 
 from skdist._backends.cpu.search.code_trial import may_be_projected
-from skdist._backends.cpu.search.kd_tree import tree_order
+from skdist._backends.cpu.search.kd_tree import TreeSegment, tree_order
 from skdist._backends.cpu.search.plan import IndexedPlan, SearchPlan
 from skdist._backends.cpu.search.prefilter import QuantizedSegment
 from skdist._backends.cpu.search.projection import Cube, Projection
@@ -23,6 +24,7 @@ from skdist._core.filters import Filter
 from skdist._core.problem import Problem
 from skdist._core.searches import KNearest, NeighborLists
 from skdist._costs import costs
+from skdist._inputs.operand import DenseOperand
 from skdist._inputs.picking import picked
 from skdist._utils.chunking import UNBATCHED, gen_slices
 from skdist._utils.routes import RouteName, note_route
@@ -31,15 +33,21 @@ from skdist_kernels.cpu.sinks.selections import Nearest, nearest_sink
 
 
 def suits_self_search(problem: Problem, plan: SearchPlan, request: KNearest) -> bool:
-    """Say whether the queries are the references, which are many, wide and behind codes."""
+    """Say whether the queries are the references, which are many, and in a tree or behind codes."""
     if problem.x is not problem.y or request.filter.is_narrowing:
         return False
-    if not isinstance(plan, IndexedPlan) or not isinstance(plan.segments[0], QuantizedSegment):
-        return False
-    if isinstance(plan.segments[0], SharedCodes):
-        return False  # The call was too brief to pay for principal axes.
     # The lists have one more place, for the query itself, and must stay sorted.
-    return request.k < Nearest.MAX_SORTED and may_be_projected(plan.segments[0])
+    if not isinstance(plan, IndexedPlan) or request.k >= Nearest.MAX_SORTED:
+        return False
+    segment = plan.segments[0]
+    if isinstance(segment, TreeSegment):
+        is_quick_to_pick = isinstance(segment.references.operand, DenseOperand)
+        has_all_rows = len(segment.order) == problem.n_rows
+        is_large = problem.n_rows >= costs().search.min_ordered_tree_rows
+        return is_quick_to_pick and has_all_rows and is_large
+    if isinstance(segment, SharedCodes):
+        return False  # The call was too brief to pay for principal axes.
+    return isinstance(segment, QuantizedSegment) and may_be_projected(segment)
 
 
 def _principal_axes(segment: Segment) -> Projection | None:
@@ -53,6 +61,8 @@ def _principal_axes(segment: Segment) -> Projection | None:
 
 def _near_order(first_segment: Segment, n_threads: int) -> np.ndarray:
     """Return an order of all the references in which each is mostly near those around it."""
+    if isinstance(first_segment, TreeSegment):
+        return first_segment.order
     references = first_segment.references
     n_rows = references.operand.n_rows
     projection = _principal_axes(first_segment)
@@ -91,8 +101,9 @@ def find_among_themselves(
     problem: Problem, plan: SearchPlan, request: KNearest, out: NeighborLists
 ) -> None:
     """Fill the lists ``out``, for a search that ``suits_self_search``."""
-    note_route(RouteName.SELF_SEARCH)
     assert isinstance(plan, IndexedPlan)
+    has_tree = isinstance(plan.segments[0], TreeSegment)
+    note_route(RouteName.SELF_SEARCH_IN_TREE if has_tree else RouteName.SELF_SEARCH)
     references = plan.segments[0].references
     dtype = references.dtype
     pair_filter = request.filter
@@ -104,15 +115,15 @@ def find_among_themselves(
     def search_strip(strip: Strip, progress: Progress) -> None:
         rows = order[strip.rows]
         x = references.prepare(picked(references.operand, rows), UNBATCHED, slice(None))[0]
-        bounds = np.empty((len(rows), 1), dtype)
-        for part in gen_slices(0, len(rows), costs().search.bounding_block_rows):
-            bounds[part, 0] = _bounds_among(references, x[part], rows[part], k, pair_filter)
-
         sink_filter = pair_filter.for_picked(rows, slice(None), skip_self=False).for_sink(dtype)
         sink = nearest_sink(sink_filter.rules)
         lists = sink.new_lists(len(rows), k, dtype, request.bound(dtype))
         arguments = sink.arguments(sink_filter, *lists)
-        sink.set_bound(arguments, bounds)
+        if not has_tree:  # A tree brings the nearest rows first, and so needs no first bound.
+            bounds = np.empty((len(rows), 1), dtype)
+            for part in gen_slices(0, len(rows), costs().search.bounding_block_rows):
+                bounds[part, 0] = _bounds_among(references, x[part], rows[part], k, pair_filter)
+            sink.set_bound(arguments, bounds)
         for segment in plan.segments:
             segment.scan(x, sink, arguments, k, progress)
         if pair_filter.skip_self:
