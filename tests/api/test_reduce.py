@@ -409,7 +409,7 @@ def test_the_progress_bar_ends_at_all_pairs(capsys):
         ({"reduce": "min", "offsets": np.ones((3, 2))}, ["offsets", r"\(3,\),"]),
         ({"reduce": "min", "offsets": [0, 0, np.nan]}, ["offsets", "NaN"]),
         ({"Y": [[1]], "exclude_self": True}, ["exclude_self", "Y must be None"]),
-        ({"X": [[1]], "reduce": "min", "exclude_self": True}, ["exclude_self", "lone"]),
+        ({"X": [[1]], "reduce": "min", "exclude_self": True}, ["exclude_self", "only one row"]),
         ({"transform": "exp"}, ["transform", "function"]),
         ({"transform": lambda d: d if d > 1 else 0}, ["transform cannot branch", "np.where"]),
         ({"transform": math.exp}, ["transform cannot", "math"]),
