@@ -7,7 +7,6 @@ import os
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from skdist._inputs.types import StoredArray
 from skdist._utils.options import is_instance
@@ -28,6 +27,17 @@ class _FileRange(NamedTuple):
     is_copy_on_write: bool
 
 
+def _address_range(array: np.ndarray) -> tuple[int, int]:
+    """Return the lowest address of an array's values, and the one just after the highest.
+
+    NumPy's own ``byte_bounds`` has no name that versions 1.26 and 2 share.
+    """
+    extents = [(size - 1) * stride for size, stride in zip(array.shape, array.strides)]
+    lowest = array.ctypes.data + sum(extent for extent in extents if extent < 0)
+    highest = array.ctypes.data + sum(extent for extent in extents if extent > 0)
+    return lowest, highest + array.itemsize
+
+
 def _mapped_range(array: np.ndarray) -> _FileRange | None:
     """Return the range of a ``np.memmap`` or of any view of one, and None for other arrays."""
     whole = array
@@ -37,8 +47,8 @@ def _mapped_range(array: np.ndarray) -> _FileRange | None:
     if not (is_mapped and isinstance(whole, np.memmap) and whole.filename and array.size):
         return None
     # A view inherits the `offset` of the whole map, so its own follows from the addresses.
-    address_of_file = byte_bounds(whole)[0] - whole.offset
-    first_address, stop_address = byte_bounds(array)
+    address_of_file = whole.ctypes.data - whole.offset
+    first_address, stop_address = _address_range(array)
     return _FileRange(
         path=whole.filename,
         start=first_address - address_of_file,
