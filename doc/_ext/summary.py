@@ -53,7 +53,7 @@ FIRST_CALLS = {
     "`fit` and one query, 12,000 embeddings": "fit and one query, cosine, 12000 sentences",
 }
 _WITHOUT_PEERS = {"cliffs", "dask", "graphs", "memory", "startup"}
-_OURSELVES = r"skdist|built-in|plain cdist|100 calls"
+_OURSELVES = r"skdist|easy twin|built-in|plain cdist|100 calls"
 _LIBRARIES = {
     "SciPy": r"SciPy|KDTree",
     "scikit-learn-intelex": r".*intelex",
