@@ -19,7 +19,7 @@ from skdist_kernels.lazy import bounded_cache
 _TESTED_AT_ONCE = 32
 """So many stored distances are compared with a row's bound before the first branch."""
 _MIN_PRIMED_RANK = 3
-_MIN_PRIMED_ENTRIES = 100
+_MIN_PRIMED_ENTRIES = 300
 """With shorter or fewer lists, ``np.partition`` takes longer than its bound saves."""
 _MASK = ArrayType(np.uint8, 1)
 
