@@ -133,7 +133,7 @@ def _share_differing(counts: _Counts) -> Expr:
 
 
 _SHARE_OF_DIFFERING_BITS = Formula(count_bits(X_WORD ^ Y_WORD) / _TOTAL_WEIGHT)
-"""This takes one count where the set metrics take three, which a lone query cannot share."""
+"""Unweighted hamming on words. It takes one count of bits, where the set formula takes three."""
 
 
 @cache

@@ -124,8 +124,8 @@ _SHARED = {
         A C-contiguous float32 or float64 array for the result. It may be a ``np.memmap``.""",
     "options": """{dtype}
     method : {"auto", "direct"}, default="auto"
-        ``"auto"`` uses a matrix product for the pairs where that is accurate. ``"direct"`` always
-        subtracts the two rows. It is slower, but then no other row can change a value's last bits.
+        ``"auto"`` uses a matrix product for the pairs where that is accurate. ``"direct"`` computes
+        each value from its two rows and the metric's parameters alone, which can be slower.
     {resources}""",
     "dtype": """dtype : {np.float32, np.float64}, default=None
         The dtype of the result and of the arithmetic. By default float32 if every input is

@@ -228,16 +228,16 @@ class QuantizedSegment(Segment):
         thresholds = np.empty(n_queries + height, np.int32)
         scratch = new_scratch(x)
         sink_arguments = sink.shift_columns(arguments, self.span.start)
-        n_done = first_piece
-        while n_done < self._n_pieces and budget[BudgetSlot.PAIRS_LEFT] >= 0:
+        piece = first_piece
+        while piece < self._n_pieces and budget[BudgetSlot.PAIRS_LEFT] >= 0:
             own_arguments = ScanArguments(
                 x=x,
                 x_codes=queries.codes,
                 x_errors=queries.errors,
                 rows=rows,
-                panels=self._panels[n_done * self._piece_panels :],
+                panels=self._panels[piece * self._piece_panels :],
                 y_error=self._largest_error,
-                starts=self._starts[n_done : n_done + pieces_at_once],
+                starts=self._starts[piece : piece + pieces_at_once],
                 step=self._n_pieces,
                 order=self._order,
                 param_buffer=scan.param_buffer,
@@ -245,6 +245,6 @@ class QuantizedSegment(Segment):
                 thresholds=thresholds,
                 scratch=scratch,
             )
-            n_done += scan.kernel(own_arguments + sink_arguments)
+            piece += scan.kernel(own_arguments + sink_arguments)
             progress.step()
-        return n_done
+        return piece

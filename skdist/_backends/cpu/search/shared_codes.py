@@ -1,9 +1,9 @@
 """Codes of all the references, which one call makes once for all its threads.
 
-A few threads do best to encode a block at a time, each for itself, as the block then stays in its
-cache. Many threads would repeat that work many times over. No trial chooses these codes, since it
-would run on one thread. They start with the fewest bits, and a scan that finds them too coarse goes
-on in finer ones.
+A few threads encode a block at a time, each for itself, which takes little memory. Many threads
+would repeat that work many times over, and so would the low strips of a search with long lists.
+No trial chooses these codes, since much of it would run on one thread. They start with the fewest
+bits, and a scan that finds them too coarse goes on in finer ones.
 """
 
 from __future__ import annotations
