@@ -29,6 +29,9 @@ class PreparedReferences:
         Whether the first search builds an index, and not the first for which it pays.
     derived : dict
         What the back ends keep, each under keys of its own. It is never pickled.
+    fast_path : object or None
+        What the fast path has found out about the last queries. It is stored as an attribute,
+        because a look-up in ``derived`` is too slow for a lone query.
     """
 
     def __init__(self, operand: Operand, is_eager: bool = False) -> None:
@@ -36,6 +39,7 @@ class PreparedReferences:
         self.first = operand
         self.is_eager = is_eager
         self.derived: dict[object, Any] = {}
+        self.fast_path: Any = None
 
     def extended(self, operand: Operand, first: Operand) -> PreparedReferences:
         """Return the references for rows that begin with the present ones, which stay as they are.

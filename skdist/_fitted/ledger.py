@@ -47,6 +47,8 @@ class Ledger:
         Whether each stored row can be found, or None while all can.
     groups : int32 array or None
         The number of each stored row's group, if the rows have labels.
+    live_filter : Filter
+        The filter of a search that may find every live row.
     """
 
     def __init__(self, n_rows: int, labels: np.ndarray | None = None) -> None:
@@ -58,7 +60,7 @@ class Ledger:
         self.numbers = GroupNumbers()
         self.groups = None if labels is None else self._number(labels, n_rows)
         self._appender = Appender()
-        self._live_filter = ALL_PAIRS
+        self.live_filter = ALL_PAIRS
 
     @property
     def has_removals(self) -> bool:
@@ -75,7 +77,7 @@ class Ledger:
     def _set_live(self, is_live: np.ndarray | None) -> None:
         self.is_live = is_live
         # A filter keeps what a search has derived from its mask, so queries share one.
-        self._live_filter = ALL_PAIRS if is_live is None else Filter(allowed=is_live)
+        self.live_filter = ALL_PAIRS if is_live is None else Filter(allowed=is_live)
 
     def appended(self, n_added: int, labels: np.ndarray | None) -> Ledger:
         """Return the ledger with more rows, in time proportional to their number."""
@@ -199,8 +201,6 @@ class Ledger:
         query_labels: np.ndarray | None,
     ) -> Filter:
         """Return the filter of a search among the stored rows. ``mask`` goes by index."""
-        if not skip_self and mask is None and among is None:
-            return self._live_filter
         allowed = self.is_live
         if mask is not None:
             by_place = mask if self.indices is None else mask[self.indices]

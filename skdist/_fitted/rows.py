@@ -31,7 +31,7 @@ from skdist._ops.entry import make_call
 from skdist._ops.pytorch.tensors import as_constant
 from skdist._utils.linalg import inverse
 from skdist._utils.memory import snapshot
-from skdist._utils.options import FLOAT64, RawOptions
+from skdist._utils.options import FLOAT64, OptionValues, RawOptions
 
 if TYPE_CHECKING:
     from sklearn.utils import Tags
@@ -207,7 +207,7 @@ class FittedRows(BaseEstimator):
         return make_problem(make_call(self._metric, params, options), queries, self._prepared)
 
     def _on_fast_path(
-        self, request: Request, X: object, params: Params, options: RawOptions
+        self, request: Request, X: object, params: Params, options: OptionValues
     ) -> Any:
         """Return the result for a few plain rows, or None if the general path must compute it."""
         # If the fitted columns have names, the general path compares them with those of X.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -42,7 +43,8 @@ _WARM_UP_SIZES = (1, 8)
 """A lone query and a tile of queries run different kernels, so ``fit`` searches for both."""
 
 
-class Limits(NamedTuple):
+@dataclass(slots=True)
+class Limits:
     """The arguments of a search that limit what it may find, as the caller gave them."""
 
     mask: ArrayInput | None
@@ -236,9 +238,12 @@ class FittedSearch(SearchedRows):
 
     def _filter(self, limits: Limits, skip_self: bool) -> Filter:
         """Check the limits of a search, and return its filter among the stored rows."""
-        mask, among, query_groups = limits
-        if among is not None or query_groups is not None:
-            check_partners(among, self._ledger.groups is not None, query_groups, skip_self)
+        mask = limits.mask
+        among = limits.among
+        query_groups = limits.query_groups
+        if mask is None and among is None and query_groups is None and not skip_self:
+            return self._ledger.live_filter
+        check_partners(among, self._ledger.groups is not None, query_groups, skip_self)
         allowed = None if mask is None else self._check_mask(mask)
         labels = None if query_groups is None else host_labels(query_groups, "query_groups")
         return self._ledger.filter(skip_self, allowed, among, labels)
@@ -279,20 +284,21 @@ class FittedSearch(SearchedRows):
             limit = check_max_distance(max_distance, find_spec(self._metric).signed)
             padding_index = None if limit is None else ledger.n_stored
             request = KNearest(k, pair_filter, limit, padding_index)
-        found = model._search_nearest(request, X)
+        if ledger.n_stored:
+            found = model._nearest_stored(request, X)
+        else:
+            found = model._nearest_of_no_rows(request, X)
         return ledger.lists_by_index(found, is_self=X is None) if ledger.has_removals else found
 
-    def _search_nearest(self, request: KNearest, X: ArrayInput | None) -> NeighborLists:
-        """Return lists of the places of stored rows."""
-        if not self._ledger.n_stored:
-            shape = (self._count_queries(X), request.k)
-            if X is not None and request.max_distance is None:
-                raise ValueError(
-                    f"n_neighbors={request.k} is too large: all the rows have been removed. To get "
-                    "padded lists, pass max_distance=np.inf."
-                )
-            return np.full(shape, np.inf, self._dtype), np.zeros(shape, np.int64)
-        return self._nearest_stored(request, X)
+    def _nearest_of_no_rows(self, request: KNearest, X: ArrayInput | None) -> NeighborLists:
+        """Return lists that are all padding, or raise if the request allows none."""
+        shape = (self._count_queries(X), request.k)
+        if X is not None and request.max_distance is None:
+            raise ValueError(
+                f"n_neighbors={request.k} is too large: all the rows have been removed. To get "
+                "padded lists, pass max_distance=np.inf."
+            )
+        return np.full(shape, np.inf, self._dtype), np.zeros(shape, np.int64)
 
     def _within(
         self, X: ArrayInput | None, radius: ArrayInput | None, by_distance: bool, limits: Limits
@@ -316,11 +322,10 @@ class FittedSearch(SearchedRows):
         if not self._ledger.n_stored:
             starts = np.zeros(self._count_queries(X) + 1, np.int64)
             return np.empty(0, self._dtype), np.empty(0, np.int64), starts
-        options = self._options(self._dtype)
-        found = self._on_fast_path(request, X, self._params, options)
+        found = self._on_fast_path(request, X, self._params, self._option_values(self._dtype))
         if found is not None:
             return found
-        problem = self._search_problem(X, options)
+        problem = self._search_problem(X)
         if not is_sparse_graph(problem):
             return solve(problem, request)
         reader = self._graph_reader(request)

@@ -16,7 +16,7 @@ from skdist._fitted.rows import FittedRows
 from skdist._inputs.types import ArrayInput
 from skdist._metrics.spec import Params
 from skdist._ops.operation import solve
-from skdist._utils.options import RawOptions
+from skdist._utils.options import OptionValues, RawOptions
 
 _NAMED_POWERS = {1: "manhattan", 2: "euclidean", math.inf: "chebyshev"}
 """The names that scikit-learn's ``effective_metric_`` has for Minkowski metrics, by their power."""
@@ -48,11 +48,12 @@ class SearchedRows(FittedRows):
     _params: Params
     _dtype: np.dtype
 
+    def _option_values(self, dtype: DTypeLike | None) -> OptionValues:
+        """Return the options as a plain tuple, which is all that the fast path has time for."""
+        return dtype, "auto", self.device, self.n_jobs, self.working_memory, self.progress
+
     def _options(self, dtype: DTypeLike | None) -> RawOptions:
-        # The fields are given by position, as keywords would slow down a lone query.
-        return RawOptions(
-            dtype, "auto", self.device, self.n_jobs, self.working_memory, self.progress
-        )
+        return RawOptions._make(self._option_values(dtype))
 
     def _name_metric(self) -> None:
         """Set the attributes that describe the metric, with scikit-learn's names for minkowski."""
@@ -72,9 +73,9 @@ class SearchedRows(FittedRows):
         if "_prepared" not in self.__dict__:
             check_is_fitted(self)
 
-    def _search_problem(self, X: ArrayInput | None, options: RawOptions) -> Problem:
+    def _search_problem(self, X: ArrayInput | None) -> Problem:
         queries = self._prepared.operand if X is None else self._queries(X)
-        return self._problem(queries, self._params, options)
+        return self._problem(queries, self._params, self._options(self._dtype))
 
     def _graph_reader(self, request: KNearest | InRadius) -> neighbors.NearestNeighbors:
         """Return scikit-learn's estimator, to search a sparse graph of precomputed distances.
@@ -91,11 +92,10 @@ class SearchedRows(FittedRows):
 
     def _nearest_stored(self, request: KNearest, X: ArrayInput | None) -> NeighborLists:
         """Search the stored rows, for the queries ``X`` or else for those rows themselves."""
-        options = self._options(self._dtype)
-        found = self._on_fast_path(request, X, self._params, options)
+        found = self._on_fast_path(request, X, self._params, self._option_values(self._dtype))
         if found is not None:
             return found
-        problem = self._search_problem(X, options)
+        problem = self._search_problem(X)
         if is_sparse_graph(problem):
             return self._graph_reader(request).kneighbors(X, request.k)
         return solve(problem, request)

@@ -134,8 +134,8 @@ def _haversine(context: Context) -> BoundMetric:
 
 def _warn_of_degrees(operand: Operand, params: Params) -> None:
     for items, rows in operand.blocks():
-        angles = operand.read(items, rows).astype(float)
-        if (abs(angles) > _RADIAN_LIMITS).any():
+        angles = operand.read(items, rows).astype(float, copy=False)
+        if np.count_nonzero(abs(angles) > _RADIAN_LIMITS):
             warn(
                 f"{operand.name} has a latitude beyond π/2 or a longitude beyond 2π, so it looks "
                 "like degrees. haversine takes (latitude, longitude) in radians: use np.radians.",

@@ -57,13 +57,13 @@ class ToSphere:
 
     @staticmethod
     def apply(xp: ModuleType, block: Array) -> Array:
-        latitude = block[..., 0]
-        longitude = block[..., 1]
-        axis_distance = xp.cos(latitude)
+        cosines = xp.cos(block)
+        sines = xp.sin(block)
+        axis_distance = cosines[..., 0]
         points = xp.empty((*block.shape[:-1], 3), block.dtype)
-        points[..., 0] = axis_distance * xp.cos(longitude)
-        points[..., 1] = axis_distance * xp.sin(longitude)
-        points[..., 2] = xp.sin(latitude)
+        points[..., 0] = axis_distance * cosines[..., 1]
+        points[..., 1] = axis_distance * sines[..., 1]
+        points[..., 2] = sines[..., 0]
         return points
 
     @staticmethod

@@ -46,6 +46,9 @@ One record serves three times, so that the three cannot disagree: it holds each 
 ``ArgumentType``, the array or integer of a call, and the ``Array`` or ``Value`` inside the kernel.
 """
 
+new_record = tuple.__new__
+"""Makes a named tuple from a tuple of all its fields, in half the time of its own constructor."""
+
 
 class ArgumentType:
     """The type of one argument of a kernel. Two types are equal if they have the same name."""

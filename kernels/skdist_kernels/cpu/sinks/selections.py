@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from skdist_kernels.cpu.llvm.arguments import INTEGER, Argument, ArrayType
+from skdist_kernels.cpu.llvm.arguments import INTEGER, Argument, ArrayType, new_record
 from skdist_kernels.cpu.llvm.ir import BOOL, I64, Pointer, Value
 from skdist_kernels.cpu.search.neighbor_lists import Neighbor, NeighborList, sorts_after
 from skdist_kernels.cpu.sinks.base import Sink
@@ -281,9 +281,8 @@ class Nearest(Selection[NearestArguments]):
         allowed = sink_filter.allowed
         step = 1
         # The fields are given by position, as keywords would slow down a lone query.
-        arguments = NearestArguments(
-            row0, column0, distances, indices, n_seen, skip_self, allowed, step
-        )
+        fields = (row0, column0, distances, indices, n_seen, skip_self, allowed, step)
+        arguments = new_record(NearestArguments, fields)
         return _extended(arguments, sink_filter.arrays) if self.rules else arguments
 
     def count_seen(self, arguments: NearestArguments, n_columns: int) -> NearestArguments:

@@ -19,7 +19,7 @@ from skdist._core.requests import Condensed, Matrix, Paired, Request
 from skdist._metrics import MetricArgument
 from skdist._metrics.spec import Params
 from skdist._utils.options import OptionValues
-from skdist._utils.routes import RouteName, note_route
+from skdist._utils.routes import RouteName, note_route, open_records
 
 __all__ = ["Vjp", "matrix", "run"]
 
@@ -71,6 +71,6 @@ def run(
     if driver is None:
         return None
     result = driver(request, inputs, metric, params, options, sklearn)
-    if result is not None:
+    if open_records and result is not None:
         note_route(RouteName.FAST_PATH)
     return result

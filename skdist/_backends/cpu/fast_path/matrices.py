@@ -26,15 +26,13 @@ from skdist._utils.chunking import Block
 from skdist._utils.options import OptionValues
 from skdist._utils.routes import RouteName, note_route, open_records
 from skdist._utils.threads import Progress, run_tasks
+from skdist_kernels.cpu.llvm.arguments import new_record
 from skdist_kernels.cpu.sinks.base import StoreArguments
 from skdist_kernels.layout import Layout
 
 # A kernel reads a plain integer more quickly than a member of an enumeration.
 _FULL = int(Layout.FULL)
 _CONDENSED = int(Layout.CONDENSED)
-
-_new_named_tuple = tuple.__new__
-"""Makes a named tuple of all its fields, in half the time that its own constructor takes."""
 
 
 def matrix(
@@ -104,7 +102,7 @@ def matrix(
         # column 0. Naming them, as DirectRoute.store does, would add a fifth to the time.
         path.pair_loop((x, y, path.param_buffer, 0, 0, 0, out, layout, n))
     else:
-        whole = _new_named_tuple(StoreArguments, (0, 0, out, layout, n))
+        whole = new_record(StoreArguments, (0, 0, out, layout, n))
         if is_brief and n < path.min_guarded_rows and n * m < path.min_rescaled_pairs:
             path.route.store(x, y, whole)
         else:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -9,22 +11,25 @@ from numpy import ndarray
 
 from skdist._backends.cpu.fast_path.shortcut import Shortcut, array_if_short_list, find_shortcut
 from skdist._backends.cpu.search.few_queries import (
-    nearest_in_index,
+    NearestInIndex,
+    is_brief,
     nearest_of_all_pairs,
-    ready_index,
     within_in_index,
 )
 from skdist._backends.cpu.search.index import Index
+from skdist._backends.cpu.search.plan import index_of
 from skdist._core.binding import result_dtype
-from skdist._core.filters import Filter
+from skdist._core.filters import ALL_PAIRS, Filter
 from skdist._core.problem import PAIRWISE
 from skdist._core.references import PreparedReferences
 from skdist._core.results import warn_of_nan
 from skdist._core.searches import NO_INDEX, InRadius, KNearest
+from skdist._costs import costs
 from skdist._inputs.operand import DenseOperand, as_contiguous
 from skdist._metrics import MetricArgument
 from skdist._metrics.spec import Params
 from skdist._utils.options import FLOAT32, FLOAT64, OptionValues, RawOptions
+from skdist_kernels.cpu.sinks.selections import Nearest
 
 _Neighbors = tuple[ndarray, ndarray]
 """The distances and the indices of each query's nearest references."""
@@ -34,25 +39,45 @@ def _is_plain_matrix(X: object) -> bool:
     return type(X) is ndarray and X.ndim == 2 and X.size > 0
 
 
-def _queries_for_index(
-    X: Any,
+@dataclass(slots=True)
+class _IndexShortcut:
+    """What the fast path has found out about queries of one dtype, among fitted references.
+
+    Attributes
+    ----------
+    settings : tuple
+        The objects on which the other fields depend. A later call that has the very same objects
+        takes this record as it is.
+    path : Shortcut
+        The shortcut for the queries against themselves, which checks and prepares them.
+    index : Index
+        The index of the references, which may not be built yet.
+    rounded_to : dtype or None
+        The dtype to which the queries are converted before they are checked, if they need that.
+    lone_search : NearestInIndex or None
+        The last search of one query that had no filter and a short list. Such a search holds no
+        array of the caller's, and takes little memory.
+    """
+
+    settings: tuple[object, ...]
+    path: Shortcut
+    index: Index
+    rounded_to: np.dtype | None
+    lone_search: NearestInIndex | None = None
+
+
+def _find_index_shortcut(
+    settings: tuple[object, ...],
+    X: ndarray,
     references: PreparedReferences,
-    pair_filter: Filter,
     metric: MetricArgument,
     params: Params,
     options: OptionValues,
-) -> tuple[Shortcut, Index, ndarray] | None:
-    """Return the shortcut, the index and the prepared queries of a brief search, or else None."""
-    X = array_if_short_list(X)
+) -> _IndexShortcut | None:
+    """Return the shortcut for queries of the dtype of ``X``, or None if they can have none."""
     fitted = references.operand
-    if not _is_plain_matrix(X) or not isinstance(fitted, DenseOperand):
+    if not isinstance(fitted, DenseOperand):
         return None
-    n_queries, n_features = X.shape
-    if n_features != fitted.n_features or pair_filter.skip_self:
-        return None
-    if pair_filter.query_groups is not None and pair_filter.query_groups.shape != (n_queries,):
-        return None
-
     # The fitted rows are not checked or converted again, so the shortcut is that for the queries
     # against themselves. It must then have the dtype and the metric that both inputs would give.
     if (X.dtype.kind == "b") != (fitted.dtype.kind == "b"):
@@ -61,19 +86,53 @@ def _queries_for_index(
     if dtype is None:
         dtype = result_dtype(None, X.dtype, fitted.dtype)
         options = RawOptions._make(options)._replace(dtype=dtype)
+    rounded_to = None
     if X.dtype != dtype and X.dtype.kind == "f" and dtype in (FLOAT32, FLOAT64):
-        X = as_contiguous(X, np.dtype(dtype))
-    path = find_shortcut(X, X, n_features, metric, PAIRWISE.sklearn, params, options)
+        rounded_to = np.dtype(dtype)
+        X = np.empty(0, rounded_to)  # Only its dtype counts from here on.
+    path = find_shortcut(X, X, fitted.n_features, metric, PAIRWISE.sklearn, params, options)
     if path is None or path.spec.encode or path.spec.samples_references:
         return None  # These metrics prepare a query with regard to the references.
+    return _IndexShortcut(settings, path, index_of(path.binding, references), rounded_to)
 
-    index = ready_index(path.binding, references, n_queries, path.min_threaded_ns)
-    if index is None:
+
+def _queries_for_index(
+    X: Any,
+    references: PreparedReferences,
+    pair_filter: Filter,
+    metric: MetricArgument,
+    params: Params,
+    options: OptionValues,
+) -> tuple[_IndexShortcut, ndarray] | None:
+    """Return the shortcut and the prepared queries of a brief search, or else None."""
+    if type(X) is not ndarray:
+        X = array_if_short_list(X)
+    if not _is_plain_matrix(X) or pair_filter.skip_self:
         return None
+    n_queries, n_features = X.shape
+    if pair_filter.query_groups is not None and pair_filter.query_groups.shape != (n_queries,):
+        return None
+
+    # Objects are compared by identity, under which ``n_jobs=True`` is not taken for ``n_jobs=1``.
+    settings = (X.dtype, metric, params, costs()) + options
+    known = references.fast_path
+    if known is None or not all(map(is_, settings, known.settings)):
+        known = _find_index_shortcut(settings, X, references, metric, params, options)
+        if known is None:
+            return None
+        references.fast_path = known
+
+    path = known.path
+    if n_features != path.binding.n_features:
+        return None
+    if not is_brief(known.index, n_queries, path.min_threaded_ns):
+        return None
+    if known.rounded_to is not None:
+        X = as_contiguous(X, known.rounded_to)
     rows = path.prepared(X, X, PAIRWISE.names)
     if rows is None:
         return None
-    return path, index, rows[0]
+    return known, rows[0]
 
 
 def _nearest_fitted(
@@ -87,15 +146,24 @@ def _nearest_fitted(
     """Search an estimator's index."""
     if not 0 < request.k <= references.operand.n_rows:
         return None
-    search = _queries_for_index(X, references, request.filter, metric, params, options)
-    if search is None:
+    pair_filter = request.filter
+    ready = _queries_for_index(X, references, pair_filter, metric, params, options)
+    if ready is None:
         return None
-    path, index, x = search
-    distances, indices = nearest_in_index(index, x, request)
-    if request.filter.excludes_any and indices[:, -1].max() == NO_INDEX:
+    known, x = ready
+    is_lone = len(x) == 1
+    search = known.lone_search
+    if not is_lone or search is None or search.request is not request:
+        search = NearestInIndex(known.index, request, len(x))
+        if is_lone and pair_filter is ALL_PAIRS and request.k <= Nearest.MAX_SORTED:
+            known.lone_search = search
+
+    distances, indices = search.run(x)
+    if pair_filter.excludes_any and indices[:, -1].max() == NO_INDEX:
         return None  # The general path says how many rows the filter allows.
-    if path.spec.nan_cause:
-        warn_of_nan(path.spec, may_hold_nan=False, distances=distances)
+    spec = known.path.spec
+    if spec.nan_cause:
+        warn_of_nan(spec, may_hold_nan=False, distances=distances)
     return distances, indices
 
 
@@ -157,11 +225,11 @@ def within_radius(
     X, references = inputs[0], inputs[-1]
     if not sklearn or type(references) is not PreparedReferences:
         return None
-    search = _queries_for_index(X, references, request.filter, metric, params, options)
-    if search is None:
+    ready = _queries_for_index(X, references, request.filter, metric, params, options)
+    if ready is None:
         return None
-    path, index, x = search
-    radii = request.bound(path.dtype)
+    known, x = ready
+    radii = request.bound(known.path.dtype)
     if radii.shape not in ((), (len(x),)):
         return None
-    return within_in_index(index, x, np.ascontiguousarray(radii), request.filter)
+    return within_in_index(known.index, x, np.ascontiguousarray(radii), request.filter)

@@ -11,10 +11,8 @@ import numpy as np
 from skdist._backends.cpu.routes.direct import DirectRoute
 from skdist._backends.cpu.search.index import Index
 from skdist._backends.cpu.search.nearest import mark_empty_places
-from skdist._backends.cpu.search.plan import index_of, segment_for
-from skdist._core.binding import Binding
+from skdist._backends.cpu.search.plan import segment_for
 from skdist._core.filters import Filter
-from skdist._core.references import PreparedReferences
 from skdist._core.searches import GraphArrays, KNearest, NeighborLists
 from skdist._costs import costs
 from skdist._utils.threads import NO_PROGRESS
@@ -22,16 +20,13 @@ from skdist_kernels.cpu.search.sort_loop import sort_loop
 from skdist_kernels.cpu.sinks.selections import Nearest, nearest_sink, within_sink
 
 
-def ready_index(
-    binding: Binding, references: PreparedReferences, n_queries: int, max_ns: float
-) -> Index | None:
-    """The index of fitted references, if it is built and more threads would not be worth waking."""
-    index = index_of(binding, references)
+def is_brief(index: Index, n_queries: int, max_ns: float) -> bool:
+    """Count a search, and say whether the index is built and more threads would not pay."""
     if not index.segments and not index.build_if_amortized(n_queries):
-        return None
+        return False
     # One query in a tree or in codes cannot be shared among threads, however long it takes.
     n_shareable = n_queries - 1 if index.segments[0].has_structure else n_queries
-    return index if n_shareable * index.query_ns <= max_ns else None
+    return n_shareable * index.query_ns <= max_ns
 
 
 def _sort_heaps(distances: np.ndarray, indices: np.ndarray) -> None:
@@ -56,20 +51,34 @@ def nearest_of_all_pairs(
     return request.finish((distances, indices))
 
 
-def nearest_in_index(index: Index, x: np.ndarray, request: KNearest) -> NeighborLists:
-    """The k nearest references of a built index."""
-    k = request.k
-    pair_filter = request.filter
-    dtype = index.references.dtype
-    sink_filter = pair_filter.for_sink(dtype)
-    sink = nearest_sink(sink_filter.rules)
-    distances, indices = sink.new_lists(len(x), k, dtype, request.bound(dtype))
-    arguments = sink.arguments(sink_filter, distances, indices)
-    for segment in index.segments:
-        segment_for(segment, pair_filter, k, len(x)).scan(x, sink, arguments, k, NO_PROGRESS)
-    if k > Nearest.MAX_SORTED:
-        _sort_heaps(distances, indices)
-    return request.finish((distances, indices))
+class NearestInIndex:
+    """A search for the k nearest of ``n_queries`` rows in a built index, which can be run again."""
+
+    def __init__(self, index: Index, request: KNearest, n_queries: int) -> None:
+        k = request.k
+        dtype = index.references.dtype
+        self.request = request
+        self._sink_filter = request.filter.for_sink(dtype)
+        self._sink = nearest_sink(self._sink_filter.rules)
+        self._segments = [
+            segment_for(each, request.filter, k, n_queries) for each in index.segments
+        ]
+        self._empty_lists = self._sink.new_lists(n_queries, k, dtype, request.bound(dtype))
+
+    def run(self, x: np.ndarray) -> NeighborLists:
+        """Return the lists of the prepared queries ``x``."""
+        k = self.request.k
+        sink = self._sink
+        # Copying short lists takes a third of the time of making and filling them.
+        empty_distances, empty_indices = self._empty_lists
+        distances = empty_distances.copy()
+        indices = empty_indices.copy()
+        arguments = sink.arguments(self._sink_filter, distances, indices)
+        for segment in self._segments:
+            segment.scan(x, sink, arguments, k, NO_PROGRESS)
+        if k > Nearest.MAX_SORTED:
+            _sort_heaps(distances, indices)
+        return self.request.finish((distances, indices))
 
 
 def within_in_index(

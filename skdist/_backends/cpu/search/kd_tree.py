@@ -21,7 +21,7 @@ from skdist._core.filters import Filter
 from skdist._costs import costs
 from skdist._utils.chunking import gen_slices, sample_rows
 from skdist._utils.compare import all_finite
-from skdist._utils.routes import RouteName, note_route
+from skdist._utils.routes import RouteName, note_route, open_records
 from skdist._utils.threads import Progress, run_tasks
 from skdist_kernels.cpu.search.tree_loop import (
     EMPTY,
@@ -252,7 +252,8 @@ class TreeSegment(Segment):
     def scan(
         self, x: np.ndarray, sink: Selection, arguments: SinkArguments, k: int, progress: Progress
     ) -> None:
-        note_route(RouteName.KD_TREE)
+        if open_records:
+            note_route(RouteName.KD_TREE)
         search = self._search_for(sink)
         own_arguments = sink.shift_columns(arguments, self.span.start)
         n_steps, n_done = search(x, 0, own_arguments, self._max_steps)
