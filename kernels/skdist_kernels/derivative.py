@@ -26,6 +26,7 @@ from skdist_kernels.expression import (
     power,
     reductions,
     sqrt,
+    substitute,
     total,
     walk,
     where,
@@ -385,13 +386,32 @@ def _pulled_back(prepared: Expr) -> Expr:
     return sum((once * each for once, each in parts), ZERO).expr()
 
 
+def _with_reciprocals(root: Expr, prepared: Expr) -> Expr:
+    """Let each feature multiply by a reciprocal where ``root`` has it divide, which is slow.
+
+    Only the reciprocals that ``prepared`` itself takes are used, as another could overflow.
+    """
+    taken = set(walk([prepared]))
+
+    def is_replaceable(node: Expr) -> bool:
+        if node.op != "div" or not node.per_feature:
+            return False
+        divisor = node.args[1]
+        return not divisor.per_feature and 1 / divisor in taken
+
+    while (quotient := next(filter(is_replaceable, walk([root])), None)) is not None:
+        dividend, divisor = quotient.args
+        root = substitute(root, {quotient: dividend * (1 / divisor)})
+    return root
+
+
 @bounded_cache
 def row_vjp(prepared: Expr) -> Expr:
     """Return the VJP of a row map, with ``X`` as its input and ``Y`` as the gradient.
 
     A row that the loss does not read gets 0, even if the map gives NaN for it.
     """
-    return where(_is_zero_row(Y), 0, _pulled_back(prepared))
+    return where(_is_zero_row(Y), 0, _with_reciprocals(_pulled_back(prepared), prepared))
 
 
 @bounded_cache
