@@ -133,3 +133,17 @@ def test_the_margin_of_projected_codes_covers_the_error_of_the_remainder():
     excess = (code_gaps - skdist.pdist(rows) * quantizer.scale).max()
     remainders = points[:, -1] * (quantizer.scale / projection.scale)
     assert 0 < max(excess, np.ptp(remainders)) < quantizer.margin
+
+
+@pytest.mark.parametrize(("n_rows", "n_features", "width"), [(1, 7, 2), (37, 40, 16), (70, 33, 18)])
+def test_the_kernel_projects_as_the_trial_does(n_rows, n_features, width, dtype):
+    sample = normal(200, n_features, dtype=dtype)
+    projection = Projection.principal(sample, Cube.around(sample), width)
+    rows = normal(2 * n_rows, n_features, dtype=dtype, seed=1)[::2]
+    rows[::3, 1] = 1e30
+    rows[1::7, 0] = -np.inf
+    rows[2::9, 2] = np.nan
+    found, expected = projection(rows), projection.by_numpy(rows)
+    assert found.shape == (n_rows, width)
+    np.testing.assert_allclose(found[:, :-1], expected[:, :-1], rtol=0, atol=1e-13)
+    np.testing.assert_allclose(found[:, -1], expected[:, -1], rtol=0, atol=projection.error)

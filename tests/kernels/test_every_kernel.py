@@ -18,7 +18,7 @@ from skdist import pairwise
 from skdist._core.requests import Paired
 from skdist._ops.entry import compute_gradients, make_call
 from skdist._ops.operation import Operation
-from skdist._utils.routes import RouteName
+from skdist._utils.routes import RouteName, recorded_routes
 from spanning import check_tree, lattice
 
 
@@ -84,6 +84,13 @@ def test_an_index_of_rows_in_a_narrow_dtype():
     X, Y = normal(2, 1800, 17, dtype=np.float16)
     model = skdist.NearestNeighbors(metric="cosine").fit(Y)
     assert_same_bits(model.kneighbors(X[:1]), skdist.kneighbors(X[:1], Y, metric="cosine"))
+
+
+def test_a_projection():
+    X, Y = normal(2, 150, 17, dtype=np.float32)
+    with structures.forced(RouteName.PROJECTED_CODES), recorded_routes() as routes:
+        check_neighbors(X, Y, [7])
+    assert RouteName.PROJECTED_CODES in routes
 
 
 def test_the_tree(tree_runs):

@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skdist._utils.linalg import inner_products
+from skdist_kernels.cpu.search.projection_loop import (
+    ProjectArguments,
+    new_points,
+    new_strip,
+    pack_axes,
+    projection_loop,
+)
+from skdist_kernels.lazy import cached_property
 
 _EPSILON = float(np.finfo(np.float64).eps)
 _LARGEST = float(np.finfo(np.float64).max)
@@ -96,15 +103,30 @@ class Projection:
         """The projection on only the first axes, whose points have ``width`` features."""
         return Projection(self.centre, self.scale, self.axes[: width - 1])
 
+    @cached_property
+    def _panels(self) -> np.ndarray:
+        return pack_axes(self.axes)
+
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        clipped = _clipped(rows, self.centre, self.scale)
-        return _with_remainder(clipped, inner_products(clipped, self.axes))
+        """Return the points of prepared rows."""
+        arguments = ProjectArguments(
+            rows=rows,
+            centre=self.centre,
+            scale=np.array([self.scale]),
+            panels=self._panels,
+            points=new_points(len(rows), self.width, self._panels),
+            clipped=new_strip(rows),
+        )
+        projection_loop(rows.dtype)(arguments)
+        return arguments.points
 
     def by_numpy(self, rows: np.ndarray) -> np.ndarray:
         """The same points through BLAS, for a trial, which should compile no kernel."""
         clipped = _clipped(rows, self.centre, self.scale)
         with np.errstate(all="ignore"):
-            return _with_remainder(clipped, clipped @ self.axes.T)
+            coordinates = clipped @ self.axes.T
+            remainder = np.sqrt(abs(squared_norms(clipped) - squared_norms(coordinates)))
+        return np.column_stack([coordinates, remainder])
 
 
 def narrowed_points(points: np.ndarray, width: int) -> np.ndarray:
@@ -122,13 +144,4 @@ def _clipped(rows: np.ndarray, centre: np.ndarray, scale: float) -> np.ndarray:
     with np.errstate(all="ignore"):
         points = np.subtract(rows, centre, order="C")
         points *= scale
-    # np.clip takes longer than these two on a single row.
-    np.maximum(points, -1, out=points)
-    np.minimum(points, 1, out=points)
-    return points
-
-
-def _with_remainder(clipped: np.ndarray, coordinates: np.ndarray) -> np.ndarray:
-    """Append to the coordinates of each row the norm of what they leave out."""
-    remainder = np.sqrt(abs(squared_norms(clipped) - squared_norms(coordinates)))
-    return np.concatenate([coordinates, remainder[:, None]], axis=1)
+    return np.clip(points, -1, 1, out=points)
