@@ -203,11 +203,11 @@ def log(term: Term) -> Expr:
 
 
 def with_rough_ends(node: Expr) -> Expr:
-    """Let a ``log`` or ``pow`` skip its special cases, which take a third of its time.
+    """Let a ``log``, ``exp`` or ``pow`` skip its special cases, which take a third of its time.
 
-    The logarithm is then right for positive normal numbers alone. The power, whose exponent must
-    lie between 1 and ``MAX_ROUGH_POWER``, may give 0 for a result near the bottom of the range, and
-    infinity for one near the top or for NaN.
+    The logarithm is then right for positive normal numbers alone. The other two may give 0 for a
+    result near the bottom of the range, and infinity for one near the top. The power, whose
+    exponent must lie between 1 and ``MAX_ROUGH_POWER``, may also give infinity for NaN.
     """
     return Expr(node.op, *node.args, label=ROUGH_ENDS)
 

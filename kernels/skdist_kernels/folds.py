@@ -38,6 +38,7 @@ from skdist_kernels.expression import (
     substitute,
     walk,
     where,
+    with_rough_ends,
 )
 from skdist_kernels.formula import Parameters
 from skdist_kernels.lazy import bounded_cache, cached_property
@@ -227,14 +228,15 @@ def _logsumexp_rule() -> FoldRule:
     is_larger = new_largest > old_largest
     smaller_sum = where(is_larger, old_sum, new_sum)
     larger_sum = where(is_larger, new_sum, old_sum)
+    # Rounding may leave a large term far above the result. A share below the normal numbers is 0.
+    softmax = with_rough_ends(apply("exp", at_most(TERM - RESULT, 0)))
     return FoldRule(
         name="logsumexp",
         empty=(-math.inf, 0.0),
         of_pair=(TERM, as_expr(1)),
         merge=(where(is_larger, new_largest, old_largest), smaller_sum * scale + larger_sum),
         finalize=old_largest + apply("log", old_sum),
-        # This is the softmax. Rounding may leave a large term far above the result.
-        pair_gradient=finite_or_zero(apply("exp", at_most(TERM - RESULT, 0))),
+        pair_gradient=finite_or_zero(softmax),
         takes_offsets=True,
     )
 

@@ -7,6 +7,7 @@ from helpers import assert_same_bits
 from skdist_kernels.cpu.dense.row_loop import row_loop
 from skdist_kernels.cpu.llvm.arguments import ArrayType
 from skdist_kernels.cpu.llvm.compile import build_kernel
+from skdist_kernels.cpu.llvm.elementary import exp, power
 from skdist_kernels.cpu.llvm.square_root import is_nearest_root, square_root
 from skdist_kernels.expression import X, apply, scalar, with_rough_ends
 
@@ -73,18 +74,38 @@ def test_power_with_rough_ends_errs_only_at_the_ends(p, dtype):
     assert not (result[~small & ~ordinary] < info.max / 4).any()
 
 
-def in_vectors(function, *operands):
-    """``function`` on 16 lanes at a time, which is a row of a float64 tile under AVX-512."""
+def test_exp_with_rough_ends_errs_only_at_the_ends(dtype):
+    values = np.r_[every_binade(dtype), np.linspace(-760, 720, 3000, dtype=dtype)]
+    result = evaluate(with_rough_ends(apply("exp", X)), values)
+    full, info = evaluate(apply("exp", X), values), np.finfo(dtype)
+    is_small, is_large = full < info.tiny, full > info.max / 2
+    assert_same_bits(result[~is_small & ~is_large], full[~is_small & ~is_large])
+    assert (result[full < info.tiny / 2] == 0).all()
+    assert (result[is_small] < info.tiny).all()
+    assert (result[is_large] > info.max / 2).all()
+
+
+def in_vectors(function, *operands, lanes=16):
+    """``function`` on some lanes at a time. 16 are a row of a float64 tile under AVX-512."""
 
     def write(code, out, *arrays):
-        with code.loop(0, out.shape[0], 16) as first:
-            out.data[first] = function(*(each.data.load(first, 16) for each in arrays))
+        with code.loop(0, out.shape[0], lanes) as first:
+            out.data[first] = function(*(each.data.load(first, lanes) for each in arrays))
 
     count = len(operands[0])
-    padded = [np.resize(each, count + -count % 16) for each in (operands[0], *operands)]
-    types = [ArrayType(np.float64, 1)] * len(padded)
-    build_kernel(write, types, "test", function.__name__)(tuple(padded))
+    padded = [np.resize(each, count + -count % lanes) for each in (operands[0], *operands)]
+    types = [ArrayType(operands[0].dtype, 1)] * len(padded)
+    build_kernel(write, types, "test", function.__name__, lanes)(tuple(padded))
     return padded[0][:count]
+
+
+def test_the_width_of_a_vector_changes_no_bit_of_exp_or_power(dtype):
+    """Only vectors that fill an AVX-512 register are scaled by its own instruction."""
+    values = np.r_[every_binade(dtype), np.linspace(-760, 720, 30_000, dtype=dtype)]
+    bases = np.repeat(abs(every_binade(dtype)), 4)
+    exponents = np.resize(np.array([0.3, 2.7, -1.5, 200], dtype), len(bases))
+    for function, operands in [(exp, [values]), (power, [bases, exponents])]:
+        assert_same_bits(*[in_vectors(function, *operands, lanes=lanes) for lanes in (32, 1)])
 
 
 def squares_near_ties():

@@ -264,3 +264,11 @@ def test_an_unused_branch_and_a_masked_row_give_no_nan_in_a_hessian():
     how = {"offsets": [0, -np.inf, -np.inf], "exclude_self": True, "transform": np.square}
     found = hessian(slice(1, None), reduce="logsumexp", **how)
     torch.testing.assert_close(found, hessian(slice(1, None), reduce="max", **how))
+
+
+@pytest.mark.parametrize(("dtype", "gap"), [(np.float32, 80), (np.float64, 700)])
+def test_a_small_share_of_a_logsumexp_keeps_its_gradient_while_it_is_a_normal_number(dtype, gap):
+    y = leaf(np.array([[0], [gap]], dtype))
+    how = {"metric": "cityblock", "transform": np.negative}
+    pairwise_reduce(np.zeros((1, 1), dtype), y, "logsumexp", **how).backward()
+    np.testing.assert_allclose(y.grad[1], -np.exp(-gap), rtol=1e-6)

@@ -177,12 +177,14 @@ class CpuBackwardPass(BackwardPass):
             if result is not None:
                 result = _as_unfoldable(result, problem.dtype)
         super().__init__(problem, request, grad, result)
-        self._fold_buffer = BlockBuffer()
+        self._distance_buffer = BlockBuffer()
+        self._grad_buffer = BlockBuffer()
 
     def run(self, gradients: dict[str, np.ndarray]) -> None:
         problem = self.problem
         roles = "xy" if self.is_condensed else "".join(gradients)
-        self._route = problem.binding.derive(BackwardRoute, roles, self.distances is not None)
+        has_distances = self.distances is not None or isinstance(self.request, RowFold)
+        self._route = problem.binding.derive(BackwardRoute, roles, has_distances)
         self.prepare = self._route.prepare.centred_on(problem.references or problem.y)
 
         n_items = math.prod(problem.batch)
@@ -225,26 +227,41 @@ class CpuBackwardPass(BackwardPass):
     def _accumulate(
         self, role: str, x: np.ndarray, y: np.ndarray, block: Block, accumulators: np.ndarray
     ) -> int:
-        grad = self.read_grad(block, x, y)
-        self._route.accumulate(role, x, y, accumulators, grad, partial(self.read_distances, block))
+        if isinstance(self.request, RowFold):
+            # The fold's gradient needs the distances, and they then serve the metric's too.
+            distances = self._block_distances(x, y)
+            grad = self._gradient_by_distances(self.request, block, distances)
+            self._route.accumulate(role, x, y, accumulators, grad, lambda: distances)
+        else:
+            grad = self.read_grad(block, x, y)
+            read_distances = partial(self.read_distances, block)
+            self._route.accumulate(role, x, y, accumulators, grad, read_distances)
         return grad.size
 
     def _fold_gradient(
         self, request: RowFold, block: Block, x: np.ndarray, y: np.ndarray
     ) -> np.ndarray:
-        shape = block.n_items, x.shape[1], y.shape[1]
-        values = padded_block(shape, self.dtype, self._fold_buffer.empty)
+        return self._gradient_by_distances(request, block, self._block_distances(x, y))
+
+    def _block_distances(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Return the distances between two prepared blocks, which last until the next call."""
         # Items that differ only in their weights or offsets have the same distances.
-        n_distinct = max(len(x), len(y))
-        distinct = values[:n_distinct]
-        self.problem.binding.derive(DirectRoute).store(x, y, StoreArguments(0, 0, distinct))
-        values[n_distinct:] = values[:1]
+        shape = max(len(x), len(y)), x.shape[1], y.shape[1]
+        distances = padded_block(shape, self.dtype, self._distance_buffer.empty)
+        self.problem.binding.derive(DirectRoute).store(x, y, StoreArguments(0, 0, distances))
+        return distances
+
+    def _gradient_by_distances(
+        self, request: RowFold, block: Block, distances: np.ndarray
+    ) -> np.ndarray:
+        """Return a fold's gradient by each distance of a block, which lasts until the next call."""
+        shape = block.n_items, *distances.shape[1:]
+        out = padded_block(shape, self.dtype, self._grad_buffer.empty)
         grad = np.ascontiguousarray(self.grad[(*block.items, block.rows)], self.dtype)
         arrays = request.arrays(self.problem, block, MAX_LANES)
         marked = request.marked_columns(self.problem, block)
-        # The loop replaces each distance by the gradient with respect to it.
-        pair_gradient_loop(request.fold, self.dtype)((values, grad, *arrays, *marked))
-        return values
+        pair_gradient_loop(request.fold, self.dtype)((distances, out, grad, *arrays, *marked))
+        return out
 
     def _load(self, values: np.ndarray) -> np.ndarray:
         return as_contiguous(values, self.dtype)

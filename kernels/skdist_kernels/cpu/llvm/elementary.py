@@ -12,7 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from skdist_kernels.cpu.llvm.ir import F32, Value
+from skdist_kernels.cpu.llvm.ir import BOOL, F32, I32, Value, size_of
+from skdist_kernels.cpu.llvm.target import current_cpu
+from skdist_kernels.cpu.llvm.transpose import joined
 
 _LN2 = math.log(2)
 # ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
@@ -25,6 +27,10 @@ _EXPONENT_BITS = 12
 """The binary exponent of any float fits in so many bits, with its sign."""
 _SPARE_BINADES = 8
 """An argument is clipped this far beyond the point where the result is 0 or infinite anyway."""
+_ZMM_BYTES = 64
+"""The size of an AVX-512 register."""
+_CURRENT_ROUNDING = 4
+"""This asks an AVX-512 instruction to round as all others do."""
 
 
 class _SeriesLengths(NamedTuple):
@@ -154,26 +160,46 @@ def _power_of_two(biased_exponent: Value, like: Value) -> Value:
     return (biased_exponent << _format(like).nmant).view(like.element)
 
 
-def _scaled_exp(rest: Value, unit: float, exponent: Value) -> Value:
-    """Return exp(``unit`` · rest) · 2 ** exponent.
-
-    The power of two is applied in two halves. Each is a normal number, even where the result
-    overflows or is subnormal.
-    """
-    result = _exp_series(rest, unit)
-    both_biased = exponent + 2 * _bias(rest)
+def _times_power_of_two(value: Value, whole: Value, exponent: Value) -> Value:
+    """Return value · 2 ** whole, rounded once. ``exponent`` is ``whole`` as an integer."""
+    if "avx512f" in current_cpu().features and value.width * size_of(value.element) >= _ZMM_BYTES:
+        return _scale_by_avx512(value, whole)
+    # The power of two is applied in two halves. Each is a normal number, even where the result
+    # overflows or is subnormal.
+    both_biased = exponent + 2 * _bias(value)
     first_half = both_biased >> 1
     second_half = both_biased - first_half
-    return result * _power_of_two(first_half, rest) * _power_of_two(second_half, rest)
+    return value * _power_of_two(first_half, value) * _power_of_two(second_half, value)
 
 
-def exp(value: Value) -> Value:
-    """Return the exponential, as 2ⁿ · exp(rest) with value = n · ln 2 + rest."""
+def _scale_by_avx512(value: Value, whole: Value) -> Value:
+    """Return the same bits from one instruction for each register, in place of eight."""
+    if value.width * size_of(value.element) > _ZMM_BYTES:
+        halves = zip(value.halves(), whole.halves(), strict=True)
+        return joined([_scale_by_avx512(*half) for half in halves])
+    code = value.code
+    name = f"llvm.x86.avx512.mask.scalef.{'ps' if value.element == F32 else 'pd'}.512"
+    every_lane = code.constant(1, BOOL, value.width).as_flags()
+    arguments = [value.raw, whole.raw, value.raw, every_lane.raw, I32(_CURRENT_ROUNDING)]
+    return Value(code, code.external(name, value.raw.type, arguments))
+
+
+def exp(value: Value, rough_ends: bool = False) -> Value:
+    """Return the exponential, as 2ⁿ · exp(rest) with value = n · ln 2 + rest.
+
+    With ``rough_ends`` it is 0 or infinite if 2ⁿ is no normal number. Intel's CPUs take a hundred
+    cycles over a subnormal result, and again over each product with it.
+    """
     value = _within_range(value, 1 / _LN2)
     whole, exponent = _nearest_integer(value, 1 / _LN2)
     rest = whole.fma(-_LN2_HIGH, value)
     rest = whole.fma(-_LN2_LOW, rest)
-    return _scaled_exp(rest, 1, exponent)
+    series = _exp_series(rest, 1)
+    if not rough_ends:
+        return _times_power_of_two(series, whole, exponent)
+    for_infinity = 2 * _bias(value) + 1
+    biased = (exponent + _bias(value)).at_least(0).at_most(for_infinity)
+    return series * _power_of_two(biased, value)
 
 
 def expm1(value: Value) -> Value:
@@ -201,7 +227,8 @@ def power(base: Value, exponent: Value, rough_ends: bool = False) -> Value:
     whole, shift = _nearest_integer(_within_range(large + small, 1), 1)
     rest = (large - whole) + small
     # The rest is beyond ±1 only if the sum was clipped, and the result is then 0 or infinite.
-    return _scaled_exp(rest.at_least(-1).at_most(1), _LN2, shift)
+    series = _exp_series(rest.at_least(-1).at_most(1), _LN2)
+    return _times_power_of_two(series, whole, shift)
 
 
 def _rough_exp2(large: Value, small: Value) -> Value:

@@ -221,14 +221,18 @@ class FoldSink(SpanSink):
                 state[slot] = number
 
 
+fold_sink = bounded_cache(FoldSink)
+
+
 @bounded_cache
 def pair_gradient_loop(fold: Fold, dtype: np.dtype) -> Kernel:
-    """Return a kernel that replaces each distance of a block by the fold's gradient by it.
+    """Return a kernel that stores the fold's gradient by each distance of a block.
 
     The kernel takes a tuple of:
 
-    distances : array of shape (items, rows, columns)
-        Its rows must be padded to a multiple of ``lanes_for(dtype)``.
+    distances, out : arrays of shape (items, rows, columns)
+        Their rows must be padded to a multiple of ``lanes_for(dtype)``. One item of distances may
+        serve all items.
     grad : array of shape (items, rows, outputs)
         The gradient by the fold's results.
     param_buffer, weights, row_offsets, column_offsets
@@ -243,6 +247,7 @@ def pair_gradient_loop(fold: Fold, dtype: np.dtype) -> Kernel:
     def write(
         code: Code,
         distances: Array,
+        out: Array,
         grad: Array,
         param_buffer: Array,
         weights: Array,
@@ -262,10 +267,11 @@ def pair_gradient_loop(fold: Fold, dtype: np.dtype) -> Kernel:
             return total.value
 
         scope = scalar_scope(fold.parameters, param_buffer.data)
-        with code.loop(0, distances.shape[0]) as item, code.loop(0, distances.shape[1]) as i:
+        with code.loop(0, out.shape[0]) as item, code.loop(0, out.shape[1]) as i:
             row = distances.item(item).row(i)
+            target = out.item(item).row(i)
             row_grad = grad.item(item).row(i)
-            with code.loop(0, distances.shape[2], width) as j:
+            with code.loop(0, out.shape[2], width) as j:
                 incoming = incoming_gradient(item, row_grad, j)
                 is_marked = _is_lane(marked_columns.item(item).data[i] - j, width)
                 has_gradient = is_marked.eq(only_marked_count.ne(0))
@@ -273,10 +279,11 @@ def pair_gradient_loop(fold: Fold, dtype: np.dtype) -> Kernel:
                 known |= _load_offsets(
                     fold.pair_gradient, row_offsets, column_offsets, item, i, j, width
                 )
-                row[j] = scope.given(known).evaluate(fold.pair_gradient)
+                target[j] = scope.given(known).evaluate(fold.pair_gradient)
 
     argument_types = [
         ArrayType(dtype, 3),  # distances
+        ArrayType(dtype, 3),  # out
         ArrayType(dtype, 3),  # grad
         ArrayType(dtype, 1),  # param_buffer
         ArrayType(dtype, 3),  # weights
