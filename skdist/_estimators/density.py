@@ -12,8 +12,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from skdist._backends.dispatch import select_engine
 from skdist._core.filters import Filter
@@ -26,6 +24,7 @@ from skdist._inputs.devices import on_host
 from skdist._utils.chunking import entry_slices, gen_slices, length
 from skdist._utils.options import Radius
 from skdist._utils.reporting import progress_bar
+from skdist_kernels.cpu.search.union_loop import join_components
 
 NOISE = -1
 _UNCOUNTED = -1
@@ -61,13 +60,7 @@ class _Pairs(NamedTuple):
 
 def _joined(groups: np.ndarray, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Return the group of each row, once each of ``rows`` is joined to its partner."""
-    own_groups = groups[rows]
-    other_groups = groups[others]
-    differ = own_groups != other_groups
-    edges = (own_groups[differ], other_groups[differ])
-    graph = sparse.coo_matrix((np.ones(len(edges[0])), edges), shape=(len(groups), len(groups)))
-    _, new_groups = connected_components(graph, directed=False)
-    return new_groups[groups]
+    return join_components(groups, len(groups), rows, others).labels
 
 
 class _DensitySearch:
@@ -93,7 +86,7 @@ class _DensitySearch:
         # Each part costs its consumer a pass over all rows, so it has at least as many pairs.
         rows_at_once = max(max(self._max_pairs, self._n_rows) // self._lists.shape[1], 1)
         for part in gen_slices(0, len(rows), rows_at_once):
-            lists = self._lists[rows[part]]
+            lists = self._lists.take(rows[part], axis=0)
             is_found = lists != NO_INDEX
             yield _Pairs(rows[part], np.count_nonzero(is_found, axis=1), lists[is_found])
 
@@ -140,12 +133,15 @@ class _DensitySearch:
 
     def find_cores(self, weights: np.ndarray | None) -> np.ndarray:
         """Return whether the neighbours of each row weigh at least ``min_samples``."""
-        row_weights = np.ones(self._n_rows) if weights is None else weights
-        totals = np.empty(self._n_rows)
-        for pairs in self._listed_pairs(np.arange(self._n_rows)):
-            totals[pairs.rows] = pairs.totals(row_weights)
+        if weights is None:
+            totals = np.count_nonzero(self._lists != NO_INDEX, axis=1)
+        else:
+            totals = np.empty(self._n_rows)
+            for pairs in self._listed_pairs(np.arange(self._n_rows)):
+                totals[pairs.rows] = pairs.totals(weights)
         # The rows beyond a full list can only add to its weight, unless a weight is negative.
-        is_settled = (totals >= self._min_samples) & (row_weights.min() >= 0)
+        can_only_grow = weights is None or weights.min() >= 0
+        is_settled = (totals >= self._min_samples) & can_only_grow
         unsettled = np.flatnonzero(self._is_crowded & ~is_settled)
         if weights is None:
             totals[unsettled] = self._count(unsettled)
@@ -158,8 +154,10 @@ class _DensitySearch:
         """Return a group for each row, which two core rows share if they are in one cluster."""
         groups = np.arange(self._n_rows, dtype=np.int32)
         for pairs in self._listed_pairs(np.flatnonzero(is_core)):
-            is_edge = is_core[pairs.neighbors]
-            groups = _joined(groups, pairs.owners[is_edge], pairs.neighbors[is_edge])
+            # A core row is joined to itself in place of a neighbour that is no core row.
+            owners = pairs.owners
+            partners = np.where(is_core.take(pairs.neighbors), pairs.neighbors, owners)
+            groups = _joined(groups, owners, partners)
 
         # Only pairs of two crowded rows can be missing. As in Borůvka's algorithm, each round finds
         # every open group a way out. A row that has none is closed, since it never gets one again.

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 import skdist
 from helpers import assert_same_bits
@@ -10,6 +12,7 @@ from skdist._backends.common.preparation import binarize
 from skdist._inputs.operand import as_contiguous
 from skdist._metrics.steps import Binarize
 from skdist_kernels.cpu.search.sort_loop import sort_loop
+from skdist_kernels.cpu.search.union_loop import join_components
 
 
 @pytest.mark.parametrize("width", [0, 1, 31, 32, 33, 75])
@@ -63,3 +66,22 @@ def test_columns_that_lie_side_by_side_are_transposed(shape, dtype):
     X = normal(*shape, dtype=dtype)
     by_columns = np.ascontiguousarray(X.swapaxes(-1, -2)).swapaxes(-1, -2)
     assert_same_bits(as_contiguous(by_columns, X.dtype), X)
+
+
+@pytest.mark.parametrize("n_edges", [0, 1, 40, 400])
+def test_components_are_joined_as_scipy_joins_them(n_edges):
+    rng = np.random.default_rng(n_edges)
+    labels = rng.permutation(np.arange(300, dtype=np.int32) % 100)
+    starts, ends = rng.integers(300, size=(2, n_edges))
+
+    def by_scipy(chosen):
+        edges = labels[starts[chosen]], labels[ends[chosen]]
+        graph = sparse.coo_array((np.ones(len(edges[0])), edges), shape=(100, 100))
+        count, numbers = connected_components(graph, directed=False)
+        return count, numbers[labels].tolist()
+
+    union = join_components(labels, 100, starts, ends)
+    assert (union.n_components, union.labels.tolist()) == by_scipy(slice(None))
+    # The edges that joined are a spanning forest.
+    assert by_scipy(union.has_joined) == by_scipy(slice(None))
+    assert union.has_joined.sum() == 100 - union.n_components

@@ -15,6 +15,7 @@ import numpy as np
 
 from skdist._core.searches import NeighborLists
 from skdist_kernels.cpu.search.edge_loop import INDEX_BITS, cheapest_edge_loop
+from skdist_kernels.cpu.search.union_loop import join_components
 
 _NO_PAIR = np.iinfo(np.int64).max
 
@@ -60,18 +61,6 @@ class Edges(NamedTuple):
         return self.pairs >> INDEX_BITS, self.pairs & (2**INDEX_BITS - 1)
 
 
-def _number_trees(parents: np.ndarray) -> np.ndarray:
-    """Return the tree of each node of a forest, counted from 0. A root is its own parent."""
-    is_root = parents == np.arange(len(parents))
-    # Each step doubles the distance that a node's pointer covers.
-    for _ in range(len(parents).bit_length()):
-        if is_root.take(parents).all():
-            break
-        parents = parents.take(parents)
-    root_numbers = is_root.cumsum(dtype=np.int32) - 1
-    return root_numbers.take(parents)
-
-
 class Forest:
     """A spanning forest, which starts without edges and grows a round at a time.
 
@@ -107,9 +96,11 @@ class Forest:
         self.n_components = len(rows)
         self._search = search
 
-        weights = floors.take(indices)
-        np.maximum(weights, floors[:, None], out=weights)
-        np.maximum(weights, distances, out=weights)
+        weights = distances
+        if floors.max(initial=-np.inf) != -np.inf:
+            weights = floors.take(indices)
+            np.maximum(weights, floors[:, None], out=weights)
+            np.maximum(weights, distances, out=weights)
         self._known = Edges.between(rows[:, None], indices, weights)
         self._horizons = Edges.between(rows, indices[:, -1], distances[:, -1])
         self._horizons.weights[unsearched] = np.nan  # NaN comes before no edge.
@@ -155,17 +146,9 @@ class Forest:
 
     def _merge(self, cheapest: Edges) -> Edges:
         """Join the components by their cheapest edges, and return each of those edges once."""
-        owners = np.flatnonzero(cheapest.pairs != _NO_PAIR)
-        edges = cheapest.at(owners)
-        low_ends, high_ends = edges.ends
-        low_labels = self.labels[low_ends]
-        partners = np.where(low_labels == owners, self.labels[high_ends], low_labels)
-
-        # Two components may choose the same edge. The lower of them then leads their union.
-        is_mutual = cheapest.pairs[partners] == edges.pairs
-        followers = np.flatnonzero(~is_mutual | (owners > partners))
-        parents = np.arange(self.n_components, dtype=np.int32)
-        parents[owners[followers]] = partners[followers]
-        self.labels = _number_trees(parents).take(self.labels)
-        self.n_components -= len(followers)
-        return edges.at(followers)
+        edges = cheapest.at(np.flatnonzero(cheapest.pairs != _NO_PAIR))
+        # Two components may choose the same edge, which then joins them only the first time.
+        union = join_components(self.labels, self.n_components, *edges.ends)
+        self.labels = union.labels
+        self.n_components = union.n_components
+        return edges.at(np.flatnonzero(union.has_joined))
