@@ -276,36 +276,51 @@ class Pointer:
     def __init__(self, code: Code, raw: ir.Value, element: ir.Type) -> None:
         self.code = code
         self.element = element
-        self.raw = code.builder.bitcast(raw, ADDRESS)
+        self._raw = raw
+
+    @property
+    def raw(self) -> ir.Value:
+        """The address as llvmlite has it, with the type ``ADDRESS``."""
+        return self._typed(I8)
+
+    def _typed(self, pointee: ir.Type) -> ir.Value:
+        """Return the address as a pointer to a type. That is no instruction if it already is one."""
+        return self.code.builder.bitcast(self._raw, pointee.as_pointer())
+
+    def _moved(self, count: Operand, unit: ir.Type) -> Pointer:
+        """Return the address so many numbers of the type ``unit`` further on."""
+        if not isinstance(count, Value) and count == 0:
+            return self
+        [step] = self.code.align(count)
+        moved = self.code.builder.gep(self._typed(unit), [step.raw])
+        return Pointer(self.code, moved, self.element)
 
     def __add__(self, offset: Operand) -> Pointer:
-        return self.advance(offset * size_of(self.element))
+        return self._moved(offset, self.element)
 
     def advance(self, n_bytes: Operand) -> Pointer:
         """Return the address so many bytes further on."""
-        [step] = self.code.align(n_bytes)
-        return Pointer(self.code, self.code.builder.gep(self.raw, [step.raw]), self.element)
+        return self._moved(n_bytes, I8)
 
     def view(self, element: ir.Type) -> Pointer:
         """Return the same address, for numbers of another type."""
-        return Pointer(self.code, self.raw, element)
+        return Pointer(self.code, self._raw, element)
 
     def address(self) -> Value:
         """Return the address as an integer."""
-        return Value(self.code, self.code.builder.ptrtoint(self.raw, I64))
+        return Value(self.code, self.code.builder.ptrtoint(self._raw, I64))
 
     def aligned(self) -> Pointer:
         """Return the next address that starts a cache line."""
         return self.advance(-self.address() & (CACHE_LINE - 1))
 
-    def _typed(self, offset: Operand, width: int) -> ir.Value:
+    def _lanes_at(self, offset: Operand, width: int) -> ir.Value:
         """Return LLVM's pointer to ``width`` lanes at an offset."""
-        pointer_type = _shaped(self.element, width).as_pointer()
-        return self.code.builder.bitcast((self + offset).raw, pointer_type)
+        return (self + offset)._typed(_shaped(self.element, width))
 
     def load(self, offset: Operand, width: int) -> Value:
         """Load ``width`` adjacent numbers."""
-        address = self._typed(offset, width)
+        address = self._lanes_at(offset, width)
         return Value(self.code, self.code.builder.load(address, align=size_of(self.element)))
 
     def load_first(self, offset: Operand, width: int, count: Value) -> Value:
@@ -327,7 +342,7 @@ class Pointer:
         mask = code.first_lanes(width, count)
         zeros = code.constant(0, self.element, width)
         alignment = I32(size_of(self.element))
-        arguments = [self._typed(offset, width), alignment, mask.raw, zeros.raw]
+        arguments = [self._lanes_at(offset, width), alignment, mask.raw, zeros.raw]
         letter = "f" if zeros.is_float else "i"
         name = f"llvm.masked.load.v{width}{letter}{_bits_in(self.element)}.p0"
         return Value(code, code.external(name, zeros.raw.type, arguments))
@@ -339,7 +354,7 @@ class Pointer:
         """Store a scalar, or all the lanes of a vector from ``offset`` on."""
         if not isinstance(value, Value):
             value = self.code.constant(value, self.element)
-        address = self._typed(offset, value.width)
+        address = self._lanes_at(offset, value.width)
         self.code.builder.store(value.raw, address, align=size_of(self.element))
 
     def copy_from(self, source: Pointer, count: Value) -> None:

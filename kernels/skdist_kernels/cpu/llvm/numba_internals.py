@@ -47,7 +47,8 @@ with _naming_the_version():
     from numba.core.typing.templates import AbstractTemplate, Signature
     from numba.misc.appdirs import AppDirs
 
-_OPTIMISATION_LEVEL = 3
+_OPTIMISATION_LEVEL = 1
+"""The higher levels take a third longer, and make no hand-vectorised kernel faster."""
 
 Writer = Callable[[ir.IRBuilder, ir.Value], ir.Value]
 """Writes the instructions that compute a function's result from its one argument."""
