@@ -35,11 +35,11 @@ class InputCosts:
     sparse_scan_block_entries: int = 2**16
     """The stored entries of a block when all values of a sparse matrix are checked."""
 
-    range_task_bytes: int = 2**21
-    """The part of the input, as float64, in which one task finds the lowest and highest value."""
+    task_bytes: int = 2**21
+    """The part of the input, as float64, that one task copies, or searches for its range."""
 
-    max_serial_range_values: int = 2**20
-    """The largest input whose lowest and highest value are found on one thread."""
+    max_serial_values: int = 2**20
+    """The largest input for which that is done on one thread."""
 
     min_picked_bytes: int = 2**20
     """The memory that copies of picked rows may take, however small ``working_memory`` is."""

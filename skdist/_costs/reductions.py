@@ -32,6 +32,9 @@ class ReductionCosts:
     min_fused_rows: int = 96
     """The lowest block of a fused fold, over whose rows the packing of its columns is spread."""
 
+    spare_fused_strips: int = 16
+    """A long fused fold has about so many more strips than threads, which even out their load."""
+
     max_fused_columns: int = 2**15
     """The widest block of a fused fold."""
 

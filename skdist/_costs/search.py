@@ -233,7 +233,10 @@ class SearchCosts:
     split_rows_per_query: float = 8
     """Threads share out the references only if there are more than so many for each query."""
     lone_query_block_factor: int = 4
-    """One query packs nothing that is read again, so its blocks may be this many times wider."""
+    """One query packs nothing that is read again, so its blocks may be this many times wider.
+
+    Rows that are read in place take no room in the cache, and have no such limit.
+    """
     long_list_neighbors: int = 100
     """With more neighbours a pair is slower, so blocks are kept small for Ctrl-C."""
     long_list_block_pairs: int = 2**21
@@ -244,14 +247,14 @@ class SearchCosts:
     """A radius search has room for at least so many hits at a time."""
     expected_hit_share: float = 1 / 8
     """A radius search sizes its first block as if this share of the pairs were hits."""
-    first_radius_rows: int = 64
+    first_radius_rows: int = 256
     """Queries in the first step of a radius search in an index."""
-    unsampled_search_ns: float = 100_000_000
+    unsampled_search_ns: float = 400_000_000
     """A radius search runs for so long before it samples the matrix, to see if its graph fits."""
     min_threaded_entries: int = 20_000
     """Fewer neighbours are put into their rows, and sorted, on one thread."""
-    sort_task_entries: int = 2**14
-    """Neighbours that one task sorts."""
+    sort_task_entries: int = 2**17
+    """The most neighbours that one task sorts."""
     max_batched_pairs: int = 2**18
     """Batch items are searched together, so many pairs at a time, unless one alone has more."""
     first_hit_entries: int = 256

@@ -153,6 +153,9 @@ class FittedRows(BaseEstimator):
                 self.__dict__.pop("feature_names_in_", None)
             return
         if operand.columns is None:
+            is_as_fitted = self.__dict__.get("n_features_in_") == operand.n_features
+            if is_as_fitted and not reset and "feature_names_in_" not in self.__dict__:
+                return  # scikit-learn would take a tenth of a millisecond to find nothing wrong.
             # scikit-learn cannot find the shape of every container, and needs nothing else of it.
             X = np.broadcast_to(0, operand.shape)
         validate_data(self, X, reset=reset, skip_check_array=True)
@@ -172,7 +175,7 @@ class FittedRows(BaseEstimator):
         """Keep a copy of the rows, and return a copy of the parameters, learned ones included."""
         operand = problem.x
         self._check_features(X, operand, reset=True)
-        self._references = operand.copy_of_data()
+        self._references = operand.copy_of_data(problem.options.n_jobs)
         self.n_samples_fit_ = operand.n_rows
         self._metric = self.metric
         self._columns = operand.columns

@@ -56,7 +56,7 @@ class GpuOperand(Operand):
         dtypes = (self.dtype.name, other.dtype.name)
         return self.gpu.differs(self.data, other.data, dtypes, equal_nan=False)
 
-    def copy_of_data(self) -> np.ndarray:
+    def copy_of_data(self, n_jobs: int | None = 1) -> np.ndarray:
         """Return a copy on the host, so that a pickle of it loads anywhere."""
         with self.gpu.selected():
             return self.data.get()

@@ -122,7 +122,7 @@ class FrameOperand(MixedOperand):
             return table_of_numbers([array[rows].copy() for array in self._arrays], self.columns)
         return self._joined(self.dtype, rows)
 
-    def copy_of_data(self) -> np.ndarray | Table:
+    def copy_of_data(self, n_jobs: int | None = 1) -> np.ndarray | Table:
         return self.data_of(slice(None))
 
 

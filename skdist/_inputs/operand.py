@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -210,7 +210,7 @@ class Operand:
         """Return plain data for some of the rows."""
         return self.data[rows]
 
-    def copy_of_data(self) -> Any:
+    def copy_of_data(self, n_jobs: int | None = 1) -> Any:
         """Return plain data that later changes to the caller's input do not reach."""
         return self.data.copy()
 
@@ -227,6 +227,15 @@ class Operand:
         for items in item_groups(self.batch, items_per_block):
             for rows in gen_slices(0, self.n_rows, rows_per_block):
                 yield items, rows
+
+    def _run_on_blocks(
+        self, work: Callable[[tuple[Items, slice], Progress], None], n_jobs: int | None
+    ) -> None:
+        """Call ``work`` for blocks that cover the operand, on several threads if it is large."""
+        sizes = costs().inputs
+        is_large = math.prod(self.shape) > sizes.max_serial_values
+        n_threads = count_threads(n_jobs) if is_large else 1
+        run_tasks(work, self.blocks(sizes.task_bytes), n_threads)
 
     def min_max(self, n_jobs: int | None = 1, skip_nan: bool = False) -> tuple[float, float]:
         """Return the lowest and the highest among the values and 0.
@@ -246,10 +255,7 @@ class Operand:
             lows.append(minimum.reduce(block, axis=None, initial=0))
             highs.append(maximum.reduce(block, axis=None, initial=0))
 
-        sizes = costs().inputs
-        is_large = math.prod(self.shape) > sizes.max_serial_range_values
-        n_threads = count_threads(n_jobs) if is_large else 1
-        run_tasks(scan, self.blocks(sizes.range_task_bytes), n_threads)
+        self._run_on_blocks(scan, n_jobs)
         if not lows:
             return 0, 0
         return reduce(minimum, lows), reduce(maximum, highs)
@@ -316,12 +322,26 @@ class DenseOperand(Operand):
             return self.has_same_blocks(other)
         return are_equal(self._array, other._array, equal_nan=True, n_jobs=1)
 
-    def copy_of_data(self) -> np.ndarray:
+    def data_of(self, rows: RowSelection) -> np.ndarray:
+        # `take` picks narrow rows four times as fast, but would copy a strided array whole.
+        is_plain = type(self.data) is np.ndarray and self.data.flags.c_contiguous
+        if is_plain and self.data.flags.aligned and isinstance(rows, np.ndarray):
+            return self.data.take(rows, axis=0)
+        return self.data[rows]
+
+    def copy_of_data(self, n_jobs: int | None = 1) -> np.ndarray:
         if isinstance(self.data, np.memmap) and self.data.mode == "r":
             return self.data
         if self._is_masked:
             return self.data.copy()
-        return np.array(self.data, order="C")
+        copied = np.empty(self.shape, self._array.dtype)
+
+        def copy_block(task: tuple[Items, slice], progress: Progress) -> None:
+            items, rows = task
+            copied[(*items, rows)] = self._array[(*items, rows)]
+
+        self._run_on_blocks(copy_block, n_jobs)
+        return copied
 
 
 class BFloat16Operand(DenseOperand):

@@ -64,7 +64,7 @@ class StoredOperand(Operand):
     def data_of(self, rows: RowSelection) -> np.ndarray:
         return _load(self.data, rows, self.name)
 
-    def copy_of_data(self) -> np.ndarray:
+    def copy_of_data(self, n_jobs: int | None = 1) -> np.ndarray:
         return self.data_of(slice(None)).copy()
 
 

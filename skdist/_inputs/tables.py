@@ -286,7 +286,7 @@ class TableOperand(Operand):
     def data_of(self, rows: RowSelection) -> Table:
         return table_of([select_rows(column, rows) for column in self.table], self.data["names"])
 
-    def copy_of_data(self) -> Table:
+    def copy_of_data(self, n_jobs: int | None = 1) -> Table:
         copies = [with_values(column, np.array(column["values"])) for column in self.table]
         return table_of(copies, self.data["names"])
 

@@ -22,7 +22,7 @@ from samples import GEOMETRIES, awkward, normal
 from skdist import NearestNeighbors, PairwiseDistanceTransformer
 from skdist._backends.cpu.search import index, plan
 from skdist._backends.cpu.search.kd_tree import TreeSegment
-from skdist._utils.routes import RouteName
+from skdist._utils.routes import RouteName, recorded_routes
 
 STRUCTURES = ["KD_TREE", "CODES_8", "CODES_16", "PROJECTED_CODES"]
 
@@ -300,3 +300,51 @@ def test_a_covariance_is_checked_unless_its_inverse_is_given():
         with rejected("V must", cause):
             fit(V=V)
     assert_same_bits(fit(V=np.eye(3), VI=np.eye(2)).effective_metric_params_["VI"], np.eye(2))
+
+
+def test_a_lone_query_takes_nothing_stale_from_the_last():
+    """The fast path keeps what it has worked out for one query, and each call here differs."""
+    Y, X = normal(700, 3, dtype=np.float32), normal(4, 3, seed=1)
+    model = NearestNeighbors().fit(Y)
+    mask = np.arange(len(Y)) % 2 == 0
+    kept = []
+
+    def ask(queries, k, allowed=slice(None), **keywords):
+        with recorded_routes() as routes:
+            found = model.kneighbors(queries, k, **keywords)
+        assert RouteName.FAST_PATH in routes
+        distances, places = skdist.kneighbors(np.float32(queries), Y[allowed], k)
+        kept.append((found, [distances, np.arange(len(Y))[allowed][places]]))
+
+    for _ in range(2):
+        ask(np.float32(X[:1]), 3)
+        ask(np.float32(X[1:2]), 3)
+        ask(np.float32(X[2:]), 3)
+        ask(X[2:3], 3)
+        ask(np.int16(X[3:] * 3), 3)
+        ask(X[:1], 200)
+        ask(X[:1], 4)
+        ask(X[:1], 4, mask, mask=mask)
+    nearest = model.kneighbors(X[:1], 4)[1][0, 0]
+    model.remove(nearest)
+    ask(X[:1], 4, np.arange(len(Y)) != nearest)
+    for found, expected in kept:  # No later call has written to an earlier result.
+        assert_same_bits(list(found), expected)
+
+    with rejected("features"):
+        model.kneighbors(X[:1, :2], 3)
+    with rejected("NaN"):
+        model.kneighbors(X[:1] * np.nan, 3)
+    model.set_params(n_jobs=1).kneighbors(X[:1], 3)
+    with rejected("n_jobs"):
+        model.set_params(n_jobs=True).kneighbors(X[:1], 3)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, np.asfortranarray, lambda rows: rows[::-1, ::2]])
+def test_the_rows_are_copied_whole_by_several_threads(layout):
+    Y = layout(normal(500, 6))
+    with changed_costs(inputs={"task_bytes": 1000, "max_serial_values": 0}):
+        model = NearestNeighbors(n_jobs=3).fit(Y)
+    assert_same_bits(model._references, Y)
+    assert model._references.flags.c_contiguous
+    assert not np.shares_memory(model._references, Y)

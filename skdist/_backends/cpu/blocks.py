@@ -30,6 +30,8 @@ class Workload:
         Whether the work holds the GIL, and so takes one thread unless ``n_jobs`` is given.
     holds_columns : bool
         Whether all columns are ready, so that they cost a block no time or scratch.
+    copies_rows : bool
+        Whether a block's rows may be copied as they are read or prepared.
     """
 
     pair_ns: float = 1.0
@@ -38,6 +40,7 @@ class Workload:
     row_bytes: int = 0
     holds_gil: bool = False
     holds_columns: bool = False
+    copies_rows: bool = True
 
 
 def even_step(count: int, limit: float, multiple: int = 1) -> int:

@@ -88,6 +88,16 @@ class CpuPreparation(Preparation):
             case _:
                 return result_bytes
 
+    @property
+    def copies_rows(self) -> bool:
+        """Whether even contiguous rows of the right dtype need a copy."""
+        if self.steps:
+            return True
+        if self.binarize is None:
+            return False
+        fills_words = self.binarize.n_bits == 8 * self.width * self.dtype.itemsize
+        return not (self.binarize.to_words and fills_words)
+
     def load(self, operand: Operand, items: Items, rows: slice) -> np.ndarray:
         return self.load_on_host(operand.read(items, rows))
 

@@ -19,7 +19,7 @@ from skdist._metrics.spec import BoundMetric
 from skdist._utils.chunking import UNBATCHED, Block, gen_slices, length, round_up
 from skdist._utils.threads import Progress
 from skdist_kernels.backward import DISTANCE
-from skdist_kernels.cpu.sinks.fold import FoldArguments, FoldSink, new_runs
+from skdist_kernels.cpu.sinks.fold import FoldArguments, fold_sink, new_runs
 from skdist_kernels.cpu.sinks.histogram import label_sums_loop
 from skdist_kernels.cpu.sinks.span import MAX_LANES, SPAN, new_spare
 from skdist_kernels.expression import cost
@@ -39,7 +39,7 @@ class _FoldStates:
         self._results = results
         self._strip = strip
         dtype = feeder.problem.dtype
-        self._sink = FoldSink(request.fold, dtype)
+        self._sink = fold_sink(request.fold, dtype)
         self._states = request.rule.new_states(strip.n_items, length(strip.rows), request.n_outputs)
         self._runs = new_runs(request.fold, request.n_outputs, dtype)
 
@@ -107,15 +107,22 @@ def _fold_in_tile_loop(feeder: Feeder, request: RowFold, results: list[np.ndarra
     max_pairs = min(limits.pairs, feeder.max_sink_pairs)
     part_bytes = limits.budget // BUDGET_PARTS
 
+    # Starting and finalizing a strip holds the GIL, so a long job has tall strips of narrow blocks.
+    widest = min(max(table.max_fused_columns, SPAN), m)
+    for_few_strips = n // (limits.n_threads + table.spare_fused_strips)
+    wanted_height = max(max_pairs // widest, for_few_strips, table.min_fused_rows)
+    max_height = min(
+        wanted_height, max_pairs // min(SPAN, m), limits.side, part_bytes // _row_bytes(request)
+    )
+    n_strips = round_up(n / max(max_height, 1), limits.n_threads)
+    height = math.ceil(n / n_strips)
     max_width = min(
         table.max_fused_columns,
         limits.side,
-        max_pairs // table.min_fused_rows,
+        max_pairs // height,
         part_bytes // _column_bytes(feeder.problem, request),
     )
     width = max(max_width // SPAN, 1) * SPAN
-    max_height = min(max_pairs // min(width, m), limits.side, part_bytes // _row_bytes(request))
-    n_strips = round_up(n / max(max_height, 1), limits.n_threads)
 
     def work(rows: slice, progress: Progress) -> None:
         states = _FoldStates(feeder, request, results, Block(UNBATCHED, rows, slice(0, m)))
@@ -124,7 +131,7 @@ def _fold_in_tile_loop(feeder: Feeder, request: RowFold, results: list[np.ndarra
             progress.step(length(rows) * length(columns))
         states.deliver()
 
-    feeder.run(work, gen_slices(0, n, math.ceil(n / n_strips)))
+    feeder.run(work, gen_slices(0, n, height))
 
 
 def is_nearest_search(problem: Problem, request: RowFold) -> bool:

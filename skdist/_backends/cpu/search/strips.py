@@ -107,8 +107,9 @@ class Schedule:
         if self._problem.n_rows == 1:
             # One query packs nothing that is read again, so its blocks need not fit the cache.
             in_budget = limits.budget // 4 // max(self._workload.row_bytes, 1)
-            widest = costs().search.lone_query_block_factor * limits.side
-            max_width = min(max(in_budget, limits.side), widest)
+            max_width = max(in_budget, limits.side)
+            if self._workload.copies_rows:
+                max_width = min(max_width, costs().search.lone_query_block_factor * limits.side)
         width = min(max_width, min(limits.pairs, max_pairs) / length(rows))
         step = even_step(length(columns), width, _COLUMN_MULTIPLE)
         return gen_slices(columns.start, columns.stop, step)
@@ -129,11 +130,14 @@ class Schedule:
         table = costs().search
         sort = sort_loop(distances.dtype, indices.dtype)
         n_entries = len(distances)
-        first_entries = [*range(0, n_entries, table.sort_task_entries), n_entries]
+        n_threads = self.threads_for_entries(n_entries)
+        for_even_load = n_entries // (n_threads * table.strips_per_thread) + 1
+        entries_at_once = min(for_even_load, table.sort_task_entries)
+        first_entries = [*range(0, n_entries, entries_at_once), n_entries]
         first_rows = starts.searchsorted(first_entries).tolist()
         tasks = [slice(first, stop) for first, stop in itertools.pairwise(first_rows)]
 
         def sort_some(rows: slice, progress: Progress) -> None:
             sort(distances, indices, starts[rows.start : rows.stop + 1])
 
-        run_tasks(sort_some, tasks, min(self.threads_for_entries(n_entries), max(len(tasks), 1)))
+        run_tasks(sort_some, tasks, min(n_threads, max(len(tasks), 1)))

@@ -55,6 +55,7 @@ class DenseBlocks(BlockSource):
 
         self.pair_ns = route.pair_ns
         self.pair_bytes = 0
+        self.copies_rows = not self._reads_in_place() or route.prepare.copies_rows
         self.row_ns = self._read_ns + route.row_ns
         prepared_bytes = route.prepare.row_bytes + route.row_bytes
         self.row_bytes = self._read_bytes + prepared_bytes + route.packed_bytes
