@@ -14,7 +14,9 @@ RECORDED := real fitted graphs filters clustering estimators linkage reductions 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
+# The tests start many processes, each of which would compile the source if bytecode is not kept.
 test: $(VENV)/.installed-test
+	$(BIN)/python -m compileall -q skdist kernels tests
 	$(BIN)/python -m pytest -n auto $(ARGS)
 
 # Random cases on generated and real data. For example: make soak ARGS="--minutes 30"

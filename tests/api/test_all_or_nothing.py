@@ -36,18 +36,26 @@ def table(n, seed):
     return pd.DataFrame({"size": sizes, "sign": np.where(sizes > 0, "plus", "minus")})
 
 
-def traced(action, at_line):
-    """Run an action, and call ``at_line`` with the place of each line of skdist that it reaches."""
+def source_of(place):
+    code, line_number = place
+    return linecache.getline(code.co_filename, line_number).lstrip()
+
+
+def traced(action, at_line, only_in=None):
+    """Run an action, and call ``at_line`` with the place of each line of skdist that it reaches.
+
+    A place is a code object and a line number. ``only_in`` limits that to one code object.
+    """
 
     def trace(frame, event, argument):
-        path = frame.f_code.co_filename
-        if not path.startswith(PACKAGE):
+        code = frame.f_code
+        if not (code is only_in if only_in else code.co_filename.startswith(PACKAGE)):
             return None
         # A with statement's line is reached again just before its exit runs. No code could release
         # a lock after an exception there.
-        line = linecache.getline(path, frame.f_lineno).lstrip()
-        if event == "line" and not line.startswith("with "):
-            at_line((path, frame.f_lineno))
+        place = code, frame.f_lineno
+        if event == "line" and not source_of(place).startswith("with "):
+            at_line(place)
         return trace
 
     previous = sys.gettrace()
@@ -66,7 +74,7 @@ def interrupt(action, place):
             raise KeyboardInterrupt
 
     try:
-        traced(action, at_line)
+        traced(action, at_line, only_in=place[0])
     except KeyboardInterrupt:
         return True
     return False
@@ -138,7 +146,7 @@ def test_an_interrupted_append(rows, stored):
     # An append that was given up has already written into the room behind the rows.
     places, model = [], make()
     traced(lambda: make().partial_fit(lost), places.append)
-    commit = [place for place in places if "_commit(draft)" in linecache.getline(*place)][-1]
+    commit = [place for place in places if "_commit(draft)" in source_of(place)][-1]
     assert interrupt(lambda: model.partial_fit(lost), commit)
     expected = behaviour(make().partial_fit(last), queries)
     assert behaviour(model.partial_fit(last), queries) == expected

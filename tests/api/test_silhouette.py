@@ -72,7 +72,8 @@ def test_equal_rows_score_zero_and_nan_is_not_hidden():
 
 
 def test_memory_is_bounded_however_many_clusters():
-    X, labels = normal(6000, 30), np.arange(6000) // 2
+    X, labels = normal(2400, 30), np.arange(2400) // 2
+    assert len(X) * len(set(labels)) * 8 > memory_allowed(1)
     peak = peak_memory(lambda: silhouette_samples(X, labels, working_memory=1))[1]
     assert peak < memory_allowed(1)
 

@@ -183,11 +183,17 @@ def kl_divergence(x, Y):
 def jensenshannon(x, Y):
     p, Q = _distributions(x, Y)
     middle = (p + Q) / 2
-    plain = _relative_entropy(p, middle) + _relative_entropy(Q, middle)
-    # The same term, rearranged so that it does not cancel between close entries.
     t = (p - Q) / (p + Q)
-    close = middle * (np.log1p(-t * t) + 2 * t * np.arctanh(t))
-    return np.sqrt(np.where(abs(t) < 0.5, close, plain).sum(axis=1) / 2)
+    is_close = abs(t) < 0.5
+    p = np.broadcast_to(p, Q.shape)
+    # Each form is evaluated only where it is used, since a longdouble logarithm is slow.
+    terms = middle * 0
+    is_far = ~is_close & (middle != 0)
+    terms[is_far] = sum(_relative_entropy(side[is_far], middle[is_far]) for side in (p, Q))
+    # This is the same term, rearranged so that it does not cancel between close entries.
+    t = t[is_close]
+    terms[is_close] = middle[is_close] * (np.log1p(-t * t) + 2 * t * np.arctanh(t))
+    return np.sqrt(terms.sum(axis=1) / 2)
 
 
 @_definition
