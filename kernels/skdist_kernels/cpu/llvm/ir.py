@@ -284,7 +284,7 @@ class Pointer:
         return self._typed(I8)
 
     def _typed(self, pointee: ir.Type) -> ir.Value:
-        """Return the address as a pointer to a type. That is no instruction if it already is one."""
+        """Return the address as a pointer to a type. That takes no instruction if it is one."""
         return self.code.builder.bitcast(self._raw, pointee.as_pointer())
 
     def _moved(self, count: Operand, unit: ir.Type) -> Pointer:
