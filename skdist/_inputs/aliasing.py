@@ -83,6 +83,19 @@ def _innermost_store(store: object) -> object:
     return store
 
 
+def _store_location(store: object) -> str | None:
+    """Return the folder or the URL of an innermost store, or None if it has neither."""
+    folder = getattr(store, "root", None) or getattr(store, "path", None)  # zarr 3, or else 2.
+    if not isinstance(folder, str | os.PathLike):
+        return None
+    file_system = getattr(store, "fs", None)
+    if file_system is None:
+        return os.fspath(folder)
+    # The store belongs to fsspec. A remote one keeps its protocol, and a local one loses it, so
+    # that it gets the same name as zarr's own store of that folder.
+    return file_system.unstrip_protocol(folder).removeprefix("file://")
+
+
 def _zarr_location(array: StoredArray) -> str | None:
     """Return a name that all handles on one zarr array share, or None for an unknown store."""
     # With consolidated metadata, the `store` of zarr 2 holds nothing but that metadata.
@@ -91,11 +104,10 @@ def _zarr_location(array: StoredArray) -> str | None:
     path_in_store = getattr(array, "path", "")
     if isinstance(store, dict):
         return f"memory at {id(store)}/{path_in_store}"
-    folder = getattr(store, "root", None) or getattr(store, "path", None)
-    if not isinstance(folder, str | os.PathLike):
+    folder = _store_location(store)
+    if folder is None:
         return None
-    if hasattr(store, "fs"):  # The store belongs to fsspec, and may be remote.
-        folder = store.fs.unstrip_protocol(folder).removeprefix("file://")
+    # Two handles may split one path differently between the store and the array.
     return os.path.realpath(os.path.join(folder, path_in_store))
 
 

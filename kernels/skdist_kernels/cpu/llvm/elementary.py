@@ -214,7 +214,12 @@ def power(base: Value, exponent: Value, rough_ends: bool = False) -> Value:
     The result is 2 to the power exponent · (binade + fraction), where the bracket is log₂(base).
     That product can be in the hundreds, and its rounding error would be the result's relative
     error. So it is kept as an exact ``large`` part and a ``small`` one, and the nearest integer is
-    taken from the large part before the two are added.
+    taken from the large part before the two are added::
+
+        base             = 2 ** (binade + fraction)     binade is whole, and |fraction| ≤ 1/2
+        large            = short exponent · binade      exact
+        small            = exponent · fraction + (exponent − short exponent) · binade
+        base ** exponent = 2 ** whole · 2 ** ((large − whole) + small)
     """
     base, exponent = base.code.align(base, exponent)
     binade, fraction = _log_parts(base, 1 / _LN2, rough_ends)

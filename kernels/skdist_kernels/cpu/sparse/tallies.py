@@ -172,18 +172,26 @@ class _RankedRow(NamedTuple):
 
 
 class _Maximum(Tally):
-    """The highest joint term, and each row's highest term alone at a column that is not shared.
+    """The highest term of a pair, as chebyshev needs it.
 
-    A row lists its highest terms alone, and marks the n-th with 2⁻ⁿ. A pair's cells hold the
-    highest joint term, and each row's sum of marks at the shared columns. The first bit of what
-    is left of a row's marks is then the place in its list of the highest term that is not shared.
+    That term is a joint one, or else a row's term alone at a column that is not shared. A sum finds
+    the latter by subtracting the shared terms from the row's total, which a maximum cannot do. So
+    each row lists its highest terms alone, and gives the n-th the *mark* 2⁻ⁿ. Marks can be summed
+    and subtracted, and the leading bit of what is left tells a place in the list::
 
-    Equal terms take the mark of the last of them. However many end the list, their marks add up to
-    less than any other.
+        terms alone    9      7      4      2
+        marks          1/2    1/4    1/8    1/16
+        shared         yes    no     yes    no      left: 1/4 + 1/16, so the highest is 7
+
+    A pair's cells hold the highest joint term, and each row's sum of marks at the shared columns.
+    Equal terms take the mark of the last of them. A pair is not accurate if an unlisted term could
+    be its highest.
     """
 
     _N_LISTED = 16
     _LAST_MARK = 2.0**-52
+    """The mark of the terms that equal the last one listed. However many they are, their marks add
+    up to less than any other."""
     n_facts = 2 + _N_LISTED
     n_cells = 3
     n_marks = 1
@@ -195,7 +203,9 @@ class _Maximum(Tally):
     def _mark(self, term: Value, listed: Value) -> Value:
         """Return the mark of a term, which is 0 if it is not listed, and NaN if it is NaN."""
         place = (listed >= term).as_flags().intrinsic("ctpop").cast(I64)
-        if_above_last = (place.like(1 << self._N_LISTED) >> place).cast(F64) * 2.0**-self._N_LISTED
+        # A shift gives 2 ** (N − place) as an integer, and the product makes that 2 ** −place.
+        shifted = place.like(1 << self._N_LISTED) >> place
+        if_above_last = shifted.cast(F64) * 2.0**-self._N_LISTED
         last = listed.shuffle([self._N_LISTED - 1])
         otherwise = term.eq(last).select(term.like(self._LAST_MARK), 0)
         mark = (term > last).select(if_above_last, otherwise)
