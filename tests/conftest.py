@@ -42,6 +42,11 @@ def method(request):
         yield request.param
 
 
+def pytest_collection_finish():
+    """What has been imported by now lives to the end, so no collection need walk it again."""
+    gc.freeze()
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--no-gpu-pool", action="store_true", help="give each CuPy array its own allocation"

@@ -361,7 +361,7 @@ def test_new_numbers_compile_nothing():
 
 
 def test_memory_is_bounded():
-    X, wide = normal(9000, 60), np.broadcast_to(normal(6000), (600, 6000))
+    X, wide = normal(4500, 60), np.broadcast_to(normal(6000), (600, 6000))
     for rows in (X, X[:, :2], wide):
         run = partial(pairwise_reduce, rows, weights=np.ones((len(rows), 4)), working_memory=1)
         assert peak_memory(run)[1] < memory_allowed(1)

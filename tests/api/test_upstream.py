@@ -66,6 +66,7 @@ def test_only_the_listed_differences(peer):
     output = run_python(
         f"import json, upstream; print(); print(json.dumps(upstream.run({peer!r})))",
         PYTEST_ADDOPTS=None,
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
     )
     report = json.loads(output.splitlines()[-1])
     unexplained = [

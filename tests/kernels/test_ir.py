@@ -229,3 +229,16 @@ def test_stored_numbers_convert_as_in_numpy(source, target):
         is_nan = np.isnan(expected)
         assert_array_equal(np.isnan(found), is_nan)
         assert_same_bits(found[~is_nan], expected[~is_nan])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_constants_that_compare_equal_keep_their_own_bits(dtype):
+    numbers = [0.0, -0.0, 0, np.float32(0.1), 0.1, np.nan]
+
+    def write(code, out):
+        for place, number in enumerate(numbers):
+            out.data[place] = number
+
+    out = np.empty(len(numbers), dtype)
+    build_kernel(write, [ArrayType(dtype, 1)], "test constants")((out,))
+    assert_same_bits(out, np.array(numbers, dtype))

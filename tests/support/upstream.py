@@ -184,7 +184,7 @@ def run(peer, *options):
     swap = Swap(peer)
     swap.import_tests()
     isolation = ["-c", os.devnull, "--noconftest", "-p", "no:cacheprovider", "--assert=plain"]
-    arguments = [*isolation, "-q", "--tb=short", "--disable-warnings", *options]
+    arguments = [*isolation, "-q", "--tb=native", "--disable-warnings", *options]
     status = pytest.main([*arguments, "--pyargs", swap.tests], plugins=[swap])
     assert status in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), status
     return {"calls": swap.calls, "passed": swap.passed_through_skdist, "failures": swap.failures}

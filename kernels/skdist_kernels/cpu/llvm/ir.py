@@ -7,6 +7,7 @@ Nothing here sets a fast-math flag: the only fused operation is the explicit :me
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeAlias
@@ -16,6 +17,7 @@ from llvmlite import ir
 from numpy.typing import DTypeLike
 
 from skdist_kernels.cpu.llvm.target import current_target, tuned_cpu_name
+from skdist_kernels.lazy import bounded_cache
 
 BOOL = ir.IntType(1)
 I8 = ir.IntType(8)
@@ -57,6 +59,30 @@ def size_of(element: ir.Type) -> int:
 def _shaped(element: ir.Type, width: int) -> ir.Type:
     """Return the type of ``width`` lanes. One lane is a scalar."""
     return element if width == 1 else ir.VectorType(element, width)
+
+
+# llvmlite is slow to build a vector of constants and to print it, so kernels share these.
+
+
+@bounded_cache
+def _lane_list(lanes: tuple[int, ...]) -> ir.Constant:
+    """Return a constant vector of 32-bit integers."""
+    return ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+
+
+@bounded_cache
+def _constant(number: float, sign: float, element: ir.Type, width: int) -> ir.Constant:
+    """Return a number in every lane. The ``sign`` keeps 0.0 and −0.0 apart in the cache."""
+    if element == F32:
+        with np.errstate(over="ignore"):
+            lane = ir.Constant(element, float(np.float32(number)))
+    elif element == F64:
+        lane = ir.Constant(element, float(number))
+    else:
+        lane = ir.Constant(element, int(number))
+    if width == 1:
+        return lane
+    return ir.Constant(ir.VectorType(element, width), [lane] * width)
 
 
 _Operator = Callable[["Value", "Operand"], "Value"]
@@ -209,7 +235,7 @@ class Value:
             return self
         if len(lanes) == 1:
             return Value(self.code, builder.extract_element(self.raw, I32(lanes[0])))
-        mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+        mask = _lane_list(tuple(lanes))
         second = self if other is None else other
         return Value(self.code, builder.shuffle_vector(self.raw, second.raw, mask))
 
@@ -427,16 +453,7 @@ class Code:
 
     def constant(self, number: float, element: ir.Type = I64, width: int = 1) -> Value:
         """Return a scalar, or a vector with this number in every lane."""
-        if element == F32:
-            with np.errstate(over="ignore"):
-                lane = ir.Constant(element, float(np.float32(number)))
-        elif element == F64:
-            lane = ir.Constant(element, float(number))
-        else:
-            lane = ir.Constant(element, int(number))
-        if width == 1:
-            return Value(self, lane)
-        return Value(self, ir.Constant(ir.VectorType(element, width), [lane] * width))
+        return Value(self, _constant(number, math.copysign(1, number), element, width))
 
     def table(self, element: ir.Type, numbers: Sequence[int]) -> Pointer:
         """Return the address of constant integers."""
@@ -450,7 +467,7 @@ class Code:
 
     def lane_numbers(self, width: int) -> Value:
         """Return the vector 0, 1, 2, ... of 32-bit integers."""
-        return Value(self, ir.Constant(ir.VectorType(I32, width), list(range(width))))
+        return Value(self, _lane_list(tuple(range(width))))
 
     def first_lanes(self, width: int, count: Value) -> Value:
         """Return the condition that holds in the first ``count`` lanes."""
