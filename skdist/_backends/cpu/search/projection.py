@@ -41,10 +41,11 @@ class Cube(NamedTuple):
         """The cube around nearly all of these rows, whatever a few outliers, NaN or infinity do."""
         # NumPy's nan_to_num takes longer than the sort, even with nothing to replace.
         finite = sample if np.isfinite(sample).all() else np.nan_to_num(sample.astype(np.float64))
-        ordered = np.sort(finite, axis=0)
+        by_feature = finite.T.copy()  # Contiguous values sort twice as fast.
+        by_feature.sort(axis=1)
         n_outliers = len(sample) // _OUTLIER_RATIO
-        low = ordered[n_outliers].astype(np.float64)
-        high = ordered[-1 - n_outliers].astype(np.float64)
+        low = by_feature[:, n_outliers].astype(np.float64)
+        high = by_feature[:, -1 - n_outliers].astype(np.float64)
         with np.errstate(all="ignore"):
             centre = low / 2 + high / 2  # Their sum could overflow.
             offsets = abs(sample - centre).max(axis=1)
