@@ -85,8 +85,11 @@ class SearchCosts:
     """The steps so far are spread over so many more queries than were done, for that choice."""
     fitted_tree_copies: int = 64
     """A tree of fitted rows that have very many copies holds only so many of each."""
-    min_ordered_tree_rows: float = 2**14
-    """So many rows that search among themselves go in their tree's order. Fewer fit the cache."""
+    min_ordered_tree_rows: float = 2**16
+    """So many rows that search among themselves go in their tree's order.
+
+    On an Intel Xeon, fewer fit the cache well enough that ordering them takes more than it saves.
+    """
     marked_rows_per_query: float = 2000
     """A tree is marked by a mask once that has had one query for each so many rows."""
 

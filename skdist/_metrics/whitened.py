@@ -74,12 +74,13 @@ def _outer_products(rows: np.ndarray) -> np.ndarray:
 def _moments_of(block: np.ndarray, with_covariances: bool) -> _Moments:
     origin = block[0].copy()
     centred = block - origin
-    mean = centred.mean(axis=0)
+    mean = centred.sum(axis=0) / len(block)  # `mean` gives the same bits, in twice the time.
     centred -= mean
     products = _outer_products(centred) if with_covariances else np.square(centred).sum(axis=0)
     # A sum of squares of 0 may have underflowed, so those columns are looked at again.
     varies = _diagonal(products) != 0
-    varies[~varies] = centred[:, ~varies].any(axis=0)
+    if not varies.all():
+        varies[~varies] = centred[:, ~varies].any(axis=0)
     # A finite mean proves that the values are finite, which usually spares a pass over them.
     finite = bool(np.isfinite(mean).all() or np.isfinite(block).all())
     return _Moments(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -171,7 +170,9 @@ class Preparation:
         if not (whitens and references.n_rows):
             return self
         centre = self._upload(_median_row(references, self.dtype))
-        centred = copy.copy(self)
+        # This is `copy.copy`, which would take a tenth of a small call.
+        centred = object.__new__(type(self))
+        centred.__dict__.update(self.__dict__)
         centred._maps = [self._block_map(step, centre) for step in self.steps]
         return centred
 

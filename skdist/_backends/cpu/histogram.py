@@ -158,9 +158,10 @@ def _count_near_pairs(
         return False
 
     def count(hits: Hits) -> None:
-        rows = hits.rows
-        kept = hits.columns > rows if request.is_upper else slice(None)
-        counter.add_listed(hits.values[kept], rows[kept], hits.columns[kept])
+        if request.is_upper:
+            kept = np.flatnonzero(hits.columns > hits.rows)
+            hits = Hits(hits.pairs.take(kept, axis=0), hits.values.take(kept))
+        counter.add_listed(hits.values, hits.rows, hits.columns)
 
     return visit_pairs_within(problem, source, InRadius(request.edges[-1]), count)
 
