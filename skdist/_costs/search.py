@@ -183,6 +183,8 @@ class SearchCosts:
     """So many more queries in a call count as one more search, as they share their pass."""
     min_amortizing_calls: int = 4
     """No fewer calls than these pay for an index, however many queries they have."""
+    split_factor: float = 1
+    """The threads for a few queries are those for this many times the estimate of their scan."""
     long_list_factor: int = 4
     """Codes that are already built serve lists this many times as long as new codes would."""
 

@@ -33,6 +33,7 @@ class RouteName(Enum):
     CODES_16 = "a search behind a prefilter of 16-bit codes"
     PROJECTED_CODES = "a search behind the codes of a projection on principal axes"
     SHARED_CODES = "a search behind codes that one call makes once for all its threads"
+    SPLIT_INDEX = "a search for a few queries, whose threads each read a part of the index"
     KD_TREE = "a search in a k-d tree"
     SELF_SEARCH = "a search of wide rows among themselves, with near queries taken together"
     SELF_SEARCH_IN_TREE = "a search of rows among themselves, in the order of their k-d tree"

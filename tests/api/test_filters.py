@@ -290,10 +290,13 @@ class FilterWithTimes(Filter):
         return (*super().rules, Earlier())
 
 
-@pytest.mark.parametrize(
-    "where",
-    [*(route.name for route in structures.SETTINGS if "SELF" not in route.name), "dask", "cuda"],
-)
+# The other routes need one input, or an estimator, which takes only the public filters.
+_ROUTES_OF_TWO_INPUTS = [
+    route.name for route in structures.SETTINGS if not route.name.startswith(("SELF", "SPLIT"))
+]
+
+
+@pytest.mark.parametrize("where", [*_ROUTES_OF_TWO_INPUTS, "dask", "cuda"])
 def test_a_new_filter_is_one_rule_and_its_fields(where, emulated):
     X, Y = normal(30, 12).clip(0), normal(200, 12, seed=1).clip(0)
     times = np.random.default_rng(0).permutation(200)

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy import sparse
-from sklearn import neighbors
+from sklearn import config_context, neighbors
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
@@ -348,3 +348,30 @@ def test_the_rows_are_copied_whole_by_several_threads(layout):
     assert_same_bits(model._references, Y)
     assert model._references.flags.c_contiguous
     assert not np.shares_memory(model._references, Y)
+
+
+@pytest.mark.parametrize("n_bits", [64, 75])
+@pytest.mark.parametrize("metric", ["hamming", "jaccard"])
+def test_threads_share_out_packed_bits_for_a_lone_query(metric, n_bits):
+    truths = np.random.default_rng(0).random((601, n_bits)) < 0.5
+    X, Y = np.split(np.packbits(truths, axis=1), [1])
+    model = NearestNeighbors(metric=metric, metric_params={"n_bits": n_bits}, n_jobs=4).fit(Y)
+    with changed_costs(search={"split_factor": 1e12}), recorded_routes() as routes:
+        found = model.kneighbors(X, 40)
+    assert RouteName.SPLIT_INDEX in routes
+    assert_same_bits(
+        found, [each[:, :40] for each in sorted_neighbors(*np.split(truths, [1]), metric)]
+    )
+
+
+def test_the_threads_of_a_lone_query_fit_the_budget():
+    model = NearestNeighbors(metric="chebyshev", n_jobs=4).fit(normal(600, 20))
+
+    def is_split():
+        with changed_costs(search={"split_factor": 1e12}), recorded_routes() as routes:
+            model.kneighbors(normal(1, 20))
+        return RouteName.SPLIT_INDEX in routes
+
+    assert is_split()
+    with config_context(working_memory=1):
+        assert not is_split()

@@ -306,6 +306,7 @@ ROUTES = [
     _searching("CODES_16", _ALL_SEARCHES, "16 bits", n_references=150),
     _searching("PROJECTED_CODES", _ALL_SEARCHES, "8 bits", n_references=150, widths=(27,)),
     _searching("SHARED_CODES", _ALL_SEARCHES, "8 bits", n_references=150),
+    _searching("SPLIT_INDEX", ("nearest",), "8 bits", n_references=150),
     _searching("KD_TREE", (*_ALL_SEARCHES, "histogram"), "tree", n_references=150, widths=(3, 7)),
     _searching(
         "SELF_SEARCH", ("nearest", "spanning_tree"), "8 bits", n_references=150, widths=(27,)

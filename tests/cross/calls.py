@@ -108,6 +108,8 @@ class Trial:
             "dtype": None if is_implied else self.dtype,
             "device": "cuda" if is_on_gpu else "cpu",
         }
+        if case.route.name == "SPLIT_INDEX":
+            self.options["n_jobs"] = 3
         self.keywords = {"metric": self.metric, **self.params, **self.options}
 
     def contained(self, rows):

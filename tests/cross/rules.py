@@ -8,6 +8,7 @@ from cross.axes import FILTERS, ROUTES, SEARCHES, STORED
 
 RULES = []
 
+_FAST = ("FAST_PATH", "SPLIT_INDEX")
 _PROJECTING = ("PROJECTED_CODES", "SELF_SEARCH")
 _CODES = ("CODES_8", "CODES_16", "PROJECTED_CODES")
 
@@ -147,7 +148,7 @@ def the_route_suits_the_metric(route, metric):
             return metric.has_pruning_radius
         case "SYMMETRIC_BLOCKS":
             return metric.is_built_in and metric.name != "kl_divergence"
-        case "FAST_PATH":
+        case "FAST_PATH" | "SPLIT_INDEX":
             return metric.is_built_in and metric.name != "gower"
     return True
 
@@ -271,13 +272,13 @@ def symmetric_blocks_need_one_input(route, result, filter):
 def the_fast_path_takes_plain_arrays(route, container, engine):
     """It leaves all else to the general path."""
     is_plain = container.name in ("array", "strided") and engine.name == "cpu"
-    return route.name != "FAST_PATH" or is_plain
+    return route.name not in _FAST or is_plain
 
 
 @rule
 def the_fast_path_converts_few_floats(route, result, history, arithmetic, stored):
     """Its test for NaN reads the arithmetic's dtype. Only queries of an index are converted."""
-    if route.name != "FAST_PATH" or stored.dtype.kind in "biu":
+    if route.name not in _FAST or stored.dtype.kind in "biu":
         return True
     has_index = history.name != "no_estimator" and result.family in SEARCHES
     return stored.dtype.kind == "f" if has_index else stored.dtype == arithmetic.dtype
@@ -287,24 +288,30 @@ def the_fast_path_converts_few_floats(route, result, history, arithmetic, stored
 def the_fast_path_takes_no_nan(route, result, metric, stored):
     """Float rows under nan_euclidean have missing values. Only pdist does not test for them."""
     has_nan = metric.name == "nan_euclidean" and stored.dtype.kind not in "biu"
-    return route.name != "FAST_PATH" or not has_nan or result.name == "condensed"
+    return route.name not in _FAST or not has_nan or result.name == "condensed"
 
 
 @rule
 def the_fast_path_has_two_searches(route, result, filter, history, metric):
     """One finds the nearest in plain arrays. One takes queries, each by itself, to an index."""
-    if route.name != "FAST_PATH" or result.family not in SEARCHES:
+    if route.name not in _FAST or result.family not in SEARCHES:
         return True
     if history.name == "no_estimator":
-        return result.name == "nearest" and not filter.has_arrays
-    return not filter.skips_self and metric.name not in ("hamming", "mahalanobis")
+        return (route.name, result.name) == ("FAST_PATH", "nearest") and not filter.has_arrays
+    return not filter.skips_self and metric.name != "mahalanobis"
 
 
 @rule
-def the_fast_path_does_not_encode(route, metric, arithmetic, stored):
-    """Hamming replaces integers by their ranks if the arithmetic would round them."""
-    would_round = stored.dtype.kind in "iu" and stored.dtype.itemsize >= arithmetic.dtype.itemsize
-    return (route.name, metric.name) != ("FAST_PATH", "hamming") or not would_round
+def the_fast_path_does_not_encode(route, history, metric, arithmetic, stored):
+    """Hamming replaces values by their ranks if the arithmetic would round them.
+
+    For an index that is told by the dtype, and for plain arrays of floats by the values.
+    """
+    if route.name not in _FAST or metric.name != "hamming":
+        return True
+    if stored.dtype.kind in "iu":
+        return stored.dtype.itemsize < arithmetic.dtype.itemsize
+    return history.name == "no_estimator" or stored.dtype.itemsize <= arithmetic.dtype.itemsize
 
 
 def required_meetings():

@@ -50,6 +50,10 @@ SETTINGS = {
     RouteName.SHARED_CODES: {
         "search": {**_CODES, "min_sharing_threads": 1, "min_sharing_queries": 0}
     },
+    # The metrics that have no codes split their plain rows.
+    RouteName.SPLIT_INDEX: {
+        "search": {**_CODES, "code_bits": (8,), "min_piece_rows": 30, "split_factor": 1e12}
+    },
     RouteName.SELF_SEARCH: {"search": {**_PROJECTED, "bounding_block_rows": 40}},
     RouteName.FILTERING_TILE: {
         "search": {**_NO_STRUCTURE, **_ALWAYS_FILTERS, "min_tile_queries": 1}

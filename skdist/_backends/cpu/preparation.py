@@ -44,6 +44,7 @@ class CpuPreparation(Preparation):
 
     def __init__(self, metric: BoundMetric, dtype: np.dtype, n_features: int) -> None:
         super().__init__(metric, dtype, n_features)
+        self._real = dtype
         self.row_ns = sum(self._step_ns(step, dtype) for step in metric.steps)
         self.row_bytes = sum(self._step_bytes(step, dtype) for step in metric.steps)
         self.deferred: RowMap | None = None
@@ -88,10 +89,14 @@ class CpuPreparation(Preparation):
             case _:
                 return result_bytes
 
-    @property
-    def copies_rows(self) -> bool:
-        """Whether even contiguous rows of the right dtype need a copy."""
-        if self.steps:
+    def loads_in_place(self, operand: Operand) -> bool:
+        """Say whether the steps can take an operand's rows as they are stored."""
+        has_packed_bits = self.binarize is not None and self.binarize.n_bits is not None
+        return operand.reads_in_place(np.dtype(np.uint8) if has_packed_bits else self._real)
+
+    def copies_rows_of(self, operand: Operand) -> bool:
+        """Say whether prepared rows of an operand are a copy, and not a view."""
+        if self.steps or not self.loads_in_place(operand):
             return True
         if self.binarize is None:
             return False

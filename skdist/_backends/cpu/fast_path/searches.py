@@ -27,6 +27,7 @@ from skdist._core.searches import NO_INDEX, InRadius, KNearest
 from skdist._costs import costs
 from skdist._inputs.operand import DenseOperand, as_contiguous
 from skdist._metrics import MetricArgument
+from skdist._metrics.exact_values import is_exact_in
 from skdist._metrics.spec import Params
 from skdist._utils.options import FLOAT32, FLOAT64, OptionValues, RawOptions
 from skdist_kernels.cpu.sinks.selections import Nearest
@@ -86,13 +87,17 @@ def _find_index_shortcut(
     if dtype is None:
         dtype = result_dtype(None, X.dtype, fitted.dtype)
         options = RawOptions._make(options)._replace(dtype=dtype)
+    given_dtype = X.dtype
     rounded_to = None
     if X.dtype != dtype and X.dtype.kind == "f" and dtype in (FLOAT32, FLOAT64):
         rounded_to = np.dtype(dtype)
         X = np.empty(0, rounded_to)  # Only its dtype counts from here on.
     path = find_shortcut(X, X, fitted.n_features, metric, PAIRWISE.sklearn, params, options)
-    if path is None or path.spec.encode or path.spec.samples_references:
-        return None  # These metrics prepare a query with regard to the references.
+    if path is None:
+        return None
+    is_exact = is_exact_in(path.dtype, given_dtype) and is_exact_in(path.dtype, fitted.dtype)
+    if path.spec.samples_references or (path.spec.encode and not is_exact):
+        return None  # The metric prepares a query with regard to the references.
     return _IndexShortcut(settings, path, index_of(path.binding, references), rounded_to)
 
 
@@ -100,11 +105,15 @@ def _queries_for_index(
     X: Any,
     references: PreparedReferences,
     pair_filter: Filter,
+    splits_index: bool,
     metric: MetricArgument,
     params: Params,
     options: OptionValues,
 ) -> tuple[_IndexShortcut, ndarray] | None:
-    """Return the shortcut and the prepared queries of a brief search, or else None."""
+    """Return the shortcut and the prepared queries of a brief search, or else None.
+
+    ``splits_index`` is as for ``is_brief``.
+    """
     if type(X) is not ndarray:
         X = array_if_short_list(X)
     if not _is_plain_matrix(X) or pair_filter.skip_self:
@@ -125,7 +134,7 @@ def _queries_for_index(
     path = known.path
     if n_features != path.binding.n_features:
         return None
-    if not is_brief(known.index, n_queries, path.min_threaded_ns):
+    if not is_brief(known.index, n_queries, path.min_threaded_ns, splits_index):
         return None
     if known.rounded_to is not None:
         X = as_contiguous(X, known.rounded_to)
@@ -147,7 +156,8 @@ def _nearest_fitted(
     if not 0 < request.k <= references.operand.n_rows:
         return None
     pair_filter = request.filter
-    ready = _queries_for_index(X, references, pair_filter, metric, params, options)
+    is_short = request.k <= Nearest.MAX_SORTED
+    ready = _queries_for_index(X, references, pair_filter, is_short, metric, params, options)
     if ready is None:
         return None
     known, x = ready
@@ -155,10 +165,10 @@ def _nearest_fitted(
     search = known.lone_search
     if not is_lone or search is None or search.request is not request:
         search = NearestInIndex(known.index, request, len(x))
-        if is_lone and pair_filter is ALL_PAIRS and request.k <= Nearest.MAX_SORTED:
+        if is_lone and pair_filter is ALL_PAIRS and is_short:
             known.lone_search = search
 
-    distances, indices = search.run(x)
+    distances, indices = search.run(x, options)
     if pair_filter.excludes_any and indices[:, -1].max() == NO_INDEX:
         return None  # The general path says how many rows the filter allows.
     spec = known.path.spec
@@ -225,7 +235,8 @@ def within_radius(
     X, references = inputs[0], inputs[-1]
     if not sklearn or type(references) is not PreparedReferences:
         return None
-    ready = _queries_for_index(X, references, request.filter, metric, params, options)
+    splits_index = False
+    ready = _queries_for_index(X, references, request.filter, splits_index, metric, params, options)
     if ready is None:
         return None
     known, x = ready

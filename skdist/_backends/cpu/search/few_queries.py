@@ -1,4 +1,4 @@
-"""Searches that are so brief that they need no strips and no threads, for the fast path.
+"""Searches for so few queries that they need no strips, for the fast path.
 
 They take prepared queries, and use the same index, segments and sinks as any other search. A lone
 query takes a few microseconds, so every call and every allocation here counts.
@@ -8,24 +8,32 @@ from __future__ import annotations
 
 import numpy as np
 
+from skdist._backends.cpu.blocks import threads_for
 from skdist._backends.cpu.routes.direct import DirectRoute
 from skdist._backends.cpu.search.index import Index
 from skdist._backends.cpu.search.nearest import mark_empty_places
 from skdist._backends.cpu.search.plan import segment_for
+from skdist._backends.cpu.search.segments import Segment
 from skdist._core.filters import Filter
 from skdist._core.searches import GraphArrays, KNearest, NeighborLists
 from skdist._costs import costs
-from skdist._utils.threads import NO_PROGRESS
+from skdist._utils.options import Options, OptionValues, check_options
+from skdist._utils.routes import RouteName, note_route
+from skdist._utils.threads import NO_PROGRESS, Progress, run_tasks
 from skdist_kernels.cpu.search.sort_loop import sort_loop
 from skdist_kernels.cpu.sinks.selections import Nearest, nearest_sink, within_sink
 
 
-def is_brief(index: Index, n_queries: int, max_ns: float) -> bool:
-    """Count a search, and say whether the index is built and more threads would not pay."""
+def is_brief(index: Index, n_queries: int, max_ns: float, splits_index: bool) -> bool:
+    """Count a search, and say whether the index is built and the general path would gain nothing.
+
+    ``splits_index`` says whether the caller's own threads can share out the references.
+    """
     if not index.segments and not index.build_if_amortized(n_queries):
         return False
-    # One query in a tree or in codes cannot be shared among threads, however long it takes.
-    n_shareable = n_queries - 1 if index.segments[0].has_structure else n_queries
+    # The general path shares out the queries, and the references only if they have no structure.
+    is_first_query_served = splits_index or index.segments[0].has_structure
+    n_shareable = n_queries - 1 if is_first_query_served else n_queries
     return n_shareable * index.query_ns <= max_ns
 
 
@@ -52,7 +60,11 @@ def nearest_of_all_pairs(
 
 
 class NearestInIndex:
-    """A search for the k nearest of ``n_queries`` rows in a built index, which can be run again."""
+    """A search for the k nearest of ``n_queries`` rows in a built index, which can be run again.
+
+    A few queries spend their time on reading the index, and one core cannot use all the bandwidth
+    of the memory. So if the index is large, each thread reads a part of it into lists of its own.
+    """
 
     def __init__(self, index: Index, request: KNearest, n_queries: int) -> None:
         k = request.k
@@ -65,8 +77,28 @@ class NearestInIndex:
         ]
         self._empty_lists = self._sink.new_lists(n_queries, k, dtype, request.bound(dtype))
 
-    def run(self, x: np.ndarray) -> NeighborLists:
+        table = costs()
+        self._duration = self._segments[0].splittable_ns(n_queries) * table.search.split_factor
+        # Heaps would have to be sorted before they could be merged.
+        is_long_enough = self._duration > table.blocks.min_threaded_ns
+        self._may_split = is_long_enough and k <= Nearest.MAX_SORTED
+
+    def _count_threads(self, options: Options) -> int:
+        """Return the threads that pay, of which each may hold a block of rows and its distances."""
+        table = costs()
+        thread_bytes = table.blocks.cached_bytes + table.search.max_stored_bytes
+        n_affordable = options.budget // thread_bytes
+        return min(threads_for(self._duration, options.n_jobs), n_affordable)
+
+    def run(self, x: np.ndarray, options: OptionValues) -> NeighborLists:
         """Return the lists of the prepared queries ``x``."""
+        n_threads = self._count_threads(check_options(options)) if self._may_split else 1
+        if n_threads > 1:
+            return self.request.finish(self._scan_in_parts(x, n_threads))
+        return self.request.finish(self._scan(x, self._segments, NO_PROGRESS))
+
+    def _scan(self, x: np.ndarray, segments: list[Segment], progress: Progress) -> NeighborLists:
+        """Return the sorted lists of the nearest within some segments."""
         k = self.request.k
         sink = self._sink
         # Copying short lists takes a third of the time of making and filling them.
@@ -74,11 +106,26 @@ class NearestInIndex:
         distances = empty_distances.copy()
         indices = empty_indices.copy()
         arguments = sink.arguments(self._sink_filter, distances, indices)
-        for segment in self._segments:
-            segment.scan(x, sink, arguments, k, NO_PROGRESS)
+        for segment in segments:
+            segment.scan(x, sink, arguments, k, progress)
         if k > Nearest.MAX_SORTED:
             _sort_heaps(distances, indices)
-        return self.request.finish((distances, indices))
+        return distances, indices
+
+    def _scan_in_parts(self, x: np.ndarray, n_threads: int) -> NeighborLists:
+        """Share out the first segment, which has most of the rows. The rest are one more task."""
+        note_route(RouteName.SPLIT_INDEX)
+        largest, *others = self._segments
+        tasks = [[part] for part in largest.parts(n_threads)]
+        if others:
+            tasks.append(others)
+        found = []
+
+        def scan_task(segments: list[Segment], progress: Progress) -> None:
+            found.append(self._scan(x, segments, progress))
+
+        run_tasks(scan_task, tasks, n_threads)
+        return self.request.merge(*found)
 
 
 def within_in_index(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from skdist._backends.cpu.search.estimate import SinkArguments
 from skdist._backends.cpu.search.quantizer import ONE_PIECE, ScalarQuantizer
 from skdist._backends.cpu.search.segments import BoundReferences, Segment, shuffled
 from skdist._costs import costs
-from skdist._utils.chunking import round_up
+from skdist._utils.chunking import gen_slices, round_up
 from skdist._utils.routes import RouteName, note_route
 from skdist._utils.threads import Progress, run_tasks
 from skdist_kernels.cpu.llvm.compile import Kernel
@@ -100,6 +101,7 @@ class QuantizedSegment(Segment):
         piece_rows = self.n_rows // table.code_pieces
         piece_rows = min(max(piece_rows, table.min_piece_rows), table.max_piece_rows)
         self._n_pieces = math.ceil(self.n_rows / piece_rows)
+        self._row_step = self._n_pieces
         self._starts = shuffled(self._n_pieces)
         self._order = shuffled(round_up(self.n_rows / self._n_pieces, panel_lanes()))
         self._piece_panels = len(self._order) // panel_lanes()
@@ -110,7 +112,7 @@ class QuantizedSegment(Segment):
     def _encode(self, n_threads: int) -> float:
         """Fill the panels, and return the largest rounding error."""
         quantizer = self.quantizer
-        step = self._n_pieces
+        step = self._row_step
         if self._prepared is not None and quantizer.projection is None:
             return quantizer.encode_references(
                 self._prepared, self._starts, step, self._order, self._panels
@@ -151,6 +153,20 @@ class QuantizedSegment(Segment):
 
     def filtered_query_ns(self, share: float, n_queries: int) -> float:
         return self.n_rows * self.pair_ns * (1 + costs().search.code_read_queries / n_queries)
+
+    def splittable_ns(self, n_queries: int) -> float:
+        return n_queries * self.filtered_query_ns(share=1, n_queries=n_queries)
+
+    def parts(self, count: int) -> list[Segment]:
+        """Share out the pieces. Each part keeps the whole span, through which its rows lie."""
+        parts: list[Segment] = []
+        for pieces in gen_slices(0, self._n_pieces, math.ceil(self._n_pieces / count)):
+            part = copy.copy(self)
+            part._starts = self._starts[pieces]
+            part._n_pieces = len(part._starts)
+            part._panels = self._panels[pieces.start * self._piece_panels :]
+            parts.append(part)
+        return parts
 
     def expect_finer_codes(self) -> None:
         """Give these codes up sooner, since finer ones and not a direct scan will follow."""
@@ -200,7 +216,7 @@ class QuantizedSegment(Segment):
         """Scan the pieces from ``first_piece`` on without these codes."""
         for first in self._starts[first_piece:].tolist():
             arguments = sink.count_seen(arguments, len(self._order))
-            self.scan_directly(self.every(self._n_pieces, first), x, sink, arguments, k, progress)
+            self.scan_directly(self.every(self._row_step, first), x, sink, arguments, k, progress)
 
     def scan_codes(
         self,
@@ -238,7 +254,7 @@ class QuantizedSegment(Segment):
                 panels=self._panels[piece * self._piece_panels :],
                 y_error=self._largest_error,
                 starts=self._starts[piece : piece + pieces_at_once],
-                step=self._n_pieces,
+                step=self._row_step,
                 order=self._order,
                 param_buffer=scan.param_buffer,
                 budget=budget,

@@ -55,6 +55,8 @@ class BoundReferences:
     width : the features of a prepared row.
     values : the metric's parameters, and the ``underflow`` that a pruning radius reads.
     rows_at_once : how many rows to prepare at a time.
+    lone_query_rows : the same for one query, which packs nothing that is read again. So rows that
+        it reads in place need not fit the cache.
     stored_distance : the metric for a kernel that reads the rows where they are, if one can.
     refine_ns : about the time to compute one pair by itself.
     """
@@ -71,11 +73,13 @@ class BoundReferences:
         self.values = {**self.metric.values, "underflow": underflow_of(self.metric, self.dtype)}
 
         table = costs().search
-        n_bytes = min(
-            costs().blocks.cached_bytes, self.options.budget * table.prepared_budget_share
-        )
         row_bytes = prepare.row_bytes + self.route.row_bytes + self.route.packed_bytes
-        self.rows_at_once = max(int(n_bytes // row_bytes), table.min_prepared_rows)
+        rows_in_budget = int(self.options.budget * table.prepared_budget_share) // row_bytes
+        rows_in_cache = costs().blocks.cached_bytes // row_bytes
+        self.rows_at_once = max(min(rows_in_budget, rows_in_cache), table.min_prepared_rows)
+        self.lone_query_rows = self.rows_at_once
+        if not prepare.copies_rows_of(operand):
+            self.lone_query_rows = max(rows_in_budget, self.rows_at_once)
         read_ns = table.refine_pair_ns + self.route.row_bytes * table.refine_byte_ns
         self.refine_ns = read_ns + prepare.row_ns
         self.stored_distance = self._find_stored_distance()
@@ -161,6 +165,17 @@ class Segment:
         """The segment in the form that suits one search, in which a radius search has a k of 0."""
         return self
 
+    def splittable_ns(self, n_queries: int) -> float:
+        """About the time of a scan if :meth:`parts` can share that out, and otherwise 0."""
+        if self.has_structure:
+            return 0
+        return n_queries * self.n_rows * self.direct_pair_ns(n_queries)
+
+    def parts(self, count: int) -> list[Segment]:
+        """Up to ``count`` segments with no row in common, which together scan as this one does."""
+        spans = gen_slices(self.span.start, self.span.stop, math.ceil(self.n_rows / count))
+        return [Segment(self.references, span) for span in spans]
+
     def direct_pair_ns(self, n_queries: int) -> float:
         """About the time of a pair in a direct scan, whose queries share the time for a row."""
         route = self.references.route
@@ -201,7 +216,8 @@ class Segment:
         """Do what :meth:`scan` does, with no structure, for some evenly spaced references."""
         references = self.references
         n_in_time = costs().blocks.max_block_ns / references.route.pair_ns / len(x)
-        n_at_once = math.ceil(min(references.rows_at_once, n_in_time))
+        n_in_memory = references.lone_query_rows if len(x) == 1 else references.rows_at_once
+        n_at_once = math.ceil(min(n_in_memory, n_in_time))
         arguments = sink.shift_columns(arguments, columns.start)
         if columns.step != 1:
             arguments = arguments._replace(step=columns.step)

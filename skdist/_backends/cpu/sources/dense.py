@@ -47,7 +47,7 @@ class DenseBlocks(BlockSource):
 
         self._read_ns = 0.0
         self._read_bytes = _ROW_TOTALS_BYTES
-        if not self._reads_in_place():
+        if not (self.prepare.loads_in_place(self.x) and self.prepare.loads_in_place(self.y)):
             # A row is then held twice, as it is stored and as it is converted.
             stored_itemsize = max(self.x.dtype.itemsize, self.y.dtype.itemsize)
             self._read_ns += self.x.n_features * costs().sources.converted_value_ns
@@ -55,17 +55,10 @@ class DenseBlocks(BlockSource):
 
         self.pair_ns = route.pair_ns
         self.pair_bytes = 0
-        self.copies_rows = not self._reads_in_place() or route.prepare.copies_rows
+        self.copies_rows = self.prepare.copies_rows_of(self.y)
         self.row_ns = self._read_ns + route.row_ns
         prepared_bytes = route.prepare.row_bytes + route.row_bytes
         self.row_bytes = self._read_bytes + prepared_bytes + route.packed_bytes
-
-    def _reads_in_place(self) -> bool:
-        """Say whether the preparations can take the rows of both operands without a copy."""
-        binarize = self.route.prepare.binarize
-        has_packed_bits = binarize is not None and binarize.n_bits is not None
-        wanted = np.dtype(np.uint8) if has_packed_bits else self.dtype
-        return self.x.reads_in_place(wanted) and self.y.reads_in_place(wanted)
 
     def _read_for_guarded(self, operand: Operand, items: Items, rows: slice) -> np.ndarray:
         """Read rows for a guarded route, which runs a deferred step itself as it packs them."""
