@@ -375,3 +375,15 @@ def test_the_threads_of_a_lone_query_fit_the_budget():
     assert is_split()
     with config_context(working_memory=1):
         assert not is_split()
+
+
+def test_each_part_of_a_split_index_can_give_its_codes_up():
+    X, Y = normal(2, 20, dtype=np.float32), normal(700, 20, dtype=np.float32, seed=1)
+    sections = structures.SETTINGS[RouteName.SPLIT_INDEX]
+    no_budget = {"loose_bound_factor": 0, "free_refined_pairs": 0, "give_up_factor": 0}
+    with changed_costs(search=sections["search"] | no_budget):
+        model = NearestNeighbors(n_jobs=3).fit(Y)
+        with recorded_routes() as routes:
+            found = model.kneighbors(X, 60)
+    assert routes >= {RouteName.SPLIT_INDEX, RouteName.CODES_8, RouteName.EVERY_PAIR}
+    assert_same_bits(found, [each[:, :60] for each in sorted_neighbors(X, Y)])
