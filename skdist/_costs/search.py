@@ -235,8 +235,12 @@ class SearchCosts:
     """A strip is kept so low that its blocks can have this many columns."""
     strips_per_thread: int = 2
     """Strips that even out the load of each thread, if there are enough queries."""
-    split_rows_per_query: float = 8
-    """Threads share out the references only if there are more than so many for each query."""
+    split_rows_per_query: float = 48
+    """Threads share out the references only if there are more than so many for each query.
+
+    Each part starts without a bound, which costs more than a second encoding of fewer references.
+    It was timed on an Intel Xeon.
+    """
     lone_query_block_factor: int = 4
     """One query packs nothing that is read again, so its blocks may be this many times wider.
 
