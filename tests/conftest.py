@@ -42,6 +42,18 @@ def method(request):
         yield request.param
 
 
+@pytest.fixture(scope="module", autouse=True)
+def thread_limits_are_restored():
+    """A limit that one module left behind would keep all later tests off the threaded routes."""
+
+    def limits():
+        return {name: value for name, value in os.environ.items() if name.endswith("_NUM_THREADS")}
+
+    before = limits()
+    yield
+    assert limits() == before
+
+
 def pytest_collection_finish():
     """What has been imported by now lives to the end, so no collection need walk it again."""
     gc.freeze()

@@ -1,10 +1,12 @@
 """Neighbour search on a local Dask cluster of two one-thread workers."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -23,6 +25,8 @@ def workers(memory_limit: int | str) -> Iterator[Any]:
     from distributed import Client, LocalCluster
 
     with (
+        # A cluster sets OMP_NUM_THREADS=1 in this process too, which would slow all later rows.
+        mock.patch.dict(os.environ),
         LocalCluster(
             n_workers=N_WORKERS,
             threads_per_worker=1,

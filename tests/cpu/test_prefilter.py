@@ -48,7 +48,9 @@ def test_outliers_and_corners_do_not_overflow_the_prefilter(metric, d):
 
 @pytest.mark.parametrize("metric", GUARDED)
 def test_the_prefilter_rules_out_nearly_every_pair(code_scans, metric):
-    skdist.kneighbors(normal(40, 24) + 100, normal(20_000, 24, seed=1) + 100, 5, metric=metric)
+    X, Y = normal(40, 24) + 100, normal(20_000, 24, seed=1) + 100
+    # Each thread starts its part without a bound, so the share that passes grows with their number.
+    skdist.kneighbors(X, Y, 5, metric=metric, n_jobs=2)
     assert sum(n_pairs for _, n_pairs, _ in code_scans) >= 40 * 20_000
     assert sum(flagged for _, _, flagged in code_scans) < 0.01 * 40 * 20_000
 

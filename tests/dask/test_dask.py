@@ -7,6 +7,7 @@ import time
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import dask.array as da
 import dask.dataframe as dd
@@ -37,6 +38,8 @@ LAZY_FUNCTIONS = (
 @pytest.fixture(scope="module", autouse=True)
 def client():
     with (
+        # A cluster sets OMP_NUM_THREADS=1 in this process too, and never takes that back.
+        mock.patch.dict(os.environ),
         LocalCluster(
             n_workers=2,
             threads_per_worker=1,

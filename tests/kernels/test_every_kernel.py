@@ -76,7 +76,9 @@ def test_prefilters_selections_and_sorting(code_scans, metric):
 
 def test_references_in_a_narrow_dtype(code_scans):
     X, Y = normal(120, 17, dtype=np.float32), normal(1800, 17, dtype=np.float16, seed=1)
-    assert_same_bits(skdist.kneighbors(X, Y, 7), skdist.kneighbors(X, np.float32(Y), 7))
+    # Each of several threads would have too few queries to pay for codes.
+    found = skdist.kneighbors(X, Y, 7, n_jobs=1)
+    assert_same_bits(found, skdist.kneighbors(X, np.float32(Y), 7))
     assert code_scans
 
 
