@@ -155,7 +155,8 @@ def test_ctrl_c_stops_a_call_and_the_next_one_works():
 
         for function, n_jobs in [("cdist", 1), ("pdist", 2), ("kneighbors", 2)]:
             def call(operands):
-                return outputs(function, *operands, "minkowski", p=2.5, n_jobs=n_jobs)
+                # A general power is slow, so each call would take seconds if nothing stopped it.
+                return outputs(function, *operands, "minkowski", p=2.7, n_jobs=n_jobs)
 
             # Compilation is outside the promise, so this has rows enough to need the same kernels.
             small = normal(2, 1100, 70, dtype="float32")

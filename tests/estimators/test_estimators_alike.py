@@ -129,8 +129,9 @@ def test_ctrl_c_stops_ward_and_dbscan_and_the_next_call_works():
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         X = normal(100_000, 40)
-        model = skdist.DBSCAN(7)
-        for call in (lambda rows: skdist.linkage(rows, "ward"), model.fit_predict):
+        # On many cores the calls could end before the signal comes.
+        model = skdist.DBSCAN(7, n_jobs=2)
+        for call in (lambda rows: skdist.linkage(rows, "ward", n_jobs=2), model.fit_predict):
             expected = call(X[:1500])
             threading.Timer(0.4, os.kill, (os.getpid(), signal.SIGINT)).start()
             try:

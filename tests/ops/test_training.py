@@ -313,7 +313,8 @@ def test_ctrl_c_stops_both_passes_on_pytorchs_threads():
 
         def forward(n, d):
             x, y = torch.rand(2, n, d, generator=torch.Generator().manual_seed(0))
-            return skdist.cdist(x.requires_grad_(), y, "minkowski", p=2.5, n_jobs=2)
+            # A general power is slow, so each pass would take seconds if nothing stopped it.
+            return skdist.cdist(x.requires_grad_(), y, "minkowski", p=2.7, n_jobs=2)
 
         def delay_of(call):
             threading.Timer(0.2, press).start()
@@ -327,7 +328,7 @@ def test_ctrl_c_stops_both_passes_on_pytorchs_threads():
         expected = forward(1100, 70)
         expected.sum().backward()
         delays = [delay_of(lambda: forward(5000, 1000)) for _ in range(4)]
-        loss = forward(1500, 1000).sum()
+        loss = forward(2500, 1000).sum()
         delays.append(delay_of(loss.backward))
         assert max(delays) < 1, delays
         assert torch.equal(forward(1100, 70), expected)
