@@ -24,10 +24,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from skdist._linkage.loops.common import FLOATS, INTEGERS, PAIRS, find_root, source_digest
+from skdist._linkage.loops.common import FLOATS, INTEGERS, PAIRS, source_digest
 from skdist_kernels.cpu.llvm.arguments import INTEGER, ArrayType
 from skdist_kernels.cpu.llvm.compile import Kernel, build_kernel
 from skdist_kernels.cpu.llvm.ir import F32, F64, I32, I64, Array, Code, Pointer, Value
+from skdist_kernels.cpu.search.union_loop import find_root
 from skdist_kernels.cpu.sinks.rules import Rule, RuleValues
 
 _Array = TypeVar("_Array")
@@ -185,7 +186,7 @@ class _ListWriter:
         for owner in owners:
             with code.loop(0, self._length) as place:
                 listed = clusters.candidates.row(owner)[place].cast(I64)
-                other = find_root(code, clusters.parents.data, listed)
+                other = find_root(clusters.parents.data, listed)
                 is_new = code.variable(other.ne(name))
                 with code.loop(0, count.value) as earlier:
                     is_new.value = is_new.value & names[earlier].ne(other)
@@ -314,7 +315,7 @@ class _SweepWriter(_ListWriter):
         """Start a chain at the cluster that a row is in, or pass the row if that leads nowhere."""
         code = self.code
         clusters = self.clusters
-        name = find_root(code, clusters.parents.data, start)
+        name = find_root(clusters.parents.data, start)
         with code.branch(clusters.statuses.data[name].eq(Status.FREE)) as (is_free, is_not):
             with is_free:
                 self._push(name, code.constant(np.nan, F64))  # NaN is lower than no cost.

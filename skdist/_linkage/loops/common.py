@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from skdist_kernels.cpu.llvm.arguments import ArrayType
-from skdist_kernels.cpu.llvm.ir import Code, Pointer, Value
 
 INTEGERS = ArrayType(np.int64, 1)
 FLOATS = ArrayType(np.float64, 1)
@@ -26,13 +25,3 @@ def source_digest() -> str:
     for path in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
-
-
-def find_root(code: Code, parents: Pointer, start: Value) -> Value:
-    """Write the search for a root in a union-find forest, with path halving."""
-    node = code.variable(start)
-    with code.repeat_while(lambda: parents[node.value].ne(node.value)):
-        grandparent = parents[parents[node.value]]
-        parents[node.value] = grandparent
-        node.value = grandparent
-    return node.value

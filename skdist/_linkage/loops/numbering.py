@@ -6,10 +6,11 @@ from functools import cache
 
 import numpy as np
 
-from skdist._linkage.loops.common import FLOATS, INTEGERS, PAIRS, find_root, source_digest
+from skdist._linkage.loops.common import FLOATS, INTEGERS, PAIRS, source_digest
 from skdist_kernels.cpu.llvm.arguments import ArrayType
 from skdist_kernels.cpu.llvm.compile import Kernel, build_kernel
 from skdist_kernels.cpu.llvm.ir import F64, Array, Code
+from skdist_kernels.cpu.search.union_loop import find_root
 
 SIZE_COLUMN = 3
 """The column of a linkage matrix that has the number of rows in a cluster."""
@@ -21,7 +22,7 @@ def _write(code: Code, pairs: Array, parents: Array, sizes: Array, Z: Array) -> 
         cluster = n_merges + 1 + merge
         size = code.constant(0, F64)
         for side in (0, 1):
-            child = find_root(code, parents.data, pairs.row(merge)[side])
+            child = find_root(parents.data, pairs.row(merge)[side])
             parents.data[child] = cluster
             Z.row(merge)[side] = child.cast(F64)
             size = size + sizes.data[child]

@@ -27,10 +27,10 @@ class Union(NamedTuple):
     has_joined: np.ndarray
 
 
-def _root(parents: Pointer, start: Value) -> Value:
-    """Return the root of a node, and halve the path to it."""
+def find_root(parents: Pointer, start: Value) -> Value:
+    """Write the search for a node's root in a union-find forest, which halves the path to it."""
     code = parents.code
-    node = code.variable(start)
+    node = code.variable(start.cast(I64))
     with code.repeat_while(lambda: parents[node.value].cast(I64).ne(node.value)):
         grandparent = parents[parents[node.value].cast(I64)]
         parents[node.value] = grandparent
@@ -42,8 +42,8 @@ def _write(
     code: Code, labels: Array, starts: Array, ends: Array, parents: Array, has_joined: Array
 ) -> Value:
     with code.loop(0, starts.shape[0]) as edge:
-        one = _root(parents.data, labels.data[starts.data[edge]].cast(I64))
-        other = _root(parents.data, labels.data[ends.data[edge]].cast(I64))
+        one = find_root(parents.data, labels.data[starts.data[edge]])
+        other = find_root(parents.data, labels.data[ends.data[edge]])
         # The lower root leads the union, so no node has a higher parent than itself.
         parents.data[one.at_least(other)] = one.at_most(other).cast(I32)
         has_joined.data[edge] = one.ne(other).cast(has_joined.data.element)
