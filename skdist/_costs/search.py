@@ -184,7 +184,7 @@ class SearchCosts:
     min_amortizing_calls: int = 4
     """No fewer calls than these pay for an index, however many queries they have."""
     split_factor: float = 1
-    """The threads for a few queries are those for this many times the estimate of their scan."""
+    """This scales the estimated time of a few queries, which sets how many threads share them."""
     long_list_factor: int = 4
     """Codes that are already built serve lists this many times as long as new codes would."""
 

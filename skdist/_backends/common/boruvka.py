@@ -97,7 +97,8 @@ class Forest:
         self._search = search
 
         weights = distances
-        if floors.max(initial=-np.inf) != -np.inf:
+        has_floors = floors.max(initial=-np.inf) != -np.inf  # A floor of -inf raises no weight.
+        if has_floors:
             weights = floors.take(indices)
             np.maximum(weights, floors[:, None], out=weights)
             np.maximum(weights, distances, out=weights)

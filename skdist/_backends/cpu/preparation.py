@@ -44,7 +44,7 @@ class CpuPreparation(Preparation):
 
     def __init__(self, metric: BoundMetric, dtype: np.dtype, n_features: int) -> None:
         super().__init__(metric, dtype, n_features)
-        self._real = dtype
+        self._real = dtype  # Prepared rows may have another dtype, such as words of bits.
         self.row_ns = sum(self._step_ns(step, dtype) for step in metric.steps)
         self.row_bytes = sum(self._step_bytes(step, dtype) for step in metric.steps)
         self.deferred: RowMap | None = None

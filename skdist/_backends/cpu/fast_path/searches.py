@@ -156,6 +156,7 @@ def _nearest_fitted(
     if not 0 < request.k <= references.operand.n_rows:
         return None
     pair_filter = request.filter
+    # Only short lists are kept in order, as the threads that split an index need them.
     is_short = request.k <= Nearest.MAX_SORTED
     ready = _queries_for_index(X, references, pair_filter, is_short, metric, params, options)
     if ready is None:
@@ -235,7 +236,7 @@ def within_radius(
     X, references = inputs[0], inputs[-1]
     if not sklearn or type(references) is not PreparedReferences:
         return None
-    splits_index = False
+    splits_index = False  # A brief radius search runs on the calling thread alone.
     ready = _queries_for_index(X, references, request.filter, splits_index, metric, params, options)
     if ready is None:
         return None

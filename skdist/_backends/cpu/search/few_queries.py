@@ -79,9 +79,10 @@ class NearestInIndex:
 
         table = costs()
         self._duration = self._segments[0].splittable_ns(n_queries) * table.search.split_factor
-        # Heaps would have to be sorted before they could be merged.
-        is_long_enough = self._duration > table.blocks.min_threaded_ns
-        self._may_split = is_long_enough and k <= Nearest.MAX_SORTED
+        pays_for_threads = self._duration > table.blocks.min_threaded_ns
+        # Longer lists are heaps, which would have to be sorted before they could be merged.
+        has_sorted_lists = k <= Nearest.MAX_SORTED
+        self._may_split = pays_for_threads and has_sorted_lists
 
     def _count_threads(self, options: Options) -> int:
         """Return the threads that pay, of which each may hold a block of rows and its distances."""

@@ -101,6 +101,7 @@ class QuantizedSegment(Segment):
         piece_rows = self.n_rows // table.code_pieces
         piece_rows = min(max(piece_rows, table.min_piece_rows), table.max_piece_rows)
         self._n_pieces = math.ceil(self.n_rows / piece_rows)
+        # The rows of a piece lie this far apart, also in a part that has only some of the pieces.
         self._row_step = self._n_pieces
         self._starts = shuffled(self._n_pieces)
         self._order = shuffled(round_up(self.n_rows / self._n_pieces, panel_lanes()))
